@@ -1,0 +1,89 @@
+"""What the driver hands a worker, and what it hears back while the trial runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.values.events import LogPatterns
+from autotune.values.reference import Reference
+from autotune.values.trial import Outcome, Plan
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    argv: tuple[str, ...]
+    metric: str  # a regular expression
+    checkpoint: str | None = None  # a glob; `{checkpoint}` is its newest match
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one trial needs of the machines."""
+
+    resources: Mapping[str, float] = field(default_factory=lambda: {"CPU": 1})  # on each node
+    nodes: int = 1
+
+    @property
+    def device(self) -> str:
+        return next((kind for kind in ("NPU", "GPU") if self.resources.get(kind)), "CPU")
+
+    @property
+    def devices(self) -> float:
+        """On all nodes."""
+        return self.resources.get(self.device, 0) * self.nodes
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    """The worker fills the placeholders in arguments, variables and globs; `files` are final."""
+
+    number: int
+    plan: Plan
+    folder: Path  # absolute, and made at the same path on every node that runs the trial
+    argv: tuple[str, ...]
+    workdir: Path
+    reference: Reference
+    request: Request = field(default_factory=Request)
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # name in `folder` to text, written as UTF-8 untranslated
+    config_name: str | None = None  # the one of `files` that `{config}` means
+    steps: int | None = None
+    patterns: LogPatterns = field(default_factory=LogPatterns)
+    log_format: str | None = None  # a stack's preset; with neither this nor patterns, it is recognised
+    log_files: tuple[str, ...] = ()
+    wait_for_all: bool = False
+    evaluation: Evaluation | None = None
+    refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
+    cleanup: tuple[str, ...] = ()
+    min_free_gb: float | None = None
+    hang_minutes: float | None = None  # silence that counts as a hang; None judges by the run's own pace
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A running trial's news since its previous `Progress`, sent a few times a second at most."""
+
+    number: int
+    step: int = 0
+    steps: int | None = None
+    loss: tuple[tuple[int, float], ...] = ()  # new points, thinned to a hundred or fewer
+    metric: float | None = None  # the latest
+    note: str = ""  # what it is doing if not training: "waiting for cards", "evaluating"
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Sent once for each trial, after its last process has gone."""
+
+    number: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    name: str
+    resources: Mapping[str, float]
+    versions: Mapping[str, str] = field(default_factory=dict)  # chip, CANN, frameworks, the trainer's git revision
+    problems: tuple[str, ...] = ()  # why the target cannot run there

@@ -1,0 +1,116 @@
+"""The facts of a trial. Never pass or fail: the tolerance can change after the trial has ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from autotune.values.curve import Curve
+from autotune.values.findings import Finding
+from autotune.values.recipe import Recipe
+
+
+class Purpose(str, Enum):
+    BASELINE = "baseline"  # the user's own config
+    REMEDY = "remedy"  # the change that a symptom suggests
+    CONTROL = "control"  # the safest precision
+    EXPLORE = "explore"  # an Optuna sampler's choice
+    SHRINK = "shrink"
+    CONFIRM = "confirm"
+    TRIED = "tried"  # paid for by the user before the study
+
+
+class Ending(str, Enum):
+    FINISHED = "finished"
+    DIVERGED = "diverged"  # stopped on a finding, or the trainer gave up on its own arithmetic
+    CUT_SHORT = "cut-short"  # reached the step at which it was meant to end
+    CANCELLED = "cancelled"
+    INVALID = "invalid"  # the trainer cannot run this recipe
+    INFRASTRUCTURE = "infrastructure"  # says nothing of the recipe, and is not counted among the budget's trials
+
+
+class Fault(str, Enum):
+    """Why a trial was invalid, was cancelled or met broken infrastructure."""
+
+    REFUSED = "refused"  # invalid: a combination that the repo forbids
+    CRASH = "crash"  # invalid: a failure that we cannot sort
+    OUT_OF_MEMORY = "out-of-memory"  # invalid
+    BUSY = "busy"  # a card or a port
+    HARDWARE = "hardware"
+    HANG = "hang"
+    LOST = "lost"  # its worker or node died, or something killed it
+    DISK_FULL = "disk-full"
+    SETUP = "setup"  # no retry can help
+    INTERRUPTED = "interrupted"  # the driver ended first
+    USER = "user"  # cancelled from outside, as the dashboard can
+
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str  # as `fp32_ops` takes it
+    score: float  # 0 when the probe saw nothing wrong
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Every candidate for fp32, the likeliest culprit first."""
+
+    ranking: tuple[Suspect, ...]
+    loss_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    steps: int = 0  # trained
+    seconds: float = 0.0
+    devices: float = 0.0  # on all nodes
+    step_seconds: float | None = None  # a typical step, start-up and compilation aside
+
+    @property
+    def device_hours(self) -> float:
+        return self.seconds * self.devices / 3600
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a trial is to run, and why."""
+
+    recipe: Recipe
+    seed: int | None  # None leaves the user's seed as it is
+    purpose: Purpose
+    why: str  # in a user's words
+    until: int | None = None  # end the run at this step
+    from_checkpoint: bool = False
+    probe: bool = False  # ask the kit for its ranking
+    stop_if_behind: bool = True  # whether trailing the reference's curves may end it
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ending: Ending
+    metric: float | None = None  # the score under `reference.take`; only a finished trial has one
+    findings: tuple[Finding, ...] = ()  # the one that stopped a diverged trial comes first
+    cost: Cost = field(default_factory=Cost)
+    curve: Curve = field(default_factory=Curve)
+    fault: Fault | None = None
+    detail: str = ""  # one line on the fault
+    log_tail: str = ""  # kept for a fault, or when a pattern never matched
+    unmatched: tuple[str, ...] = ()  # keys of `trial.log` whose pattern never matched
+    probe: Probe | None = None
+    nodes: tuple[str, ...] = ()
+
+    @property
+    def reason(self) -> str:
+        """Why the trial did not finish; empty if it did."""
+        return self.findings[0].evidence if self.ending is Ending.DIVERGED and self.findings else self.detail
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int  # Optuna's, and its folder's; the user's `tried` runs count down from -1
+    plan: Plan
+    outcome: Outcome | None = None  # None while it runs
+
+
+History = tuple[Trial, ...]  # in order of start, the user's `tried` runs first
