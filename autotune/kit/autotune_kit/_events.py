@@ -1,0 +1,83 @@
+"""The JSON lines that a trial's worker reads. Of all a job's processes, one writes them."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import sys
+import time
+from functools import lru_cache
+from typing import Any
+
+# Not SLURM_PROCID: every trial on a node inherits it from the `srun` that started the node.
+RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+
+
+def report(
+    step: int | None = None,
+    loss: Any = None,
+    metric: Any = None,
+    overflows: Any = None,
+    loss_scale: Any = None,
+    steps: int | None = None,
+) -> None:
+    """Record any of these, as numbers or one-element tensors. Outside a search, and on other ranks, it reads none.
+
+    `overflows` counts those since the previous report, and `steps` is the length of the whole run.
+    """
+    if not listening():
+        return
+    counts = {"step": step, "overflows": overflows, "steps": steps}
+    values = {"loss": loss, "metric": metric, "loss_scale": loss_scale}
+    record: dict[str, float] = {key: int(number(count)) for key, count in counts.items() if count is not None}
+    record.update((key, number(value)) for key, value in values.items() if value is not None)
+    write({**record, "time": time.time()})
+
+
+def number(value: Any) -> float:
+    """Waits for the device if `value` is on one."""
+    if hasattr(value, "asnumpy"):  # older MindSpore tensors have no usable `item`
+        value = value.asnumpy()
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def listening() -> bool:
+    return _descriptor() is not None
+
+
+def write(record: dict[str, Any]) -> None:
+    descriptor = _descriptor()
+    if descriptor is not None:
+        os.write(descriptor, (json.dumps(record) + "\n").encode())  # unbuffered: a stopped trial is killed
+
+
+def _descriptor() -> int | None:
+    path = os.environ.get("AUTOTUNE_EVENTS")
+    return _claim(path, os.getpid()) if path and _is_reporting_rank() else None
+
+
+def _is_reporting_rank() -> bool:
+    if os.environ.get("MS_ROLE", "MS_WORKER") != "MS_WORKER":  # msrun's scheduler has RANK_ID=0 too
+        return False
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        rank = distributed.get_rank()  # `torch.multiprocessing.spawn` sets no variable
+    else:
+        ranks = (os.environ.get(name, "") for name in RANK_VARIABLES)
+        rank = max((int(rank) for rank in ranks if rank.isdecimal()), default=0)
+    return str(rank) == os.environ.get("AUTOTUNE_REPORTING_RANK", "0")
+
+
+@lru_cache(maxsize=None)
+def _claim(path: str, pid: int) -> int | None:
+    """Under a launcher that tells no rank, the first process to report is the one. `pid` tells forks apart."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:
+        pass  # a shared file system without locks: the rank alone decides
+    return descriptor
