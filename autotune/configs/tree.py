@@ -1,0 +1,223 @@
+"""YAML or JSON text as a tree of values that remember where they stand.
+
+`yaml.compose` would not do: it forgets where an alias stood, and it recurses without a limit.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.values.errors import BadInputError
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 100_000  # with every alias expanded
+MOST_DEPTH = 50
+BOM = "\ufeff"
+
+_STANDARD = "tag:yaml.org,2002:"
+_TYPED = {_STANDARD + name for name in ("null", "bool", "int", "float")}
+_HARMLESS = _TYPED | {"!", *(_STANDARD + name for name in ("str", "map", "seq"))}
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # PyYAML alone takes 1e-5 for a string
+_RESOLVER: Any = yaml.resolver.Resolver()
+_CONSTRUCTOR: Any = yaml.constructor.SafeConstructor()
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+Steps = tuple[Any, ...]  # keys and indices, from the root down
+
+
+@dataclass(eq=False)
+class Node:
+    start: int  # its anchor and tag included
+    end: int
+    line: int
+    column: int
+    value: Any = None
+    written: str | None = None  # a scalar's text, before it was given a type
+    quote: str = ""
+    flow: bool = False
+    anchor: str | None = None
+    alias_of: Node | None = None
+    size: int = 1
+    depth: int = 0
+    children: dict[Any, Node] = field(default_factory=dict)  # by key or index; merged keys are only in `value`
+    key: Node | None = None
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def nearest(self, steps: Steps) -> tuple[Node, Steps]:
+        """The deepest node that is written out along `steps`, and the steps left over."""
+        if steps and steps[0] in self.children:
+            return self.children[steps[0]].nearest(steps[1:])
+        return self, steps
+
+
+def read_text(path: Path) -> str:
+    """The file as it is, with its BOM and its line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise BadInputError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB. Is it the right file?")
+        return content.decode()
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def scalar(text: str) -> Any:
+    """What an unquoted word means: a number, a boolean, None or itself."""
+    if _EXPONENT.fullmatch(text):
+        return float(text)
+    try:
+        return _construct(_RESOLVER.resolve(yaml.ScalarNode, text, (True, False)), text)
+    except ValueError:
+        return text
+
+
+def _construct(tag: str, text: str) -> Any:
+    if tag not in _TYPED:
+        return text
+    return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
+
+
+def parse_tree(text: str, path: Path, *, strict: bool = False) -> Node:
+    """The first document of `text`, which has no BOM.
+
+    A training config is read as its repo would read it: the last of two equal keys holds, and a foreign tag is
+    passed over. `strict` refuses both, and a second document.
+    """
+    try:
+        if path.suffix.lower() == ".json":
+            # All that JSON allows and YAML does not: tabs, and halves of a surrogate pair. Lengths are kept.
+            masked = re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", text.replace("\t", " "))
+            root = _Builder(masked, path, strict).document()
+            root.value = json.loads(text)
+            return root
+        return _Builder(text, path, strict).document()
+    except json.JSONDecodeError as error:
+        raise BadInputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        raise BadInputError(_syntax_message(error, text, path)) from None
+    except yaml.YAMLError:
+        raise BadInputError(f"{path} holds control characters. Save it as plain UTF-8 text.") from None
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
+    lines = text.splitlines() or [""]
+    unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
+    mark = error.context_mark if unclosed else error.problem_mark
+    number = min(mark.line if mark else 0, len(lines) - 1)
+    line = lines[number]
+    if "\t" in line:
+        fix = "Indent with spaces, not tabs."
+    elif "escape" in (error.problem or ""):
+        fix = "Put text that has backslashes in single quotes."
+    elif "：" in line:
+        fix = "Write the full-width colon as ': '."
+    else:
+        fix = "Check the indentation and the brackets, and quote a value that holds ': ' or a {placeholder}."
+    return f"{path}, line {number + 1}: cannot be parsed: {error.problem}. {fix}\n    {line.strip()[:200]}"
+
+
+class _Builder:
+    def __init__(self, text: str, path: Path, strict: bool) -> None:
+        self._text, self._path, self._strict = text, path, strict
+        self._events: Iterator[Any] = yaml.parse(text, _PARSER)
+        self._anchors: dict[str, Node] = {}
+        self._values = 0
+
+    def document(self) -> Node:
+        root = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                later = self._node(event, 0)
+                if root and later.value is not None:
+                    raise self._refuse(later, "a second YAML document starts here. Remove the '---' above it.")
+                root = root or later
+                if not self._strict:
+                    break
+        return root or Node(len(self._text), len(self._text), 1, 0)
+
+    def _refuse(self, node: Node, message: str) -> BadInputError:
+        return BadInputError(f"{self._path}, line {node.line}: {message}")
+
+    def _node(self, event: Any, depth: int) -> Node:
+        mark = event.start_mark
+        node = Node(mark.index, event.end_mark.index, mark.line + 1, mark.column)
+        is_alias = isinstance(event, yaml.AliasEvent)
+        if is_alias:
+            self._follow(node, event.anchor)
+        self._values += node.size
+        if self._values > MOST_VALUES:
+            raise self._refuse(node, f"over the limit of {MOST_VALUES:,} values, counting what aliases stand for.")
+        if depth + node.depth > MOST_DEPTH:
+            raise self._refuse(node, f"nested deeper than the limit of {MOST_DEPTH} levels.")
+        if is_alias:
+            return node
+        if self._strict and event.tag and event.tag not in _HARMLESS:
+            raise self._refuse(node, f"the tag {event.tag.replace(_STANDARD, '!!')} is not read. Write a plain value.")
+        if isinstance(event, yaml.ScalarEvent):
+            self._scalar(node, event)
+        else:
+            self._collection(node, event, depth)
+        if event.anchor:
+            node.anchor = event.anchor
+            self._anchors[event.anchor] = node
+        return node
+
+    def _follow(self, node: Node, anchor: str) -> None:
+        if anchor not in self._anchors:
+            raise self._refuse(node, f"*{anchor} is an alias of nothing complete above it. If it is text, quote it.")
+        node.alias_of = source = self._anchors[anchor]
+        node.value, node.written, node.size, node.depth = source.value, source.written, source.size, source.depth
+
+    def _scalar(self, node: Node, event: Any) -> None:
+        node.written = event.value
+        node.quote = event.style if event.style in ("'", '"') else ""
+        if event.style in ("|", ">"):
+            node.end = node.start + len(self._text[node.start : node.end].rstrip())
+        try:
+            node.value = scalar(event.value) if event.implicit[0] else _construct(event.tag, event.value)
+        except (ValueError, LookupError):
+            raise self._refuse(node, f"{event.value[:40]!r} is not what its tag says. Remove the tag.") from None
+
+    def _collection(self, node: Node, opening: Any, depth: int) -> None:
+        node.flow = bool(opening.flow_style)
+        parts = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            parts.append(self._node(event, depth + 1))
+        node.end = event.end_mark.index if node.flow else parts[-1].end
+        node.size += sum(part.size for part in parts)
+        node.depth = 1 + max((part.depth for part in parts), default=0)
+        if isinstance(opening, yaml.SequenceStartEvent):
+            node.children, node.value = dict(enumerate(parts)), [part.value for part in parts]
+            return
+        for key, child in zip(parts[::2], parts[1::2], strict=True):
+            if key.written is None:
+                raise self._refuse(key, "a key must be a plain word. Quote a value that begins with '{' or '['.")
+            if self._strict and (first := node.children.get(key.value)) and first.key:
+                raise self._refuse(key, f"duplicate key '{key.written}', first on line {first.key.line}. Keep one.")
+            child.key = key
+            node.children[key.value] = child
+        node.value = self._merged(node) | {key: child.value for key, child in node.children.items() if key != "<<"}
+
+    def _merged(self, node: Node) -> dict[Any, Any]:
+        if "<<" not in node.children:
+            return {}
+        merge = node.children["<<"]
+        sources = merge.value if isinstance(merge.value, list) else [merge.value]
+        if not all(isinstance(source, dict) for source in sources):
+            raise self._refuse(merge, "'<<' takes a mapping, or a list of them.")
+        return {key: value for source in reversed(sources) for key, value in source.items()}
