@@ -1,0 +1,1 @@
+"""Recorded training runs, played back, so that a search can be scored against the known truth."""
