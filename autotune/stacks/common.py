@@ -1,0 +1,50 @@
+"""Steps and rules that several repos share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from autotune.stacks.settings import Settings, as_number
+from autotune.values.findings import Mismatch
+from autotune.values.recipe import LR, WARMUP, Recipe
+
+IN_CODE = "it is set in the training script's code"
+ALWAYS_SKIPS = "an overflowed step is always dropped"
+
+
+def send_to_out(settings: Settings, name: str, place: str = "{out}") -> None:
+    """A place that the user has already put in the trial's folder stays: their evaluation may look there."""
+    if not settings.text(name).startswith(("{out}", "{dir}")):
+        settings.set(name, place)
+
+
+def stop_resuming(settings: Settings, name: str, off: object) -> None:
+    if settings.is_on(name):
+        settings.notes.append(f"trials ignore {name}: {settings.text(name)}; to resume, use trial.from_checkpoint")
+        settings.set(name, off)
+
+
+def schedule_rules(
+    recipe: Recipe, changed: Collection[str], *, length: float | None, floor: float | None = None
+) -> Iterator[str]:
+    """`length` is in the warm-up's unit, and `floor` is the LR that the schedule decays to."""
+    warmup, lr = as_number(recipe.get(WARMUP)), as_number(recipe.get(LR))
+    if WARMUP in changed and warmup is not None and length is not None and 0 < length <= warmup:
+        yield f"a warm-up of {warmup:g} would fill the whole run of {length:g}"
+    if LR in changed and lr is not None and floor is not None and lr < floor:
+        yield f"an LR of {lr:g} is below the schedule's final LR, {floor:g}"
+
+
+def replicas(settings: Settings, distribute: str) -> int:
+    """The devices that share a batch. A reference has no command, so there the stated count is believed."""
+    alone = settings.job.argv and settings.has(distribute) and not settings.is_on(distribute)
+    return 1 if alone else max(1, int(settings.job.devices))
+
+
+def undistributed(settings: Settings, distribute: str) -> Iterator[Mismatch]:
+    if replicas(settings, distribute) < int(settings.job.devices):
+        yield Mismatch(
+            "not-distributed",
+            f"The trial takes {settings.job.devices:g} devices but {distribute} is off, so they share no gradients "
+            f"and the global batch is one device's. Turn {distribute} on.",
+        )

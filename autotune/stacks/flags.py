@@ -1,0 +1,114 @@
+"""Read and edit the flags of a training command, also when it is one quoted argument of a launcher."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+
+from autotune.values.recipe import Value
+
+Argv = tuple[str, ...]
+
+_FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values
+_WORD = r"""(?!\d+[<>])(?:[^\s'"\\;&|<>]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+"""
+_SIMPLE_COMMAND = re.compile(rf"{_WORD}(?:(?:[ \t]|\\\n)+{_WORD})*")
+
+
+def words_of(argv: Sequence[str]) -> list[str]:
+    """The words of the command that holds the trainer's flags."""
+    return _open(argv)[0]
+
+
+def has_flag(argv: Sequence[str], flag: str) -> bool:
+    return bool(_places(words_of(argv), flag))
+
+
+def get_flag(argv: Sequence[str], flag: str) -> str | None:
+    """The value at the flag's last use, as argparse takes it."""
+    return next(iter(flag_values(argv, flag)), None)
+
+
+def flag_values(argv: Sequence[str], flag: str) -> Argv:
+    """Every word between the flag's last use and the next flag."""
+    words = words_of(argv)
+    for place in _places(words, flag)[-1:]:
+        if words[place] != flag:
+            return (words[place].partition("=")[2],)
+        return tuple(words[place + 1 : _end(words, place, None)])
+    return ()
+
+
+def set_flag(argv: Sequence[str], flag: str, value: Value) -> Argv:
+    """In place, or at the end. A tuple becomes separate arguments; `None` and `()` remove the flag."""
+    is_list = isinstance(value, tuple)
+    if value is None or value == ():
+        return drop_flag(argv, flag, values=None if is_list else 1)
+    texts = [str(item) for item in value] if isinstance(value, tuple) else [str(value)]
+    words, close = _open(argv)
+    places = _places(words, flag)
+    for place in reversed(places):
+        joined = words[place] != flag and not is_list
+        words[place : _end(words, place, None if is_list else 1)] = [f"{flag}={value}"] if joined else [flag, *texts]
+    return close(words if places else [*words, flag, *texts])
+
+
+def add_switch(argv: Sequence[str], flag: str) -> Argv:
+    words, close = _open(argv)
+    return close(words if _places(words, flag) else [*words, flag])
+
+
+def drop_flag(argv: Sequence[str], flag: str, *, values: int | None = None) -> Argv:
+    """Remove every use, each with at most `values` following words (by default, all up to the next flag)."""
+    words, close = _open(argv)
+    for place in reversed(_places(words, flag)):
+        del words[place : _end(words, place, values)]
+    return close(words)
+
+
+def _places(words: Sequence[str], flag: str) -> list[int]:
+    # Before the script, `-c` or `-o` is the interpreter's or the launcher's.
+    first = 0 if flag.startswith("--") else next((i for i, word in enumerate(words) if word.endswith(".py")), 0)
+    return [i for i in range(first, len(words)) if words[i].partition("=")[0] == flag]
+
+
+def _end(words: Sequence[str], place: int, values: int | None) -> int:
+    end = place + 1
+    if "=" in words[place]:
+        return end
+    last = len(words) if values is None else min(len(words), end + values)
+    while end < last and not _FLAG.match(words[end]):
+        end += 1
+    return end
+
+
+def _quoted_command(argv: Sequence[str]) -> int | None:
+    for place in range(1, len(argv)):
+        after_shell = re.fullmatch(r"-[a-z]*c", argv[place - 1]) and any(
+            PurePath(word).name in ("sh", "bash", "zsh", "dash") for word in argv[: place - 1]
+        )
+        if after_shell or argv[place - 1].endswith("msrun_launcher.sh"):
+            passes_arguments_on = "$@" in argv[place]
+            return place if _SIMPLE_COMMAND.search(argv[place]) and not passes_arguments_on else None
+    return None
+
+
+def _open(argv: Sequence[str]) -> tuple[list[str], Callable[[list[str]], Argv]]:
+    """The trainer's words, and the way to put edited words back."""
+    place = _quoted_command(argv)
+    if place is None:
+        return list(argv), tuple
+    script = argv[place]
+    command = max(
+        _SIMPLE_COMMAND.finditer(script), key=lambda found: ("{config}" in found[0], ".py" in found[0], len(found[0]))
+    )
+    spellings = re.findall(_WORD, command[0])
+    words = [shlex.split(spelling)[0] for spelling in spellings]
+    spelling_of = dict(zip(words, spellings, strict=True))  # the user's "$DATA" must still expand
+
+    def close(edited: list[str]) -> Argv:
+        text = " ".join(spelling_of.get(word) or shlex.quote(word) for word in edited)
+        return (*argv[:place], script[: command.start()] + text + script[command.end() :], *argv[place + 1 :])
+
+    return words, close
