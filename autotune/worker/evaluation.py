@@ -1,0 +1,93 @@
+"""Scores a finished trial with the user's own evaluation command."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.values.placeholders import fill
+from autotune.values.spec import Evaluation, TrialSpec
+from autotune.values.trial import Ending, Fault, Outcome
+from autotune.worker import endings, failures
+from autotune.worker.failures import Cause
+from autotune.worker.folder import matches
+from autotune.worker.guarded import Command, Guarded
+from autotune.worker.pace import Pace
+from autotune.worker.tails import end_of
+from autotune.worker.training import LINGER_SECONDS, cause_of_abort, poll_seconds
+
+ATTEMPTS = 3
+_PAUSE_SHARE = 0.002  # of the training's time, between attempts: a minute is worth waiting after days
+_LONGEST_PAUSE_SECONDS = 60
+_READ_BYTES = 1 << 24
+
+
+def evaluate(
+    spec: TrialSpec,
+    trained: Outcome,
+    values: Mapping[str, object],
+    command_for: Callable[[list[str]], Command],
+    cancelled: Callable[[], bool],
+) -> Outcome:
+    """Training again would not mend a failed evaluation, so it is retried here and then counts as a broken set-up."""
+    evaluation = spec.evaluation
+    assert evaluation
+    problem = ""
+    for attempt in range(ATTEMPTS):
+        resume_at = time.monotonic() + bool(attempt) * min(_LONGEST_PAUSE_SECONDS, _PAUSE_SHARE * trained.cost.seconds)
+        while time.monotonic() < resume_at and not cancelled():
+            time.sleep(0.01)
+        checkpoint = _newest(evaluation.checkpoint, values, spec.workdir)
+        if evaluation.checkpoint and not checkpoint:
+            problem = f"no file matches trial.evaluate.checkpoint, {fill(evaluation.checkpoint, values)}"
+            continue
+        argv = [fill(word, {**values, "checkpoint": checkpoint}) for word in evaluation.argv]
+        result = _attempt(spec, evaluation, command_for(argv), cancelled)
+        if isinstance(result, float):
+            points = trained.curve.metric or ((trained.curve.last_step, result),)
+            unmatched = tuple(key for key in trained.unmatched if key != "metric")
+            return replace(trained, metric=result, curve=replace(trained.curve, metric=points), unmatched=unmatched)
+        if cancelled():
+            return replace(trained, ending=Ending.CANCELLED)
+        problem = result
+    return endings.failed(Cause(Fault.SETUP, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
+
+
+def _newest(glob: str | None, values: Mapping[str, object], workdir: Path) -> Path | None:
+    found = [path for path in matches(glob, values, workdir) if path.exists()] if glob else []
+    # Files written within one tick of the clock: epoch 10 comes after epoch 9.
+    return max(found, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name), default=None)
+
+
+def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]) -> float | str:
+    """The score, or what went wrong."""
+    start = command.log.stat().st_size if command.log.exists() else 0
+    began = time.monotonic()
+    pace = Pace(began, hang_minutes=spec.hang_minutes, alone=True)
+    with Guarded(command) as guarded:
+        while not guarded.gone and not guarded.exit_code and (guarded.exit_code is None or spec.wait_for_all):
+            if guarded.wait(poll_seconds(time.monotonic() - began)):
+                pace.hear(time.monotonic(), 0)
+            if cancelled() or pace.hangs(time.monotonic(), guarded.cpu_seconds):
+                return "it hung"
+        linger_until = time.monotonic() + LINGER_SECONDS
+        while not guarded.gone and time.monotonic() < linger_until:
+            guarded.wait(0.01)
+    if cause := cause_of_abort(guarded):
+        return cause.line
+    if guarded.exit_code is None:
+        return "it was ended from outside"
+    text = end_of(command.log, _READ_BYTES, start=start)
+    if guarded.exit_code:
+        return failures.sort_exit(guarded.exit_code, failures.lines_of(text)[-1000:], trained=False).line
+    pattern = re.compile(evaluation.metric)
+    match = next(filter(None, map(pattern.search, reversed(text.splitlines()))), None)
+    if not match:
+        return f"no line of its output matches trial.evaluate.metric, {evaluation.metric!r}"
+    try:
+        return float((match[1] or "").strip(" %,;").rstrip("."))
+    except ValueError:
+        return f"trial.evaluate.metric found {match[1]!r}, which is no number"

@@ -1,0 +1,125 @@
+"""What a worker writes in a trial's folder, and what it deletes there."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.values.layout import TrialFolder
+from autotune.values.placeholders import fill
+from autotune.values.spec import TrialSpec
+from autotune.values.trial import Ending, Fault, Outcome
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    """One node's files in the folder, which the nodes of a trial may or may not share."""
+
+    path: Path
+    node_rank: int = 0
+
+    @property
+    def out(self) -> Path:
+        return TrialFolder(self.path).out
+
+    @property
+    def log(self) -> Path:
+        return self._own(TrialFolder(self.path).log)
+
+    @property
+    def command(self) -> Path:
+        return self._own(TrialFolder(self.path).command)
+
+    @property
+    def events(self) -> Path:
+        return self._own(TrialFolder(self.path).events)
+
+    @property
+    def cache(self) -> Path:
+        return self._own(self.path / "compile-cache")
+
+    @property
+    def evaluation_log(self) -> Path:
+        return self.path / "evaluate.log"
+
+    @property
+    def evaluation_command(self) -> Path:
+        return self.path / "evaluate.sh"
+
+    def _own(self, path: Path) -> Path:
+        return path.with_stem(f"{path.stem}.node{self.node_rank}") if self.node_rank else path
+
+
+def prepare(spec: TrialSpec, folder: NodeFolder) -> None:
+    """Nothing of an earlier trial with this number may be read as this one's."""
+    if spec.request.nodes == 1:  # else another node may be writing there already
+        shutil.rmtree(folder.out, ignore_errors=True)
+    for made in (folder.out, folder.cache):
+        made.mkdir(parents=True, exist_ok=True)
+    for stale in (folder.log, folder.events, folder.evaluation_log, TrialFolder(folder.path).outcome):
+        stale.unlink(missing_ok=True)
+    for name, text in spec.files.items():
+        path = folder.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.node{folder.node_rank}")  # another node's trainer may be reading it
+        draft.write_bytes(text.encode(errors="surrogateescape"))
+        draft.replace(path)
+
+
+def write_script(
+    path: Path, argv: Sequence[str], workdir: Path, env: Mapping[str, str], secrets: Mapping[str, str], cache: Path
+) -> None:
+    """A script that reruns the command by hand. It takes each secret from the variable that `secrets` names."""
+    lines = [
+        "#!/bin/sh",
+        "set -eu",
+        f"mkdir -p {_quoted(str(cache), secrets)}",
+        f"cd {_quoted(str(workdir), secrets)}",
+        "exec env \\",
+        *(f"  {shlex.quote(name)}={_quoted(value, secrets)} \\" for name, value in env.items()),
+        # `env` would take a program with "=" in its path for one more variable.
+        "  " + " ".join(_quoted(word, secrets) for word in (*(["nice", "-n0"] if "=" in argv[0] else []), *argv)),
+    ]
+    path.write_bytes(os.fsencode("\n".join(lines) + "\n"))
+    path.chmod(0o755)
+
+
+def _quoted(word: str, secrets: Mapping[str, str]) -> str:
+    found = sorted((secret for secret in secrets if secret in word), key=len, reverse=True)
+    if not found:
+        return shlex.quote(word)
+    parts = filter(None, re.split(f"({'|'.join(map(re.escape, found))})", word))
+    return "".join(f'"${{{secrets[part]}}}"' if part in secrets else shlex.quote(part) for part in parts)
+
+
+def matches(pattern: str, values: Mapping[str, object], root: Path) -> list[Path]:
+    """A glob's matches, from `root` if it is relative. A bracket in a folder's name is no wildcard."""
+    filled = fill(pattern, {name: glob.escape(str(value)) for name, value in values.items()})
+    return sorted(root / name for name in glob.glob(filled, root_dir=root, recursive=True))  # noqa: PTH207
+
+
+def clean_up(spec: TrialSpec, outcome: Outcome) -> None:
+    """Deletes what `trial.cleanup` names from a losing trial's `{out}`, and nothing outside it."""
+    unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
+    if unscored or outcome.fault is Fault.SETUP or spec.reference.is_met_by(outcome.metric):
+        return  # after a broken evaluation or pattern, the checkpoint is all that is left of the run
+    out = TrialFolder(spec.folder.resolve()).out  # itself unresolved: a trainer may have made it a link
+    for pattern in spec.cleanup:
+        for path in matches(pattern, {"dir": out.parent, "out": out}, out):
+            if path.name == ".." or not path.parent.resolve().is_relative_to(out):
+                continue
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+
+def free_gb(path: Path) -> float:
+    """On the disk that holds `path`, or would."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free / 1e9

@@ -1,0 +1,155 @@
+"""One trial on one node, from its folder and leases to its outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.values.errors import BrokenSetupError
+from autotune.values.layout import TrialFolder
+from autotune.values.placeholders import fill
+from autotune.values.spec import Progress, TrialSpec
+from autotune.values.stored import to_json, write_atomically
+from autotune.values.trial import Ending, Fault, Outcome
+from autotune.worker import endings, environment, placement
+from autotune.worker.evaluation import evaluate
+from autotune.worker.failures import Cause
+from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
+from autotune.worker.guarded import Command
+from autotune.worker.placement import Placement, PortLease
+from autotune.worker.secrets import redact, secrets_in
+from autotune.worker.tails import end_of
+from autotune.worker.training import Training, cause_of, poll_seconds
+
+T = TypeVar("T")
+
+_TAIL_LINES = 30
+_TAIL_BYTES = 6000
+
+
+def run_trial(
+    spec: TrialSpec,
+    emit: Callable[[Progress], None],
+    cancelled: Callable[[], bool],
+    place: Placement = Placement(),  # noqa: B008 (it is frozen)
+) -> Outcome:
+    """Returns when the trial's last process on this node has gone. A trial's faults are outcomes, not exceptions.
+
+    A trial of several nodes is unscored until `combine` has every node's outcome; `clean_up` is then the caller's.
+    """
+    trial = _Trial(spec, emit, cancelled, place)
+    try:
+        outcome = trial.run()
+    except OSError as error:
+        outcome = endings.failed(cause_of(error))
+    except BrokenSetupError as error:
+        outcome = endings.failed(Cause(Fault.BUSY, str(error)))
+    alone = spec.request.nodes == 1
+    outcome = trial.labelled(endings.scored(spec, outcome) if alone else outcome)
+    shutil.rmtree(trial.folder.cache, ignore_errors=True)
+    if alone:
+        # The caller gets the outcome either way, and on a full disk the clean-up makes room for the record.
+        with contextlib.suppress(OSError):
+            clean_up(spec, outcome)
+        with contextlib.suppress(OSError):
+            write_atomically(TrialFolder(spec.folder).outcome, to_json(outcome))
+    return outcome
+
+
+class _Trial:
+    def __init__(
+        self, spec: TrialSpec, emit: Callable[[Progress], None], cancelled: Callable[[], bool], place: Placement
+    ) -> None:
+        self._spec, self._emit, self._cancelled, self._place = spec, emit, cancelled, place
+        self.folder = NodeFolder(spec.folder, place.node_rank)
+        self._inherited = environment.inherited(place)
+        self._last_log = self.folder.log
+
+    def run(self) -> Outcome:
+        spec, place = self._spec, self._place
+        floor = spec.min_free_gb
+        if floor and not self._await(
+            lambda: free_gb(spec.folder) >= floor, f"paused until {floor:g} GB of disk are free"
+        ):
+            return Outcome(Ending.CANCELLED)
+        prepare(spec, self.folder)
+        shares_a_card = spec.request.resources.get(spec.request.device, 0) < 1
+        locked = replace(place, cards=()) if shares_a_card else place
+        cards = self._await(lambda: placement.lease_cards(locked, spec.request.device), "waiting for cards")
+        if not cards:
+            return Outcome(Ending.CANCELLED)
+        with contextlib.closing(cards):
+            ports = self._ports()
+            if not ports:
+                return endings.failed(Cause(Fault.BUSY, f"another trial on {place.node} has port {place.port}"))
+            with contextlib.closing(ports):
+                return self._train_and_evaluate(ports.port, [*cards.descriptors, *ports.descriptors])
+
+    def labelled(self, outcome: Outcome) -> Outcome:
+        """With its node, its devices and, if there is something to explain, the end of its log. No secret is left."""
+        secret_env = {**(self._place.environ or {}), **self._spec.env}
+        unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
+        explain = outcome.fault or outcome.unmatched or unscored
+        tail = end_of(self._last_log, _TAIL_BYTES).splitlines()[-_TAIL_LINES:] if explain else []
+        return replace(
+            outcome,
+            cost=replace(outcome.cost, devices=self._spec.request.devices),
+            detail=redact(outcome.detail, secret_env),
+            findings=tuple(replace(found, evidence=redact(found.evidence, secret_env)) for found in outcome.findings),
+            log_tail=redact("\n".join(tail), secret_env),
+            nodes=(self._place.node,),
+        )
+
+    def _await(self, attempt: Callable[[], T], note: str) -> T | None:
+        began = time.monotonic()
+        while not self._cancelled():
+            if result := attempt():
+                return result
+            if note:
+                self._emit(Progress(self._spec.number, steps=self._spec.steps, note=note))
+                note = ""
+            time.sleep(poll_seconds(time.monotonic() - began))
+        return None
+
+    def _ports(self) -> PortLease | None:
+        place = self._place
+        if place.port is None:
+            return placement.lease_ports(place.node)
+        return placement.join_ports(place.node, place.port) if place.node_rank else PortLease(port=place.port)
+
+    def _train_and_evaluate(self, port: int, leases: list[int]) -> Outcome:
+        spec, folder = self._spec, self.folder
+        values = environment.placeholders(spec, self._place, port)
+        ours = environment.variables(spec, self._place, port, self._inherited)
+        env = {**self._inherited, **ours, "PWD": str(spec.workdir)}
+
+        def command(argv: list[str], script: Path, log: Path) -> Command:
+            write_script(script, argv, spec.workdir, ours, secrets_in(os.environ, env), folder.cache)
+            self._last_log = log
+            return Command(argv, spec.workdir, env, log, leases)
+
+        training = command([fill(word, values) for word in spec.argv], folder.command, folder.log)
+        outcome = Training(spec, folder, training, values, self._emit).run(self._cancelled)
+        if (
+            not spec.evaluation
+            or outcome.ending is not Ending.FINISHED
+            or folder.node_rank
+            or spec.plan.from_checkpoint
+        ):
+            return outcome
+        self._emit(Progress(spec.number, outcome.cost.steps, outcome.curve.steps or spec.steps, note="evaluating"))
+        began = time.monotonic()
+        outcome = evaluate(
+            spec,
+            outcome,
+            values,
+            lambda argv: command(argv, folder.evaluation_command, folder.evaluation_log),
+            self._cancelled,
+        )
+        return replace(outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began))
