@@ -8,7 +8,7 @@ from pathlib import Path
 from autotune.values.moves import Verdict
 from autotune.values.problem import Problem
 from autotune.values.recipe import Recipe
-from autotune.values.spec import NodeFacts
+from autotune.values.spec import NodeFacts, Progress
 from autotune.values.trial import History
 
 
@@ -23,6 +23,10 @@ class Export:
     config_path: str | None = None  # the user's config, absolute
     workdir: str = ""
     uses_kit: bool = False
+    config_before: str = ""  # the text of the user's config, and the same with the recipe in it
+    config_after: str = ""
+    elsewhere: tuple[str, ...] = ()  # the changes that go by flag, by variable or through the kit
+    script: str | None = None  # the trainer's Python file, absolute
 
 
 @dataclass(frozen=True)
@@ -35,4 +39,5 @@ class Snapshot:
     export: Export | None = None  # of the verdict's recipe, or of the smallest that has passed so far
     warnings: tuple[str, ...] = ()  # from comparing configs, and about the machines
     nodes: tuple[NodeFacts, ...] = ()
+    progress: tuple[Progress, ...] = ()  # of the trials that have not ended
     live: bool = False  # a driver is at work on it
