@@ -1,0 +1,37 @@
+"""Where trials run: on Ray, embedded or joined, or on this machine alone.
+
+An engine places, starts and ends trials. It knows nothing of the search or the study, and never retries.
+Ray is imported only under `cluster/`, which runs in processes of its own and never in the driver's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from autotune.engines.devices import this_machine
+from autotune.engines.engine import Engine
+from autotune.engines.local import LocalEngine
+from autotune.values.errors import BadInputError
+
+__all__ = ["Engine", "open_engine"]
+
+
+def open_engine(
+    kind: Literal["ray", "local"] = "ray", *, address: str | None = None, resources: Mapping[str, float] | None = None
+) -> Engine:
+    """A context manager: leaving it ends every trial and waits."""
+    if kind not in ("ray", "local"):
+        raise BadInputError(f"--engine {kind}: choose ray or local.")
+    if address and kind == "local":
+        raise BadInputError("--address joins a Ray cluster, and --engine local uses none: leave one of them out.")
+    if address and resources:
+        raise BadInputError(
+            "--resources declares this machine's devices, but with --address each node declares its own "
+            "when Ray starts there: leave one of them out."
+        )
+    if kind == "local":
+        return LocalEngine(this_machine(resources))
+    from autotune.engines.on_ray import RayEngine
+
+    return RayEngine(address or this_machine(resources))

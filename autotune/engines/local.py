@@ -1,0 +1,92 @@
+"""Trials on this machine, without Ray: one thread watches each."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+
+from autotune.engines import nodes
+from autotune.engines.endings import WAITING, always_ending, broken
+from autotune.engines.engine import Engine
+from autotune.engines.nodes import Cards, Node
+from autotune.values.errors import BrokenSetupError
+from autotune.values.spec import Ended, NodeFacts, Progress, Request, TrialSpec
+from autotune.values.trial import Ending, Fault, Outcome
+from autotune.worker import Placement, inspect_node, run_trial
+
+
+def facts_of(node: Node, spec: TrialSpec | None) -> NodeFacts:
+    """Call it on that node."""
+    found = inspect_node(spec if spec and node.slots(spec.request) else None)
+    return replace(found, name=node.name, resources=node.resources)
+
+
+class LocalEngine(Engine):
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        self._changed = threading.Condition()
+        self._cancels: dict[int, threading.Event] = {}  # of every trial that has not ended
+        self._granted: dict[int, tuple[Request, Cards]] = {}
+
+    def capacity(self, request: Request) -> int:
+        return nodes.capacity([self._node], request)
+
+    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
+        return (facts_of(self._node, spec),)
+
+    def start(self, spec: TrialSpec) -> None:
+        with self._changed:
+            self._cancels[spec.number] = threading.Event()
+            try:
+                threading.Thread(target=self._see_through, args=(spec,), daemon=True).start()
+            except BaseException:  # as Ctrl-C can: `close` must not wait for a thread that never ran
+                self._cancels.pop(spec.number).set()
+                raise
+
+    def cancel(self, number: int) -> None:
+        with self._changed:
+            if number in self._cancels:
+                self._cancels[number].set()
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            for number in self._cancels:
+                self.cancel(number)
+            self._changed.wait_for(lambda: not self._cancels)
+
+    def _see_through(self, spec: TrialSpec) -> None:
+        outcome = always_ending(lambda: self._run(spec))
+        with self._changed:
+            self._granted.pop(spec.number, None)
+            self._cancels.pop(spec.number, None)
+            self._news.put(Ended(spec.number, outcome))
+            self._changed.notify_all()
+
+    def _run(self, spec: TrialSpec) -> Outcome:
+        try:
+            self.capacity(spec.request)
+        except BrokenSetupError as error:
+            return broken(Fault.SETUP, str(error))
+        with self._changed:
+            cancel = self._cancels[spec.number]
+            if self._room_for(spec.request) is None:
+                self._news.put(Progress(spec.number, note=WAITING))
+            while (cards := self._room_for(spec.request)) is None and not cancel.is_set():
+                self._changed.wait()
+            if cards is None or cancel.is_set():
+                return Outcome(Ending.CANCELLED)
+            self._granted[spec.number] = (spec.request, cards)
+        return run_trial(spec, self._news.put, cancel.is_set, Placement(self._node.name, cards))
+
+    def _room_for(self, request: Request) -> Cards | None:
+        left = dict(self._node.resources)
+        free = set(self._node.cards.get(request.device, ()))
+        for other, cards in self._granted.values():
+            for name, amount in nodes.needs(other).items():
+                left[name] -= amount
+            if other.device == request.device:
+                free -= set(cards)
+        rest = Node(self._node.name, left, {request.device: tuple(free)})
+        return nodes.choose_cards(free, request) if rest.slots(request) else None
