@@ -1,0 +1,89 @@
+"""The stopping rule of `autotune run`, for any Optuna study."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Literal
+
+from optuna.pruners import BasePruner
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial
+
+from autotune.divergence import Watch
+from autotune.values.events import Loss, Metric
+
+_MOST_TRIALS = 256  # followed at once; one that was forgotten is simply read again from its start
+
+
+class DivergencePruner(BasePruner):
+    """Prunes a trial whose reported value turns non-finite, explodes, or worsens and stays worse.
+
+    A trial is judged by its own curve alone, so the first is pruned as readily as the hundredth, and so is a good
+    start that goes bad. Noise, a spike, a warm-up bump and a plateau are left alone.
+
+    Args:
+        steps: The last step of a full trial. With it, the pruner can tell a flat curve from a slow start.
+        direction: Which way the reported values improve, if not the study's way, as when a study
+            that maximises accuracy reports the training loss.
+        skipped_steps: Set it if single steps are reported under a loss scaler: an isolated NaN is then forgiven.
+    """
+
+    def __init__(
+        self,
+        *,
+        steps: int | None = None,
+        direction: Literal["minimize", "maximize"] | None = None,
+        skipped_steps: bool = False,
+    ) -> None:
+        if steps is not None and steps < 1:
+            raise ValueError(f"steps must be 1 or more, not {steps}.")
+        if direction not in (None, "minimize", "maximize"):
+            raise ValueError(f"direction must be 'minimize' or 'maximize', not {direction!r}.")
+        self._steps, self._direction, self._skipped_steps = steps, direction, skipped_steps
+        self._readings: dict[object, _Reading] = {}
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        return self.reason(study, trial) is not None
+
+    def reason(self, study: Study, trial: FrozenTrial) -> str | None:
+        """One sentence on why the trial should be, or was, pruned; None if it should not."""
+        values = trial.intermediate_values
+        key = (study.study_name, trial.number, trial.datetime_start)
+        reading = self._readings.pop(key, None)
+        fresh = sorted(step for step in values if reading is None or step > reading.step)
+        if reading is None or reading.count + len(fresh) != len(values):  # or steps were reported out of order
+            maximizing = (
+                self._direction == "maximize" if self._direction else study.direction == StudyDirection.MAXIMIZE
+            )
+            reading, fresh = _Reading(self._steps, maximizing, self._skipped_steps), sorted(values)
+        for step in fresh:
+            reading.feed(step, values[step])
+        for stale in list(self._readings)[:-_MOST_TRIALS]:
+            self._readings.pop(stale, None)
+        self._readings[key] = reading
+        return reading.reason
+
+
+class _Reading:
+    """What one trial has reported so far, so that each value is judged once."""
+
+    def __init__(self, steps: int | None, maximizing: bool, skipped_steps: bool) -> None:
+        self._watch = Watch(steps=steps)
+        self._maximizing, self._skipped_steps = maximizing, skipped_steps
+        self.step, self.count = -1, 0
+        self.reason: str | None = None
+
+    def feed(self, step: int, value: float) -> None:
+        self.step, self.count = step, self.count + 1
+        self.reason = self.reason or self._judge(step, value)
+
+    def _judge(self, step: int, value: float) -> str | None:
+        if not math.isfinite(value) and not self._skipped_steps:
+            return f"The reported value is {value} at step {step}."
+        # An error rate or a score of exactly 0 is a measurement, which a trainer's loss of 0 is not.
+        loss = (-value if self._maximizing else value) or sys.float_info.min
+        if found := self._watch.feed(Loss(step, loss)):
+            return f"Reading the negated value as a loss: {found.evidence}" if self._maximizing else found.evidence
+        found = self._watch.feed(Metric(step, "The score", value)) if self._maximizing else None
+        return found.evidence if found else None
