@@ -26,6 +26,8 @@ class Export:
     config_before: str = ""  # the text of the user's config, and the same with the recipe in it
     config_after: str = ""
     elsewhere: tuple[str, ...] = ()  # the changes that go by flag, by variable or through the kit
+    argv: tuple[str, ...] = ()  # `command` in parts, with `{config}` still to be filled
+    env: tuple[tuple[str, str], ...] = ()
     script: str | None = None  # the trainer's Python file, absolute
 
 
