@@ -1,6 +1,14 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.project import Project
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "my repo 仓库")

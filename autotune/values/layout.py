@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.values.errors import BadInputError
+
 FORMAT = 1  # of result.json, and of what the study stores
+
+
+def require_known_format(version: int, where: str) -> None:
+    if version > FORMAT:
+        raise BadInputError(
+            f"{where} was written by a newer autotune (format {version}; this one reads up to {FORMAT}). "
+            "Upgrade autotune to open it."
+        )
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class Ending(str, Enum):
     INFRASTRUCTURE = "infrastructure"  # says nothing of the recipe, and is not counted among the budget's trials
 
 
+TRAINED = (Ending.FINISHED, Ending.DIVERGED, Ending.CUT_SHORT)  # the endings that show how a recipe trains
+
+
 class Fault(str, Enum):
     """Why a trial was invalid, was cancelled or met broken infrastructure."""
 

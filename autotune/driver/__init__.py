@@ -1,0 +1,1 @@
+"""The loop: ask the search, run trials, record, finish. It decides nothing about recipes."""

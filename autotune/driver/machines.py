@@ -1,0 +1,46 @@
+"""What the nodes have, before the first trial and after the last."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autotune.driver.session import Session
+from autotune.engines import Engine
+from autotune.target import render_trial
+from autotune.values.errors import BrokenSetupError
+from autotune.values.spec import NodeFacts
+from autotune.values.trial import Plan, Purpose
+
+
+def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> None:
+    room = engine.capacity(session.target.request)
+    if wanted and wanted > room:
+        session.warn(f"--parallel {wanted}: the machines have room for {room} at once")
+    session.amend(problem=replace(session.manifest.problem, parallel=min(wanted or room, room)))
+
+
+def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
+    """Also records their versions, and warns of any that differ from when the study began."""
+    plan = Plan(session.problem.start, None, Purpose.BASELINE, "")
+    nodes = engine.inspect(render_trial(session.target, 0, plan, session.folder.trial(0)))
+    first = {node.name: node for node in session.manifest.nodes}
+    for node in nodes:
+        before = first.setdefault(node.name, node).versions
+        session.warn(
+            *(
+                f"{what} on {node.name} changed during the study, from {before[what]} to {version}"
+                for what, version in node.versions.items()
+                if before.get(what, version) != version
+            )
+        )
+    session.amend(nodes=tuple(first.values()))
+    return nodes
+
+
+def require_usable(session: Session, nodes: tuple[NodeFacts, ...]) -> None:
+    needs = session.target.request.resources
+    large_enough = [node for node in nodes if all(node.resources.get(kind, 0) >= n for kind, n in needs.items())]
+    problems = [f"{node.name}: {problem}" for node in large_enough for problem in node.problems]
+    if large_enough and all(node.problems for node in large_enough):
+        raise BrokenSetupError("\n  ".join([f"{session.target.path}: no node can run the trial.", *problems]))
+    session.warn(*problems)

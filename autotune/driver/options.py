@@ -1,0 +1,48 @@
+"""How a study is run, as against what it looks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from autotune.target import Target
+from autotune.values.errors import BadInputError
+from autotune.values.layout import RunFolder
+
+EngineName = Literal["ray", "local"]
+
+_LARGEST_SEED = 2**31 - 2**16  # frameworks take 32 bits, and trials count up from this one
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path | None = None
+    parallel: int | None = None
+    seed: int | None = None
+    engine: EngineName = "ray"
+    address: str | None = None
+    resources: Mapping[str, float] | None = None
+    storage: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.engine not in ("ray", "local"):
+            raise BadInputError(f"--engine {self.engine}: choose ray or local.")
+        if self.parallel is not None and self.parallel < 1:
+            raise BadInputError(f"--parallel {self.parallel}: give 1 or more.")
+        if self.seed is not None and not 0 <= self.seed <= _LARGEST_SEED:
+            raise BadInputError(f"--seed {self.seed}: give a number from 0 to {_LARGEST_SEED}.")
+        if self.address and self.engine == "local":
+            raise BadInputError("--address joins a Ray cluster: leave out --engine local.")
+        if self.address and self.resources:
+            raise BadInputError("--resources declares this machine's devices; a cluster's nodes declare their own.")
+
+    def folder(self, target: Target) -> RunFolder:
+        return RunFolder((self.out or Path("runs", target.name)).expanduser().resolve())
+
+    def declared_resources(self, target: Target) -> Mapping[str, float] | None:
+        """Cores can be shared, so for trials that need no card `--parallel` has the last word."""
+        if self.parallel and not self.address and target.request.device == "CPU":
+            return {"CPU": self.parallel * target.request.devices, **(self.resources or {})}
+        return self.resources

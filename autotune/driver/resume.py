@@ -1,0 +1,76 @@
+"""What a study may carry over from an earlier driver."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autotune import divergence, sources
+from autotune.study.facts import written_outcome
+from autotune.target import Target
+from autotune.values.errors import BadInputError
+from autotune.values.layout import RunFolder, TrialFolder
+from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome
+
+_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate")
+_MOST_DIFF_LINES = 30
+
+
+def identity_of(target: Target) -> dict[str, str]:
+    return {**target.identity, "trial.log.metric": target.patterns.metric or ""}
+
+
+def require_same_job(target: Target, before: Mapping[str, str], trials: History, folder: RunFolder) -> None:
+    """An edit is refused only when it would change the meaning of what a trial taught us."""
+    outcomes = [t.outcome or left_by_last_driver(folder.trial(t.number), target) for t in trials]
+    if not any(outcome.ending in TRAINED for outcome in outcomes):
+        return
+    now = identity_of(target)
+    edited = [label for label in {**before, **now} if before.get(label, "") != now.get(label, "")]
+    if all(outcome.metric is None for outcome in outcomes):
+        edited = [label for label in edited if label not in _METRIC_LABELS]
+    if edited:
+        differences = "\n".join(_difference(label, before.get(label, ""), now.get(label, "")) for label in edited)
+        raise BadInputError(
+            f"{target.path} has changed since the study in {folder.path} began, so its trials no longer apply:\n"
+            f"{differences}\nUndo the edit to resume, or start a new study with another --out."
+        )
+
+
+def _difference(label: str, before: str, now: str) -> str:
+    lines = list(difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm=""))[2:]
+    shown = [line for line in lines if not line.startswith("@@")][:_MOST_DIFF_LINES]
+    return "\n".join([f"  {label}:", *(f"    {line}" for line in shown)])
+
+
+def left_by_last_driver(files: TrialFolder, target: Target) -> Outcome:
+    """A trial that ended by itself counts. Any other ending may have been the driver's doing."""
+    written = written_outcome(files)
+    if written and written.ending in TRAINED:
+        return written
+    seen = written or Outcome(Ending.INFRASTRUCTURE, cost=_cost_by_file_times(files, target))
+    return replace(seen, ending=Ending.INFRASTRUCTURE, fault=Fault.INTERRUPTED, detail="interrupted, so it runs again")
+
+
+def _cost_by_file_times(files: TrialFolder, target: Target) -> Cost:
+    if not (files.log.exists() and files.command.exists()):
+        return Cost()
+    seconds = files.log.stat().st_mtime - files.command.stat().st_mtime
+    return Cost(seconds=max(seconds, 0), devices=target.request.devices)
+
+
+def rescored(outcome: Outcome, files: TrialFolder, target: Target) -> Outcome:
+    """A full run whose metric we could not read is read again, as the target now says, before it is given up."""
+    try:
+        curve = sources.read_curve(files.log, metric=target.reference.metric, patterns=target.patterns)
+        metric = divergence.score(curve, target.reference)
+    except BadInputError:
+        metric = None
+    if metric is None:
+        return not_counted(outcome, "its metric could not be read")
+    return replace(outcome, metric=metric, curve=curve, unmatched=())
+
+
+def not_counted(outcome: Outcome, detail: str) -> Outcome:
+    return replace(outcome, ending=Ending.INFRASTRUCTURE, fault=Fault.SETUP, detail=detail)

@@ -1,0 +1,55 @@
+"""The short form, for a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from autotune.report import wording
+from autotune.report.result import cautions_of, confirming_runs, cost_of
+from autotune.values.recipe import show_value
+from autotune.values.snapshot import Snapshot
+
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
+
+
+def escape(text: str) -> str:
+    return _MARKUP.sub(lambda match: "\\" + match[0], " ".join(text.split()))
+
+
+def fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _table(header: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    lines = [map(escape, header), ("---" for _ in header), *(map(escape, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _section(title: str, items: Iterable[str]) -> str:
+    bullets = "\n".join(f"- {escape(item)}" for item in items)
+    return f"**{title}**\n\n{bullets}" if bullets else ""
+
+
+def summary(snapshot: Snapshot) -> str:
+    reference, verdict = snapshot.problem.reference, snapshot.verdict
+    parts = [f"## {wording.standing(snapshot)}: {escape(snapshot.name)}", escape(wording.summary(snapshot))]
+    if changes := wording.changes(snapshot):
+        rows = ((c.knob, show_value(c.before), show_value(c.after), c.why) for c in changes)
+        parts += [f"**{wording.changes_title(snapshot)}**", _table(("Knob", "From", "To", "Why"), rows)]
+    if runs := confirming_runs(snapshot):
+        seeds = ((str(run.trial), show_value(run.seed), wording.number(run.metric)) for run in runs)
+        parts += ["**Confirming runs**", _table(("Trial", "Seed", reference.metric), seeds)]
+    parts += [
+        _section("Cautions", cautions_of(snapshot)),
+        _section("Ruled out", verdict.ruled_out if verdict else ()),
+        _section("What to do next", verdict.next_steps if verdict else ()),
+    ]
+    facts = {
+        "Reference": wording.goal(reference),
+        "Speed": wording.speed(snapshot),
+        "Search": wording.cost(cost_of(snapshot)),
+    }
+    parts.append("  \n".join(f"**{label}:** {escape(text)}" for label, text in facts.items() if text))
+    return "\n\n".join(filter(None, parts)) + "\n"

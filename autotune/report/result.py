@@ -1,0 +1,155 @@
+"""`result.json`, and the typed view of it that the Python API returns."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from autotune import search
+from autotune.values.errors import BadInputError
+from autotune.values.layout import FORMAT, RunFolder, require_known_format
+from autotune.values.moves import Change, Verdict, VerdictKind
+from autotune.values.recipe import Recipe
+from autotune.values.reference import Mode, Take
+from autotune.values.snapshot import Snapshot
+from autotune.values.stored import from_json, to_json
+from autotune.values.trial import Ending, History
+
+_CHANGE_KEYS = {"before": "from", "after": "to"}  # `from` cannot be the name of a field
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    mode: Mode
+    take: Take
+    value: float
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class ConfirmingRun:
+    trial: int
+    seed: int | None
+    metric: float | None
+
+
+@dataclass(frozen=True)
+class StudyCost:
+    trials: int
+    stopped_early: int
+    full_runs: float  # steps trained, in full runs
+    full_runs_saved: float  # by ending trials early
+    device_hours: float
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds a step, where they were measured."""
+
+    yours: float | None
+    recipe: float | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """For `not-recovered`, `recipe` and `changes` are those of the closest recipe."""
+
+    format: int
+    name: str
+    verdict: VerdictKind
+    summary: str
+    recipe: Recipe
+    changes: tuple[Change, ...]
+    cautions: tuple[str, ...]
+    reference: Goal
+    confirming: tuple[ConfirmingRun, ...]
+    cost: StudyCost
+    step_seconds: StepTime
+    ruled_out: tuple[str, ...]
+    next_steps: tuple[str, ...]
+    versions: Mapping[str, Mapping[str, str]]  # by node
+
+    def to_json(self) -> str:
+        data = json.loads(to_json(self))
+        data["changes"] = [{_CHANGE_KEYS.get(k, k): v for k, v in change.items()} for change in data["changes"]]
+        return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+
+
+def read_result(folder: str | PathLike[str]) -> Result:
+    """The result of the finished study in `folder`."""
+    path = RunFolder(Path(folder)).result
+    fields = {key: field for field, key in _CHANGE_KEYS.items()}
+    try:
+        data = json.loads(path.read_text(encoding="utf-8"))
+        require_known_format(data["format"], str(path))
+        data["changes"] = [{fields.get(k, k): v for k, v in change.items()} for change in data["changes"]]
+        return from_json(Result, json.dumps(data))
+    except OSError as error:
+        raise BadInputError(f"{path}: {error.strerror}. `autotune run` writes it when the study ends.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadInputError(f"{path} is damaged. `autotune run` on the same folder writes it again.") from error
+
+
+def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
+    reference = snapshot.problem.reference
+    return Result(
+        format=FORMAT,
+        name=snapshot.name,
+        verdict=verdict.kind,
+        summary=verdict.summary,
+        recipe=verdict.recipe,
+        changes=verdict.changes,
+        cautions=cautions_of(snapshot),
+        reference=Goal(reference.metric, reference.mode, reference.take, reference.value, reference.tolerance),
+        confirming=confirming_runs(snapshot),
+        cost=cost_of(snapshot),
+        step_seconds=step_time(snapshot, verdict.recipe),
+        ruled_out=verdict.ruled_out,
+        next_steps=verdict.next_steps,
+        versions={node.name: dict(node.versions) for node in snapshot.nodes},
+    )
+
+
+def cautions_of(snapshot: Snapshot) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((snapshot.verdict.cautions if snapshot.verdict else ()) + snapshot.warnings))
+
+
+def confirming_runs(snapshot: Snapshot) -> tuple[ConfirmingRun, ...]:
+    numbers = snapshot.verdict.confirming if snapshot.verdict else ()
+    return tuple(
+        ConfirmingRun(trial.number, trial.plan.seed, finite(trial.outcome.metric))
+        for trial in snapshot.history
+        if trial.number in numbers and trial.outcome
+    )
+
+
+def cost_of(snapshot: Snapshot) -> StudyCost:
+    spent = search.spent(snapshot.problem, snapshot.history)
+    endings = [trial.outcome.ending for trial in snapshot.history if trial.outcome and trial.number >= 0]
+    return StudyCost(
+        trials=spent.trials,
+        stopped_early=sum(ending in (Ending.DIVERGED, Ending.CUT_SHORT) for ending in endings),
+        full_runs=round(spent.full_runs, 3),
+        full_runs_saved=round(spent.full_runs_saved, 3),
+        device_hours=round(spent.device_hours, 6),
+    )
+
+
+def step_time(snapshot: Snapshot, recipe: Recipe) -> StepTime:
+    return StepTime(_step_seconds(snapshot.history, snapshot.problem.start), _step_seconds(snapshot.history, recipe))
+
+
+def _step_seconds(history: History, recipe: Recipe) -> float | None:
+    measured = [t.outcome.cost.step_seconds for t in history if t.outcome and t.plan.recipe == recipe]
+    known = [seconds for seconds in measured if seconds]
+    return statistics.median(known) if known else None
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,138 @@
+"""The last screen of a run, and `autotune status`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autotune import search
+from autotune.report import wording
+from autotune.report.result import cautions_of, confirming_runs, cost_of, finite
+from autotune.values.layout import FORMAT, RunFolder
+from autotune.values.recipe import show_changes, show_value
+from autotune.values.snapshot import Snapshot
+from autotune.values.spec import Progress
+
+_STYLES = {"Recovered": "bold green", "Inconclusive": "bold yellow", "Not recovered": "bold red"}
+_LABEL_WIDTH = 11
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """Users' text stays text: no markup, emoji codes or highlighting."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def short_path(path: Path) -> str:
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith("..") else relative
+
+
+def _print_rows(console: Console, rows: dict[str, Iterable[str | None]]) -> None:
+    grid = Table.grid()
+    grid.add_column(style="bold", width=_LABEL_WIDTH)
+    grid.add_column(overflow="fold")
+    for label, lines in rows.items():
+        for i, line in enumerate(filter(None, lines)):
+            if console.is_terminal:
+                grid.add_row(label if i == 0 else "", Text(line))
+            else:  # whole lines, for grep
+                console.print(f"{label if i == 0 else '':{_LABEL_WIDTH}}{line}", soft_wrap=True)
+    console.print(grid)
+
+
+def _print_headline(console: Console, snapshot: Snapshot) -> None:
+    word = wording.standing(snapshot)
+    console.print(
+        Text.assemble((f"{word}.", _STYLES.get(word, "bold")), " ", wording.summary(snapshot)), soft_wrap=True
+    )
+
+
+def print_verdict(snapshot: Snapshot) -> None:
+    console, folder, verdict = plain_console(), RunFolder(snapshot.folder), snapshot.verdict
+    _print_headline(console, snapshot)
+    runs = (f"{wording.number(run.metric)} (seed {show_value(run.seed)})" for run in confirming_runs(snapshot))
+    label = "Closest" if verdict and verdict.kind == "not-recovered" else "Change"
+    files = (short_path(path) for path in (folder.best, folder.report) if path.exists())
+    _print_rows(
+        console,
+        {
+            label: map(wording.change, wording.changes(snapshot)),
+            "Reference": [wording.goal(snapshot.problem.reference)],
+            "Confirming": [", ".join(runs)],
+            "Speed": [wording.speed(snapshot)],
+            "Caution": cautions_of(snapshot),
+            "Ruled out": verdict.ruled_out if verdict else (),
+            "Next": verdict.next_steps if verdict else (),
+            "Cost": [wording.cost(cost_of(snapshot))],
+            "Files": [", ".join(files)],
+        },
+    )
+
+
+def _at(progress: Progress) -> str:
+    if not progress.loss:
+        return "no loss yet"
+    return f"step {progress.step}{f' of {progress.steps}' if progress.steps else ''}, loss {progress.loss[-1][1]:.4g}"
+
+
+def print_status(snapshot: Snapshot) -> None:
+    if snapshot.verdict:
+        print_verdict(snapshot)
+        _print_rows(plain_console(), {"Budget": [f"{wording.budget_left(snapshot)} left"]})
+        return
+    console, problem = plain_console(), snapshot.problem
+    plans = {trial.number: trial.plan for trial in snapshot.history}
+    running = (
+        f"trial {p.number} ({plans[p.number].purpose.value}), "
+        f"{show_changes(plans[p.number].recipe, problem.start)}: {_at(p)}"
+        for p in snapshot.progress
+    )
+    _print_headline(console, snapshot)
+    _print_rows(
+        console,
+        {
+            "Reference": [wording.goal(problem.reference)],
+            "Running" if snapshot.live else "Cut off": running,
+            "Known": search.known(problem, snapshot.history),
+            "Caution": cautions_of(snapshot),
+            "Cost": [wording.cost(cost_of(snapshot))],
+            "Budget": [f"{wording.budget_left(snapshot)} left"],
+        },
+    )
+
+
+def status_json(snapshot: Snapshot) -> str:
+    problem, steps = snapshot.problem, {progress.number: progress.step for progress in snapshot.progress}
+    trials = [
+        {
+            "trial": trial.number,
+            "purpose": trial.plan.purpose.value,
+            "why": trial.plan.why,
+            "recipe": trial.plan.recipe.to_json(),
+            "seed": trial.plan.seed,
+            "step": trial.outcome.curve.last_step if trial.outcome else steps.get(trial.number, 0),
+            "ending": trial.outcome.ending.value if trial.outcome else None,
+            "metric": finite(trial.outcome.metric) if trial.outcome else None,
+            "reason": trial.outcome.reason if trial.outcome else "",
+        }
+        for trial in snapshot.history
+    ]
+    status = {
+        "format": FORMAT,
+        "name": snapshot.name,
+        "running": snapshot.live,
+        "verdict": snapshot.verdict.kind if snapshot.verdict else None,
+        "known": search.known(problem, snapshot.history),
+        "cautions": cautions_of(snapshot),
+        "cost": asdict(cost_of(snapshot)),
+        "budget": asdict(problem.budget),
+        "trials": trials,
+    }
+    return json.dumps(status, indent=2, ensure_ascii=False)

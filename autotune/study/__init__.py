@@ -1,0 +1,8 @@
+"""The study's memory: Optuna's storage and the run folder's manifest. Only this package imports Optuna.
+
+It stores facts and knows nothing of engines, or of what the search will make of them.
+"""
+
+from autotune.study.reading import read_snapshot
+
+__all__ = ["read_snapshot"]

@@ -1,0 +1,119 @@
+"""Reach Optuna's storage, and keep its password out of every message and file."""
+
+from __future__ import annotations
+
+import itertools
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import optuna
+from optuna.exceptions import StorageInternalError
+from optuna.storages import BaseStorage, RDBStorage
+from sqlalchemy import URL, event, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from autotune.study.manifest import Manifest
+from autotune.values.errors import BadInputError, BrokenSetupError
+from autotune.values.layout import RunFolder
+
+_URL_FORM = "postgresql://USER:PASSWORD@HOST/DATABASE"
+
+
+def _parsed(url: str) -> URL:
+    try:
+        parsed = make_url(url)
+        parsed.get_dialect()
+    except (ArgumentError, ValueError):
+        raise BadInputError(f"--storage is not a database URL. Write it as {_URL_FORM}") from None
+    if "@" in (parsed.host or ""):
+        raise BadInputError("--storage: write an @ in the password as %40.")
+    return parsed.set(drivername="postgresql+psycopg") if parsed.drivername == "postgresql" else parsed
+
+
+def without_password(url: str) -> str:
+    parsed = _parsed(url).difference_update_query(["password", "sslpassword"])
+    bare = URL.create(parsed.drivername, parsed.username, None, parsed.host, parsed.port, parsed.database, parsed.query)
+    return bare.render_as_string()
+
+
+def open_storage(folder: RunFolder, url: str | None) -> BaseStorage:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    return optuna.storages.get_storage(_server(url) if url else _sqlite(folder))
+
+
+def _server(url: str) -> RDBStorage:
+    try:
+        # A connection that sat idle through a day-long trial may have been dropped.
+        return RDBStorage(_parsed(url).render_as_string(hide_password=False), engine_kwargs={"pool_pre_ping": True})
+    except ImportError:
+        raise BrokenSetupError(
+            "--storage needs a database driver. For PostgreSQL, install autotune's `postgres` extra."
+        ) from None
+    except SQLAlchemyError as error:
+        raise BrokenSetupError(
+            f"cannot open the study at {without_password(url)}: {_cause(error)}\n"
+            f"Check the server, and give the whole URL with --storage or in AUTOTUNE_STORAGE: {_URL_FORM}"
+        ) from None
+
+
+def _sqlite(folder: RunFolder) -> RDBStorage:
+    path = folder.database.resolve()
+    if not path.exists():
+        # Optuna makes its tables in several steps, and cannot open the file if it is killed between them.
+        draft = path.with_name(f".{path.name}.new")
+        for leftover in path.parent.glob(f"{draft.name}*"):
+            leftover.unlink()
+        RDBStorage(URL.create("sqlite", database=str(draft)).render_as_string()).engine.dispose()
+        with closing(sqlite3.connect(draft)) as connection:
+            connection.execute("PRAGMA journal_mode=WAL")  # so that a dashboard's reads never block us
+        draft.replace(path)
+    url = URL.create("sqlite", database=str(path)).render_as_string()
+    try:
+        storage = RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+    except (SQLAlchemyError, RuntimeError) as error:
+        raise BadInputError(
+            f"{folder.database} cannot be opened: {_cause(error)}. Restore it, or start again with another --out."
+        ) from error
+    storage.engine.dispose()
+    event.listen(storage.engine, "connect", _sync_less_often)
+    return storage
+
+
+def _sync_less_often(connection: sqlite3.Connection, _: Any) -> None:
+    connection.execute("PRAGMA synchronous=NORMAL")  # safe under WAL; a trial's outcome.json is synced on its own
+
+
+def storage_for(folder: RunFolder, manifest: Manifest, url: str | None) -> BaseStorage:
+    """The storage of a study that exists. `url` may add the password that the manifest leaves out."""
+    if url and manifest.storage is None:
+        raise BadInputError(f"{folder.path} keeps its study in study.db. Leave --storage out, or choose another --out.")
+    if manifest.storage is None and not folder.database.exists():
+        raise BadInputError(f"{folder.database} is missing. Restore it, or start again with another --out.")
+    return open_storage(folder, url or manifest.storage)
+
+
+def unused_name(storage: BaseStorage, name: str) -> str:
+    """A database can be shared by run folders whose targets have the same name."""
+    taken = set(optuna.get_all_study_names(storage))
+    candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def storage_faults(folder: RunFolder) -> Iterator[None]:
+    """A full disk or a lost database is a broken machine, not a crash."""
+    try:
+        yield
+    except (OSError, sqlite3.Error, SQLAlchemyError, StorageInternalError) as error:
+        raise BrokenSetupError(
+            f"cannot read or save the study in {folder.path}: {_cause(error)}. "
+            "Finished trials are kept: mend this, then run the same command again."
+        ) from None

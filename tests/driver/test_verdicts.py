@@ -1,0 +1,90 @@
+import json
+import subprocess
+
+import pytest
+import yaml
+from optuna.trial import TrialState
+
+import autotune
+from tests.support.project import Project
+
+
+@pytest.mark.parametrize("engine", ["local", "ray"])
+def test_a_failing_config_is_recovered_confirmed_and_exported(tmp_path, engine):
+    project = Project(tmp_path / "my repo 仓库", failure="rise", pace=0.01, ranks=1)
+    users_config = project.config.read_bytes()
+
+    done = project.run("--json", engine=engine, parallel=2)
+
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["verdict"], result) == (0, "recovered", project.result())
+    assert [(c["knob"], c["from"], c["to"]) for c in result["changes"]] == [("fp32_ops", [], ["Softmax"])]
+    assert yaml.safe_load((project.out / "best.yaml").read_text()) == json.loads(users_config) | {
+        "fp32_ops": ["Softmax"]
+    }
+    assert project.config.read_bytes() == users_config
+    assert project.survivors() == []
+
+    confirming = {run["trial"]: run["seed"] for run in result["confirming"]}
+    assert len(set(confirming.values())) >= 3
+    assert set(confirming) <= {entry["trial"] for entry in project.journal("end")}
+    earlier_seeds = {entry["seed"] for entry in project.journal("start") if entry["trial"] < min(confirming)}
+    assert earlier_seeds.isdisjoint(confirming.values())
+
+    first = project.study().trials[0]
+    assert first.state is TrialState.PRUNED
+    assert first.user_attrs["autotune"]["outcome"]["findings"][0]["evidence"] == first.user_attrs["reason"] != ""
+    assert 0 not in {entry["trial"] for entry in project.journal("end")}
+
+
+def test_a_config_that_was_fine_is_left_unchanged(tmp_path):
+    project = Project(tmp_path, failure="none")
+    result = autotune.run(project.target, out=project.out, engine="local", parallel=1)
+    assert (result.verdict, result.changes) == ("recovered", ())
+    assert result == autotune.read_result(project.out)
+    assert (project.out / "best.yaml").read_bytes() == project.config.read_bytes()
+
+
+def test_an_unreachable_reference_is_not_recovered(project):
+    done = project.edit({"reference.value": 0.99}).run()
+    assert (done.returncode, project.result()["verdict"]) == (1, "not-recovered")
+    assert "Not recovered." in done.stdout
+    assert project.result()["ruled_out"]
+    assert not (project.out / "best.yaml").exists()
+
+
+def test_without_a_seed_knob_the_verdict_is_inconclusive(project):
+    done = project.edit({"trial.knobs.seed": None}).run()
+    assert (done.returncode, project.result()["verdict"]) == (1, "inconclusive")
+    assert "seed" in " ".join(project.result()["next_steps"])
+    assert (project.out / "best.yaml").exists()
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_a_stock_sampler_is_followed_by_shrinking_and_confirming(project, sampler):
+    project.edit({"sampler": sampler, "pruner": "median", "search.lr": {"low": 0.01, "high": 1.0, "log": True}})
+    result = autotune.run(project.target, out=project.out, engine="local", parallel=1)
+    assert [(change.knob, change.after) for change in result.changes] == [("fp32_ops", ("Softmax",))]
+    assert "explore" in {trial.user_attrs["purpose"] for trial in project.study().trials}
+
+
+def test_the_budget_is_kept(project):
+    project.edit({"budget.trials": 4}).run()
+    assert len(project.journal("start")) <= 4
+    assert project.result()["verdict"] != "recovered"
+
+
+def test_a_trial_can_be_rerun_by_hand(tmp_path):
+    project = Project(tmp_path / "my repo", failure="none")
+    project.run()
+    trial = project.out / "trials" / "1"
+    again = subprocess.run(["bash", trial / "command.sh"], capture_output=True, text=True, check=True)
+    assert again.stdout == (trial / "train.log").read_text()
+
+
+def test_a_dry_run_starts_and_writes_nothing(project):
+    done = project.run("--dry-run", "--json")
+    assert done.returncode == 0
+    assert json.loads(done.stdout)["plan"]
+    assert not project.out.exists()
+    assert project.journal("start") == []
