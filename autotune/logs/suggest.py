@@ -1,0 +1,48 @@
+"""For a log that we cannot read: the line most like a training line, and patterns that read it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from autotune.logs.lines import clean
+from autotune.logs.rules import NUMBER
+
+_SHOWN = 200
+_LABELLED = re.compile(rf"(?<!\w)(?P<word>[^\W\d]\w{{0,40}})(?P<gap>[^\w\n.+-]{{1,8}})(?P<number>{NUMBER})")
+_LOSS = re.compile(r"(?i)loss(?!_?scal)|cost|objective|损失")
+_STEP = re.compile(r"(?i)step|iter|^it$|batch$|update|步|迭代")
+_NOT_LOSS = re.compile(r"(?i)^lr$|rate|time|epoch|scale|speed")
+
+
+def suggest_pattern(text: str, *, loss_only: bool = False) -> str | None:
+    """With `loss_only`, nothing unless a number is plainly labelled as a loss."""
+    lines = [line.strip()[:_SHOWN] for line in clean(text).splitlines() if line.strip()]
+    shapes = Counter(re.sub(NUMBER, "0", line) for line in lines)
+    commonest = sorted(lines, key=lambda line: -shapes[re.sub(NUMBER, "0", line)])
+    candidates = [match for line in commonest for match in _LABELLED.finditer(line)]
+    named = [match for match in candidates if _LOSS.search(match["word"])]
+    plausible = [match for match in candidates if "." in match["number"] and not _NOT_LOSS.search(match["word"])]
+    loss = next(iter(named if loss_only else named or plausible), None)
+    if loss is None:
+        return None if loss_only or not lines else _advice(commonest[0], {"loss": r"TEXT BEFORE THE LOSS (\S+)"})
+    steps = [m for m in _LABELLED.finditer(loss.string) if _STEP.search(m["word"]) and m["number"].isdigit()]
+    patterns = {"step": _label(step) + r"(\d+)" for step in steps[:1]} | {"loss": _label(loss) + r"(\S+)"}
+    return _advice(loss.string, patterns)
+
+
+def _label(match: re.Match[str]) -> str:
+    word = match["word"]
+    is_ambiguous = re.search(rf"\w{word}", match.string)
+    gap = r"\s*".join(re.escape(part) for part in re.split(r"\s+", match["gap"]))
+    return (r"\b" if is_ambiguous else "") + word + gap
+
+
+def _advice(line: str, patterns: dict[str, str]) -> str:
+    shown = "".join(char if char.isprintable() else " " for char in line)
+    quoted = {key: pattern.replace("'", "''") for key, pattern in patterns.items()}
+    keys = "".join(f"\n        {key}: '{pattern}'" for key, pattern in quoted.items())
+    return (
+        f"One of its lines is\n\n    {shown}\n\n"
+        f"To read it, add a pattern to the target file (`diagnose` takes it as --target):\n\n    trial:\n      log:{keys}"
+    )

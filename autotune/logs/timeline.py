@@ -1,0 +1,108 @@
+"""Records in, events out: gives each number its step and its time."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from autotune.logs.prefix import time_in
+from autotune.logs.rules import Fields, Rule, results_in
+from autotune.logs.steps import ProgressBar, StepCounter
+from autotune.values.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart
+
+MOST_METRICS = 500  # names in one log
+_COUNTS = {"": 1, "True": 1, "False": 0}
+
+
+class Timeline:
+    def __init__(self, metric: str) -> None:
+        self.events: list[Event] = []
+        self.stated: Fields = {}  # lengths from the log's header
+        self._metric = metric  # the name for what the user's own pattern finds
+        self._counter = StepCounter()
+        self._bar = ProgressBar()
+        self._has_position = self._has_loss = self._has_step_lines = False
+        self.counts_steps = False  # rather than epochs or records
+        self._first_epoch = 1
+        self._records: Counter[str] = Counter()
+        self._length: int | None = None
+        self._lapsed: float | None = None
+
+    def add(self, rule: Rule, fields: Fields, prefix: str, line: str = "") -> None:
+        if "bar" in fields:
+            count, total, elapsed, rate = (fields.get(key) or "0" for key in ("bar", "total", "elapsed", "rate"))
+            self._bar.draw(int(count), int(total), elapsed, rate)
+        elif lapse := fields.get("lapse"):
+            self._lapsed = (self._lapsed or 0.0) + float(lapse) / 1000
+        elif not (rule.epoch_mean and self._has_step_lines):
+            self._add_record(rule, fields, prefix)
+            if rule.gave_up:
+                self.events.append(GaveUp(self._now("ending"), rule.gave_up, line))
+
+    def _add_record(self, rule: Rule, fields: Fields, prefix: str) -> None:
+        get, events = fields.get, self.events
+        loss = get("loss")
+        evaluates = "pairs" in fields or "name" in fields or "metric" in fields
+        if loss or not (evaluates and self._has_loss):
+            self._move(rule, fields, prefix)
+        if loss:
+            self._has_loss = True
+            if not self._has_position:
+                self._counter.step += 1
+            events.append(Loss(self._counter.step, float(loss), self._time(prefix)))
+        if (count := get("overflows")) is not None:
+            events.append(Overflows(self._now("overflows"), _COUNTS[count] if count in _COUNTS else int(count)))
+        if scale := get("scale"):
+            events.append(LossScale(self._now("scale"), float(scale)))
+        if evaluates:
+            own = get("metric")
+            for name, value in [(self._metric, float(own))] if own else results_in(fields):
+                if name in self._records or len(self._records) < MOST_METRICS:
+                    events.append(Metric(self._now(name), name, value, self._time(prefix)))
+
+    def _now(self, series: str) -> int:
+        """The latest step; in a log that has shown none, the record's number in its series."""
+        self._records[series] += 1
+        if self._has_position or self._has_loss:
+            return max(self._counter.step, self._bar.count)
+        return self._records[series]
+
+    def _time(self, prefix: str) -> float | None:
+        time = time_in(prefix) if prefix else None
+        if time is None:
+            return self._lapsed if self._bar.total is None else self._bar.seconds
+        return time
+
+    def _move(self, rule: Rule, fields: Fields, prefix: str) -> None:
+        step, length = self._position(rule, fields)
+        if step is None:
+            return
+        self._has_position = True
+        self.counts_steps = bool(fields.get("step") or self.stated.get("per_epoch") or self._bar.total)
+        if length and length != self._length:
+            self._length = length
+            self.events.append(Length(length))
+        if self._counter.move_to(step, prefix):
+            self.events.append(Restart(step))
+
+    def _position(self, rule: Rule, fields: Fields) -> tuple[int | None, int | None]:
+        """The record's step, and the run's length, as far as the record tells them."""
+        get, stated = fields.get, self.stated.get
+        step, epoch = get("step"), get("epoch")
+        if not epoch:
+            if step:
+                return int(step), int(get("total") or stated("total") or 0)
+            if "fraction" in fields:
+                fraction = get("fraction")
+                return self._bar.step_of_record(float(fraction) if fraction else None), self._bar.total
+            return None, None
+        if int(epoch) == 0:
+            self._first_epoch = 0
+        earlier = int(epoch) - min(self._first_epoch, rule.counts_from)
+        per_epoch = int(get("per_epoch") or stated("per_epoch") or 0)
+        epochs = int(get("epochs") or stated("epochs") or 0)
+        if not step:
+            return (earlier + 1) * (per_epoch or 1), epochs * (per_epoch or 1)
+        self._has_step_lines = True
+        if per_epoch:
+            return earlier * per_epoch + int(step) + 1 - rule.counts_from, epochs * per_epoch
+        return self._counter.across_epochs(int(epoch), int(step), regular=not rule.gave_up), None

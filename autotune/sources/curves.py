@@ -1,0 +1,127 @@
+"""Chooses the reader for a file, and gathers its events into curves."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.logs import LogReader
+from autotune.sources.scalars import ScalarSource
+from autotune.sources.source import Source
+from autotune.sources.tables import read_table
+from autotune.sources.text import TextSource, read_file
+from autotune.sources.trackers import KitSource, event_files, read_tensorboard, read_trainer_state
+from autotune.values.curve import Curve, CurveRecorder, Points
+from autotune.values.errors import BadInputError
+from autotune.values.events import Event, LogPatterns, Metric, Restart
+
+_NO_PATTERNS = LogPatterns()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All that a file holds. The curve's metric is the one asked for, or else the first."""
+
+    format: str | None
+    curve: Curve
+    metrics: Mapping[str, Points]
+
+
+class Surveyor:
+    """Records a run's curve and every metric in it, in bounded memory."""
+
+    def __init__(self, metric: str | None) -> None:
+        self._curve = CurveRecorder(metric)
+        self._metrics: dict[str, CurveRecorder] = {}
+
+    def feed(self, event: Event) -> None:
+        self._curve.feed(event)
+        if isinstance(event, Metric):
+            if event.name not in self._metrics:
+                self._metrics[event.name] = CurveRecorder(event.name)
+            self._metrics[event.name].feed(event)
+        elif isinstance(event, Restart):
+            for recorder in self._metrics.values():
+                recorder.feed(event)
+
+    def survey(self, format: str | None) -> Survey:
+        metrics = {name: recorder.curve().metric for name, recorder in self._metrics.items()}
+        return Survey(format, self._curve.curve(), {name: points for name, points in metrics.items() if points})
+
+
+def open_source(
+    path: Path,
+    *,
+    metric: str | None = None,
+    patterns: LogPatterns = _NO_PATTERNS,
+    columns: Mapping[str, str] | None = None,
+    format: str | None = None,
+) -> Source:
+    """A file's name tells its kind; a log's lines tell its format."""
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            state = path / "trainer_state.json"
+            scalars = read_trainer_state(state) if state.exists() else read_tensorboard(event_files(path))
+        elif "tfevents" in path.name:
+            scalars = read_tensorboard([path])
+        elif suffix in (".csv", ".tsv"):
+            scalars = read_table(path, columns or {})
+        elif suffix == ".json":
+            scalars = read_trainer_state(path)
+        elif suffix == ".jsonl" and not patterns.loss:
+            path.open("rb").close()
+            return KitSource(path, metric)
+        else:
+            return TextSource(str(path), read_file(path), LogReader(patterns, format=format, metric=metric))
+    except OSError as error:
+        raise BadInputError(f"{path}: cannot be read: {error.strerror}") from None
+    return ScalarSource(path, scalars, metric, columns or {})
+
+
+def survey(
+    path: Path,
+    *,
+    metric: str | None = None,
+    patterns: LogPatterns = _NO_PATTERNS,
+    columns: Mapping[str, str] | None = None,
+    format: str | None = None,
+) -> Survey:
+    source = open_source(path, metric=metric, patterns=patterns, columns=columns, format=format)
+    surveyor = Surveyor(metric)
+    for event in source:
+        surveyor.feed(event)
+    return surveyor.survey(source.format)
+
+
+def read_curve(
+    path: Path,
+    *,
+    metric: str | None,
+    patterns: LogPatterns = _NO_PATTERNS,
+    columns: Mapping[str, str] | None = None,
+    format: str | None = None,
+) -> Curve:
+    """A log is read as a trial's would be, and failing that in any known format: a reference ran on another stack."""
+    read = functools.partial(survey, path, metric=metric, columns=columns, format=format)
+    if patterns == _NO_PATTERNS:
+        return read().curve
+    try:
+        curve = read(patterns=patterns).curve
+    except BadInputError as with_patterns:
+        try:
+            return read().curve
+        except BadInputError:
+            raise with_patterns from None
+    if curve.loss and curve.metric:
+        return curve
+    try:
+        known = read().curve
+    except BadInputError:
+        return curve
+    if known.loss and not curve.loss:
+        return known if known.metric else dataclasses.replace(known, metric=curve.metric)
+    return dataclasses.replace(curve, metric=curve.metric or known.metric)

@@ -1,0 +1,111 @@
+"""A log as a file, a pipe or a file that is still growing."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import cast
+
+from autotune.logs import LogReader
+from autotune.logs.suggest import suggest_pattern
+from autotune.values.errors import BadInputError
+from autotune.values.events import Event, Loss
+
+_CHUNK = 1 << 16
+_SAMPLE = 1 << 15  # characters kept from each end of a log, to explain an unknown format
+_POLL_SECONDS = 0.1
+
+
+def chunks_of(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    """Whatever has arrived, without waiting for a pipe to fill a chunk."""
+    return iter(lambda: stream.read1(_CHUNK), b"")
+
+
+def read_file(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from chunks_of(cast(io.BufferedIOBase, file))
+
+
+def follow_file(path: Path) -> Iterator[bytes]:
+    """Never ends, unless it is a pipe. A file that is emptied or replaced is read again from its start."""
+    while True:
+        with path.open("rb") as file:
+            inode = path.stat().st_ino
+            while True:
+                yield from chunks_of(cast(io.BufferedIOBase, file))
+                if not file.seekable():
+                    return
+                time.sleep(_POLL_SECONDS)
+                if _was_replaced(path, inode, file.tell()):
+                    yield b"\n"
+                    break
+
+
+def _was_replaced(path: Path, inode: int, size: int) -> bool:
+    try:
+        now = path.stat()
+    except FileNotFoundError:
+        return False  # between a rotation's two renames
+    return now.st_ino != inode or now.st_size < size
+
+
+class TextSource:
+    def __init__(self, name: str, chunks: Iterable[bytes], reader: LogReader) -> None:
+        self._name, self._chunks, self._reader = name, chunks, reader
+        self._head = self._tail = ""
+        self._has_events = self._has_loss = False
+
+    def __iter__(self) -> Iterator[Event]:
+        try:
+            for text in codecs.iterdecode(self._chunks, "utf-8", "replace"):
+                self._head += text[: _SAMPLE - len(self._head)]
+                self._tail = (self._tail + text)[-_SAMPLE:]
+                yield from self._noted(self._reader.feed(text))
+        except OSError as error:
+            raise BadInputError(f"{self._name}: cannot be read: {error.strerror}") from None
+        yield from self._noted(self._reader.close())
+        if not self._has_events:
+            raise BadInputError(f"{self._name}: {self._why_unread()}")
+
+    @property
+    def format(self) -> str | None:
+        return self._reader.format
+
+    @property
+    def has_steps(self) -> bool:
+        return self._reader.has_steps
+
+    @property
+    def prints_overflows(self) -> bool:
+        return self._reader.prints_overflows
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        notes = [f"trial.log.{key} matched no line." for key in self._reader.unmatched]
+        notes += [
+            f"trial.log.{key} took too long on some lines, which it passed over. Simplify its repeats."
+            for key in self._reader.too_slow
+        ]
+        if self._has_events and not self._has_loss and (hint := self._hint(loss_only=True)):
+            notes.append(f"No training loss was recognised. {hint}")
+        return tuple(notes)
+
+    def _noted(self, events: list[Event]) -> list[Event]:
+        self._has_events = self._has_events or bool(events)
+        self._has_loss = self._has_loss or any(isinstance(event, Loss) for event in events)
+        return events
+
+    def _why_unread(self) -> str:
+        head = self._head
+        if not (head + self._tail).strip("\ufeff \t\r\n"):
+            return "is empty. If the job is running, it may be buffering its output: set PYTHONUNBUFFERED=1"
+        if sum(char == "\ufffd" or (char < " " and char not in "\t\r\n\x1b") for char in head) > len(head) / 4:
+            return "is a binary file, or text that is not UTF-8. If it is compressed, unpack it first"
+        hint = self._hint(loss_only=False) or "No line has a number that could be a loss."
+        return " ".join(["has no training line in a format that we know.", *self.notes, hint])
+
+    def _hint(self, *, loss_only: bool) -> str | None:
+        return suggest_pattern(f"{self._head}\n{self._tail}", loss_only=loss_only)
