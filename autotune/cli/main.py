@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import look, run
+from autotune.cli import export, look, run
 from autotune.values.errors import AutotuneError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(look.status)
 app.command()(look.report)
+app.command()(export.export)
 app.command()(look.dashboard)
 
 

@@ -1,0 +1,96 @@
+"""Commands, globs and placeholders, as the target file writes them. No shell ever sees any of it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterable
+
+from autotune.configs.tree import Steps
+from autotune.target.arguments import QUOTED
+from autotune.target.source import Source, nearest, suggest
+from autotune.values.placeholders import PLACEHOLDER, PLACEHOLDERS
+
+IN_COMMANDS = tuple(name for name in PLACEHOLDERS if name != "checkpoint")
+IN_VALUES = ("dir", "out")
+
+_OPERATOR = re.compile(r"[|&;<>]+|`|\$\(")
+_SHELL_VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?")
+_SNIPPET = re.compile(r"""[\s()'";]""")
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+
+
+def split_words(source: Source, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS) -> list[str]:
+    """A list is taken word for word; text is split as a shell would split it."""
+    if isinstance(written, list):
+        words, quoted = written, ""
+    else:
+        text = written.replace("\\\n", "")
+        try:
+            words = shlex.split(text)
+        except ValueError as error:
+            raise source.error(at, f"cannot be split into arguments: {str(error).lower()}.") from None
+        _refuse_shell_syntax(source, at, QUOTED.sub("_", text))
+        # Folded YAML turns a backslash at the end of a line into an escaped space.
+        words = [word[1:] if word.startswith(" ") and f" \\{word}" in text else word for word in words]
+        words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]  # noqa: PTH111
+        quoted = " ".join(QUOTED.findall(text))
+    for word in words:
+        check_placeholders(source, at, word, known, quoted=bool(_SNIPPET.search(word)) or word in quoted)
+    return words
+
+
+def split_command(
+    source: Source, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The arguments, and the variables that are set in front of them."""
+    words, env = list(split_words(source, at, written, known)), {}
+    while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
+        env[assignment[1]] = assignment[2]
+        del words[0]
+    if not words or not words[0]:
+        raise source.error(at, "is empty. Write the command as you would type it.")
+    return tuple(words), env
+
+
+def _refuse_shell_syntax(source: Source, at: Steps, unquoted: str) -> None:
+    if operator := _OPERATOR.search(unquoted):
+        raise source.error(
+            at,
+            f"'{operator[0]}' needs a shell, and none runs this command. Output is logged already; use trial.workdir "
+            "for cd and trial.env for export, or put the steps in a script and run that.",
+        )
+    if variable := _SHELL_VARIABLE.search(unquoted):
+        source.note(at, f"{variable[0]} reaches the command as it is written, since no shell expands it.")
+
+
+def check_placeholders(source: Source, at: Steps, text: str, known: Collection[str], *, quoted: bool = False) -> None:
+    """In quoted text, braces may be a shell's or Python's own, so only a likely slip is pointed out."""
+    for name in PLACEHOLDER.findall(text):
+        if name in known:
+            continue
+        if name in PLACEHOLDERS:
+            raise source.error(at, f"{{{name}}} has no value here. Use one of {', '.join(_braced(known))}.")
+        close = nearest(name, known, 0.8)
+        if not quoted or (close and not _SNIPPET.search(text)):
+            fix = f"Did you mean {{{close}}}?" if close else suggest(f"{{{name}}}", _braced(known))
+            raise source.error(at, f"unknown placeholder {{{name}}}. {fix} A knob goes by trial.knobs instead.")
+        if close:
+            source.note(at, f"{{{name}}} is passed on as text. Did you mean {{{close}}}?")
+
+
+def _braced(names: Iterable[str]) -> list[str]:
+    return [f"{{{name}}}" for name in names]
+
+
+def mentions(name: str, texts: Iterable[object]) -> bool:
+    return any(name in PLACEHOLDER.findall(str(text)) for text in texts)
+
+
+def cleanup_glob(source: Source, at: Steps, glob: str) -> str:
+    """Always `{out}/...`. The worker guards against links."""
+    inside = re.sub(r"^(\{out\}|\{dir\}/out)(/|$)", "", glob) or "*"
+    if inside.startswith(("/", "~")) or ".." in inside.split("/") or PLACEHOLDER.search(inside):
+        raise source.error(at, f"'{glob}' could reach outside {{out}}. Write it like '{{out}}/*.ckpt', with no '..'.")
+    return f"{{out}}/{inside}"

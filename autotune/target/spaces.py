@@ -1,0 +1,155 @@
+"""The search space: written in the target, kept in a file, or one of the named ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autotune.configs.tree import Steps
+from autotune.stacks import Stack
+from autotune.target.knobs import Wiring, same
+from autotune.target.schema import DimensionSection, SpaceSection
+from autotune.target.source import Source, suggest
+from autotune.target.wiring import check_value, require_knob, why_unreachable
+from autotune.values.layout import bundled
+from autotune.values.recipe import SEED, Value, show_value
+from autotune.values.space import Choices, Dimension, Range, Subset
+
+
+@dataclass(frozen=True)
+class WrittenSpace:
+    source: Source
+    at: Steps
+    dimensions: Mapping[str, DimensionSection]
+    is_menu: bool = False  # a named space offers more than any one job can set
+
+    @property
+    def lists(self) -> set[str]:
+        return {
+            knob
+            for knob, section in self.dimensions.items()
+            if section.subset_of is not None or any(isinstance(choice, tuple) for choice in section.choices or ())
+        }
+
+
+def find_space(source: Source, search: object, stack: Stack | None) -> WrittenSpace:
+    if search is not None and not isinstance(search, str):
+        return WrittenSpace(source, ("search",), source.validated(SpaceSection, search, ("search",)))
+    named = {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
+    if search is None:
+        if stack is None or (stack.search_space not in named and stack.knobs):
+            raise source.error(("search",), f"is missing. List the values to try, or name one of {', '.join(named)}.")
+        if stack.search_space not in named:
+            return WrittenSpace(source, ("search",), {}, is_menu=True)
+        return _from_file(Source(named[stack.search_space]), is_menu=True)
+    if os.path.isfile(source.locate(search)):  # noqa: PTH113
+        return _from_file(Source(source.locate(search)), is_menu=False)
+    name = search.removeprefix("search_spaces/").removesuffix(".yaml")
+    if name not in named:
+        raise source.error(("search",), f"'{search}' is neither a file nor a named space. {suggest(name, named)}")
+    return _from_file(Source(named[name]), is_menu=True)
+
+
+def _from_file(source: Source, *, is_menu: bool) -> WrittenSpace:
+    wrapped = isinstance(source.data, dict) and list(source.data) == ["search"]
+    at, data = (("search",), source.data["search"]) if wrapped else ((), source.data)
+    return WrittenSpace(source, at, source.validated(SpaceSection, data, at), is_menu)
+
+
+def build_space(
+    target: Source, written: WrittenSpace, wiring: Wiring, start: Mapping[str, Value]
+) -> dict[str, Dimension]:
+    space = {}
+    for knob, section in written.dimensions.items():
+        if written.is_menu and (why := _why_left_out(wiring, knob, section, start.get(knob))):
+            target.note(("search",), f"{knob} is not searched: {why}.")
+            continue
+        at = (*written.at, knob)
+        if knob == SEED:
+            raise written.source.error(at, "the seed is not searched: fresh seeds confirm the answer. Remove it.")
+        require_knob(written.source, at, wiring, knob)
+        dimension = _dimension(written.source, at, section, start.get(knob))
+        binding = wiring.bindings.get(knob)
+        if binding and not binding.takes_any_value:
+            if written.is_menu:
+                dimension = Choices(tuple(binding.values))
+            elif not isinstance(dimension, Choices):
+                raise written.source.error(at, f"trial.knobs.{knob} has only listed values, so give it choices.")
+        for choice in dimension.choices if isinstance(dimension, Choices) else ():
+            check_value(written.source, (*at, "choices"), wiring, knob, choice)
+        space[knob] = dimension
+    if not space and not written.is_menu:
+        raise written.source.error(written.at, "the search space is empty. Add a knob, as in lr: {choices: [...]}.")
+    if not space:
+        target.note(("search",), "no knob is searched, so a run can only try your config as it is.")
+    return space
+
+
+def _why_left_out(wiring: Wiring, knob: str, section: DimensionSection, start: Value) -> str | None:
+    if not wiring.reaches(knob):
+        return why_unreachable(wiring, knob)
+    if section.relative and not _is_positive(start):
+        return "its values are multiples of a starting value, which neither the config nor trial.start gives"
+    return None
+
+
+def _is_positive(value: Value) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+
+
+def _dimension(source: Source, at: Steps, section: DimensionSection, start: Value) -> Dimension:
+    given = section.model_fields_set
+    kinds = [given & keys for keys in ({"choices"}, {"subset_of"}, {"low", "high", "log", "integer"})]
+    if sum(map(bool, kinds)) != 1:
+        raise source.error(at, "give exactly one of: choices, subset_of, or low and high.")
+    if section.relative and not _is_positive(start):
+        raise source.error(at, f"relative needs a starting value above 0, and it is {show_value(start)}.")
+    unit = start if section.relative and isinstance(start, int | float) else None
+    if section.choices is not None:
+        return _choices(source, at, section.choices, start, unit)
+    if section.subset_of is None:
+        return _range(source, at, section, start, unit)
+    if not isinstance(start, tuple | None):
+        raise source.error(at, f"subset_of adds to a list, but the starting value is '{start}'. Write it as [a, b].")
+    if section.subset_of == "auto":
+        return Subset((), auto=True)
+    if not section.subset_of:
+        raise source.error((*at, "subset_of"), "is empty. List the candidates, or remove the knob.")
+    return Subset(tuple(dict.fromkeys(section.subset_of)))
+
+
+def _times(factor: float, unit: float) -> float:
+    product = float(f"{factor * unit:.12g}")
+    return round(product) if isinstance(unit, int) and product.is_integer() else product
+
+
+def _choices(source: Source, at: Steps, choices: list[Value], start: Value, unit: float | None) -> Choices:
+    if not choices:
+        raise source.error((*at, "choices"), "is empty. List the values to try, or remove the knob.")
+    if unit is not None:
+        choices = [_times(choice, unit) if isinstance(choice, int | float) else choice for choice in choices]
+    distinct = {show_value(choice): choice for choice in choices}.values()
+    return Choices(tuple(start if same(choice, start) and choice != start else choice for choice in distinct))
+
+
+def _range(source: Source, at: Steps, section: DimensionSection, start: Value, unit: float | None) -> Range:
+    low, high = section.low, section.high
+    if low is None or high is None:
+        raise source.error(at, f"a range needs both low and high. Add {'low' if low is None else 'high'}.")
+    if low >= high:
+        raise source.error(at, f"the range is empty: low ({low:g}) must be below high ({high:g}).")
+    if section.log and low <= 0:
+        raise source.error((*at, "low"), "must be above 0 on a log scale. Raise it, or remove log.")
+    if unit is not None:
+        low, high = _times(low, unit), _times(high, unit)
+    whole = float(low).is_integer() and float(high).is_integer()
+    integer = section.integer
+    if integer is None:
+        integer = whole and (isinstance(start, int) or start is None) and high - low > 1
+    if integer and not whole and unit is None:
+        raise source.error(at, "an integer range needs whole numbers for low and high.")
+    if integer:
+        low = max(round(low), int(section.log))
+        return Range(low, max(round(high), low + 1), section.log, integer=True)
+    return Range(low, high, section.log)
