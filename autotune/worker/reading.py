@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from autotune import divergence, logs
 from autotune.values.curve import Curve, CurveRecorder
 from autotune.values.events import Event, GaveUp, Length, Loss, Metric, Restart
-from autotune.values.findings import NON_FINITE, Finding
+from autotune.values.findings import Finding
 from autotune.values.spec import TrialSpec
 from autotune.values.trial import Ending, Probe
 
@@ -28,7 +28,6 @@ class Reading:
         self._readers: dict[Hashable, logs.LogReader] = {}
         self._kit_leads = False
         self._kit_line = ""
-        self._kit_step = 0
         self._before_kit_loss: deque[Event] = deque(maxlen=_MOST_KEPT)
         self._begin()
 
@@ -36,7 +35,6 @@ class Reading:
         spec = self._spec
         self._watch = divergence.Watch(spec.reference, steps=spec.steps, stop_if_behind=spec.plan.stop_if_behind)
         self._recorder = CurveRecorder(spec.reference.metric)
-        self._stopper: Finding | None = None
         self._latest: dict[Hashable, tuple[int, Hashable]] = {}  # for each kind of event, its step and source
         self._log_steps: int | None = None
         self.first_step: int | None = None
@@ -55,14 +53,11 @@ class Reading:
     def feed_kit(self, text: str) -> None:
         *lines, self._kit_line = (self._kit_line + text).split("\n")
         for line in lines:
-            read = logs.read_kit_line(line, self._spec.reference.metric)
+            read = logs.read_kit_line(line, self._spec.reference.metric, step=self.step)
             if isinstance(read, Probe):
                 self.probe = read
                 continue
             for event in read:
-                if not isinstance(event, Length):
-                    self._kit_step = event.step or self._kit_step  # a report may leave its step out
-                    event = dataclasses.replace(event, step=self._kit_step)
                 self._take_from_kit(event)
 
     def close(self) -> None:
@@ -75,7 +70,7 @@ class Reading:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return tuple(dict.fromkeys((*([self._stopper] if self._stopper else []), *self._watch.findings)))
+        return self._watch.findings
 
     @property
     def steps(self) -> int | None:
@@ -149,14 +144,8 @@ class Reading:
         self._decide(event)
 
     def _decide(self, event: Event) -> None:
-        finding = self._watch.feed(event)
         until = self._spec.plan.until
-        due = isinstance(event, Loss) and until is not None and event.step >= until
-        if not (finding or due):
-            return
-        # At the last step there is nothing left to save, and the run's own score says more.
-        complete = self.steps is not None and self.step >= self.steps
-        if finding and (not complete or finding.kind == NON_FINITE or isinstance(event, GaveUp)):
-            self.stop, self._stopper = Ending.DIVERGED, finding
-        elif not complete:
+        if self._watch.feed(event):
+            self.stop = Ending.DIVERGED
+        elif until is not None and isinstance(event, Loss) and until <= event.step < (self.steps or math.inf):
             self.stop = Ending.CUT_SHORT
