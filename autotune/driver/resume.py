@@ -14,6 +14,7 @@ from autotune.values.layout import RunFolder, TrialFolder
 from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome
 
 _METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate")
+_KNOB_LABELS = ("trial.knobs.", "trial.start.")
 _MOST_DIFF_LINES = 30
 
 
@@ -28,6 +29,7 @@ def require_same_job(target: Target, before: Mapping[str, str], trials: History,
         return
     now = identity_of(target)
     edited = [label for label in {**before, **now} if before.get(label, "") != now.get(label, "")]
+    edited = [label for label in edited if label in before or not label.startswith(_KNOB_LABELS)]  # knobs may be added
     if all(outcome.metric is None for outcome in outcomes):
         edited = [label for label in edited if label not in _METRIC_LABELS]
     if edited:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from optuna.trial import FrozenTrial
 
+from autotune.study.manifest import Manifest
 from autotune.values.curve import Curve
 from autotune.values.layout import FORMAT, RunFolder, TrialFolder, require_known_format
 from autotune.values.stored import from_json, to_json
@@ -49,16 +49,17 @@ def _curve(folder: TrialFolder) -> Curve:
         return Curve()
 
 
-def trial_of(frozen: FrozenTrial, folder: RunFolder, corrections: Mapping[int, Outcome]) -> Trial | None:
+def trial_of(frozen: FrozenTrial, folder: RunFolder, manifest: Manifest) -> Trial | None:
     """None for a trial that someone else added to the study."""
     attr = frozen.user_attrs.get(ATTR)
     if attr is None:
         return None
     require_known_format(attr["format"], f"{folder.path}: trial {frozen.number}")
     facts, files = from_json(_Facts, json.dumps(attr)), folder.trial(frozen.number)
-    outcome = corrections.get(frozen.number, facts.outcome)
+    outcome = manifest.corrections.get(frozen.number, facts.outcome)
     if outcome is not None:
         outcome = replace(outcome, curve=_curve(files))
     elif frozen.state.is_finished():
         outcome = cancelled_by_user(written_outcome(files))
-    return Trial(frozen.number, facts.plan, outcome)
+    recipe = manifest.problem.start | facts.plan.recipe  # a knob added since then was at its starting value
+    return Trial(frozen.number, replace(facts.plan, recipe=recipe), outcome)

@@ -50,7 +50,7 @@ class Ledger:
             pruner=DivergencePruner(),
         )
         stored = self._study.get_trials(deepcopy=False)
-        read = (facts.trial_of(frozen, folder, manifest.corrections) for frozen in stored)
+        read = (facts.trial_of(frozen, folder, manifest) for frozen in stored)
         self._trials = {trial.number: trial for trial in read if trial}
         self._distributions = {name: d for frozen in stored for name, d in frozen.distributions.items()}
         self._reported: dict[int, int] = {}

@@ -32,7 +32,7 @@ def read_snapshot(path: Path, storage: str | None = None) -> Snapshot:
     with storage_faults(folder):
         opened = storage_for(folder, manifest, storage)
         stored = opened.get_all_trials(study_id(opened, folder, manifest), deepcopy=False)
-        trials = tuple(filter(None, (trial_of(frozen, folder, manifest.corrections) for frozen in stored)))
+        trials = tuple(filter(None, (trial_of(frozen, folder, manifest) for frozen in stored)))
     unended = {trial.number for trial in trials if trial.outcome is None}
     progress = tuple(
         Progress(t.number, t.last_step or 0, manifest.problem.steps, tuple(sorted(t.intermediate_values.items())))

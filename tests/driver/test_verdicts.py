@@ -59,6 +59,8 @@ def test_without_a_seed_knob_the_verdict_is_inconclusive(project):
     assert "seed" in " ".join(project.result()["next_steps"])
     assert (project.out / "best.yaml").exists()
 
+    assert project.edit({"trial.knobs.seed": {"key": "seed"}}).run().returncode == 0
+
 
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
 def test_a_stock_sampler_is_followed_by_shrinking_and_confirming(project, sampler):
