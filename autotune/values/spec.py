@@ -87,3 +87,4 @@ class NodeFacts:
     resources: Mapping[str, float]
     versions: Mapping[str, str] = field(default_factory=dict)  # chip, CANN, frameworks, the trainer's git revision
     problems: tuple[str, ...] = ()  # why the target cannot run there
+    warnings: tuple[str, ...] = ()  # what would make it run worse than by hand
