@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import export, look, run
+from autotune.cli import diagnose, export, init, look, run
 from autotune.values.errors import AutotuneError
 
 app = typer.Typer(
@@ -17,7 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(init.init)
 app.command()(run.run)
+app.command()(diagnose.diagnose)
 app.command()(look.status)
 app.command()(look.report)
 app.command()(export.export)

@@ -84,8 +84,8 @@ _PAIR = _compile(
     + r"<value>(?: \( (?P<mean><n>)\))?"
 )
 _NOT_A_RESULT = re.compile(
-    r"^(?:loss|epoch|step|eta|memory|lr|speed)$|^(?:train|num_|best)|(?:^|[ _]|run)time$|_(?:per_second|cost|copypaste)$"
-    r"|^eval_(?:samples|steps|num_tokens)$|^(?:global_step|max_steps)",
+    r"^(?:loss|epoch|step|eta|memory|lr|speed)$|^(?:train|num_|best)|(?:^|[ _]|run)time$"
+    r"|_(?:per_second|cost|copypaste)$|^eval_(?:samples|steps|num_tokens)$|^(?:global_step|max_steps)",
     re.IGNORECASE,
 )
 

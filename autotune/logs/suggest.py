@@ -16,10 +16,13 @@ _NOT_LOSS = re.compile(r"(?i)^lr$|rate|time|epoch|scale|speed")
 
 
 def suggest_pattern(text: str, *, loss_only: bool = False) -> str | None:
-    """With `loss_only`, nothing unless a number is plainly labelled as a loss."""
+    """With `loss_only`, nothing unless a number that comes again and again is labelled as a loss."""
     lines = [line.strip()[:_SHOWN] for line in clean(text).splitlines() if line.strip()]
-    shapes = Counter(re.sub(NUMBER, "0", line) for line in lines)
-    commonest = sorted(lines, key=lambda line: -shapes[re.sub(NUMBER, "0", line)])
+    shapes = {line: re.sub(NUMBER, "0", line) for line in lines}
+    counts = Counter(shapes[line] for line in lines)
+    commonest = sorted(shapes, key=lambda line: -counts[shapes[line]])
+    if loss_only:
+        commonest = [line for line in commonest if counts[shapes[line]] >= 3]
     candidates = [match for line in commonest for match in _LABELLED.finditer(line)]
     named = [match for match in candidates if _LOSS.search(match["word"])]
     plausible = [match for match in candidates if "." in match["number"] and not _NOT_LOSS.search(match["word"])]
@@ -27,8 +30,8 @@ def suggest_pattern(text: str, *, loss_only: bool = False) -> str | None:
     if loss is None:
         return None if loss_only or not lines else _advice(commonest[0], {"loss": r"TEXT BEFORE THE LOSS (\S+)"})
     steps = [m for m in _LABELLED.finditer(loss.string) if _STEP.search(m["word"]) and m["number"].isdigit()]
-    patterns = {"step": _label(step) + r"(\d+)" for step in steps[:1]} | {"loss": _label(loss) + r"(\S+)"}
-    return _advice(loss.string, patterns)
+    step = {"step": _label(steps[0]) + r"(\d+)"} if steps else {}
+    return _advice(loss.string, step | {"loss": _label(loss) + r"(\S+)"})
 
 
 def _label(match: re.Match[str]) -> str:
@@ -44,5 +47,6 @@ def _advice(line: str, patterns: dict[str, str]) -> str:
     keys = "".join(f"\n        {key}: '{pattern}'" for key, pattern in quoted.items())
     return (
         f"One of its lines is\n\n    {shown}\n\n"
-        f"To read it, add a pattern to the target file (`diagnose` takes it as --target):\n\n    trial:\n      log:{keys}"
+        f"To read it, add a pattern to the target file (`diagnose` takes it as --target):\n\n"
+        f"    trial:\n      log:{keys}"
     )

@@ -19,6 +19,16 @@ from autotune.values.errors import BadInputError
 from autotune.values.events import Event, LogPatterns, Metric, Restart
 
 _NO_PATTERNS = LogPatterns()
+# One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
+_SYNONYMS = (
+    ("Top_1_Accuracy", "Acc@1", "Prec@1", "eval_top1"),
+    ("Top_5_Accuracy", "Acc@5", "Prec@5", "eval_top5"),
+)
+
+
+def names_of(metric: str) -> tuple[str, ...]:
+    """This name, and those that other stacks give the same metric."""
+    return (metric, *(name for names in _SYNONYMS if metric in names for name in names if name != metric))
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class Surveyor:
     """Records a run's curve and every metric in it, in bounded memory."""
 
     def __init__(self, metric: str | None) -> None:
+        self._names = names_of(metric) if metric else ()
         self._curve = CurveRecorder(metric)
         self._metrics: dict[str, CurveRecorder] = {}
 
@@ -49,7 +60,10 @@ class Surveyor:
 
     def survey(self, format: str | None) -> Survey:
         metrics = {name: recorder.curve().metric for name, recorder in self._metrics.items()}
-        return Survey(format, self._curve.curve(), {name: points for name, points in metrics.items() if points})
+        metrics = {name: points for name, points in metrics.items() if points}
+        curve = self._curve.curve()
+        scored = next((metrics[name] for name in self._names if name in metrics), curve.metric)
+        return Survey(format, dataclasses.replace(curve, metric=scored), metrics)
 
 
 def open_source(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import codecs
 import io
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
 from autotune.logs import LogReader
 from autotune.logs.suggest import suggest_pattern
 from autotune.values.errors import BadInputError
-from autotune.values.events import Event, Loss
+from autotune.values.events import Event, Length, Loss
 
 _CHUNK = 1 << 16
 _SAMPLE = 1 << 15  # characters kept from each end of a log, to explain an unknown format
@@ -29,16 +29,19 @@ def read_file(path: Path) -> Iterator[bytes]:
         yield from chunks_of(cast(io.BufferedIOBase, file))
 
 
-def follow_file(path: Path) -> Iterator[bytes]:
-    """Never ends, unless it is a pipe. A file that is emptied or replaced is read again from its start."""
+def follow_file(path: Path, is_over: Callable[[float], bool]) -> Iterator[bytes]:
+    """`is_over` is told for how many seconds the file has been quiet. If emptied or replaced, it is read anew."""
     while True:
         with path.open("rb") as file:
-            inode = path.stat().st_ino
+            inode, quiet = path.stat().st_ino, 0.0
             while True:
-                yield from chunks_of(cast(io.BufferedIOBase, file))
-                if not file.seekable():
+                for chunk in chunks_of(cast(io.BufferedIOBase, file)):
+                    yield chunk
+                    quiet = 0.0
+                if not file.seekable() or is_over(quiet):
                     return
                 time.sleep(_POLL_SECONDS)
+                quiet += _POLL_SECONDS
                 if _was_replaced(path, inode, file.tell()):
                     yield b"\n"
                     break
@@ -84,17 +87,22 @@ class TextSource:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = [f"trial.log.{key} matched no line." for key in self._reader.unmatched]
-        notes += [
-            f"trial.log.{key} took too long on some lines, which it passed over. Simplify its repeats."
-            for key in self._reader.too_slow
+        return (*self._pattern_notes(), *filter(None, [self.unread_loss()]))
+
+    def unread_loss(self) -> str | None:
+        """How to read a loss that the log plainly prints, if none has been recognised."""
+        hint = None if self._has_loss else self._hint(loss_only=True)
+        return hint and f"No training loss was recognised. {hint}"
+
+    def _pattern_notes(self) -> list[str]:
+        slow = "took too long on some lines, which it passed over. Simplify its repeats."
+        return [
+            *(f"trial.log.{key} matched no line." for key in self._reader.unmatched),
+            *(f"trial.log.{key} {slow}" for key in self._reader.too_slow),
         ]
-        if self._has_events and not self._has_loss and (hint := self._hint(loss_only=True)):
-            notes.append(f"No training loss was recognised. {hint}")
-        return tuple(notes)
 
     def _noted(self, events: list[Event]) -> list[Event]:
-        self._has_events = self._has_events or bool(events)
+        self._has_events = self._has_events or not all(isinstance(event, Length) for event in events)
         self._has_loss = self._has_loss or any(isinstance(event, Loss) for event in events)
         return events
 
@@ -105,7 +113,8 @@ class TextSource:
         if sum(char == "\ufffd" or (char < " " and char not in "\t\r\n\x1b") for char in head) > len(head) / 4:
             return "is a binary file, or text that is not UTF-8. If it is compressed, unpack it first"
         hint = self._hint(loss_only=False) or "No line has a number that could be a loss."
-        return " ".join(["has no training line in a format that we know.", *self.notes, hint])
+        return " ".join(["has no training line in a format that we know.", *self._pattern_notes(), hint])
 
     def _hint(self, *, loss_only: bool) -> str | None:
-        return suggest_pattern(f"{self._head}\n{self._tail}", loss_only=loss_only)
+        sample = self._head if len(self._head) < _SAMPLE else f"{self._head}\n{self._tail}"
+        return suggest_pattern(sample, loss_only=loss_only)

@@ -1,0 +1,46 @@
+"""One run beside the reference: how far apart their losses are, and their results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autotune import divergence
+from autotune.diagnosis.standard import Standard
+from autotune.values.curve import Curve
+
+# The usual acceptance limits for a port to Ascend, as shares of the reference's loss.
+FIRST_STEP_LIMIT = 0.005
+MEAN_LIMIT = 0.01
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The loss errors are shares of the reference's loss, and None where the logs have no steps in common."""
+
+    first_error: float | None = None
+    mean_error: float | None = None
+    within_limits: bool | None = None
+    parts_at: int | None = None
+    metric: str | None = None
+    value: float | None = None
+    reference_value: float | None = None
+    within_tolerance: bool | None = None  # only a target file states one
+
+
+def compare(curve: Curve, standard: Standard) -> Comparison | None:
+    reference = standard.reference
+    if reference is None:
+        return None
+    errors = filter(None, (divergence.loss_error(curve, theirs) for theirs in reference.curves))
+    error = min(errors, key=lambda error: error.mean, default=None)  # the closest is the one on the same seed
+    value = divergence.score(curve, reference) if standard.metric else None
+    return Comparison(
+        first_error=error.first if error else None,
+        mean_error=error.mean if error else None,
+        within_limits=error.first <= FIRST_STEP_LIMIT and error.mean <= MEAN_LIMIT if error else None,
+        parts_at=error.parts_at if error else None,
+        metric="mean loss error" if reference.take == "curve" else standard.metric,
+        value=value,
+        reference_value=reference.value if standard.metric else None,
+        within_tolerance=reference.is_met_by(value) if standard.is_stated and value is not None else None,
+    )

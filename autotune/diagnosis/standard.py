@@ -1,0 +1,68 @@
+"""What a log is read with and held against: a target file, reference logs, both or neither."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune import divergence, sources
+from autotune.logs import LogReader
+from autotune.values.curve import Points
+from autotune.values.errors import BadInputError
+from autotune.values.events import LogPatterns
+from autotune.values.reference import Reference
+
+
+@dataclass(frozen=True)
+class Standard:
+    reference: Reference | None = None
+    patterns: LogPatterns = field(default_factory=LogPatterns)
+    log_format: str | None = None
+    steps: int | None = None
+    is_stated: bool = False  # a target file gave the metric and the tolerance, which are otherwise guesses
+
+    @property
+    def metric(self) -> str | None:
+        return self.reference.metric or None if self.reference else None
+
+    def reader(self) -> LogReader:
+        return LogReader(self.patterns, format=self.log_format, metric=self.metric)
+
+    def open(self, path: Path) -> sources.Source:
+        return sources.open_source(path, metric=self.metric, patterns=self.patterns, format=self.log_format)
+
+
+def load_standard(references: Sequence[Path], target: Path | None) -> Standard:
+    """Given both, the reference logs take the place of the target's own."""
+    if target is None:
+        return _from_logs(references) if references else Standard()
+    from autotune.target import load_reading  # pydantic takes as long to import as all the rest
+
+    reading = load_reading(target)
+    reference = reading.reference
+    if references:
+        curves = (sources.read_curve(path, metric=reference.metric, patterns=reading.patterns) for path in references)
+        reference = dataclasses.replace(reference, curves=tuple(curves))
+    return Standard(reference, reading.patterns, reading.log_format, reading.steps, is_stated=True)
+
+
+def _from_logs(paths: Sequence[Path]) -> Standard:
+    surveys = [sources.survey(path) for path in paths]
+    for path, survey in zip(paths, surveys, strict=True):
+        if not survey.curve.loss and not survey.metrics:
+            raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    metric = main_metric([name for survey in surveys for name in survey.metrics])
+    curves = [dataclasses.replace(survey.curve, metric=points_of(survey, metric)) for survey in surveys]
+    return Standard(divergence.reference_of(curves, metric))
+
+
+def main_metric(names: Sequence[str]) -> str | None:
+    """The first score, such as an accuracy, rather than the evaluation loss that is often printed before it."""
+    return min(names, key=lambda name: divergence.mode_of(name) != "max", default=None)
+
+
+def points_of(survey: sources.Survey, metric: str | None) -> Points:
+    names = sources.names_of(metric) if metric else ()
+    return next((survey.metrics[name] for name in names if name in survey.metrics), ())
