@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from autotune.stacks.meaning import Schedule, every, span, steps_down
 from autotune.stacks.settings import Settings, as_number
 from autotune.values.findings import Mismatch
-from autotune.values.recipe import LR, WARMUP, Recipe
+from autotune.values.recipe import AMP_LEVEL, LOSS_SCALE, LR, WARMUP, Recipe, Value
 
 IN_CODE = "it is set in the training script's code"
 ALWAYS_SKIPS = "an overflowed step is always dropped"
+DIVIDED_TWICE = "divided-twice"
 
 
 def send_to_out(settings: Settings, name: str, place: str = "{out}") -> None:
@@ -29,6 +31,8 @@ def schedule_rules(
 ) -> Iterator[str]:
     """`length` is in the warm-up's unit, and `floor` is the LR that the schedule decays to."""
     warmup, lr = as_number(recipe.get(WARMUP)), as_number(recipe.get(LR))
+    if WARMUP in changed and (warmup is None or warmup < 0):
+        yield "a warm-up is a number, 0 or more"
     if WARMUP in changed and warmup is not None and length is not None and 0 < length <= warmup:
         yield f"a warm-up of {warmup:g} would fill the whole run of {length:g}"
     if LR in changed and lr is not None and floor is not None and lr < floor:
@@ -48,3 +52,41 @@ def undistributed(settings: Settings, distribute: str) -> Iterator[Mismatch]:
             f"The trial takes {settings.job.devices:g} devices but {distribute} is off, so they share no gradients "
             f"and the global batch is one device's. Turn {distribute} on.",
         )
+
+
+def epoch_schedule(settings: Settings, length: float | None, milestones: str, prefix: str = "") -> Schedule:
+    """The scheduler of mindcv and mindocr. Its decay counts from the end of the warm-up."""
+    name = settings.text(f"{prefix}scheduler").removeprefix("warmup_").removesuffix("_decay")
+    warmup, decay, rate, floor = (
+        settings.number(prefix + key) for key in ("warmup_epochs", "decay_epochs", "decay_rate", "min_lr")
+    )
+    warmup = warmup or 0
+    ends = span(None if decay is None else warmup + decay, "epochs")
+    if name == "cosine":
+        return Schedule(name, ends, floor)
+    if name == "polynomial":
+        return Schedule("linear", ends) if rate == 1 else Schedule(name, ends, factor=rate)
+    if name == "step":
+        return steps_down(every(decay, length, warmup), length, "epochs", rate)
+    if name == "multi_step":
+        return steps_down(tuple(warmup + at for at in settings.numbers(prefix + milestones)), length, "epochs", rate)
+    return Schedule(name, factor=rate if name == "exponential" else None)
+
+
+def read_half_switches(settings: Settings) -> str:
+    return next(filter(settings.is_on, ("fp16", "bf16")), "fp32")
+
+
+def write_half_switches(settings: Settings, level: Value) -> None:
+    for switch in ("fp16", "bf16"):
+        settings.set(switch, level == switch)
+
+
+def both_halves(settings: Settings) -> Iterator[Mismatch]:
+    if settings.is_on("fp16") and settings.is_on("bf16"):
+        yield Mismatch("refused", "fp16 and bf16 are both on, which the trainer refuses. Keep one.")
+
+
+def fp16_scale_rules(recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
+    if recipe.get(AMP_LEVEL) != "fp16" and any(knob.startswith(LOSS_SCALE) for knob in changed):
+        yield "only fp16 uses a loss scale here"

@@ -54,9 +54,9 @@ def set_flag(argv: Sequence[str], flag: str, value: Value) -> Argv:
     return close(words if places else [*words, flag, *texts])
 
 
-def add_switch(argv: Sequence[str], flag: str) -> Argv:
+def add_args(argv: Sequence[str], added: Sequence[str]) -> Argv:
     words, close = _open(argv)
-    return close(words if _places(words, flag) else [*words, flag])
+    return close([*words, *added])
 
 
 def drop_flag(argv: Sequence[str], flag: str, *, values: int | None = None) -> Argv:
@@ -83,7 +83,8 @@ def _end(words: Sequence[str], place: int, values: int | None) -> int:
     return end
 
 
-def _quoted_command(argv: Sequence[str]) -> int | None:
+def quoted_command(argv: Sequence[str]) -> int | None:
+    """Which argument is itself a command for a shell, if any."""
     for place in range(1, len(argv)):
         after_shell = re.fullmatch(r"-[a-z]*c", argv[place - 1]) and any(
             PurePath(word).name in ("sh", "bash", "zsh", "dash") for word in argv[: place - 1]
@@ -96,7 +97,7 @@ def _quoted_command(argv: Sequence[str]) -> int | None:
 
 def _open(argv: Sequence[str]) -> tuple[list[str], Callable[[list[str]], Argv]]:
     """The trainer's words, and the way to put edited words back."""
-    place = _quoted_command(argv)
+    place = quoted_command(argv)
     if place is None:
         return list(argv), tuple
     script = argv[place]
@@ -104,11 +105,13 @@ def _open(argv: Sequence[str]) -> tuple[list[str], Callable[[list[str]], Argv]]:
         _SIMPLE_COMMAND.finditer(script), key=lambda found: ("{config}" in found[0], ".py" in found[0], len(found[0]))
     )
     spellings = re.findall(_WORD, command[0])
-    words = [shlex.split(spelling)[0] for spelling in spellings]
-    spelling_of = dict(zip(words, spellings, strict=True))  # the user's "$DATA" must still expand
+    original = [shlex.split(spelling)[0] for spelling in spellings]
+    spelling_of = dict(zip(original, spellings, strict=True))  # the user's "$DATA" must still expand
 
     def close(edited: list[str]) -> Argv:
+        if edited == original:
+            return tuple(argv)
         text = " ".join(spelling_of.get(word) or shlex.quote(word) for word in edited)
         return (*argv[:place], script[: command.start()] + text + script[command.end() :], *argv[place + 1 :])
 
-    return words, close
+    return list(original), close

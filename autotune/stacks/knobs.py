@@ -20,6 +20,10 @@ def no_obstacle(settings: Settings) -> str | None:
     return None
 
 
+def needs_config(settings: Settings) -> str | None:
+    return None if settings.job.config else "it has no flag, so name the config as trial.config"
+
+
 @dataclass(frozen=True)
 class Knob:
     read: Callable[[Settings], Value]
@@ -65,3 +69,17 @@ def names_in(value: Value) -> tuple[str, ...]:
 
 
 MINDSPORE_OVERFLOW_MODE = variable("MS_ASCEND_CHECK_OVERFLOW_MODE")
+
+
+def _write_torch_overflow_mode(settings: Settings, mode: Value, recipe: Recipe) -> None:
+    saturates = mode == "SATURATION_MODE"
+    settings.env["INF_NAN_MODE_ENABLE"] = "0" if saturates else "1"
+    if saturates:
+        settings.env["INF_NAN_MODE_FORCE_DISABLE"] = "1"  # torch_npu refuses the first without it
+
+
+TORCH_OVERFLOW_MODE = Knob(
+    lambda settings: {"0": "SATURATION_MODE", "1": "INFNAN_MODE"}.get(settings.job.env.get("INF_NAN_MODE_ENABLE", "")),
+    _write_torch_overflow_mode,
+)
+TORCH_PRECISION_MODE = "torch_npu takes it only from code, through set_option"

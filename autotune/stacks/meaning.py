@@ -11,7 +11,7 @@ from autotune.stacks.scaling import Policy
 from autotune.stacks.settings import Settings
 from autotune.values.recipe import show_value
 
-Unit = Literal["epochs", "steps", "of the run"]
+Unit = Literal["epochs", "steps", "samples", "of the run"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Precision:
 
 
 FP32, FP16, BF16 = Precision("fp32"), Precision("mixed fp16"), Precision("bf16")
-PRECISIONS = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
+PRECISIONS = {"fp32": FP32, "bf16": BF16, "fp16": FP16}  # safest first
+WHOLE_RUN = Span(1, "of the run")
 LEVELS = {
     level: Precision(kind, level)
     for level, kind in {"O0": FP32.kind, "O1": FP16.kind, "O2": FP16.kind, "O3": "pure fp16", "auto": FP16.kind}.items()
@@ -86,6 +87,11 @@ def figure(settings: Settings, name: str, times: Mapping[str, float] | None = No
 
 def span(amount: float | None, unit: Unit) -> Span | None:
     return None if amount is None else Span(amount, unit)
+
+
+def warmup_span(amount: float | None) -> Span | None:
+    """Where a repo takes either: below 1 is a fraction, and the rest are steps."""
+    return span(amount, "of the run" if amount and amount < 1 else "steps")
 
 
 def steps_down(drops: tuple[float, ...], length: float | None, unit: Unit, factor: float | None) -> Schedule:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from autotune.stacks import common, flags, knobs
-from autotune.stacks.meaning import LEVELS, Meaning, Schedule, every, figure, optimizer_family, span, steps_down
+from autotune.stacks.meaning import LEVELS, Meaning, figure, optimizer_family, span
 from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, policy_of, scale_knobs
 from autotune.stacks.settings import Settings, Syntax
 from autotune.stacks.stack import Stack
@@ -139,25 +139,6 @@ def _rules(settings: Settings, recipe: Recipe, changed: Collection[str]) -> Iter
     )
 
 
-def epoch_schedule(settings: Settings, length: float | None, milestones: str, prefix: str = "") -> Schedule:
-    """mindocr shares this scheduler. Its decay counts from the end of the warm-up."""
-    name = settings.text(f"{prefix}scheduler").removeprefix("warmup_").removesuffix("_decay")
-    warmup, decay, rate, floor = (
-        settings.number(prefix + key) for key in ("warmup_epochs", "decay_epochs", "decay_rate", "min_lr")
-    )
-    warmup = warmup or 0
-    ends = span(None if decay is None else warmup + decay, "epochs")
-    if name == "cosine":
-        return Schedule(name, ends, floor)
-    if name == "polynomial":
-        return Schedule("linear", ends) if rate == 1 else Schedule(name, ends, factor=rate)
-    if name == "step":
-        return steps_down(every(decay, length, warmup), length, "epochs", rate)
-    if name == "multi_step":
-        return steps_down(tuple(warmup + at for at in settings.numbers(prefix + milestones)), length, "epochs", rate)
-    return Schedule(name, factor=rate if name == "exponential" else None)
-
-
 def _meaning(settings: Settings) -> Meaning:
     epochs, policy = settings.number("epoch_size"), _read_scale(settings)
     sharing = {
@@ -167,7 +148,7 @@ def _meaning(settings: Settings) -> Meaning:
     return Meaning(
         batch=figure(settings, "batch_size", sharing),
         lr=figure(settings, "lr"),
-        schedule=epoch_schedule(settings, epochs, "multi_step_decay_milestones"),
+        schedule=common.epoch_schedule(settings, epochs, "multi_step_decay_milestones"),
         length=span(epochs, "epochs"),
         warmup=span(settings.number("warmup_epochs"), "epochs"),
         weight_decay=figure(settings, "weight_decay"),

@@ -127,10 +127,8 @@ class Settings:
         if self._syntax.in_config(self.job, name):
             was_float = isinstance(self.given(name), float)
             self.keys[name] = float(value) if was_float and type(value) is int else value
-        elif value is True and self._syntax.switches.get(name) is not None:
-            self.argv = flags.add_switch(self.argv, self._flags(name)[0])
-            if self._syntax.switches[name]:
-                self.argv = flags.set_flag(self.argv, self._flags(name)[0], True)
+        elif value is True and name in self._syntax.switches:
+            self.argv = flags.add_args(self.argv, self._flags(name)[:1])
         else:
             self.argv = flags.set_flag(self.argv, self._flags(name)[0], value)
 

@@ -1,0 +1,8 @@
+"""Before any device is used: where the port's config and the reference's differ in meaning, and traps in either.
+
+It compares what stacks say that a job means, and knows no repo's keys.
+"""
+
+from autotune.preflight.comparison import Comparison, compare, examine
+
+__all__ = ["Comparison", "compare", "examine"]
