@@ -1,0 +1,14 @@
+"""Stands in for `autotune run`: one trial on the embedded Ray, held until the test releases it."""
+
+import sys
+from pathlib import Path
+
+from autotune.engines import open_engine
+from tests.engines.bench import Bench
+
+try:
+    with open_engine("ray", resources={"NPU": 8, "GPU": 1}) as engine:
+        bench = Bench(engine, Path(sys.argv[1]))
+        print(bench.outcome(bench.start("held", "stubborn", NPU=2)).ending.value)
+except KeyboardInterrupt:
+    sys.exit(130)

@@ -1,0 +1,140 @@
+"""The embedded Ray, seen from outside the driver's process."""
+
+import ipaddress
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from autotune.engines import open_engine
+from autotune.values.trial import Ending, Fault
+from tests.engines.bench import DEADLINE, Bench, alive, processes_with, runners_below, until
+
+ROOT = Path(__file__).parents[2]
+OWN_ADDRESS = "192.0.2.1"  # of an interface in the test's own network namespace, which leads nowhere
+# With an address and a default route, as on a server: without them Ray would fall back to loopback by itself.
+NETWORK = f"""
+ip link set lo up; ip link add near type veth peer name far; ip link set near up; ip link set far up
+ip address add {OWN_ADDRESS}/24 dev near; ip route add default dev near; exec "$@"
+"""
+ONE_KNOWN_CONTACT = f'echo >/dev/udp/{OWN_ADDRESS}/7; exec "$@"'  # shows that the trace sees what it should
+
+
+class Driver:
+    def __init__(self, folder, wrapper=(), temp="/tmp", **variables):
+        self.folder, self.home = folder, folder / "home"
+        self.home.mkdir()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        self.env = {**env, "HOME": str(self.home), "TMPDIR": str(temp), "TEST_MARK": str(folder), **variables}
+        self.process = subprocess.Popen(
+            [*wrapper, sys.executable, "-m", "tests.engines.lone_driver", str(folder)],
+            cwd=ROOT,
+            env=self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        notes = folder / "notes" / "0.0.json"
+        until(lambda: notes.exists() or self.process.poll() is not None, "the trainer")
+        assert notes.exists(), self.process.communicate()
+        self.seen = json.loads(notes.read_text())
+        [self.gcs] = [process for process in self.family() if process.name() == "gcs_server"]
+        self.temp = Path(self.gcs.cwd())
+
+    def family(self):
+        return processes_with("TEST_MARK", str(self.folder))
+
+
+@pytest.fixture
+def start_driver(tmp_path):
+    yield lambda *wrapper, **options: Driver(tmp_path, wrapper, **options)
+    for process in processes_with("TEST_MARK", str(tmp_path)):
+        process.kill()
+
+
+def is_loopback(address):
+    parsed = ipaddress.ip_address(address.strip("[]"))
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver, tmp_path):
+    trace = tmp_path / "trace"
+    driver = start_driver(
+        *("unshare", "--map-root-user", "--net", "sh", "-ec", NETWORK, "-"),
+        *("strace", "-f", "-qq", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"),
+        *("-s", "0", "-e", "signal=none", "bash", "-c", ONE_KNOWN_CONTACT, "-"),
+        RAY_ADDRESS=f"{OWN_ADDRESS}:6379",  # meant for some other cluster, as these are
+        RAY_AUTH_MODE="disabled",
+        http_proxy=f"http://{OWN_ADDRESS}:3128",
+    )
+    inside = ("nsenter", "--target", str(driver.gcs.pid), "--user", "--net", "--preserve-credentials")
+    sockets = subprocess.check_output([*inside, "ss", "-Hltunp"], text=True).splitlines()
+    [gcs_port] = [line.split()[4].rpartition(":")[2] for line in sockets if "gcs_server" in line]
+    without_token = subprocess.run(
+        [*inside, sys.executable, "-c", f"import ray; ray.init('127.0.0.1:{gcs_port}')"],
+        env={**driver.env, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": ""},
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
+    (tmp_path / "notes" / "0.go").touch()
+    printed = driver.process.communicate(timeout=DEADLINE)
+
+    assert [line for line in sockets if not is_loopback(line.split()[4].rpartition(":")[0])] == []
+    named = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    assert [address for address in named if not is_loopback(address)] == [OWN_ADDRESS]
+    assert "htons(53)" not in trace.read_text()  # a resolver on loopback would pass a question on
+    assert "AuthenticationError" in without_token.stderr
+    assert printed == ("finished\n", "")
+    assert driver.seen["env"]["HOME"] == str(driver.home)
+    assert "RAY_AUTH_TOKEN" not in driver.seen["env"]
+    assert list(driver.home.iterdir()) == []
+    assert not driver.temp.exists()
+
+
+def test_ctrl_c_leaves_nothing_behind_even_with_a_long_temp_path(start_driver, tmp_path):
+    temp = tmp_path / ("a long 路径 " * 12)
+    temp.mkdir()
+    driver = start_driver(temp=temp)
+    family = driver.family() + psutil.Process(driver.process.pid).children(recursive=True)
+
+    os.killpg(driver.process.pid, signal.SIGINT)
+
+    assert driver.process.communicate(timeout=DEADLINE) == ("", "")
+    assert driver.process.returncode == 130
+    assert [process for process in family if alive(process.pid)] == []
+    assert not driver.temp.exists()
+
+
+def test_everything_dies_with_a_killed_driver(start_driver):
+    driver = start_driver()
+    family = driver.family() + psutil.Process(driver.process.pid).children(recursive=True)
+
+    driver.process.kill()
+
+    driver.process.communicate(timeout=DEADLINE)
+    until(lambda: not any(alive(process.pid) for process in family), "Ray and the trainer to end")
+    assert not driver.temp.exists()
+
+
+def test_a_dead_worker_or_raylet_loses_its_trial_and_the_engine_goes_on(tmp_path):
+    with open_engine("ray", resources={"NPU": 1}) as engine:
+        bench = Bench(engine, tmp_path)
+        for victim in (lambda runner: runner, psutil.Process.parent):
+            number = bench.start("held", "stubborn", NPU=1)
+            pids = bench.seen(number)["pids"]
+            [runner] = runners_below()
+
+            victim(runner).kill()
+
+            outcome = bench.outcome(number)
+            assert (outcome.ending, outcome.fault) == (Ending.INFRASTRUCTURE, Fault.LOST)
+            assert not any(map(alive, pids))
+        assert bench.outcome(bench.start(NPU=1)).ending is Ending.FINISHED
