@@ -1,7 +1,7 @@
 # mindspore-lab/mindformers. Your config's own value is always a candidate too.
 amp_level: {choices: [fp32, bf16, fp16]}                      # safest first; bf16 needs a 910B or later
-# Each is tried only if your model_config has a dtype for it.
-fp32_ops: {subset_of: [softmax, layernorm, rotary, residual, params]}
+# Each sets its dtype in model_config, if that has one. `residual` is known too.
+fp32_ops: {subset_of: [softmax, layernorm, rotary, params]}
 loss_scale: {choices: [1, 128, 1024, 8192, 65536, dynamic]}   # 1 is no scaling
 loss_scale_start: {choices: [1024, 65536]}                    # of a dynamic scale
 loss_scale_window: {choices: [100, 1000, 2000]}               # clean steps before a dynamic scale doubles

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import diagnose, export, init, look, run
+from autotune.cli import check, diagnose, export, init, look, run
 from autotune.values.errors import AutotuneError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(init.init)
+app.command()(check.check)
 app.command()(run.run)
 app.command()(diagnose.diagnose)
 app.command()(look.status)

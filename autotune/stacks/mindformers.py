@@ -131,8 +131,9 @@ def _outputs(settings: Settings) -> None:
 
 def _rules(settings: Settings, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     if FP32_OPS in changed:
-        for name in set(knobs.names_in(recipe[FP32_OPS])) - set(_parts(settings)):
-            yield f"this config has no dtype for `{name}`; it has {', '.join(_parts(settings)) or 'none'}"
+        added = set(knobs.names_in(recipe[FP32_OPS])) - set(knobs.names_in(_read_fp32(settings)))
+        if added - set(_PARTS) or not added & set(_parts(settings)):
+            yield f"this config has a dtype only for: {', '.join(_parts(settings)) or 'the whole model'}"
     in_epochs = settings.has(_EPOCHS)
     length = settings.number("runner_config.epochs" if in_epochs else "lr_schedule.total_steps")
     yield from common.schedule_rules(recipe, changed, length=length, floor=settings.number("lr_schedule.lr_end"))
