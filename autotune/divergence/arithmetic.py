@@ -32,12 +32,13 @@ class Scaler:
     """Follows the overflows and the loss scale, in the few stacks that print them."""
 
     _FLOOR = 1.0
-    _HOPELESS = 2.0**-14  # some scalers have no floor; this one is fp16's smallest normal number
+    _HOPELESS = 2.0**-6  # some scalers have no floor, and gradients that overflow even here are in the millions
 
     def __init__(self) -> None:
         self._scale = math.nan
         self._highest = 0.0
         self._reports_since_cut = math.inf
+        self._reports_since_overflow = 0
         self._skipping = _Streak()
         self._at_floor = _Streak()
         self._updated = False
@@ -50,8 +51,16 @@ class Scaler:
         """Whether the scale is still on its way down, in which case bad steps are expected, and skipped."""
         return self._reports_since_cut <= 2 and self._scale > self._FLOOR
 
+    @property
+    def always_overflows(self) -> bool:
+        """Since the start, and for longer than any scale needs to settle."""
+        return not self._updated and self._skipping.span >= 100
+
     def note_loss(self) -> None:
         self._reports_since_cut += 1
+        self._reports_since_overflow += 1
+        if self._reports_since_overflow > 2:  # many stacks say nothing of a clean step
+            self._note_update()
 
     def scale(self, step: int, value: float) -> Finding | None:
         if value < self._scale:
@@ -59,6 +68,8 @@ class Scaler:
         elif value > self._scale:
             self._note_update()
         self._scale, self._highest = value, max(self._highest, value)
+        if value <= self._FLOOR < self._highest and self._skipping.count and step == self._skipping.last:
+            self._at_floor.extend(step)
         if 0 < value <= self._HOPELESS < self._highest:
             evidence = f"The loss scale fell from {self._highest:g} to {value:.3g}, and steps still overflow."
             return Finding(findings.SCALE_COLLAPSE, step, evidence)
@@ -68,17 +79,17 @@ class Scaler:
         elapsed, self._step = step - self._step, max(step, self._step)
         self._total += count
         self._counts |= count > 1
-        if elapsed <= 0:
-            return None
-        if count < (elapsed if self._counts else 1):
+        if count < (elapsed if self._counts else min(elapsed, 1)):
             self._note_update()
+        if count < max(1, elapsed if self._counts else 1):
             return None
+        self._reports_since_overflow = 0
         self._skipping.extend(step)
-        if self._scale <= self._FLOOR < self._highest:
-            self._at_floor.extend(step)
+        if not self._scale <= self._FLOOR < self._highest:
+            return None
+        self._at_floor.extend(step)
         # A run that has made updates can skip dozens of steps at the floor and still reach the reference.
-        reports = 3 if count >= elapsed else 10
-        if self._at_floor.count < reports or (self._updated and self._at_floor.span < 50):
+        if self._at_floor.count < 3 or (self._updated and not self._is_long_stall(every_step=count >= elapsed > 0)):
             return None
         evidence = (
             f"The loss scale fell from {self._highest:g} to {self._scale:g} and every step reported since step "
@@ -86,12 +97,15 @@ class Scaler:
         )
         return Finding(findings.SCALE_COLLAPSE, step, evidence)
 
+    def _is_long_stall(self, *, every_step: bool) -> bool:
+        return self._at_floor.span >= 50 and (every_step or self._at_floor.count >= 10)
+
     def _note_update(self) -> None:
         self._updated = True
         self._skipping.count = self._at_floor.count = 0
 
     def remark(self, step: int) -> Finding | None:
-        """More overflows than a dynamic scale needs to settle. No reason to stop: saturating chips train through them."""
+        """More overflows than a scale needs to settle. No reason to stop: saturating chips train through them."""
         if self._total <= 32 or self._total < step / 10:
             return None
         return Finding(findings.OVERFLOWS, step, f"{self._total} overflows were reported in {step} steps.")
@@ -143,10 +157,8 @@ class BadLosses:
             hides_nan, before = streak.count >= 5 and streak.span > 32, "from the start"
         else:
             # A loss that had all but vanished is only being rounded.
-            hides_nan, before = (
-                streak.count >= 4 and self._typical > self._first / 100,
-                f"straight after {self._good:.4g}",
-            )
+            hides_nan = streak.count >= (3 if streak.span >= 10 else 4) and self._typical > self._first / 100
+            before = f"straight after {self._good:.4g}"
         if not hides_nan:
             return None
         evidence = (
@@ -163,26 +175,33 @@ class Explosion:
 
     def __init__(self) -> None:
         self._reports = 0
-        self._early = 0.0
-        self._peak = 0.0
+        self._factor = 10
+        self._early = self._previous = self._peak = 0.0
         self._streak = _Streak()
 
     def feed(self, step: int, value: float) -> Finding | None:
         streak = self._streak
         self._reports += 1
-        if value <= 10 * self._early or self._reports == 1:
+        if value <= self._factor * self._early or self._reports == 1:
             streak.count = 0
-            if self._reports <= self._EARLY_REPORTS or value < 0:
-                self._early = max(self._early, abs(value))
+            self._note_usual(value)
             return None
         if streak.count and value < self._peak / 2:  # a spike on its way down
             streak.count = 0
         self._peak = max(self._peak, value) if streak.count else value
         streak.extend(step)
-        if streak.count < (3 if streak.span >= 10 else 5):
+        is_vast = value >= 100 * self._early and streak.span >= 100
+        if not is_vast and streak.count < (3 if streak.span >= 10 else 5):
             return None
         evidence = (
             f"The loss has exploded to {value:.4g}, from {self._early:.4g} at most in the first reports, "
             f"and has not come down since step {streak.first}."
         )
         return Finding(findings.EXPLOSION, step, evidence)
+
+    def _note_usual(self, value: float) -> None:
+        if self._reports <= self._EARLY_REPORTS or value < 0:
+            self._early = max(self._early, abs(value))
+        if 2 < self._reports <= 4 * self._EARLY_REPORTS and 0 < 3 * value < self._previous:
+            self._factor = 100  # single batches of a well-trained model vary tenfold
+        self._previous = value

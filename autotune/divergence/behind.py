@@ -139,7 +139,7 @@ class MetricRace:
         theirs = [values[0] for series in self._pace.bests if (values := series.between(fraction - 0.03, fraction))]
         if theirs:
             return max(0.0, *(reference.shortfall(value) + self._pace.surplus for value in theirs))
-        return max(self._most - self._least, abs(reference.value) / 4)
+        return max(self._most - self._least, abs(reference.value) / 10)
 
 
 def loss_behind(trace: Trace, fraction: float, pace: Pace) -> Finding | None:
@@ -154,9 +154,9 @@ def loss_behind(trace: Trace, fraction: float, pace: Pace) -> Finding | None:
             return None
         # A loss that was higher from its first step is defined otherwise: summed over ranks, or smoothed.
         offset = max(0.0, trace.first - series.values[0]) if trace.from_the_start else 0.0
-        earlier = median(stretch[: max(3, len(stretch) // 8)])
-        bars.append(earlier + offset + 4 * jitter(stretch) + abs(earlier) / 10)
         levels.append(median(stretch[-max(3, len(stretch) // 3) :]))
+        highest = max(median(stretch[: max(3, len(stretch) // 8)]), levels[-1])
+        bars.append(highest + offset + 4 * jitter(stretch) + abs(highest) / 10)
     if ours <= max(bars):
         return None
     evidence = (

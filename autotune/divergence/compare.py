@@ -49,7 +49,7 @@ def reference_of(curves: Sequence[Curve], metric: str | None) -> Reference:
 def score(curve: Curve, reference: Reference) -> float | None:
     """The value that is held against the tolerance, or None where the run has no finite one."""
     if reference.take == "curve":
-        error = loss_error(curve, reference.curves[0]) if reference.curves else None
+        error = loss_error(curve, reference.curves[0]) if reference.curves and _is_whole(curve) else None
         values = [error.mean] if error else []
     else:
         values = [value for _, value in (curve.metric if reference.take == "best" else curve.metric[-1:])]
@@ -57,12 +57,11 @@ def score(curve: Curve, reference: Reference) -> float | None:
 
 
 def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
-    """None where the two have no stretch of training in common. A loss that is not finite is infinitely wrong."""
+    """None where the two have no stretch of training in common. A loss that ends as NaN is infinitely wrong."""
     stretch = curve.steps / reference_curve.steps if curve.steps and reference_curve.steps else 1
     theirs = tuple((round(step * stretch), value) for step, value in reference_curve.loss if _is_measured(value))
-    pairs = _pair(tuple(point for point in curve.loss if point[1] != 0) or curve.loss, theirs)
-    if curve.loss and curve.loss[-1][1] == 0:  # zeros to the end are no skipped steps
-        pairs = _pair(curve.loss, theirs)
+    has_recovered = bool(curve.loss) and _is_measured(curve.loss[-1][1])
+    pairs = _pair(tuple(point for point in curve.loss if _is_measured(point[1]) or not has_recovered), theirs)
     if not pairs:
         return None
     # Where the reference passes through 0, an error relative to that one point would swamp the mean.
@@ -72,6 +71,14 @@ def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
     parting = _parting(errors)
     sizes = [abs(error) for error in errors]
     return LossError(sizes[0], mean(sizes), None if parting is None else pairs[parting][0])
+
+
+def _is_whole(curve: Curve) -> bool:
+    """The start of any run matches well, so a run that quit early must not be scored on it."""
+    if not curve.steps or not curve.loss:
+        return True
+    last = curve.loss[-1][0]
+    return last + last / len(curve.loss) >= 0.9 * curve.steps
 
 
 def _is_measured(value: float) -> bool:

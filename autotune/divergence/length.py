@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-_LONG_PHASE = 2000  # steps: a usual warm-up, and the usual window of a dynamic loss scale
+LONG_PHASE = 2000  # steps: a usual warm-up, and the usual window of a dynamic loss scale
 
 
 def patience(steps: int | None, share: float) -> float:
     """In steps: this share of a short run, but only a twentieth of a long one, whose start is a smaller part of it."""
     if steps is None:
-        return _LONG_PHASE
-    return min(share * steps, max(_LONG_PHASE, steps / 20))
+        return 3 * LONG_PHASE  # longer than ImageNet's first epoch, which some schedules spend at a rate near 0
+    return min(share * steps, max(LONG_PHASE, steps / 20))
 
 
-def is_under_way(steps: int | None, step: int) -> bool:
+def is_under_way(steps: int | None, step: int, evaluations: int) -> bool:
     """Whether the run has made enough updates for a working model to have changed at all."""
-    return steps is None or step >= min(steps / 4, _LONG_PHASE)
+    counts_epochs = step <= evaluations
+    return steps is None or counts_epochs or step >= min(steps / 4, LONG_PHASE)

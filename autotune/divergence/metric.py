@@ -46,6 +46,11 @@ class MetricSigns:
             self._best = value
         return self._collapse() or self._frozen(steps, loss) or self._at_chance(steps, loss)
 
+    def has_not_started(self, steps: int | None) -> bool:
+        """Several evaluations, and none of them much above the first."""
+        enough = self._count >= _FROZEN_AFTER and is_under_way(steps, self.step, self._count)
+        return enough and self._mode == "max" and self._best <= 1.5 * self._first
+
     def _collapse(self) -> Finding | None:
         best, value = self._best, self.latest
         if self._mode == "max":
@@ -57,11 +62,11 @@ class MetricSigns:
         self._collapsed = self._collapsed + 1 if fallen else 0
         if self._collapsed < (2 if self._same > 1 else 3):
             return None
-        evidence = f"{self.name} collapsed from {best:.4g} to {value:.4g} and has stayed there for {self._collapsed} evaluations."
+        evidence = f"{self.name} collapsed from {best:.4g} to {value:.4g} for {self._collapsed} evaluations in a row."
         return Finding(findings.METRIC_COLLAPSE, self.step, evidence)
 
     def _frozen(self, steps: int | None, loss: Trace) -> Finding | None:
-        if self._same < _FROZEN_AFTER or not is_under_way(steps, self.step) or self._has_converged(loss):
+        if self._same < _FROZEN_AFTER or not is_under_way(steps, self.step, self._count) or self._has_converged(loss):
             return None
         if self.latest == 0 and not self._is_past_slow_start(steps):
             return None

@@ -6,9 +6,11 @@ Every threshold is a multiple of the run's own noise, fall or level, so that the
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
+from itertools import pairwise
 from statistics import median
 
-from autotune.divergence.length import patience
+from autotune.divergence.length import LONG_PHASE, patience
 from autotune.divergence.trace import Trace, drift, jitter, lower_quartile
 from autotune.values import findings
 from autotune.values.findings import Finding
@@ -23,17 +25,21 @@ def rise(trace: Trace, steps: int | None) -> Finding | None:
     if count < 8 or trace.levels[-1] <= min(trace.levels[:-3]):
         return None
     short, long = max(4, count // 10), max(6, count // 3)
-    if steps is None:
-        slow_enough = long * trace.width >= 20 or trace.steps[-1] - trace.steps[-long - 1] >= patience(None, 0)
-        long = long if slow_enough else math.ceil(20 / trace.width)
-    else:
-        since = trace.steps[-1] - patience(steps, 0.15)
-        long = max(long, sum(step > since for step in trace.steps))
-        since = trace.steps[-1] - min(steps / 50, 200)
-        short = max(short, sum(step > since for step in trace.steps))
-    if count >= short + 6 and (found := _rise_over(trace, short, sharp=True)):
+    if steps:
+        short = max(short, _blocks_within(trace, min(steps / 8, 500)))
+        long = max(long, _blocks_within(trace, patience(steps, 0.2)))
+    elif trace.steps[-1] - trace.steps[-long] < LONG_PHASE:
+        long = max(long, 12 if count >= 28 else 20)
+    # At a high learning rate a loss can jump to its untrained level, sit there for a while, and still recover.
+    if not all(a < b for a, b in pairwise(trace.levels[-short - 1 :])):
+        short = max(short, 8)
+    if count >= short + 4 and (found := _rise_over(trace, short, sharp=True)):
         return found
     return _rise_over(trace, long, sharp=False) if count >= long + 3 else None
+
+
+def _blocks_within(trace: Trace, steps: float) -> int:
+    return len(trace.steps) - bisect_right(trace.steps, trace.steps[-1] - steps)
 
 
 def _rise_over(trace: Trace, blocks: int, *, sharp: bool) -> Finding | None:
@@ -44,9 +50,11 @@ def _rise_over(trace: Trace, blocks: int, *, sharp: bool) -> Finding | None:
     best = min(sorted(before[i : i + 3])[1] for i in range(len(before) - 2))
     gain, fall = floor - best, max(trace.first, *before[:3]) - best
     change, error = drift(recent)
-    if gain <= _CLEAR * _noise_before_rise(before) or change < -error:
+    noise = _noise_before_rise(before)
+    if gain <= _CLEAR * noise or change < -error:
         return None
-    size = best if best > 0 else max(fall, -best / 10)  # a ratio means nothing to a loss that crosses 0
+    has_fallen = len(before) >= 6 and fall > max(gain / 10, _CLEAR * noise)
+    size = fall / 3 if best <= 0 and has_fallen else abs(best)  # a ratio means nothing to a loss that crosses 0
     climbing = change > 3 * error
     if sharp:
         undone = gain >= (0.5 if climbing else 0.9) * fall
@@ -54,7 +62,8 @@ def _rise_over(trace: Trace, blocks: int, *, sharp: bool) -> Finding | None:
     else:
         # A restart of the learning rate gives back part of the fall at once, but does not go on climbing.
         undone = gain >= (0.15 if climbing else 0.5) * fall
-        risen = undone and gain >= size / 4
+        may_be_warming_up = not has_fallen and trace.width < 4
+        risen = undone and gain >= (size if may_be_warming_up else size / 4)
     if not risen:
         return None
     evidence = (
@@ -71,11 +80,11 @@ def _noise_before_rise(before: list[float]) -> float:
     return jitter(calm[len(calm) // 5 :])
 
 
-def flat(trace: Trace, steps: int | None) -> Finding | None:
+def flat(trace: Trace) -> Finding | None:
     """A loss that has not fallen since the run began. A plateau after a fall is no such thing."""
-    count, step = len(trace.levels), trace.steps[-1]
-    if count < 6 or not trace.from_the_start or step < patience(steps, 0.25) * (1 if steps else 2.5):
+    if len(trace.levels) < 6 or not trace.from_the_start:
         return None
+    count, step = len(trace.levels), trace.steps[-1]
     settled = trace.levels[count // 4 :]
     level = median(settled)
     change, error = drift(settled)
@@ -90,5 +99,5 @@ def flat(trace: Trace, steps: int | None) -> Finding | None:
         return Finding(findings.CHANCE_LOSS, step, evidence)
     if abs(trace.first - level) > 3 * jitter(settled) * math.sqrt(trace.width):
         return None
-    evidence = f"The loss has not fallen: it was {trace.first:.4g} at step {trace.first_step} and is {level:.4g} at step {step}."
+    evidence = f"The loss has not fallen: {trace.first:.4g} at step {trace.first_step}, {level:.4g} at step {step}."
     return Finding(findings.FLAT_LOSS, step, evidence)

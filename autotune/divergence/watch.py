@@ -11,6 +11,7 @@ from autotune.divergence.arithmetic import BadLosses, Explosion, Scaler
 from autotune.divergence.behind import MetricRace, Pace, loss_behind
 from autotune.divergence.compare import mode_of
 from autotune.divergence.drift import LossDrift
+from autotune.divergence.length import patience
 from autotune.divergence.metric import MetricSigns
 from autotune.divergence.trace import Trace
 from autotune.values import findings
@@ -58,7 +59,8 @@ class Watch:
     def findings(self) -> tuple[Finding, ...]:
         """One of each kind, the stopping one first."""
         found = {self._stop.kind: self._stop} if self._stop else {}
-        for finding in (*self._found.values(), self._bad.remark(), self._scaler.remark(self._step)):
+        still_flat = trend.flat(self._trace) if len(self._trace.levels) >= 20 and not self._is_met else None
+        for finding in (*self._found.values(), self._bad.remark(), still_flat, self._scaler.remark(self._step)):
             if finding:
                 found.setdefault(finding.kind, finding)
         return tuple(found.values())
@@ -116,16 +118,26 @@ class Watch:
         if self._drift:
             self._weigh(self._drift.feed(step, value, self._steps))
         if self._trace.add(step, value):
-            self._weigh(trend.rise(self._trace, self._length) or trend.flat(self._trace, self._length))
+            self._weigh(trend.rise(self._trace, self._length))
+            self._weigh(self._stuck(step))
             fraction = self._fraction(step)
             # The metric is what counts, so the loss speaks only until the metric can be compared.
             if self._known and fraction and not (self._race and self._race.has_compared):
                 self._weigh(loss_behind(self._trace, fraction, self._known.pace))
 
+    def _stuck(self, step: int) -> Finding | None:
+        """A flat loss may be a slow start, until it has lasted or something else agrees with it."""
+        if step >= patience(self._length, 0.25) or self._scaler.always_overflows:
+            return trend.flat(self._trace)
+        if any(signs.has_not_started(self._length) for signs in self._metrics.values()):
+            found = trend.flat(self._trace)
+            return found if found and found.kind == findings.CHANCE_LOSS else None
+        return None
+
     def _on_metric(self, step: int, name: str, value: float) -> None:
         signs = self._signs_of(name)
-        if signs is None or step <= signs.step:
-            return
+        if signs is None or (step <= signs.step and (value == signs.latest or not math.isfinite(value))):
+            return  # not ours, or another rank's report of the same evaluation
         self._step = max(self._step, step)
         if not math.isfinite(value):
             corroborated = self._bad.is_suspect or (self._goal is not None and self._is_last(step))
@@ -171,11 +183,8 @@ class Watch:
 
     def _is_worth_stopping(self, finding: Finding) -> bool:
         if finding.kind == findings.BEHIND_REFERENCE:
-            return (
-                self._stop_if_behind
-                and (self._fraction(finding.step) or 0) <= _WORTH_STOPPING_UNTIL
-                or (self._stop_if_behind and self._steps is None)
-            )
+            length = self._length
+            return self._stop_if_behind and (length is None or finding.step <= _WORTH_STOPPING_UNTIL * length)
         return finding.kind == findings.NON_FINITE or not self._is_last(finding.step)
 
 

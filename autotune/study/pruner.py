@@ -71,6 +71,7 @@ class _Reading:
     def __init__(self, steps: int | None, maximizing: bool, skipped_steps: bool) -> None:
         self._watch = Watch(steps=steps)
         self._maximizing, self._skipped_steps = maximizing, skipped_steps
+        self._has_moved = False  # from 0, which gives no scale to judge by
         self.step, self.count = -1, 0
         self.reason: str | None = None
 
@@ -81,6 +82,9 @@ class _Reading:
     def _judge(self, step: int, value: float) -> str | None:
         if not math.isfinite(value) and not self._skipped_steps:
             return f"The reported value is {value} at step {step}."
+        self._has_moved |= value != 0
+        if not self._has_moved:
+            return None
         # An error rate or a score of exactly 0 is a measurement, which a trainer's loss of 0 is not.
         loss = (-value if self._maximizing else value) or sys.float_info.min
         if found := self._watch.feed(Loss(step, loss)):
