@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import check, diagnose, export, init, look, run
+from autotune.cli import check, diagnose, doctor, export, init, look, run
 from autotune.values.errors import AutotuneError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(look.status)
 app.command()(look.report)
 app.command()(export.export)
 app.command()(look.dashboard)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

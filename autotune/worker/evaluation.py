@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from autotune import logs
 from autotune.values.placeholders import fill
 from autotune.values.spec import Evaluation, TrialSpec
 from autotune.values.trial import Ending, Fault, Outcome
@@ -83,11 +83,6 @@ def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelle
     text = end_of(command.log, _READ_BYTES, start=start)
     if guarded.exit_code:
         return failures.sort_exit(guarded.exit_code, failures.lines_of(text)[-1000:], trained=False).line
-    pattern = re.compile(evaluation.metric)
-    match = next(filter(None, map(pattern.search, reversed(text.splitlines()))), None)
-    if not match:
-        return f"no line of its output matches trial.evaluate.metric, {evaluation.metric!r}"
-    try:
-        return float((match[1] or "").strip(" %,;").rstrip("."))
-    except ValueError:
-        return f"trial.evaluate.metric found {match[1]!r}, which is no number"
+    numbers = map(logs.UserPattern(evaluation.metric).number_in, reversed(text.splitlines()))
+    missing = f"trial.evaluate.metric, {evaluation.metric!r}, finds no number in its output"
+    return next((number for number in numbers if number is not None), missing)

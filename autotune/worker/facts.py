@@ -15,12 +15,14 @@ import autotune
 from autotune.values.placeholders import PLACEHOLDER
 from autotune.values.spec import NodeFacts, TrialSpec
 from autotune.worker import environment
+from autotune.worker.folder import free_gb
 from autotune.worker.placement import Placement
 from autotune.worker.secrets import redact
 
 _PATIENCE_SECONDS = 20
 _PYTHON = re.compile(r"python[\d.]*")
 _SCRIPT = re.compile(r"[^\s=-][^\s=]*\.(?:py|sh)")
+_ABSOLUTE_PATH = re.compile(r"/[^{}*?:,\n]+")
 _CANN_HOMES = ("ASCEND_TOOLKIT_HOME", "ASCEND_HOME_PATH")
 _USUAL_CANN = Path("/usr/local/Ascend/ascend-toolkit/latest")
 
@@ -43,7 +45,7 @@ def inspect_node(spec: TrialSpec | None, place: Placement = Placement()) -> Node
     versions = {"autotune": autotune.__version__, "machine": platform.machine(), **_chip(env), **_cann(env)}
     versions |= _frameworks(spec, env) | (_revision(spec.workdir, env) if spec else {})
     problems = tuple(redact(problem, env) for problem in dict.fromkeys(_problems(spec, env))) if spec else ()
-    return NodeFacts(place.node, {}, versions, problems)
+    return NodeFacts(place.node, {}, versions, problems, tuple(_warnings(spec, env, versions)))
 
 
 def _output(argv: Sequence[str], env: Mapping[str, str]) -> str:
@@ -126,6 +128,21 @@ def _problems(spec: TrialSpec, env: Mapping[str, str]) -> Iterator[str]:
     nearest = next(folder for folder in (spec.folder, *spec.folder.parents) if folder.exists())
     if not os.access(nearest, os.W_OK):
         yield f"the trial's folder cannot be made: {nearest} is not writable"
+
+
+def _warnings(spec: TrialSpec | None, env: Mapping[str, str], versions: Mapping[str, str]) -> Iterator[str]:
+    raylet = environment.raylet_pid()
+    if raylet and os.geteuid() and os.nice(0) > os.getpriority(os.PRIO_PROCESS, raylet):
+        yield f"trainers will run at nice {os.nice(0)}: set RAY_worker_niceness=0 before Ray starts on this node"
+    if "CANN" in versions and not any(map(env.get, _CANN_HOMES)):
+        yield "CANN is installed but not in the environment: source its set_env.sh before Ray or autotune starts"
+    if spec and spec.min_free_gb and (free := free_gb(spec.folder)) < spec.min_free_gb:
+        yield f"trials will pause: {free:.1f} GB are free, and budget.min_free_gb is {spec.min_free_gb:g}"
+    # A warning only: it may be an output, which the trainer makes.
+    words = (word.rpartition("=")[2] for word in (spec.argv[1:] if spec else ()))
+    for path in (Path(word) for word in words if _ABSOLUTE_PATH.fullmatch(word)):
+        if spec and not path.is_relative_to(spec.folder) and not os.path.exists(path):  # noqa: PTH110 (never raises)
+            yield redact(f"trial.command names {path}, which does not exist here", env)
 
 
 def _runs_here(argv: Sequence[str]) -> bool:

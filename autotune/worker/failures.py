@@ -69,7 +69,7 @@ _BAD = r"(?:nan|-?inf|infinite|non-?finite|not finite)"
 _NAN_LOSS = re.compile(
     rf"\bloss\b[^,;|]{{0,30}}\b(?:is|was|became|went|turned|contains)(?: to)? {_BAD}\b"
     rf"|\b{_BAD}(?: (?:or|and) {_BAD})?(?: (?:values?|detected|found|encountered|in|the|training))*"
-    r" loss\b(?! ?[:=_]| scal)"
+    r" loss\b(?! ?[:=_]| scal| \d)"
     r"|^(?:\S*\]:? ?)?FloatingPointError|\b(?:training|loss|model) (?:has )?diverged\b",
     re.IGNORECASE,
 )

@@ -18,6 +18,7 @@ from autotune.values.spec import TrialSpec
 from autotune.values.trial import Ending, Probe
 
 _MOST_KEPT = 10_000
+_NO_STEP = -1
 
 
 class Reading:
@@ -28,6 +29,8 @@ class Reading:
         self._readers: dict[Hashable, logs.LogReader] = {}
         self._kit_leads = False
         self._kit_line = ""
+        self._kit_step = 0
+        self._kit_counts_steps = False
         self._before_kit_loss: deque[Event] = deque(maxlen=_MOST_KEPT)
         self._begin()
 
@@ -53,16 +56,23 @@ class Reading:
     def feed_kit(self, text: str) -> None:
         *lines, self._kit_line = (self._kit_line + text).split("\n")
         for line in lines:
-            read = logs.read_kit_line(line, self._spec.reference.metric, step=self.step)
+            read = logs.read_kit_line(line, self._spec.reference.metric, step=_NO_STEP)
             if isinstance(read, Probe):
                 self.probe = read
                 continue
             for event in read:
+                if not isinstance(event, Length) and event.step == _NO_STEP:
+                    if isinstance(event, Loss) and not self._kit_counts_steps:
+                        self._kit_step += 1  # the record's number
+                    event = dataclasses.replace(event, step=self._kit_step or self.step)
+                elif not isinstance(event, Length):
+                    self._kit_step, self._kit_counts_steps = event.step, True
                 self._take_from_kit(event)
 
-    def close(self) -> None:
+    def close(self, *, exited_cleanly: bool) -> None:
+        """Only a trainer that ended by itself has surely finished its last line."""
         for source, reader in self._readers.items():
-            self._take_logged(source, reader.close())
+            self._take_logged(source, [*reader.feed("\n" * exited_cleanly), *reader.close()])
 
     @property
     def curve(self) -> Curve:
@@ -75,7 +85,8 @@ class Reading:
     @property
     def steps(self) -> int | None:
         """Of a full run, in the units of `step`. The log's word and the user's may differ: either will do."""
-        lengths = [self._log_steps, self._spec.steps if self._counts_steps else None]
+        own = self._log_steps if self._kit_counts_steps or not self._kit_leads else None
+        lengths = [own, self._spec.steps if self._counts_steps else None]
         return min(filter(None, lengths), default=None)
 
     @property
@@ -87,7 +98,7 @@ class Reading:
     @property
     def _counts_steps(self) -> bool:
         """False when `step` is only the number of a record."""
-        return self._kit_leads or any(reader.has_steps for reader in self._readers.values())
+        return self._kit_counts_steps if self._kit_leads else any(reader.has_steps for reader in self._readers.values())
 
     def _take_from_kit(self, event: Event) -> None:
         if not self._kit_leads and isinstance(event, Loss) and not self.stop:

@@ -154,7 +154,7 @@ class Training:
             self._files.close()
         except OSError as error:
             how = replace(how, cause=cause_of(error))
-        self._reading.close()
+        self._reading.close(exited_cleanly=how == Exit())
         return how
 
     def _find_logs(self) -> list[Path]:
