@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autotune.cli.options import Folder, Storage
+
 if TYPE_CHECKING:
     from autotune.values.snapshot import Export, Snapshot
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    folder: Folder,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write best.yaml to this file.")] = None,
     patch: Annotated[bool, typer.Option("--patch", help="Print a patch for `git apply`.")] = False,
     command: Annotated[bool, typer.Option("--command", help="Print the full command line.")] = False,
@@ -23,7 +25,7 @@ def export(
     kit: Annotated[
         Path | None, typer.Option(metavar="DEST", help="Copy the kit and the recipe into your script's folder.")
     ] = None,
-    storage: Annotated[str | None, typer.Option(metavar="URL", help="The study's database, if not study.db.")] = None,
+    storage: Storage = None,
 ) -> None:
     """Print the recovered config, a patch or the command line, or put the recipe into your repo."""
     from autotune import study

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from autotune import stacks
 from autotune.configs.tree import scalar
+from autotune.logs import UserPattern
+from autotune.values.errors import BadInputError
 
 T = TypeVar("T")
 
@@ -53,13 +55,11 @@ def _tolerance(value: Any) -> Any:
 
 def _pattern(text: str) -> str:
     try:
-        groups = re.compile(text).groups
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+        UserPattern(text, key="")
+    except BadInputError as error:
+        raise ValueError(str(error).removeprefix(": ")) from None
     if "\b" in text:
         raise ValueError(r"double quotes turned \b into a backspace. Put the pattern in single quotes")
-    if not groups:
-        raise ValueError(rf"the pattern needs a group around the number, as in 'loss (\S+)', and {text!r} has none")
     return text
 
 
@@ -254,7 +254,3 @@ class TargetSection(Section):
 def json_schema() -> str:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **TargetSection.model_json_schema()}
     return json.dumps(schema, indent=1) + "\n"
-
-
-if __name__ == "__main__":
-    print(json_schema(), end="")

@@ -1,0 +1,72 @@
+"""`autotune init`: a first target file, or a demo."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import parse_resources
+
+
+def init(
+    config: Annotated[Path | None, typer.Argument(metavar="CONFIG", help="The config that misses on Ascend.")] = None,
+    reference: Annotated[
+        list[Path] | None, typer.Option(metavar="LOG", help="The GPU run's log. Repeat it for several seeds.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "--out", "-o", help="Default: target.yaml, or a folder for a demo.")
+    ] = None,
+    command: Annotated[str | None, typer.Option(help="How you start training. Default: the stack's way.")] = None,
+    workdir: Annotated[Path | None, typer.Option(help="Where it starts. Default: the script's folder.")] = None,
+    resources: Annotated[
+        list[str] | None, typer.Option(metavar="NPU=8", help="What one trial needs. Default: detected.")
+    ] = None,
+    stack: Annotated[str | None, typer.Option(help="The training repo. Default: recognised from CONFIG.")] = None,
+    metric: Annotated[str | None, typer.Option(help="Default: the log's main metric.")] = None,
+    mode: Annotated[str | None, typer.Option(metavar="max|min", help="Default: by the metric's name.")] = None,
+    value: Annotated[list[float] | None, typer.Option(help="What the GPU run reached. Default: the log's.")] = None,
+    take: Annotated[str, typer.Option(metavar="last|best|curve", help="Which value is scored.")] = "last",
+    tolerance: Annotated[str | None, typer.Option(help="Such as 0.3 or 0.5%. Default: a guess from the log.")] = None,
+    reference_config: Annotated[Path | None, typer.Option(help="The GPU run's config, for `check`.")] = None,
+    reference_devices: Annotated[int | None, typer.Option(help="How many devices the GPU run used.")] = None,
+    name: Annotated[str | None, typer.Option(help="Names the run folder. Default: CONFIG's name.")] = None,
+    demo: Annotated[str | None, typer.Option(metavar="NAME", help="Copy out a demo, such as downsampler.")] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the target file's JSON Schema.")] = False,
+) -> None:
+    """Write a commented target file from a training config and a reference log, or copy out a demo."""
+    from autotune.scaffold.demos import copy_demo
+    from autotune.scaffold.first_target import write_target
+    from autotune.scaffold.wishes import Wishes
+    from autotune.target.schema import json_schema
+    from autotune.values.errors import BadInputError
+
+    wishes = Wishes(
+        config=config,
+        logs=reference or (),
+        reference_config=reference_config,
+        reference_devices=reference_devices,
+        metric=metric,
+        mode=mode and mode.lower(),
+        take=take.lower(),
+        values=value or (),
+        tolerance=tolerance,
+        stack=stack,
+        command=command,
+        workdir=workdir,
+        resources=parse_resources(resources),
+        name=name,
+    )
+    if schema:
+        print(json_schema(), end="")
+        return
+    if demo and wishes != Wishes():
+        raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
+    if demo:
+        path, said = copy_demo(demo, output or Path(demo)), []
+    else:
+        path = output or Path("target.yaml")
+        said = write_target(wishes, path)
+    print(f"Wrote {path}.", *(f"  {line}" for line in said), f"Next: autotune run {shlex.quote(str(path))}", sep="\n")
