@@ -67,7 +67,7 @@ def add_args(argv: Argv, args: Sequence[str]) -> Argv:
 
 def fill_command(argv: Argv, values: Mapping[str, object]) -> Argv:
     """Where the user's command hands a script to a shell, a value is quoted for the place in which it stands."""
-    script = flags._quoted_command(argv)
+    script = flags.quoted_command(argv)
     return tuple(_fill_script(word, values) if at == script else fill(word, values) for at, word in enumerate(argv))
 
 
