@@ -1,0 +1,10 @@
+model: tiny_net
+batch_size: 64
+epochs: 100
+opt: adamw
+weight_decay: 0.05
+sched: cosine
+lr_base: 0.002
+warmup_epochs: 4
+model_ema: true
+amp: true
