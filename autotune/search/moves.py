@@ -1,54 +1,40 @@
-"""The next move: the user's config, then a sampler until a recipe passes, then confirmation."""
+"""What the driver asks: the next move, and which running trials no longer matter."""
 
 from __future__ import annotations
 
-from autotune.search.cost import Purse
-from autotune.values.moves import Change, Explore, Move, Run, Verdict, Wait
+from autotune.search.agenda import agenda, running_as
+from autotune.search.evidence import Evidence
+from autotune.search.verdict import verdict
+from autotune.values.moves import Move, Run, Wait
 from autotune.values.problem import Problem
-from autotune.values.recipe import Recipe, show_changes
-from autotune.values.trial import Ending, History, Plan, Purpose
+from autotune.values.recipe import Recipe
+from autotune.values.trial import History, Plan
 
 
-def leader(problem: Problem, history: History) -> Recipe | None:
-    ended = [(t.plan.recipe, t.outcome) for t in history if t.outcome and t.outcome.ending is not Ending.INFRASTRUCTURE]
-    failed = {recipe for recipe, outcome in ended if not problem.reference.is_met_by(outcome.metric)}
-    passed = [recipe for recipe, _ in ended if recipe not in failed]
-    return min(passed, key=lambda recipe: len(recipe.changes_from(problem.start)), default=None)
+def _unwanted(evidence: Evidence) -> tuple[int, ...]:
+    numbers = {trial.number for trial in evidence.running}
+    for entry in agenda(evidence) if numbers else ():
+        numbers.discard(running_as(evidence, entry))  # type: ignore[arg-type]
+        if not numbers:
+            break
+    return tuple(sorted(numbers))
 
 
 def next_move(problem: Problem, history: History) -> Move:
-    if any(t.outcome is None for t in history):
-        return Wait()
-    real = [t for t in history if t.outcome and t.outcome.ending is not Ending.INFRASTRUCTURE]
-    start, held, room = problem.start, leader(problem, history), Purse(problem, history).affords(then=1)
-    seed = problem.seed if problem.has_seed_knob else None
-    if held is None:
-        if not room:
-            return Verdict("not-recovered", start, "No recipe met the reference within the budget.")
-        if not real:
-            return Run(Plan(start, seed, Purpose.BASELINE, "your config, as it is"))
-        return Explore(Plan(start, seed, Purpose.EXPLORE, "the sampler's choice"), problem.space)
-    runs = tuple(t.number for t in real if t.plan.recipe == held and t.plan.purpose is Purpose.CONFIRM)
-    if len(runs) < problem.confirm_runs and room and seed is not None:
-        return Run(Plan(held, seed + len(history), Purpose.CONFIRM, "a fresh seed"))
-    changes = tuple(Change(k, start.get(k), v, "part of a passing recipe") for k, v in held.changes_from(start).items())
-    if len(runs) >= max(3, problem.confirm_runs):
-        return Verdict("recovered", held, "Confirmed on fresh seeds.", changes, runs)
-    return Verdict("inconclusive", held, "Met, but not confirmed.", changes, runs)
+    evidence = Evidence(problem, history)
+    unwanted = {trial.number for trial in evidence.running}
+    for entry in agenda(evidence):
+        if (number := running_as(evidence, entry)) is None:
+            return Run(entry) if isinstance(entry, Plan) else entry
+        unwanted.discard(number)
+    return Wait(tuple(sorted(unwanted))) if evidence.running else verdict(evidence)
 
 
 def answered(problem: Problem, history: History) -> tuple[int, ...]:
-    return ()
+    """The running trials whose question has been answered."""
+    return _unwanted(Evidence(problem, history))
 
 
-def known(problem: Problem, history: History) -> tuple[str, ...]:
-    held = leader(problem, history)
-    return (f"Passed: {show_changes(held, problem.start)}",) if held else ()
-
-
-def outline(problem: Problem, history: History) -> tuple[str, ...]:
-    return (f"It costs at least {1 + problem.confirm_runs} full runs.",)
-
-
-def warnings(problem: Problem, history: History) -> tuple[str, ...]:
-    return () if problem.has_seed_knob else ("There is no seed knob, so no recipe can be confirmed.",)
+def leader(problem: Problem, history: History) -> Recipe | None:
+    """The smallest recipe that has passed a full run."""
+    return Evidence(problem, history).leader

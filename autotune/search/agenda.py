@@ -1,0 +1,94 @@
+"""The order of the stages, and the budget's say in it.
+
+The agenda lists the trials that are worth running, the most useful first, and includes those that already run.
+One worker takes the first entry. More workers go down the list, as if the entries above had failed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from autotune.search.confirm import confirm, runs_left
+from autotune.search.evidence import Evidence, Standing
+from autotune.search.find import baseline, find, make_room
+from autotune.search.lengths import trial
+from autotune.search.rule import Ruling
+from autotune.search.shrink import shrink
+from autotune.values.moves import Explore
+from autotune.values.recipe import Recipe
+from autotune.values.trial import Plan, Purpose
+
+Entry = Plan | Explore
+
+_UNDECIDED_RECIPES = 2  # after this many, the noise is at fault and no other recipe will do better
+
+
+def running_as(evidence: Evidence, entry: Entry) -> int | None:
+    """The number of the running trial that answers this entry's question."""
+    if isinstance(entry, Explore):
+        return None
+    for other in evidence.running:
+        confirms = Purpose.CONFIRM in (entry.purpose, other.plan.purpose)
+        if other.plan is entry or (other.plan.recipe == entry.recipe and not confirms):
+            return other.number
+    return None
+
+
+def _within_budget(evidence: Evidence, entries: Iterable[Entry], reserve: int) -> Iterator[Entry]:
+    for entry in entries:
+        plan = entry.plan if isinstance(entry, Explore) else entry
+        # A guess beside a running trial may be wasted, so it must leave room for the search to go on without it.
+        spare = 2 * reserve * (bool(evidence.running) and evidence.problem.sampler == "guided")
+        if running_as(evidence, entry) is not None or evidence.purse.affords(plan, then=reserve + spare):
+            yield entry
+
+
+def held(evidence: Evidence) -> Recipe | None:
+    """The recipe to shrink and confirm: the smallest, unless the budget has to fall back on a surer one."""
+    rulings = {recipe: evidence.ruling(recipe) for recipe in evidence.contenders}
+    for recipe, ruling in rulings.items():
+        if ruling is Ruling.UNDECIDED:
+            continue
+        started = sum(t.plan.recipe == recipe and t.plan.purpose is Purpose.CONFIRM for t in evidence.running)
+        needed = max(1, evidence.problem.confirm_runs - len(evidence.confirming(recipe))) - started
+        if ruling is Ruling.CONFIRMED or needed <= 0 or evidence.purse.affords(then=needed):
+            return recipe
+    return next((recipe for recipe, ruling in rulings.items() if ruling is Ruling.OPEN), None)
+
+
+def _is_too_noisy(evidence: Evidence) -> bool:
+    rulings = [evidence.ruling(recipe) for recipe in evidence.contenders]
+    fewer = evidence.problem.confirm_runs < 3
+    return rulings.count(Ruling.UNDECIDED) >= (1 if fewer else _UNDECIDED_RECIPES)
+
+
+def agenda(evidence: Evidence) -> Iterator[Entry]:
+    """Empty when it is time for the verdict."""
+    if _is_too_noisy(evidence):
+        return
+    reserve = evidence.problem.confirm_runs if evidence.can_confirm else 0
+    recipe = held(evidence)
+    if recipe is None:
+        if not evidence.contenders:  # with nothing to confirm, the reserve may as well go on looking
+            first = list(_within_budget(evidence, baseline(evidence), 0))
+            yield from first
+            yield from _within_budget(evidence, find(evidence), reserve if evidence.running else 0)
+        else:
+            yield from _within_budget(evidence, chain(make_room(evidence), find(evidence)), reserve)
+        return
+    is_confirmed = evidence.ruling(recipe) is Ruling.CONFIRMED
+    smaller = chain(baseline(evidence), () if is_confirmed else make_room(evidence), shrink(evidence, recipe))
+    # A recipe that has only survived may yet fail its first full run, which must leave enough to confirm another.
+    reserve += evidence.standing(recipe) is Standing.SURVIVED
+    is_searching = False
+    for entry in _within_budget(evidence, smaller, reserve):
+        is_searching = True
+        yield entry
+    if is_searching:
+        return
+    if runs_left(evidence, recipe):
+        yield from _within_budget(evidence, confirm(evidence, recipe), 0)
+    elif evidence.standing(recipe) is Standing.SURVIVED:
+        whole = trial(evidence, recipe, Purpose.SHRINK, "a full run, since a short one cannot pass a recipe")
+        yield from _within_budget(evidence, [whole], 0)

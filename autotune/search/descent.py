@@ -1,0 +1,137 @@
+"""When precision is not the fault: move one knob at a time from the best recipe so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+
+from autotune.search.evidence import NEAR, Evidence
+from autotune.search.knobs import SPEED, number
+from autotune.search.readings import Reading, Result
+from autotune.search.remedies import Remedy
+from autotune.values.recipe import LR, WARMUP, Recipe, Value, show_value
+
+_LR_STEP = 3.0  # the usual spacing of an LR sweep
+# Too high an LR fails early and cheaply, while too low a one takes a whole run to show. So leaps upward are bolder.
+_LR_LEAP_UP, _LR_LEAP_DOWN = 30.0, 10.0
+_BLIND_POINTS = 5  # on a line that shows no slope
+_BROKEN = 100.0
+
+
+def _badness_of(run: Reading, length: int | None) -> float:
+    """The shortfall in tolerances, or a guess at it: the sooner a run was stopped, the worse."""
+    if run.is_whole:
+        return min(run.miss, _BROKEN)
+    haste = max(1.0, (length or 10 * run.step) / run.step)
+    return min(NEAR * haste, _BROKEN) if run.result is Result.BEHIND else _BROKEN * (1 + math.log(haste))
+
+
+def badness(evidence: Evidence, recipe: Recipe) -> float:
+    runs = [run for run in evidence.of(recipe) if run.is_whole or run.failed]
+    return fmean(_badness_of(run, evidence.length) for run in runs) if runs else math.inf
+
+
+def is_better(new: float, old: float) -> bool:
+    """By more than another seed would explain."""
+    return new < min(old - 0.5, old * 0.85)
+
+
+def best_like(evidence: Evidence, root: Recipe) -> Recipe:
+    """The best recipe as fast as `root`. A later one takes over only if it is clearly better."""
+    best, least = root, badness(evidence, root)
+    for recipe in evidence.by_recipe:
+        is_as_fast = all(recipe.get(knob) == root.get(knob) for knob in SPEED)
+        if is_as_fast and is_better(value := badness(evidence, recipe), least) and evidence.knobs.offers(recipe):
+            best, least = recipe, value
+    return best
+
+
+class _Line:
+    """The values of one numeric knob around a centre, with what is known at each."""
+
+    def __init__(self, evidence: Evidence, centre: Recipe, knob: str) -> None:
+        values = (*evidence.knobs.values(knob), evidence.start.get(knob), centre.get(knob))
+        self.values: dict[float, Value] = {x: value for value in values if (x := number(value)) is not None}
+        recipes = {x: centre | {knob: value} for x, value in self.values.items()}
+        self.open = sorted(x for x, recipe in recipes.items() if evidence.is_open(recipe))
+        self.known = sorted(x for x in recipes if x not in self.open)
+        self.at = number(centre.get(knob))
+        self.badness = badness(evidence, centre)
+        worse = (is_better(self.badness, badness(evidence, recipes[x])) for x in self.known if evidence.of(recipes[x]))
+        self.has_slope = any(worse)
+
+    def beside(self, up: bool) -> tuple[list[float], float | None]:
+        """The open values between the centre and the next known one, nearest first; and that one."""
+        at = self.at or 0.0
+        wall = next((x for x in sorted(self.known, reverse=not up) if x != at and (x > at) == up), None)
+        side = [x for x in self.open if (x > at) == up and (wall is None or (x < wall) == up)]
+        return side if up else side[::-1], wall
+
+    def widest_gap(self) -> list[float]:
+        """The open ends, or else the middle of the longest run of open values."""
+        points = sorted(self.values)
+        if ends := [x for x in dict.fromkeys(points[-1:] + points[:1]) if x in self.open]:
+            return ends
+        gaps = ([x for x in self.open if a < x < b] for a, b in zip(self.known, self.known[1:], strict=False))
+        widest = max(gaps, key=len, default=[])
+        return widest[len(widest) // 2 :][:1]
+
+
+def _nearest(points: list[float], target: float) -> float:
+    return min(points, key=lambda x: abs(math.log(x / target)))
+
+
+def _lr_beside(line: _Line, at: float, up: bool) -> float | None:
+    side, wall = line.beside(up)
+    if not (side := [x for x in side if x > 0]):
+        return None
+    if wall:
+        is_fine_enough = max(wall / at, at / wall) < 1.2 * _LR_STEP and line.badness > NEAR
+        return None if is_fine_enough else _nearest(side, math.sqrt(at * wall) * (0.99 if up else 1.01))
+    step = at * _LR_STEP if up else at / _LR_STEP
+    if line.beside(not up) != ([], None) or line.badness < NEAR:
+        return _nearest(side, step)
+    # The space lies wholly to one side, so halve it.
+    middle = math.sqrt(step * side[-1])
+    return _nearest(side, min(middle, at * _LR_LEAP_UP) if up else max(middle, at / _LR_LEAP_DOWN))
+
+
+def _lr_moves(evidence: Evidence, centre: Recipe) -> list[Remedy]:
+    line = _Line(evidence, centre, LR)
+    if not line.at or line.at < 0:
+        return list(_along(evidence, centre, LR))
+    results, own = {run.result for run in evidence.of(centre)}, number(evidence.start.get(LR)) or line.at
+    up_first = Result.BROKE not in results and (line.at > own or (line.at == own and Result.BEHIND in results))
+    reasons = {True: "a higher LR, in case it learns too slowly", False: "a lower LR, in case it is unstable"}
+    steps = ((_lr_beside(line, line.at, up), up) for up in (up_first, not up_first))
+    return [(centre | {LR: line.values[x]}, reasons[up]) for x, up in steps if x]
+
+
+def _along(evidence: Evidence, centre: Recipe, knob: str) -> Iterator[Remedy]:
+    """Every value that is not a number. Of numbers: beside the centre if there is a slope, else far apart."""
+    line, values = _Line(evidence, centre, knob), [v for v in evidence.knobs.values(knob) if number(v) is None]
+    if line.has_slope and line.at is not None:
+        sides = sorted((line.beside(up)[0] for up in (True, False)), key=len, reverse=True)
+        values += [line.values[side[(len(side) - 1) // 2]] for side in sides if side]
+    elif len(line.known) < (3 if knob == WARMUP else _BLIND_POINTS):
+        values += [line.values[x] for x in line.widest_gap()]
+    for value in values:
+        yield centre | {knob: value}, f"to see what {knob} at {show_value(value)} does"
+
+
+def schedule_moves(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:
+    lrs, warmups = _lr_moves(evidence, centre), list(_along(evidence, centre, WARMUP))
+    now = number(centre.get(WARMUP)) or 0
+    longer = [(r, "a longer warm-up steadies the first steps") for r, _ in warmups if (number(r[WARMUP]) or 0) > now]
+    # If lowering the LR helped, the trouble is instability, and a warm-up treats that without slowing the rest.
+    is_unstable = (number(centre.get(LR)) or 0) < (number(evidence.start.get(LR)) or 0)
+    yield from longer + lrs + warmups if is_unstable else lrs + longer + warmups
+
+
+def moves(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:
+    """The schedule first, unless it has had a few runs and shown no slope while other knobs wait."""
+    schedule = list(schedule_moves(evidence, centre))
+    others = [move for knob in evidence.knobs.unfamiliar for move in _along(evidence, centre, knob)]
+    line = _Line(evidence, centre, LR)
+    yield from others + schedule if len(line.known) > 1 and not line.has_slope else schedule + others

@@ -1,0 +1,114 @@
+"""Until something gets through: the symptom's remedy, the control, the schedule, then a sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from autotune.search import descent
+from autotune.search.control import control
+from autotune.search.evidence import NEAR, Evidence, Standing
+from autotune.search.explore import explore, near, patience, scale_is_settled
+from autotune.search.lengths import trial
+from autotune.search.readings import Result
+from autotune.search.remedies import Remedy, free_remedies, overflowed, scale_remedies
+from autotune.search.rule import spread
+from autotune.search.shrink import shrink
+from autotune.values.moves import Explore
+from autotune.values.recipe import DYNAMIC, LOSS_SCALE, Recipe
+from autotune.values.trial import Plan, Purpose
+
+_SUSPECTS = 4
+
+
+def baseline(evidence: Evidence) -> Iterator[Plan]:
+    start, runs = evidence.start, evidence.of(evidence.start)
+    if evidence.is_open(start):
+        yield trial(evidence, start, Purpose.BASELINE, "your config as it is, to see how it fails")
+    elif not evidence.may_run(start) or evidence.standing(start) is not Standing.FAILED:
+        return
+    elif evidence.knobs.wants_probe and all(run.number < 0 for run in runs):
+        yield trial(evidence, start, Purpose.BASELINE, "your config as it is, for the probe to look at")
+    elif len(runs) == 1 and evidence.can_confirm and runs[0].miss < min(NEAR, 1 + (spread(evidence.reference) or 0)):
+        yield trial(evidence, start, Purpose.BASELINE, "your config again: it missed by less than seeds differ")
+
+
+def _plans(evidence: Evidence, remedies: Iterator[Remedy] | list[Remedy], *, short: bool) -> Iterator[Plan]:
+    for recipe, why in remedies:
+        if evidence.is_open(recipe):
+            yield trial(evidence, recipe, Purpose.REMEDY, why, short=short)
+
+
+def _first_aid(evidence: Evidence) -> Iterator[Remedy]:
+    """What is likely enough to be worth a run before the control."""
+    start, knobs = evidence.start, evidence.knobs
+    failures = [run for run in evidence.of(start) if run.failed]
+    broke = any(run.result is Result.BROKE for run in failures)
+    if any(map(overflowed, failures)) or (broke and start.get(LOSS_SCALE) != DYNAMIC):
+        for recipe, why in islice(scale_remedies(evidence, start), 1):
+            yield recipe, f"your config {failures[0].told(evidence.reference)}, and {why}"
+    ranking = knobs.probe.ranking if knobs.probe else ()
+    faults = [suspect for suspect in ranking if suspect.score >= 1 and suspect.name in knobs.candidates][:_SUSPECTS]
+    if faults:
+        yield knobs.pinning(start, {faults[0].name}), f"the probe blames {faults[0].name}: {faults[0].evidence}"
+        yield knobs.pinning(start, {suspect.name for suspect in faults}), "the probe's chief suspects, all in fp32"
+
+
+def _second_opinion(evidence: Evidence, recipe: Recipe, *, is_control: bool) -> Iterator[Plan]:
+    """Giving up should not rest on one run that was cut off, or that only just missed."""
+    runs = evidence.of(recipe)
+    if len(runs) != 1 or not runs[0].failed or not evidence.may_run(recipe) or runs[0].plan.from_checkpoint:
+        return
+    run = runs[0]
+    if run.result is Result.BEHIND or run.miss < NEAR or (is_control and run.result is Result.BROKE):
+        why = f"a second opinion on the closest recipe, which {run.told(evidence.reference)}"
+        yield replace(trial(evidence, recipe, Purpose.REMEDY, why), stop_if_behind=False)
+
+
+def _beyond_precision(evidence: Evidence, safest: Recipe | None) -> Iterator[Plan | Explore]:
+    if safest is None:
+        yield from _plans(evidence, free_remedies(evidence, evidence.start), short=True)
+    centre = descent.best_like(evidence, safest or evidence.start)
+    scales = [] if scale_is_settled(evidence, centre) else list(scale_remedies(evidence, centre))
+    yield from _plans(evidence, scales[: any(map(overflowed, evidence.of(centre)))], short=True)
+    yield from _plans(evidence, descent.moves(evidence, centre), short=False)
+    yield from _plans(evidence, scales, short=True)
+    if not any(run.is_whole for run in evidence.of(centre)):  # the safest precision has cured nothing, so is no guide
+        yield from _plans(evidence, free_remedies(evidence, evidence.start), short=True)
+    yield from _second_opinion(evidence, centre, is_control=safest is not None)
+    if patience(evidence, centre) > 0:
+        yield from explore(evidence, centre, near(evidence, centre), "the sampler's choice near the best recipe so far")
+    else:
+        yield from (t.plan for t in evidence.running if t.plan.purpose is Purpose.EXPLORE)
+
+
+def find(evidence: Evidence) -> Iterator[Plan | Explore]:
+    problem = evidence.problem
+    if problem.sampler != "guided":
+        yield from explore(evidence, evidence.start, evidence.knobs.space, f"the {problem.sampler} sampler's choice")
+        return
+    safest = control(evidence)
+    # On a tight budget a sure pass is worth more than a chance of a small one.
+    if safest is None or evidence.purse.affords(then=problem.confirm_runs + 2) or evidence.running:
+        yield from _plans(evidence, _first_aid(evidence), short=True)
+    if safest is not None and evidence.is_open(safest):
+        why = "the safest precision, as a control: if this misses too, the fault lies elsewhere"
+        yield trial(evidence, safest, Purpose.CONTROL, why)
+        if not evidence.of(evidence.start):
+            return
+        # Spare workers go on as if the control had passed or had failed, whichever the symptom makes likelier.
+        if any(run.result is Result.BROKE for run in evidence.of(evidence.start)):
+            yield from (plan for plan in shrink(evidence, safest) if plan.until)
+        yield from islice(_plans(evidence, descent.moves(evidence, safest), short=False), 1)
+        return
+    yield from _beyond_precision(evidence, safest)
+
+
+def make_room(evidence: Evidence) -> Iterator[Plan]:
+    """A schedule of ours that only just passes would take many seeds to confirm. One nearby may pass with room."""
+    narrow = [r for r in evidence.by_recipe if evidence.is_narrow(r) and descent.badness(evidence, r) < NEAR]
+    if narrow and all(map(evidence.is_narrow, evidence.contenders[:1])):
+        centre = min(narrow, key=lambda recipe: (evidence.setting_miss(recipe), evidence.knobs.size(recipe)))
+        moves = ((recipe, f"it passed narrowly, so: {why}") for recipe, why in descent.schedule_moves(evidence, centre))
+        yield from _plans(evidence, moves, short=False)
