@@ -43,4 +43,4 @@ def require_usable(session: Session, nodes: tuple[NodeFacts, ...]) -> None:
     problems = [f"{node.name}: {problem}" for node in large_enough for problem in node.problems]
     if large_enough and all(node.problems for node in large_enough):
         raise BrokenSetupError("\n  ".join([f"{session.target.path}: no node can run the trial.", *problems]))
-    session.warn(*problems)
+    session.warn(*problems, *(f"{node.name}: {warning}" for node in large_enough for warning in node.warnings))

@@ -61,9 +61,7 @@ class Lines:
         if trial.outcome:
             self.say(f"trial {trial.number} {wording.ending(trial, problem.reference)}")
         else:
-            self.say(
-                f"trial {trial.number} {plan.purpose.value}: {show_changes(plan.recipe, problem.start)}. {plan.why}"
-            )
+            self.say(f"trial {trial.number} starts ({show_changes(plan.recipe, problem.start)}): {plan.why}")
 
     def progress(self, progress: Progress) -> None:
         if progress.note and self._notes.get(progress.number) != progress.note:

@@ -34,6 +34,10 @@ class _Buckets:
         self._width = 1
         self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
 
+    @property
+    def last_step(self) -> int:
+        return self._buckets[-1][0] if self._buckets else 0
+
     def add(self, step: int, value: float) -> None:
         buckets = self._buckets
         if buckets and (buckets[-1][2] < self._width or step <= buckets[-1][0]):  # ranks repeat a step
@@ -68,7 +72,8 @@ class CurveRecorder:
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Loss):
-            self._loss.add(event.step, event.value)
+            if event.step >= self._loss.last_step or not math.isfinite(event.value):  # else a slower rank's
+                self._loss.add(event.step, event.value)
         elif isinstance(event, Overflows):
             self._overflows.add(event.step, event.count)
         elif isinstance(event, LossScale):
