@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import autotune
@@ -121,7 +122,7 @@ def _problems(spec: TrialSpec, env: Mapping[str, str]) -> Iterator[str]:
                 "" if "/" in argv[0] else ", on PATH"
             )
         # Only the first script: a later one may be found from wherever that one goes.
-        script = next(filter(_SCRIPT.fullmatch, argv), None)
+        script = next(filter(_SCRIPT.fullmatch, takewhile(lambda word: word not in ("-m", "-c"), argv)), None)
         found = script and ((spec.workdir / script).exists() or _program(script, spec.workdir, env))
         if script and script != argv[0] and not found and not PLACEHOLDER.search(script) and _runs_here(argv):
             yield f"{key} names {script}, which is not in {spec.workdir}"
@@ -146,7 +147,9 @@ def _warnings(spec: TrialSpec | None, env: Mapping[str, str], versions: Mapping[
 
 
 def _runs_here(argv: Sequence[str]) -> bool:
-    """False for a wrapper such as `docker run`, whose paths are those of another file system."""
+    """False for a wrapper such as `docker run`, or mpirun with `-wdir`, whose paths start elsewhere."""
+    if any(word.partition("=")[0] in ("-wdir", "--wdir", "-wd") for word in argv):
+        return False
     launchers = ("bash", "sh", "msrun", "torchrun", "mpirun", "mpiexec", "deepspeed", "accelerate")
     name = Path(argv[0]).name
     return name in launchers or bool(_PYTHON.fullmatch(name))

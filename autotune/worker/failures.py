@@ -55,15 +55,18 @@ _AT_START = {
         _codes(107001, 507008),
     ),
 }
-_KILLED = _any(
-    r"Signal (?:9 \(SIGKILL|15 \(SIGTERM)\) received", r"exited on signal (?:9|15) ", r"Error code: -(?:9|15)\b"
+# How torchrun, msrun, mpirun and deepspeed name the exit of the rank that failed first.
+_FIRST_EXIT = re.compile(
+    r"(?:failed \(exitcode: |with exception\. Error code: |exits with return code = )(?P<code>-?\d{1,3})\b"
+    r"|exited on signal (?P<signal>\d{1,2}) "
 )
+_KILLED = _any(r"Signal 9 \(SIGKILL\) received", r"Received (?:15|Signals\.SIGTERM) death signal")
 _PEER_TIMEOUT = _any(r"\bEI0002\b|\bEI0006\b|\bEI0015\b|Watchdog caught collective operation timeout", _codes(507046))
 _EXCEPTION = re.compile(r"(?:^|\]:? ?)[\w.]*(?:Error|Exception)(?::|$)|: error: ")
 # What a launcher or a surviving rank raises because another rank failed.
 _ECHO = _any(
     r"ChildFailedError|Distributed job exited with exception|CalledProcessError|SignalException|BrokenPipeError",
-    r"Connection (?:closed|reset) by peer|is timed out\. It may exit with exception",
+    r"Connection (?:closed|reset) by peer|total number of timed out node",
 )
 _BAD = r"(?:nan|-?inf|infinite|non-?finite|not finite)"
 _NAN_LOSS = re.compile(
@@ -105,11 +108,14 @@ def sort_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = (), 
     raised = exception(lines)
     if -code in _ENDED_FROM_OUTSIDE or code - 128 in _ENDED_FROM_OUTSIDE:
         return Cause(Fault.LOST, f"the command {describe_exit(code)}")
+    first = next(filter(None, map(_FIRST_EXIT.search, lines)), None)
+    if first and int(first["signal"] or -int(first["code"])) in _ENDED_FROM_OUTSIDE:
+        return Cause(Fault.LOST, f"a rank was killed: {first.string[first.start() :]}")
     if not raised and (line := _last(_KILLED, lines)):
         return Cause(Fault.LOST, line)
     if not raised and (line := _last(_PEER_TIMEOUT, lines)):
         return Cause(Fault.HANG, line)
-    last_words = raised or (lines[-1].strip() if lines else "it printed nothing")
+    last_words = raised or (first and first[0]) or (lines[-1].strip() if lines else "it printed nothing")
     cannot_run = code in (126, 127) and not trained  # as a shell reports it
     return Cause(Fault.SETUP if cannot_run else Fault.CRASH, f"the command {describe_exit(code)}: {last_words}")
 

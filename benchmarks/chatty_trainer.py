@@ -1,0 +1,126 @@
+"""What watching costs a trainer: its slow-down at 2 MB/s of output, a trial's fixed cost, and the delay of a stop.
+
+python benchmarks/chatty_trainer.py [--seconds 5] [--megabytes 2]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.values.events import LogPatterns
+from autotune.values.recipe import Recipe
+from autotune.values.reference import Reference
+from autotune.values.spec import TrialSpec
+from autotune.values.trial import Ending, Plan, Purpose
+from autotune.worker import run_trial
+
+LINES_A_STEP = 100
+LINE_BYTES = 200
+
+# A step waits for an imaginary card, then prints. Every line has a loss, so every line is parsed and judged.
+CHATTY = f"""
+import sys, time
+steps, pause = int(sys.argv[1]), float(sys.argv[2])
+began = time.perf_counter()
+for step in range(steps):
+    time.sleep(pause)
+    for line in range(step * {LINES_A_STEP} + 1, (step + 1) * {LINES_A_STEP} + 1):
+        sys.stdout.write(f"step {{line}} loss {{2 / line**0.1:.6f}} ".ljust({LINE_BYTES - 1}, "x") + "\\n")
+open("seconds", "w").write(str(time.perf_counter() - began))
+"""
+STOPPED = """
+import os, signal, time
+def leave(*_):
+    open("seconds", "w").write(f"{printed} {time.monotonic()}")
+    os._exit(0)
+signal.signal(signal.SIGTERM, leave)
+time.sleep(0.1)
+printed = time.monotonic()
+print("step 1 loss 2.0")
+time.sleep(60)
+"""
+
+
+def spec_of(folder: Path, *argv: str) -> TrialSpec:
+    return TrialSpec(
+        0,
+        Plan(Recipe({}), 0, Purpose.BASELINE, "benchmark"),
+        folder / "trial",
+        argv,
+        folder,
+        Reference("accuracy", "max", (0.9,), 0.01),
+        patterns=LogPatterns(step=r"step (\d+)", loss=r"loss (\S+)"),
+    )
+
+
+def watched(spec: TrialSpec, ending: Ending = Ending.FINISHED) -> int:
+    outcome = run_trial(spec, lambda _: None, lambda: False)
+    if outcome.ending is not ending:
+        sys.exit(f"the trial ended {outcome.ending.value}: {outcome.reason}")
+    return outcome.cost.steps
+
+
+def slow_down(folder: Path, seconds: float, megabytes: float) -> None:
+    step_bytes = LINES_A_STEP * LINE_BYTES
+    pause = step_bytes / (megabytes * 1e6) * 0.9  # the printing takes the rest
+    steps = round(seconds / pause)
+    argv = (sys.executable, "-S", "-c", CHATTY, str(steps), str(pause))
+    by_hand, under_watch, cpu = [], [], []
+    for _ in range(3):
+        with (folder / "by-hand.log").open("wb") as log:
+            subprocess.run(argv, cwd=folder, stdout=log, env=os.environ | {"PYTHONUNBUFFERED": "1"}, check=True)
+        by_hand.append(float((folder / "seconds").read_text()))
+        before = time.process_time()
+        if watched(spec_of(folder, *argv)) != steps * LINES_A_STEP:
+            sys.exit("lines were lost")
+        cpu.append(time.process_time() - before)
+        under_watch.append(float((folder / "seconds").read_text()))
+    alone, ours, written = statistics.median(by_hand), statistics.median(under_watch), steps * step_bytes / 1e6
+    print(f"trainer into a file      {alone:.2f} s")
+    print(f"trainer in a trial       {ours:.2f} s ({ours / alone - 1:+.1%}), at {written / ours:.2f} MB/s")
+    print(f"reading and judging      {statistics.median(cpu) / written:.3f} CPU s per MB")
+
+
+def fixed_cost(folder: Path) -> None:
+    times = []
+    for _ in range(30):
+        began = time.perf_counter()
+        watched(spec_of(folder, "true"))
+        times.append(time.perf_counter() - began)
+    print(f"a trial of `true`        {statistics.median(times) * 1000:.0f} ms")
+
+
+def stop_delay(folder: Path) -> None:
+    spec = spec_of(folder, sys.executable, "-S", "-c", STOPPED)
+    signalled, freed = [], []
+    for _ in range(20):
+        watched(replace(spec, plan=replace(spec.plan, until=1)), Ending.CUT_SHORT)
+        returned = time.monotonic()
+        printed, heard = map(float, (folder / "seconds").read_text().split())
+        signalled.append(heard - printed)
+        freed.append(returned - printed)
+    print(f"stopping line to SIGTERM {statistics.median(signalled) * 1000:.1f} ms")
+    print(f"stopping line to outcome {statistics.median(freed) * 1000:.1f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--megabytes", type=float, default=2, help="printed each second")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        fixed_cost(Path(folder))
+        stop_delay(Path(folder))
+        slow_down(Path(folder), args.seconds, args.megabytes)
+
+
+if __name__ == "__main__":
+    main()
