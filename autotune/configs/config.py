@@ -33,8 +33,12 @@ class Config:
 
     @property
     def is_opaque(self) -> bool:
-        """Neither YAML nor JSON, so it has only its text."""
+        """Neither YAML nor JSON, so it has only its text, unless a stack has read it."""
         return self.path.suffix.lower() in _OPAQUE_SUFFIXES
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.data) or not self.is_opaque
 
     def get(self, dotted: str, default: Any = None) -> Any:
         value: Any = self.data

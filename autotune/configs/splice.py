@@ -23,14 +23,21 @@ def splice(text: str, wanted: dict[Any, Any], path: Path) -> str:
     Reading again proves the result, and it deals with anchors: when a change reaches an alias that should have
     kept its value, that is simply the next difference.
     """
+    root = parse_tree(text, path)
     for _ in range(_MOST_EDITS):
-        root = parse_tree(text, path)
         steps = _difference(root.value or {}, wanted)
         if steps is None:
             return text
         for start, end, new in sorted(_Editor(text, path, root).edits(steps, wanted), reverse=True):
             text = text[:start] + new + text[end:]
-    raise BadInputError(f"{path}: a changed value is shared by over {_MOST_EDITS} aliases. Give it a key of its own.")
+        try:
+            before, root = root, parse_tree(text, path)
+        except BadInputError:
+            break
+        if repr(root.value) == repr(before.value):
+            break
+    key = ".".join(map(str, steps or ()))
+    raise BadInputError(f"{path}: cannot change {key} in place. Write it as a plain 'key: value' of its own.")
 
 
 def line_end(text: str) -> str:

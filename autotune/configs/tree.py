@@ -25,6 +25,7 @@ _STANDARD = "tag:yaml.org,2002:"
 _TYPED = {_STANDARD + name for name in ("null", "bool", "int", "float")}
 _HARMLESS = _TYPED | {"!", *(_STANDARD + name for name in ("str", "map", "seq"))}
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # PyYAML alone takes 1e-5 for a string
+_NOT_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _RESOLVER: Any = yaml.resolver.Resolver()
 _CONSTRUCTOR: Any = yaml.constructor.SafeConstructor()
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -100,8 +101,8 @@ def parse_tree(text: str, path: Path, *, strict: bool = False) -> Node:
     """
     try:
         if path.suffix.lower() == ".json":
-            # All that JSON allows and YAML does not: tabs, and halves of a surrogate pair. Lengths are kept.
-            masked = re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", text.replace("\t", " "))
+            # Only the places are taken from YAML, so all that JSON alone allows is masked at the same length.
+            masked = re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", _NOT_YAML.sub(" ", text))
             root = _Builder(masked, path, strict).document()
             root.value = json.loads(text)
             return root
@@ -120,7 +121,9 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     mark = error.context_mark if unclosed else error.problem_mark
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
-    if "\t" in line:
+    if "nesting" in (error.problem or ""):
+        fix = f"The limit is {MOST_DEPTH} levels."
+    elif "\t" in line:
         fix = "Indent with spaces, not tabs."
     elif "escape" in (error.problem or ""):
         fix = "Put text that has backslashes in single quotes."
@@ -172,6 +175,8 @@ class _Builder:
             self._scalar(node, event)
         else:
             self._collection(node, event, depth)
+        if event.anchor in self._anchors:
+            raise self._refuse(node, f"the anchor &{event.anchor} is defined twice. Rename one.")
         if event.anchor:
             node.anchor = event.anchor
             self._anchors[event.anchor] = node

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from autotune.configs.splice import flow_text, line_end
 from autotune.configs.tree import BOM
-from autotune.stacks import flags
 from autotune.target import Target
-from autotune.target.arguments import fill_command
+from autotune.target.arguments import fill_command, flag_groups
 from autotune.target.knobs import Draft
 from autotune.target.render import filled
 from autotune.values.placeholders import fill
@@ -93,7 +92,7 @@ def _elsewhere(target: Target, recipe: Recipe, draft: Draft) -> tuple[str, ...]:
         isolated=False,
     )
     lines = []
-    for tag, old, new in _differences(_words(plain), _words(draft)):
+    for tag, old, new in _differences(flag_groups(plain.argv), flag_groups(draft.argv)):
         lines.append({"insert": f"add {new}", "delete": f"remove {old}"}.get(tag, f"use {new} in place of {old}"))
     for name in {**plain.env, **draft.env}:
         if plain.env.get(name) != draft.env.get(name):
@@ -107,16 +106,6 @@ def _elsewhere(target: Target, recipe: Recipe, draft: Draft) -> tuple[str, ...]:
     return tuple(line if line.isprintable() else json.dumps(line) for line in lines)
 
 
-def _words(draft: Draft) -> list[str]:
-    """The command's words, each flag joined to its values."""
-    groups: list[list[str]] = []
-    for word in flags.words_of(draft.argv):
-        if not groups or re.match(r"--?[A-Za-z]", word) or not groups[-1][0].startswith("-"):
-            groups.append([])
-        groups[-1].append(word)
-    return [shlex.join(group) for group in groups]
-
-
 def _differences(old: list[str], new: list[str]) -> list[tuple[str, str, str]]:
     opcodes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     return [(tag, " ".join(old[a:b]), " ".join(new[c:d])) for tag, a, b, c, d in opcodes if tag != "equal"]
@@ -126,8 +115,8 @@ def _with_header(text: str, elsewhere: tuple[str, ...]) -> str:
     if not elsewhere:
         return text
     lines = ["# This recipe also changes how training is started:", *(f"#   {line}" for line in elsewhere)]
-    body = text.removeprefix(BOM)
-    return text[: len(text) - len(body)] + "".join(line + line_end(text) for line in lines) + body
+    lead = "".join(re.findall(rf"\A{BOM}?(?:#!.*\n)?", text))  # these must stay first
+    return lead + "".join(line + line_end(text) for line in lines) + text[len(lead) :]
 
 
 def _name_in_repo(path: Path, workdir: Path) -> str:

@@ -16,53 +16,62 @@ QUOTED = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")""", re.DOTALL)  # as a s
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
-def _groups(args: Sequence[str]) -> list[tuple[str | None, Argv]]:
+def _groups(args: Sequence[str]) -> list[Argv]:
     """Each flag with its values. A word before any flag, such as Hydra's `a.b=1`, stands alone."""
-    groups: list[tuple[str | None, Argv]] = []
+    groups: list[Argv] = []
     for word in args:
-        if _FLAG.match(word):
-            flag, equals, value = word.partition("=")
-            groups.append((flag, (value,) if equals else ()))
-        elif groups and groups[-1][0]:
-            groups[-1] = (groups[-1][0], (*groups[-1][1], word))
+        if groups and _FLAG.match(groups[-1][0]) and not _FLAG.match(word):
+            groups[-1] += (word,)
         else:
-            groups.append((None, (word,)))
+            groups.append((word,))
     return groups
 
 
-def _holds(argv: Argv, flag: str | None, values: Argv) -> bool:
+def _flag_and_values(group: Argv) -> tuple[str | None, Argv]:
+    if not _FLAG.match(group[0]):
+        return None, group
+    flag, equals, value = group[0].partition("=")
+    return flag, (value, *group[1:]) if equals else group[1:]
+
+
+def _holds(argv: Argv, group: Argv) -> bool:
+    flag, values = _flag_and_values(group)
     if flag is None:
         return values[0] in argv
     return flags.has_flag(argv, flag) and flags.flag_values(argv, flag)[: len(values)] == values
 
 
 def has_args(argv: Argv, args: Sequence[str]) -> bool:
-    return all(_holds(argv, *group) for group in _groups(args))
+    return all(_holds(argv, group) for group in _groups(args))
 
 
 def drop_args(argv: Argv, args: Sequence[str]) -> Argv:
-    for flag, values in _groups(args):
+    for group in _groups(args):
+        flag, values = _flag_and_values(group)
         if flag is None:
             argv = tuple(word for word in argv if word != values[0])
-        elif _holds(argv, flag, values):
+        elif _holds(argv, group):
             argv = flags.drop_flag(argv, flag, values=len(values))
     return argv
 
 
 def add_args(argv: Argv, args: Sequence[str]) -> Argv:
     """A flag that the command has already takes the new values in place."""
-    for flag, values in _groups(args):
-        if _holds(argv, flag, values):
+    had = argv
+    for group in _groups(args):
+        flag, values = _flag_and_values(group)
+        if _holds(argv, group):
             continue
-        if flag is None:
-            argv = (*argv, *values)
-        elif not values:
-            argv = flags.add_switch(argv, flag)
-        elif f"{flag}={values[0]}" in args and not flags.has_flag(argv, flag) and flags.words_of(argv) == list(argv):
-            argv = (*argv, f"{flag}={values[0]}", *values[1:])  # gflags and Hydra take no other spelling
-        else:
+        if flag and flags.has_flag(had, flag):
             argv = flags.set_flag(argv, flag, values if values[1:] else values[0])
+        else:
+            argv = flags.add_args(argv, group)
     return argv
+
+
+def flag_groups(argv: Argv) -> list[str]:
+    """The trainer's words, each flag joined to its values."""
+    return [shlex.join(group) for group in _groups(flags.words_of(argv))]
 
 
 def fill_command(argv: Argv, values: Mapping[str, object]) -> Argv:

@@ -34,7 +34,9 @@ def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -
     }
     if plan.probe:
         env["AUTOTUNE_PROBE"] = "1"
-    known = {**seed, **paths, **({"config": folder.path / config_name} if config_name else {})}
+    known = {**seed, **paths}
+    if config and config_name:  # a file that we cannot read may name others by relative path, so it stays in place
+        known["config"] = folder.path / config_name if config.has_keys else config.path
     evaluation = target.evaluation
     return TrialSpec(
         number=number,

@@ -62,7 +62,7 @@ def _check_key(source: Source, at: Steps, key: str, job: Job, *, may_be_new: boo
     config = job.config
     if config is None:
         raise source.error(at, "a key needs a config. Add trial.config, or let the knob go by flag or env.")
-    if config.is_opaque:
+    if not config.has_keys:
         raise source.error(at, f"only YAML and JSON configs have keys, not {config.path.name}. Use a flag or env.")
     if key in config:
         return
@@ -117,7 +117,7 @@ def require_config_in_command(source: Source, wiring: Wiring, searched: Collecti
             raise source.error(("trial", "command"), "uses {config}, but there is no trial.config. Add it.")
         return
     by_key = any(binding.keys for binding in wiring.bindings.values())
-    by_stack = not job.config.is_opaque and any(knob in searched for knob in wiring.of_stack)
+    by_stack = job.config.has_keys and any(knob in searched for knob in wiring.of_stack)
     copy = f"{{dir}}/{job.config.path.name}"
     if (by_key or by_stack) and not mentions("config", texts) and not any(copy in text for text in texts):
         named = next((word for word in job.argv if word.endswith(job.config.path.name)), None)
