@@ -1,0 +1,133 @@
+"""The one call, and what it returns."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any, Sequence
+
+import mindspore as ms
+from mindspore import nn
+
+from autotune_kit import _probe
+from autotune_kit._events import report
+from autotune_kit._progress import Progress
+from autotune_kit._recipe import RecipeError
+from autotune_kit._settings import settings
+from autotune_kit.mindspore._precision import LEVELS, Pinned, cells_of, convert
+from autotune_kit.mindspore._step import TrainStep, WithLoss, warm_up
+from autotune_kit.mindspore._subject import Twin
+
+DYNAMIC_START = 2.0**24  # as in DynamicLossScaleManager
+
+
+def prepare(
+    network: Any,
+    optimizer: Any,
+    loss_fn: Any = None,
+    *,
+    amp_level: str = "O0",
+    amp_dtype: str = "fp16",
+    fp32_ops: Sequence[str | type] = (),
+    loss_scale: float | str | None = None,
+    loss_scale_start: float | None = None,
+    loss_scale_window: int | None = None,
+    drop_overflow: bool | None = None,
+    warmup: int = 0,
+    clip_norm: float | None = None,
+    steps: int | None = None,
+    report_every: int = 10,
+) -> Training:
+    """Apply the recipe to an unconverted network and its optimizer. The arguments hold where it sets nothing.
+
+    With no `loss_fn` the network returns its own loss. Otherwise the last item of a batch is the label.
+    """
+    script = {
+        "amp_level": amp_level,
+        "amp_dtype": amp_dtype,
+        "fp32_ops": fp32_ops,
+        "loss_scale": loss_scale,
+        "loss_scale_start": loss_scale_start,
+        "loss_scale_window": loss_scale_window,
+        "drop_overflow": drop_overflow,
+        "warmup": warmup,
+    }
+    chosen = settings(script, LEVELS, DYNAMIC_START)
+    if _is_converted(network):
+        raise RecipeError("This network is already converted. Give its amp level to prepare(), and only there")
+    probe = _probe.Probe(Twin(network, loss_fn, chosen), chosen) if _probe.is_asked_for() else None
+    converted = convert(network, chosen)
+    warm_up(optimizer, chosen.warmup)
+    cell = TrainStep(WithLoss(converted, loss_fn), optimizer, chosen.scaling, clip_norm).set_train()
+    progress = Progress(report_every, steps, lambda: (cell.overflows, cell.scale_sense), probe, cell.is_distributed)
+    return Training(converted, loss_fn, cell, progress)
+
+
+def _is_converted(network: Any) -> bool:
+    is_whole_cast = any(getattr(network, flag, False) for flag in ("fp16", "bf16"))
+    cells = cells_of(network).values()
+    return is_whole_cast or any(
+        isinstance(cell, Pinned) or getattr(cell, "_amp_level", None) in LEVELS[1:] for cell in cells
+    )
+
+
+class Training:
+    """A network under its recipe. Train it with `step`, or with `model` and `callback`."""
+
+    def __init__(self, network: Any, loss_fn: Any, cell: Any, progress: Progress) -> None:
+        self.network = network  # converted; it shares the weights of the one given
+        self._loss_fn, self._cell, self._progress = loss_fn, cell, progress
+
+    def step(self, *batch: Any) -> Any:
+        """Train on one batch, report, and return the unscaled loss."""
+        self._progress.begin(batch)
+        loss = self._cell(*batch)[0]
+        self._progress.end(_mean(loss), batch)
+        return loss
+
+    def model(self, metrics: Any = None, **options: Any) -> Any:
+        """A `mindspore.train.Model`. `options` are its own, such as `eval_network`."""
+        if metrics is not None and self._loss_fn is not None and "eval_network" not in options:
+            options.update(eval_network=nn.WithEvalCell(self.network, self._loss_fn), eval_indexes=[0, 1, 2])
+        model = ms.train.Model(self._cell, metrics=metrics, **options)
+        model._predict_network = self.network  # or else `predict` would train
+        return model
+
+    def callback(self, metric: str | None = None) -> Any:
+        """For `Model.train` or `fit`. `metric` names the one of `fit`'s evaluations that is to be reported."""
+        return Reporter(self._progress, metric)
+
+
+class Reporter(ms.train.Callback):
+    def __init__(self, progress: Progress, metric: str | None) -> None:
+        super().__init__()
+        self._progress, self._metric = progress, metric
+        self._earlier_steps = 0
+
+    def on_train_begin(self, run_context: Any) -> None:
+        run = run_context.original_args()
+        self._earlier_steps = self._progress.step  # a script may call `train` once for each epoch
+        if run.dataset_sink_mode and _probe.is_asked_for() and not self._earlier_steps:  # no batch will pass by us
+            for batch in islice(run.train_dataset.create_tuple_iterator(num_epochs=1), _probe.FIRST_STEPS):
+                self._progress.begin(batch)
+
+    def on_train_step_begin(self, run_context: Any) -> None:
+        run = run_context.original_args()
+        if not run.dataset_sink_mode:
+            self._progress.begin(run.train_dataset_element)
+
+    def on_train_step_end(self, run_context: Any) -> None:
+        run = run_context.original_args()
+        batch = None if run.dataset_sink_mode else run.train_dataset_element
+        self._progress.end(_mean(run.net_outputs[0]), batch, self._earlier_steps + run.cur_step_num)
+
+    def on_eval_end(self, run_context: Any) -> None:
+        results = run_context.original_args().metrics
+        if self._metric is None:
+            return
+        if self._metric not in results:
+            raise RecipeError(f"The model has no metric {self._metric!r}. It has: {', '.join(results)}")
+        report(self._progress.step, metric=results[self._metric])
+
+
+def _mean(loss: Any) -> Any:
+    return loss if loss.size == 1 else loss.mean()

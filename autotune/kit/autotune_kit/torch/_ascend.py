@@ -1,0 +1,33 @@
+"""What differs under torch_npu, which the script imports for itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autotune_kit._recipe import RecipeError
+from autotune_kit._settings import ascend_options
+
+
+def configure_ascend(
+    *, precision_mode: str | None = None, matmul_allow_hf32: bool | None = None, conv_allow_hf32: bool | None = None
+) -> None:
+    """Call it once, after `import torch_npu` and before any tensor exists. Without torch_npu it does nothing."""
+    npu = getattr(torch, "npu", None)
+    if npu is None:
+        return
+    for mode in ascend_options(precision_mode=precision_mode).values():
+        npu.set_option({"ACL_PRECISION_MODE": mode})  # it is not read from the environment
+    for name, allowed in ascend_options(matmul_allow_hf32=matmul_allow_hf32, conv_allow_hf32=conv_allow_hf32).items():
+        backend = getattr(npu, name.split("_")[0], None)
+        if backend is None:
+            raise RecipeError(f"This torch_npu cannot set {name}")
+        backend.allow_hf32 = allowed
+
+
+def chip_overflowed(gradients: list[Any]) -> bool:
+    """A saturating chip shows no inf, only a flag. Asking clears the flag."""
+    if not gradients or gradients[0].device.type != "npu":
+        return False
+    return bool(vars(torch)["npu"].utils.npu_check_overflow(gradients[0]))
