@@ -12,10 +12,16 @@ from pathlib import Path
 from autotune.engines.nodes import MASKS, Cards, Node
 from autotune.values.errors import BadInputError
 
+_DEVICE_FILES = Path("/dev")
+_MOST = 4096  # of one kind on one machine
+
 
 def this_machine(declared: Mapping[str, float] | None = None) -> Node:
     """What is declared replaces what would be detected, one kind at a time."""
     declared = declared or {}
+    for kind, count in declared.items():
+        if not 0 <= count <= _MOST or count % 1:
+            raise BadInputError(f"--resources {kind}={count:g}: give a whole number from 0 to {_MOST}.")
     cards = {kind: _declared_cards(kind, declared[kind]) if kind in declared else _found_cards(kind) for kind in MASKS}
     resources = {"CPU": len(os.sched_getaffinity(0)), **declared, **{kind: len(ids) for kind, ids in cards.items()}}
     return Node(socket.gethostname(), {name: amount for name, amount in resources.items() if amount}, cards)
@@ -31,8 +37,6 @@ def visible(kind: str, mask: str | None, count: int) -> Cards:
 
 
 def _declared_cards(kind: str, count: float) -> Cards:
-    if count != int(count):
-        raise BadInputError(f"--resources {kind}={count:g}: give a whole number of cards.")
     mask = os.environ.get(MASKS[kind])
     cards = visible(kind, mask, int(count))
     if len(cards) < count:
@@ -51,7 +55,7 @@ def _found_cards(kind: str) -> Cards:
 
 def _count_npus() -> int:
     # The files carry slot numbers, which can have gaps; a mask counts from 0.
-    return len(list(Path("/dev").glob("davinci[0-9]*")))
+    return len(list(_DEVICE_FILES.glob("davinci[0-9]*")))
 
 
 def _count_gpus() -> int:

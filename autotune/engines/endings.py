@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from autotune.values.trial import Ending, Fault, Outcome
+from autotune.worker.endings import failed
+from autotune.worker.training import cause_of
 
 WAITING = "waiting for devices"
 
@@ -18,4 +20,6 @@ def always_ending(run: Callable[[], Outcome]) -> Outcome:
     try:
         return run()
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # Ray's timeouts are OSErrors too, but have no number
+            return failed(cause_of(error))
         return broken(Fault.LOST, f"its worker failed: {type(error).__name__}: {error}")

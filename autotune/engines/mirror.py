@@ -58,4 +58,5 @@ def write_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, piece.mode), "wb") as file:
                 file.seek(piece.offset)
                 file.write(piece.data)
-                file.truncate()
+                if not piece.offset:
+                    file.truncate()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,7 +19,7 @@ class Node:
     resources: Mapping[str, float]
     cards: Mapping[str, Cards] = field(default_factory=dict)  # for each of NPU and GPU
     problem: str = ""  # why no trial can run there
-    set_aside: bool = False  # it keeps failing, so it is used only if nothing else will do
+    set_aside: bool = False  # it keeps failing, or lacks the command: used only if nothing else will do
 
     def slots(self, request: Request) -> int:
         """How many such trials it can hold at once."""
@@ -32,9 +31,8 @@ class Node:
 
 
 def needs(request: Request) -> dict[str, float]:
-    """On each node. Cards are never split, and a trial that names no CPU is not limited by CPUs."""
-    asked = {name: math.ceil(n) if name in MASKS else n for name, n in request.resources.items() if n > 0}
-    return asked or {"CPU": 1}
+    """On each node. A trial that names only cards is not limited by CPUs."""
+    return {name: amount for name, amount in request.resources.items() if amount > 0} or {"CPU": 1}
 
 
 def cards_needed(request: Request) -> int:

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,24 +14,9 @@ from autotune.values.recipe import Recipe
 from autotune.values.reference import Reference
 from autotune.values.spec import Ended, Request, TrialSpec
 from autotune.values.trial import Plan, Purpose
+from tests.support.project import wait_until
 
-DEADLINE = 120
 _numbers = itertools.count()
-
-
-def until(check, what="it"):
-    deadline = time.monotonic() + DEADLINE
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.05)
-    return result
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def processes_with(variable, value):
@@ -83,14 +67,14 @@ class Bench:
                 self.progress[news.number].append(news)
 
     def outcome(self, number):
-        return until(lambda: self.listen() or self.outcomes.get(number), f"the ending of trial {number}")
+        return wait_until(lambda: self.listen() or self.outcomes.get(number))
 
     def has_begun(self, number, rank=0):
         return (self.notes / f"{number}.{rank}.json").exists()
 
     def seen(self, number, rank=0):
         """What the trainer was given, once it has started."""
-        until(lambda: self.listen() or self.has_begun(number, rank) or number in self.outcomes, f"trial {number}")
+        wait_until(lambda: self.listen() or self.has_begun(number, rank) or number in self.outcomes)
         assert self.has_begun(number, rank), self.outcomes[number]
         return json.loads((self.notes / f"{number}.{rank}.json").read_text())
 
@@ -98,7 +82,7 @@ class Bench:
         return [int(card) for card in self.seen(number, rank)["env"]["ASCEND_RT_VISIBLE_DEVICES"].split(",")]
 
     def await_note(self, number):
-        return until(lambda: self.listen() or [p.note for p in self.progress[number] if p.note], "a note")[0]
+        return wait_until(lambda: self.listen() or [p.note for p in self.progress[number] if p.note])[0]
 
     def release(self, *numbers):
         for number in numbers:

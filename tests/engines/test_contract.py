@@ -11,7 +11,10 @@ from autotune.values.layout import TrialFolder
 from autotune.values.spec import Request
 from autotune.values.stored import from_json
 from autotune.values.trial import Ending, Fault, Outcome
-from tests.engines.bench import Bench, alive, until
+from tests.engines.bench import Bench
+from tests.support.project import is_alive, wait_until
+
+pytestmark = pytest.mark.xdist_group("engines")
 
 RESOURCES = {"CPU": 2, "NPU": 8, "GPU": 2}
 
@@ -41,7 +44,7 @@ def bench(engine, tmp_path):
 
 def test_a_trial_reports_while_it_runs_then_ends_with_its_score_and_its_files(bench):
     number = bench.start("held")
-    until(lambda: bench.listen() or any(progress.loss == ((1, 2.0),) for progress in bench.progress[number]))
+    wait_until(lambda: bench.listen() or any(progress.loss == ((1, 2.0),) for progress in bench.progress[number]))
     assert number not in bench.outcomes
 
     [outcome] = bench.release(number)
@@ -132,7 +135,7 @@ def test_a_diverging_trial_ends_by_itself_with_no_process_left(bench):
     number = bench.start("diverging", "stubborn", NPU=8)
 
     assert bench.outcome(number).ending is Ending.DIVERGED
-    assert not any(map(alive, bench.seen(number)["pids"]))
+    assert not any(map(is_alive, bench.seen(number)["pids"]))
     bench.engine.cancel(number)  # too late, and harmless
 
 
@@ -154,5 +157,5 @@ def test_leaving_the_engine_ends_running_and_waiting_trials(kind, tmp_path):
         bench.await_note(waiting)
         raise KeyboardInterrupt
 
-    assert not any(map(alive, pids))
+    assert not any(map(is_alive, pids))
     assert [bench.outcome(number).ending for number in (running, waiting)] == [Ending.CANCELLED] * 2

@@ -14,7 +14,8 @@ import pytest
 
 from autotune.engines import open_engine
 from autotune.values.trial import Ending, Fault
-from tests.engines.bench import DEADLINE, Bench, alive, processes_with, runners_below, until
+from tests.engines.bench import Bench, processes_with, runners_below
+from tests.support.project import is_alive, wait_until
 
 ROOT = Path(__file__).parents[2]
 OWN_ADDRESS = "192.0.2.1"  # of an interface in the test's own network namespace, which leads nowhere
@@ -42,7 +43,7 @@ class Driver:
             start_new_session=True,
         )
         notes = folder / "notes" / "0.0.json"
-        until(lambda: notes.exists() or self.process.poll() is not None, "the trainer")
+        wait_until(lambda: notes.exists() or self.process.poll() is not None)
         assert notes.exists(), self.process.communicate()
         self.seen = json.loads(notes.read_text())
         [self.gcs] = [process for process in self.family() if process.name() == "gcs_server"]
@@ -82,10 +83,10 @@ def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver,
         env={**driver.env, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": ""},
         capture_output=True,
         text=True,
-        timeout=DEADLINE,
+        timeout=120,
     )
     (tmp_path / "notes" / "0.go").touch()
-    printed = driver.process.communicate(timeout=DEADLINE)
+    printed = driver.process.communicate(timeout=120)
 
     assert [line for line in sockets if not is_loopback(line.split()[4].rpartition(":")[0])] == []
     named = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
@@ -107,9 +108,9 @@ def test_ctrl_c_leaves_nothing_behind_even_with_a_long_temp_path(start_driver, t
 
     os.killpg(driver.process.pid, signal.SIGINT)
 
-    assert driver.process.communicate(timeout=DEADLINE) == ("", "")
+    assert driver.process.communicate(timeout=120) == ("", "")
     assert driver.process.returncode == 130
-    assert [process for process in family if alive(process.pid)] == []
+    assert [process for process in family if is_alive(process.pid)] == []
     assert not driver.temp.exists()
 
 
@@ -119,8 +120,8 @@ def test_everything_dies_with_a_killed_driver(start_driver):
 
     driver.process.kill()
 
-    driver.process.communicate(timeout=DEADLINE)
-    until(lambda: not any(alive(process.pid) for process in family), "Ray and the trainer to end")
+    driver.process.communicate(timeout=120)
+    wait_until(lambda: not any(is_alive(process.pid) for process in family))
     assert not driver.temp.exists()
 
 
@@ -136,5 +137,5 @@ def test_a_dead_worker_or_raylet_loses_its_trial_and_the_engine_goes_on(tmp_path
 
             outcome = bench.outcome(number)
             assert (outcome.ending, outcome.fault) == (Ending.INFRASTRUCTURE, Fault.LOST)
-            assert not any(map(alive, pids))
+            assert not any(map(is_alive, pids))
         assert bench.outcome(bench.start(NPU=1)).ending is Ending.FINISHED

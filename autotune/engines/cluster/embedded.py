@@ -31,7 +31,7 @@ class EmbeddedRay(RayNode):
             node_ip_address="127.0.0.1",
             num_cpus=int(machine.resources.get("CPU", 0)),
             num_gpus=int(machine.resources.get("GPU", 0)),
-            resources={"NPU": 0, "TPU": 0, **others},  # left open, Ray looks for TPUs and asks Google's metadata server
+            resources={"NPU": 0, "TPU": 0, **others},  # if Ray found a TPU, it would ask a metadata server about it
             temp_dir=str(folder),
             session_name="session",
             object_store_memory=_LEAST_OBJECT_STORE,

@@ -36,7 +36,7 @@ class Flight:
         self._opening = opening
         self._emit = emit
         self._cancelled = threading.Event()
-        self._grantor = Grantor(spec, roster, opening.patience, self._cancelled.is_set, self._say_waiting)
+        self._grantor = Grantor(spec, roster, opening.patience, self._cancelled, self._say_waiting)
         self._said_waiting = False
         self._began = math.inf
         self._step = 0

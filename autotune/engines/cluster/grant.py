@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from autotune.engines.nodes import Cards, choose_cards, needs, usable
 from autotune.values.spec import TrialSpec
 
 _BRIEFLY = 3.0  # seconds to wait for better devices than a trial must have
+_BETWEEN_LOOKS = 15.0
 
 _RunnerActor: Any = ray.remote(max_concurrency=2)(Runner)  # a cancel must pass a call that waits for news
 
@@ -51,7 +53,7 @@ class Grantor:
     spec: TrialSpec
     roster: Roster
     patience: float
-    cancelled: Callable[[], bool]
+    cancelled: threading.Event
     on_waiting: Callable[[], None]
 
     @contextmanager
@@ -72,6 +74,9 @@ class Grantor:
                 misaligned |= {part.name for part, cards in zip(parts, chosen, strict=True) if cards is None}
                 spare += 1
             else:
+                if spare and avoid:  # no whole group anywhere, and each look starts a process on a node
+                    self.on_waiting()
+                    self.cancelled.wait(_BETWEEN_LOOKS)
                 avoid, misaligned, spare = misaligned, set(), 0
 
     def ask_each(self, parts: Sequence[Part], call: Callable[[Any], Any]) -> list[Any]:
@@ -123,7 +128,7 @@ class Grantor:
         return parts
 
     def _usable(self) -> dict[str, Member]:
-        if self.cancelled():
+        if self.cancelled.is_set():
             raise CancelledError
         members = self.roster.members()
         names = {node.name for node in usable([member.node for member in members], self.spec.request)}

@@ -102,10 +102,11 @@ class Keeper:
         os._exit(0)
 
     def _take_orders(self) -> None:
-        with suppress(EOFError, OSError):
+        try:
             while True:
                 self._obey(self._connection.recv())
-        self._vanish()  # the driver has died
+        finally:
+            self._vanish()  # as a rule, the driver has died
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, TrialSpec):

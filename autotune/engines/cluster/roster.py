@@ -23,7 +23,7 @@ from autotune.values.spec import NodeFacts, TrialSpec
 from autotune.values.trial import Outcome, Plan
 
 _FIRST_ANSWER_SECONDS = 60
-_INSPECT_SECONDS = 300
+_INSPECT_SECONDS = 180
 _RAYS_OWN = ("node:", "accelerator_type:", "memory", "object_store_memory", "bundle_group_")
 
 
@@ -42,12 +42,13 @@ class Roster:
         self._members: dict[str, Member] = {}
         self._surveys: dict[str, Any] = {}  # of nodes that have not answered yet
         self._records = Records()
+        self._unequipped: set[str] = set()  # where the trial's command or paths are missing
         self._reported: Members | None = None
         self._heard = time.monotonic()
 
     def members(self) -> list[Member]:
         with self._lock:
-            aside = self._records.set_aside(time.monotonic())
+            aside = self._records.set_aside(time.monotonic()) | self._unequipped
             return [replace(m, node=replace(m.node, set_aside=m.node.name in aside)) for m in self._members.values()]
 
     def silence(self) -> float:
@@ -94,7 +95,10 @@ class Roster:
                 return NodeFacts(node.name, node.resources, problems=(f"it gave no answer ({type(error).__name__})",))
             return facts
 
-        return tuple(map(answer, members))
+        answers = tuple(map(answer, members))
+        self._unequipped = {facts.name for facts in answers if facts.problems}
+        self._publish()
+        return answers
 
     def _publish(self) -> None:
         with self._lock:

@@ -43,6 +43,9 @@ class Runner:
 
     def prepare(self, mark: Path) -> None:
         """The driver has left `mark` in the trial's folder, so it shows whether this node shares that folder."""
+        for folder in reversed(mark.parents):
+            with suppress(OSError):  # opening it makes NFS drop what it has cached
+                os.close(os.open(folder, os.O_RDONLY))
         if mark.exists():
             return
         self._mirror = Mirror(mark.parent)
@@ -76,7 +79,8 @@ class Runner:
         return Bulletin(progress, pieces, None if pieces else self._outcome)
 
     def clean_up(self, spec: TrialSpec, outcome: Outcome) -> None:
-        worker.clean_up(spec, outcome)
+        with suppress(OSError):  # a checkpoint that stays does not change the outcome
+            worker.clean_up(spec, outcome)
 
 
 def _end_with_raylet() -> None:
