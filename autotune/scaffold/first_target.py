@@ -158,7 +158,7 @@ def _values_for(knob: str, start: Any) -> dict[str, Any] | None:
 
 def _path(path: Path, folder: Path) -> str:
     """Relative, unless the two share only the root."""
-    absolute = path.absolute().parent.resolve() / path.name
+    absolute = path.absolute().parent.resolve() / path.absolute().name
     related = os.path.commonpath([absolute, folder]) != absolute.anchor
     return flow_text(os.path.relpath(absolute, folder) if related else str(absolute))
 

@@ -1,0 +1,131 @@
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from autotune import preflight
+from autotune.cli.main import app
+from autotune.target import load_target
+from autotune.values.errors import BadInputError
+from autotune.values.layout import bundled
+from tests.target.project import CONFIG, MINDCV
+
+
+def mindcv_log(*accuracies):
+    prefix, lines = "[2025-01-01 00:00:00] mindcv.utils.callbacks INFO - ", []
+    for epoch, top1 in enumerate(accuracies, 1):
+        lines.append(f"Epoch: [{epoch}/{len(accuracies)}], batch: [20/20], loss: {2 / epoch:.6f}, lr: 0.05, time: 1.0s")
+        lines.append(f"Validation Top_1_Accuracy: {top1:.4f}%, Top_5_Accuracy: 95.0000%, time: 1.0s")
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def init(line):
+    return CliRunner().invoke(app, ["init", *shlex.split(line)], catch_exceptions=False).stdout
+
+
+@pytest.fixture(autouse=True)
+def checkout(tmp_path, monkeypatch):
+    """The user stands beside a mindcv checkout, on a machine with no cards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    Path("我的 repo/configs").mkdir(parents=True)
+    Path("我的 repo/train.py").touch()
+    Path("我的 repo/configs/net.yaml").write_text(MINDCV)
+    Path("gpu.log").write_text(mindcv_log(60, 78.2, 78.3))
+
+
+NET = "'我的 repo/configs/net.yaml'"
+
+
+@pytest.mark.parametrize("output", ["target.yaml", "tuning/a b.yaml"])
+def test_a_checkout_needs_no_edit(tmp_path, output):
+    init(f"{NET} --reference gpu.log -o '{output}'")
+    target = load_target(Path(output))
+    reference = target.reference
+    assert (target.name, target.stack.name, target.workdir) == ("net", "mindcv", tmp_path / "我的 repo")
+    assert (target.argv[1:], target.request.resources) == (("train.py", "--config", "{config}"), {"CPU": 1})
+    assert (reference.metric, reference.mode, reference.values) == ("Top_1_Accuracy", "max", (78.3,))
+    assert reference.tolerance == pytest.approx(78.3 * 0.005)
+    assert len(reference.curves) == 1
+    assert preflight.compare(target) == ()
+
+
+@pytest.mark.parametrize(
+    ("runs", "tolerance"), [([(10, 50)], 10), ([(69.9, 70), (71.9, 72), (73.9, 74)], 6), ([(80, 80)] * 2, 0.4)]
+)
+def test_the_tolerance_follows_the_references_noise(runs, tolerance):
+    for seed, accuracies in enumerate(runs):
+        Path(f"{seed}.log").write_text(mindcv_log(*accuracies))
+    init(NET + "".join(f" --reference {seed}.log" for seed in range(len(runs))))
+    assert load_target(Path("target.yaml")).reference.tolerance == pytest.approx(tolerance)
+
+
+def test_options_override_every_guess(tmp_path):
+    command = f"python 'my run.py' -c {NET} --tag 'a: #b'"
+    init(
+        f"{NET} --reference gpu.log --metric Top_5_Accuracy --tolerance 1% --resources NPU=4 --name mine "
+        f"--workdir . --command {shlex.quote(command)} --reference-config {NET} --reference-devices 8"
+    )
+    target = load_target(Path("target.yaml"))
+    assert target.argv == ("python", "my run.py", "-c", "{config}", "--tag", "a: #b")
+    assert (target.name, target.workdir, target.request.resources) == ("mine", tmp_path, {"NPU": 4})
+    assert (target.reference.value, target.reference.tolerance, target.reference_setup.devices) == (95, 0.95, 8)
+
+
+def test_a_distributed_config_gets_a_launcher():
+    Path("我的 repo/configs/net.yaml").write_text(MINDCV + "distribute: True\n")
+    assert "assumes a server of NPUs" in init(f"{NET} --reference gpu.log")
+    target = load_target(Path("target.yaml"))
+    assert (target.argv[0], target.request.resources) == ("msrun", {"NPU": 8})
+    assert "--join=True" in target.argv
+
+
+def test_an_unknown_repo_gets_knobs_by_their_usual_names():
+    Path("config.yaml").write_text(CONFIG)
+    init("config.yaml --metric val_loss --value 0.25")
+    target = load_target(Path("target.yaml"))
+    assert (dict(target.start), target.has_seed_knob) == ({"amp_level": "O2", "lr": 0.001}, True)
+    assert (target.reference.mode, target.reference.value) == ("min", 0.25)
+
+
+def test_a_log_with_no_metric_is_matched_by_its_curve():
+    Path("gpu.log").write_text("".join(line for line in mindcv_log(1, 2).splitlines(True) if "loss" in line))
+    init(f"{NET} --reference gpu.log")
+    assert load_target(Path("target.yaml")).reference.take == "curve"
+
+
+def test_with_no_reference_no_figure_is_made_up():
+    assert "Fill in reference.metric and reference.value" in init(NET)
+    assert yaml.safe_load(Path("target.yaml").read_text())["reference"]["value"] is None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "name your training config"),
+        ("gone.yaml", "cannot read gone.yaml"),
+        (f"{NET} --reference gone.log", "gone.log"),
+        (f"{NET} --reference gpu.log --metric Top_9", "Top_9.*Top_1_Accuracy"),
+        (f"{NET} --reference gpu.log --tolerance wide", "not written.*reference.tolerance"),
+        (f"{NET} --command 'python train.py'", "never reads the trial's config"),
+        (f"{NET} -o gpu.log", "overwrites nothing"),
+        ("--demo downsampler -o '我的 repo'", "overwrites nothing"),
+        ("--demo downsample", "Did you mean 'downsampler'"),
+    ],
+)
+def test_a_mistake_writes_nothing(tmp_path, line, message):
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    with pytest.raises(BadInputError, match=message):
+        init(line)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_a_demo_is_copied_to_run_on_this_interpreter():
+    init("--demo downsampler")
+    copy, original = (load_target(folder / "downsampler/target.yaml") for folder in (Path(), bundled("targets")))
+    assert copy.argv == (sys.executable, *original.argv[1:])
+    assert copy.problem() == original.problem()
