@@ -182,9 +182,13 @@ class Explosion:
     def feed(self, step: int, value: float) -> Finding | None:
         streak = self._streak
         self._reports += 1
+        previous, self._previous = self._previous, value
+        if 2 < self._reports <= 4 * self._EARLY_REPORTS and 0 < 3 * value < previous:
+            self._factor = 100  # single batches of a well-trained model vary tenfold
         if value <= self._factor * self._early or self._reports == 1:
             streak.count = 0
-            self._note_usual(value)
+            if self._reports <= self._EARLY_REPORTS or value < 0:
+                self._early = max(self._early, abs(value))
             return None
         if streak.count and value < self._peak / 2:  # a spike on its way down
             streak.count = 0
@@ -198,10 +202,3 @@ class Explosion:
             f"and has not come down since step {streak.first}."
         )
         return Finding(findings.EXPLOSION, step, evidence)
-
-    def _note_usual(self, value: float) -> None:
-        if self._reports <= self._EARLY_REPORTS or value < 0:
-            self._early = max(self._early, abs(value))
-        if 2 < self._reports <= 4 * self._EARLY_REPORTS and 0 < 3 * value < self._previous:
-            self._factor = 100  # single batches of a well-trained model vary tenfold
-        self._previous = value
