@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from autotune.stacks import flags
 from autotune.stacks.meaning import Schedule, every, span, steps_down
 from autotune.stacks.settings import Settings, as_number
 from autotune.values.findings import Mismatch
@@ -39,9 +40,14 @@ def schedule_rules(
         yield f"an LR of {lr:g} is below the schedule's final LR, {floor:g}"
 
 
+def shows_flags(settings: Settings) -> bool:
+    """A reference has no command, and a launch script may add flags of its own."""
+    return any(word.endswith(".py") for word in flags.words_of(settings.argv))
+
+
 def replicas(settings: Settings, distribute: str) -> int:
-    """The devices that share a batch. A reference has no command, so there the stated count is believed."""
-    alone = settings.job.argv and settings.has(distribute) and not settings.is_on(distribute)
+    """The devices that share a batch: the stated count, unless the job plainly runs each alone."""
+    alone = shows_flags(settings) and settings.has(distribute) and not settings.is_on(distribute)
     return 1 if alone else max(1, int(settings.job.devices))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from autotune.stacks import common, flags, knobs
+from autotune.stacks import common, knobs
 from autotune.stacks.flag_script import FlagScript
 from autotune.stacks.meaning import (
     PRECISIONS,
@@ -34,8 +34,7 @@ _SWITCHES = ("fp16", "bf16", "finetune", "no_load_optim", "fp16_lm_cross_entropy
 
 
 def _hidden(settings: Settings) -> str | None:
-    words = flags.words_of(settings.argv)
-    runs_script = any(word.endswith(".sh") for word in words) and not any(word.endswith(".py") for word in words)
+    runs_script = any(word.endswith(".sh") for word in settings.argv) and not common.shows_flags(settings)
     if runs_script and not settings.first("lr", "micro_batch_size", "fp16", "bf16"):
         return "the flags are inside a shell script: name it as trial.config, and run `bash {config}`"
     return None

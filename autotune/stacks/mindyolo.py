@@ -55,7 +55,9 @@ def _meaning(settings: Settings) -> Meaning:
     decay_factor = {"(global batch / nbs)": step_batch * accumulated / nominal} if scales_decay else {}
     return Meaning(
         batch=figure(settings, "per_batch_size", {"devices": devices, "accumulated steps": accumulated}),
-        lr=figure(settings, "optimizer.lr_init"),
+        lr=figure(
+            settings, "optimizer.lr_init", {"(1 / optimizer.loss_scale)": 1 / settings.count("optimizer.loss_scale")}
+        ),
         schedule=_schedule(settings, settings.number("optimizer.lr_init") or 0),
         length=span(settings.number("epochs"), "epochs"),
         warmup=span(settings.number("optimizer.warmup_epochs"), "epochs"),
@@ -70,7 +72,8 @@ def _meaning(settings: Settings) -> Meaning:
 
 def _traps(settings: Settings) -> Iterator[Mismatch]:
     yield from common.undistributed(settings, "is_parallel")
-    if (second := settings.number("optimizer.loss_scale")) not in (None, 1):
+    second = settings.number("optimizer.loss_scale") or 1
+    if second != 1 and _read_scale(settings) != Fixed(1):  # alone, it is how YOLOv4 averages its loss
         yield Mismatch(
             common.DIVIDED_TWICE,
             f"The gradient is divided twice: mindyolo's loss scaler unscales it, and the optimizer then divides it "

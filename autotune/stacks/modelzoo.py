@@ -40,7 +40,7 @@ def _script(settings: Settings) -> str:
     """The training script's code, or nothing if it is not on this machine or is only a wrapper."""
     job = settings.job
     paths = [job.workdir / word for word in flags.words_of(job.argv) if word.endswith(".py")]
-    paths += [folder / "train.py" for folder in job.config.path.parents[:2]] if job.config else []
+    paths += [folder / "train.py" for folder in job.config.path.parents[:3]] if job.config else []
     texts = (path.read_text(encoding="utf-8", errors="replace") for path in paths if path.is_file())
     return next((re.sub(r"#.*", "", text) for text in texts if "mindspore" in text and "Model(" in text), "")
 
@@ -131,7 +131,7 @@ def _epochs(settings: Settings) -> float | None:
 def _lr(settings: Settings) -> Figure | None:
     factors: dict[str, float] = {"devices": _cifar_factor(settings)}
     if re.search(r"lr_max\s*/\s*8\s*\*\s*config\.device_num", _script(settings)) and _lr_key(settings) == "lr_max":
-        stated = settings.count("device_num") if settings.job.argv else _devices(settings)
+        stated = settings.count("device_num") if common.shows_flags(settings) else _devices(settings)
         factors["(device_num / 8)"] = stated / 8
     return figure(settings, _lr_key(settings), factors)
 
@@ -169,6 +169,8 @@ def _divided_twice(settings: Settings) -> Iterator[Mismatch]:
     if scale == 1 or (script and not optimizer_divides):
         return
     shrunk = f"the optimizer divides it by loss_scale {scale:g} again, so every update is {scale:g} times too small"
+    if not script and not _is_alexnet(settings):
+        shrunk += " (as in most ModelZoo scripts; this one was not found to be read)"
     if settings.is_on(_DYNAMIC) and not re.search(r"\.loss_scale\s*=\s*1\b", script):
         yield Mismatch(
             common.DIVIDED_TWICE,
@@ -220,7 +222,7 @@ MODELZOO = Stack(
     signature=(
         *("enable_modelarts", "data_url", "train_url", "checkpoint_url", "enable_profiling", "load_path"),
         *("output_path", _DYNAMIC, "lr_max", "lr_decay_mode", "dataset_name", "net_name", "epoch_size", "sink_size"),
-        "device_target",
+        *("device_target", "save_checkpoint", "ckpt_file", "file_name", "file_format"),
     ),
     amp_levels=("O0", "O1", "O2", "O3"),
     outputs=_outputs,

@@ -9,7 +9,7 @@ import yaml
 
 from autotune import stacks
 from autotune.logs import FORMAT_NAMES
-from tests.stacks.jobs import applied, edits_for, job_of
+from tests.stacks.jobs import SAMPLES, applied, edits_for, job_of
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
 KNOBS = ("amp_level", "fp32_ops", "loss_scale", "lr", "warmup")
@@ -159,12 +159,10 @@ def test_each_knob_is_settable_or_says_why_not(pair):
         assert (knob in stack.knobs_for(job)) != bool(stack.why_not(job, knob))
 
 
-def test_its_config_is_recognised(case, pair):
-    stack, job = pair
-    if job.config:
-        assert stacks.recognise(stacks.load_config(job.config.path), prefer=stacks.get("nvcaffe")).name == (
-            "nvcaffe" if case.stack == "caffe" else case.stack
-        )
+@pytest.mark.parametrize(("name", "config"), sorted({(c.stack, c.config) for c in CASES.values() if c.config}))
+def test_its_config_is_recognised(name, config):
+    twin = stacks.get(name) if name == "nvcaffe" else None  # one prototxt suits both Caffes
+    assert stacks.recognise(stacks.load_config(SAMPLES / config), prefer=twin).name == name
 
 
 def test_a_healthy_job_has_a_batch_and_no_trap(pair):
