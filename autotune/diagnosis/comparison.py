@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
 
 from autotune import divergence
 from autotune.diagnosis.standard import Standard
-from autotune.values.curve import Curve
+from autotune.values.curve import Curve, Points
 
 # The usual acceptance limits for a port to Ascend, as shares of the reference's loss.
 FIRST_STEP_LIMIT = 0.005
@@ -25,6 +28,7 @@ class Comparison:
     value: float | None = None
     reference_value: float | None = None
     within_tolerance: bool | None = None  # only a target file states one
+    noise: float | None = None  # the most by which the metrics differ, if they keep crossing and end within that
 
 
 def compare(curve: Curve, standard: Standard) -> Comparison | None:
@@ -43,4 +47,15 @@ def compare(curve: Curve, standard: Standard) -> Comparison | None:
         value=value,
         reference_value=reference.value if standard.metric else None,
         within_tolerance=reference.is_met_by(value) if standard.is_stated and value is not None else None,
+        noise=_noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None,
     )
+
+
+def _noise(ours: Points, theirs: Points) -> float | None:
+    at = dict(theirs)
+    gaps = [value - at[step] for step, value in ours if step in at]
+    crossings = [index for index, (one, other) in enumerate(pairwise(gaps), 1) if one * other < 0]
+    if len(crossings) < 2 or crossings[-1] < 2 * len(gaps) / 3 or not all(map(math.isfinite, gaps)):
+        return None
+    before = [abs(gap) for gap in gaps[: crossings[-1] + 1]]
+    return max(before) if abs(gaps[-1]) <= 3 * median(before) else None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune import divergence, sources
+from autotune.divergence.trace import jitter
 from autotune.logs import LogReader
 from autotune.values.curve import Points
 from autotune.values.errors import BadInputError
@@ -55,7 +57,11 @@ def _from_logs(paths: Sequence[Path]) -> Standard:
             raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
     metric = main_metric([name for survey in surveys for name in survey.metrics])
     curves = [dataclasses.replace(survey.curve, metric=points_of(survey, metric)) for survey in surveys]
-    return Standard(divergence.reference_of(curves, metric))
+    reference = divergence.reference_of(curves, metric)
+    # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
+    late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
+    noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
+    return Standard(dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise)))
 
 
 def main_metric(names: Sequence[str]) -> str | None:

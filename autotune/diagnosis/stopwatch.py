@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -28,7 +29,7 @@ class Stopwatch:
             self._first_step = self._step = 0
 
     def tick(self, step: int, time: float | None) -> None:
-        if time is None or self._is_over:
+        if time is None or self._is_over or not math.isfinite(time):
             return
         if self._latest is None:
             self._first_step = step

@@ -111,6 +111,11 @@ def _comparison(comparison: Comparison, case: Case) -> Iterator[str]:
             f"{comparison.metric} is {comparison.value:.5g} against the reference's {comparison.reference_value:.5g}"
             f"{verdict[comparison.within_tolerance]}."
         )
+        if comparison.noise is not None:
+            yield (
+                f"The two keep crossing, up to {comparison.noise:.3g} apart, so the gap of "
+                f"{abs(comparison.value - comparison.reference_value):.3g} looks like run-to-run noise."
+            )
 
 
 def _against(error: float, limit: float) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from autotune.logs.rules import WRAPPER, Format, Rule
 from autotune.values.findings import NON_FINITE, SCALE_COLLAPSE
 
-_DICT = r"\{(?P<pairs>[^}\n]{1,1900})\}"
+_DICT = r"\{(?P<pairs>[^{}\n]{1,1900}(?:\{[^{}\n]{0,1900})?)\}"
 _NAME = r"[^\W\d][\w@/.()-]{0,80}"
 _TENSOR = r"(?:Tensor\(shape=\[1?\], dtype=\w{1,10}, (?:value= )?)?\[? "
 _TENSOR_END = r" \]?\)?"
@@ -16,8 +16,7 @@ _TENSOR_END = r" \]?\)?"
 # MindSpore's scripts mix these callbacks freely.
 _MINDSPORE_RESULTS = (
     Rule(r"Eval result: epoch <epoch>, metrics: " + _DICT),
-    Rule(r"epoch: <epoch>, (?P<name>\w{1,40}): <value>, eval_cost"),
-    Rule(r"epoch: <epoch>, (?P<name>(?i:acc|top|map|miou|auc|f1)\w{0,30}): <value>", weak=True),
+    Rule(r"epoch: <epoch>, (?=(?i:acc|top|map|miou|auc|f1)|.{1,70}eval_cost)(?P<name>\w{1,40}): <value>", weak=True),
     Rule(r"result: " + _DICT, weak=True),
     Rule(r"Performance: " + _DICT, weak=True),
     Rule(r"epoch time: <lapse> ms", weak=True),
@@ -102,6 +101,7 @@ FORMATS = (
                 + f"{_TENSOR}<loss>{_TENSOR_END}(?:, {_TENSOR}<overflows>{_TENSOR_END}(?:, {_TENSOR}<scale>)?)?"
             ),
             Rule(r"epoch\[<epoch>\], iter\[<step>\], loss: <loss>"),
+            Rule(r"epoch: <epoch>, (?P<name>\w{1,40}): <value>, eval_cost"),
             *_MINDSPORE_RESULTS,
         ),
     ),
@@ -129,10 +129,10 @@ FORMATS = (
         "huggingface",
         (
             Rule(
-                r"\{['\"]loss['\"]: ['\"]?" + WRAPPER + r"<loss>(?:[^}\n]{0,1500}?epoch['\"]: ['\"]?<fraction>)?"
+                r"\{['\"]loss['\"]: ['\"]?" + WRAPPER + r"<loss>(?:[^{}\n]{0,1500}?epoch['\"]: ['\"]?<fraction>)?"
                 r"(?:[^}\n]{0,80}?max_steps': '<step>/<total>)?"
             ),
-            Rule(r"\{(?=['\"]eval_)(?P<pairs>[^}\n]{1,1900})\}"),
+            Rule(r"\{(?=['\"]eval_)(?P<pairs>[^{}\n]{1,1900})\}"),
             Rule(r"\x20\x20(?P<name>eval_\w{1,60}) \x20=\x20 <value>", weak=True),
             # Bars that have a title count something else: files, shards, examples.
             Rule(

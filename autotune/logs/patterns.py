@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from typing import TYPE_CHECKING
 
 from autotune.logs.lines import LONGEST_LINE
 from autotune.logs.prefix import LAUNCHER
@@ -12,12 +13,27 @@ from autotune.logs.rules import NUMBER
 from autotune.values.errors import BadInputError
 from autotune.values.events import LogPatterns
 
+if TYPE_CHECKING:
+    import regex
+
 _PATIENCE = 0.2  # CPU seconds for one pattern on one line
 _FORGIVEN = 2
 
 _CAPTURED = re.compile(rf"[\s'\"\[(]{{0,20}}(?:[\w.]{{1,16}}\()?({NUMBER})")
+_FLAGS = {"True": "1", "true": "1", "False": "0", "false": "0"}
+_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}(?!\d)")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[^\w\n]{0,6}(\d{1,9})", re.IGNORECASE)
+_EPOCH = re.compile(r"[Ee](?<![A-Za-z].)[Pp](?:och|OCH)?\W{0,6}(\d{1,9})")
+_MOST_TRIES = 5e6
+
+
+def _harmless_length(pattern: str) -> int:
+    """The longest line on which a pattern cannot take long. Such lines need no time limit, which triples the cost."""
+    if re.search(r"\)\s*[*+{]|\(\?(?![:=!<]|P<|i\))|\\[1-9gX]|\{[^\d,]", pattern):
+        return 0  # repeated groups, recursion, back references and fuzzy matching
+    repeats, choices = sum(map(pattern.count, "*+{")) + 1, sum(map(pattern.count, "?|"))
+    lengths = range(0, 1000, 20)
+    return max((n for n in lengths if math.comb(n + repeats, repeats) * 2**choices <= _MOST_TRIES), default=0)
 
 
 class UserPattern:
@@ -35,32 +51,44 @@ class UserPattern:
         self.has_matched = False
         self.timeouts = 0
         self._anchored = text.startswith("^")
-        self._longest = LONGEST_LINE
+        self._harmless, self._longest = _harmless_length(text), LONGEST_LINE
 
     def find(self, line: str, start: int = 0) -> tuple[str, int, int] | None:
         """The first number captured, and where its match starts and ends."""
+        match = self._regex.search(line, start) if len(line) <= self._harmless else self._search_in_time(line, start)
+        if match is None:
+            tag = LAUNCHER.match(line) if self._anchored and not start else None
+            return self.find(line[tag.end() :]) if tag and not LAUNCHER.match(line, tag.end()) else None
+        text = match[1] or next((group for group in match.groups() if group), "")
+        text = _FLAGS.get(text.rstrip(",;"), text)
+        if not text.replace(".", "", 1).isdecimal():
+            number = _CAPTURED.match(_THOUSANDS.sub("", text) if _GROUPED.match(text) else text)
+            if number is None:
+                return None
+            text = number[1]
+        self.has_matched = True
+        return text, match.start(), match.end()
+
+    def _search_in_time(self, line: str, start: int) -> regex.Match[str] | None:
         if len(line) > self._longest:
             return None
         try:
-            match = self._regex.search(line, start, None, False, False, _PATIENCE)
+            return self._regex.search(line, start, concurrent=False, timeout=_PATIENCE)
         except TimeoutError:
             self.timeouts += 1
             if self.timeouts > _FORGIVEN:
                 self._longest = len(line) // 2
             return None
-        if match is None:
-            tag = LAUNCHER.match(line) if self._anchored and not start else None
-            return self.find(line[tag.end() :]) if tag and not LAUNCHER.match(line, tag.end()) else None
-        text = match[1] or next((group for group in match.groups() if group), "")
-        number = _CAPTURED.match(_THOUSANDS.sub("", text) if "," in text else text)
-        if number is None:
-            return None
-        self.has_matched = True
-        return number[1], match.start(), match.end()
 
     def number_in(self, line: str) -> float | None:
         found = self.find(line[:LONGEST_LINE])
         return float(found[0]) if found else None
+
+
+def _count(text: str) -> str | None:
+    if text.isdecimal() and len(text) < 16:
+        return text
+    return str(int(value)) if 0 <= (value := float(text)) < 1e15 else None
 
 
 class UserRecords:
@@ -96,11 +124,12 @@ class UserRecords:
         repeats = False
         for key, pattern in self.patterns.items():
             if found := pattern.find(line):
-                fields["scale" if key == "loss_scale" else key] = found[0]
-                repeats = repeats or (key == "loss" and pattern.find(line, found[2]) is not None)
-        for key in ("step", "overflows"):
-            if (text := fields.get(key)) and not (text.isdigit() and len(text) < 19):
-                fields[key] = str(int(value)) if 0 <= (value := float(text)) < 1e18 else None
+                if key == "loss":
+                    fields[key], repeats = found[0], pattern.find(line, found[2]) is not None
+                elif key in ("step", "overflows"):
+                    fields[key] = _count(found[0])
+                else:
+                    fields["scale" if key == "loss_scale" else key] = found[0]
         return fields, repeats
 
     def locate(self, fields: dict[str, str | None], line: str) -> None:

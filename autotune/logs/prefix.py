@@ -8,7 +8,7 @@ from datetime import date
 
 LONGEST_PREFIX = 200
 
-_STAMP = re.compile(r"((?:\d{4}[-/])?[01]\d[-/]?[0-3]\d[ T]\d\d:\d\d):(\d\d(?:\.\d{1,6})?)")
+_STAMP = re.compile(r"(\d(?:\d\d\d[-/]\d)?\d[-/]?[0-3]\d[ T]\d\d:\d\d):(\d\d(?:\.\d{1,6})?)", re.ASCII)
 # torchrun, mpirun, Ray, srun and pdsh
 LAUNCHER = re.compile(
     r"\[(?:default|rank ?)\d+\]:? ?|\[\d+,\d+\]<std(?:out|err)>: ?|\([\w.]* ?pid=\d+[^)]{0,40}\) | *\d+: |[\w.-]+-\d+: "
@@ -16,10 +16,11 @@ LAUNCHER = re.compile(
 
 
 def time_in(prefix: str) -> float | None:
-    stamp = _STAMP.search(prefix)
-    if stamp is None or (minute := _minute(stamp[1])) is None:
+    """The last time in it: in a pasted log, those before belong to earlier records."""
+    stamps = _STAMP.findall(prefix) if prefix else None
+    if not stamps or (minute := _minute(stamps[-1][0])) is None:
         return None
-    return minute + float(stamp[2])
+    return minute + float(stamps[-1][1])
 
 
 @functools.lru_cache(maxsize=64)

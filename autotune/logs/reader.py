@@ -112,7 +112,7 @@ class LogReader:
             found: list[_Match] = [
                 (match.start(), precedence, match, rule, known)
                 for precedence, (rule, known) in enumerate(rules.items())
-                if not (rule.weak and self._trainer is None)
+                if not (rule.weak and self._trainer is None) and rule.clue in text
                 for match in rule.regex.finditer(text, end)
             ]
             found.sort()
@@ -173,10 +173,12 @@ class LogReader:
         if rule.anywhere and self._counts_own_overflows and not rule.gave_up:
             return  # Megatron counts the very steps that DeepSpeed reports
         text, start = match.string, match.start()
-        earliest = max(0, start - LONGEST_PREFIX)
+        earliest = start - LONGEST_PREFIX if start > LONGEST_PREFIX else 0
         prefix = text[text.rfind("\n", earliest, start) + 1 or earliest : start]
-        line = (prefix + text[start : match.end() + LONGEST_PREFIX].partition("\n")[0]).strip() if rule.gave_up else ""
-        self._timeline.add(rule, fields, prefix, line)
+        self._timeline.add(rule, fields, prefix)
+        if rule.gave_up:
+            line = prefix + text[start : match.end() + LONGEST_PREFIX].partition("\n")[0]
+            self._timeline.give_up(rule.gave_up, line.strip())
 
     def _recognise(self, rule: Rule, known: Format) -> None:
         if rule.is_telling:

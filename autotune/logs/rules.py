@@ -25,9 +25,9 @@ from functools import cached_property
 
 Fields = Mapping[str, str | None]
 
-# The last part keeps a failing match from backing into the middle of a number.
 NUMBER = (
-    r"[-+]?(?:(?:\d{1,50}(?:\.\d{0,50})?|\.\d{1,50})(?:[eE][-+]?\d{1,3})?(?!\.?\d)|(?i:nan|inf(?:inity)?)(?![a-z]))"
+    r"[-+]?(?:(?:\d{1,310}(?:\.\d{0,50})?|\.\d{1,50})(?:[eE][-+]?\d{1,3})?(?!\.?\d)"  # never part of a number
+    r"|(?i:nan|inf(?:inity)?)(?!(?!epoch)[a-z]))"  # nor of a word, unless a lost line break joined them
 )
 _COUNT = r"\d{1,12}(?!\d)"
 _PADDING = r"[\x20\t\xa0]{0,60}"
@@ -61,8 +61,18 @@ class Rule:
         return _compile(self.pattern)
 
     @cached_property
+    def clue(self) -> str:
+        """The word that every match starts with. Looking for it is far cheaper than compiling or matching."""
+        word = re.match(r"\w+(?![?*{])", self.pattern)
+        return word[0] if word else ""
+
+    @cached_property
     def trains(self) -> bool:
         return "<loss>" in self.pattern
+
+    @cached_property
+    def evaluates(self) -> bool:
+        return "?P<pairs>" in self.pattern or "?P<name>" in self.pattern
 
     @cached_property
     def is_telling(self) -> bool:

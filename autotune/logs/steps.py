@@ -29,7 +29,7 @@ class StepCounter:
             if len(self._offsets) == _MOST_EPOCHS:
                 del self._offsets[next(iter(self._offsets))]
             gap = max(step, self._gap if regular else 0, 1)
-            self._offsets[epoch] = self.step + gap - step if starts_again else 0
+            self._offsets[epoch] = max(self._front, default=0) + gap - step if starts_again else 0
         self._offset, self._epoch, self._within = self._offsets[epoch], epoch, step
         return self._offset + step
 
@@ -58,21 +58,18 @@ class ProgressBar:
 
     def __init__(self) -> None:
         self.total: int | None = None
-        self.seconds: float | None = None
         self._count = self._drawn_total = 0
         self._skips = False  # tqdm draws ten times a second at most
         self._redraw_is_due = False
         self._true_step = self._interval = 0  # of the previous record
         self._step, self._epoch = 0, 0.0
 
-    def draw(self, count: int, total: int, elapsed: str, rate: str) -> None:
+    def draw(self, count: int, total: int, rate: str) -> None:
         self._count, self._drawn_total = count, total
         self._skips = rate.endswith("it/s") and (rate[0] == "?" or float(rate[:-4]) > 10)
         if self._redraw_is_due:  # the bar is drawn again after each record, with that record's step
             self._interval, self._true_step = max(0, count - self._true_step), count
             self._redraw_is_due = False
-        if self.total in (None, total):
-            self.seconds = sum(int(part) * 60**i for i, part in enumerate(reversed(elapsed.split(":"))))
 
     @property
     def count(self) -> int:

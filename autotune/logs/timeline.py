@@ -25,39 +25,50 @@ class Timeline:
         self._first_epoch = 1
         self._records: Counter[str] = Counter()
         self._length: int | None = None
-        self._lapsed: float | None = None
+        self._elapsed: float | None = None  # stands in for a time on the line
 
-    def add(self, rule: Rule, fields: Fields, prefix: str, line: str = "") -> None:
-        if "bar" in fields:
-            count, total, elapsed, rate = (fields.get(key) or "0" for key in ("bar", "total", "elapsed", "rate"))
-            self._bar.draw(int(count), int(total), elapsed, rate)
-        elif lapse := fields.get("lapse"):
-            self._lapsed = (self._lapsed or 0.0) + float(lapse) / 1000
-        elif not (rule.epoch_mean and self._has_step_lines):
-            self._add_record(rule, fields, prefix)
-            if rule.gave_up:
-                self.events.append(GaveUp(self._now("ending"), rule.gave_up, line))
-
-    def _add_record(self, rule: Rule, fields: Fields, prefix: str) -> None:
-        get, events = fields.get, self.events
+    def add(self, rule: Rule, fields: Fields, prefix: str) -> None:
+        """Runs for nearly every line of a log, so it makes few calls."""
+        if "bar" in fields or "lapse" in fields:
+            self._keep_time(fields)
+            return
+        if rule.epoch_mean and self._has_step_lines:
+            return
+        get, events, counter = fields.get, self.events, self._counter
         loss = get("loss")
-        evaluates = "pairs" in fields or "name" in fields or "metric" in fields
+        evaluates = rule.evaluates or "metric" in fields
         if loss or not (evaluates and self._has_loss):
             self._move(rule, fields, prefix)
         if loss:
             self._has_loss = True
             if not self._has_position:
-                self._counter.step += 1
-            events.append(Loss(self._counter.step, float(loss), self._time(prefix)))
+                counter.step += 1
+            events.append(Loss(counter.step, float(loss), time_in(prefix) or self._elapsed))
         if (count := get("overflows")) is not None:
-            events.append(Overflows(self._now("overflows"), _COUNTS[count] if count in _COUNTS else int(count)))
+            step = counter.step if loss else self._now("overflows")
+            events.append(Overflows(step, _COUNTS[count] if count in _COUNTS else int(count)))
         if scale := get("scale"):
-            events.append(LossScale(self._now("scale"), float(scale)))
+            events.append(LossScale(counter.step if loss else self._now("scale"), float(scale)))
         if evaluates:
-            own = get("metric")
-            for name, value in [(self._metric, float(own))] if own else results_in(fields):
-                if name in self._records or len(self._records) < MOST_METRICS:
-                    events.append(Metric(self._now(name), name, value, self._time(prefix)))
+            self._add_results(fields, time_in(prefix) or self._elapsed)
+
+    def give_up(self, kind: str, line: str) -> None:
+        self.events.append(GaveUp(self._now("ending"), kind, line))
+
+    def _add_results(self, fields: Fields, time: float | None) -> None:
+        own = fields.get("metric")
+        for name, value in [(self._metric, float(own))] if own else results_in(fields):
+            if name in self._records or len(self._records) < MOST_METRICS:
+                self.events.append(Metric(self._now(name), name, value, time))
+
+    def _keep_time(self, fields: Fields) -> None:
+        if lapse := fields.get("lapse"):
+            self._elapsed = (self._elapsed or 0.0) + float(lapse) / 1000
+            return
+        count, total, elapsed, rate = (fields.get(key) or "0" for key in ("bar", "total", "elapsed", "rate"))
+        self._bar.draw(int(count), int(total), rate)
+        if self._bar.total in (None, int(total)):
+            self._elapsed = sum(int(part) * 60**i for i, part in enumerate(reversed(elapsed.split(":"))))
 
     def _now(self, series: str) -> int:
         """The latest step; in a log that has shown none, the record's number in its series."""
@@ -66,18 +77,13 @@ class Timeline:
             return max(self._counter.step, self._bar.count)
         return self._records[series]
 
-    def _time(self, prefix: str) -> float | None:
-        time = time_in(prefix) if prefix else None
-        if time is None:
-            return self._lapsed if self._bar.total is None else self._bar.seconds
-        return time
-
     def _move(self, rule: Rule, fields: Fields, prefix: str) -> None:
         step, length = self._position(rule, fields)
         if step is None:
             return
-        self._has_position = True
-        self.counts_steps = bool(fields.get("step") or self.stated.get("per_epoch") or self._bar.total)
+        if not self.counts_steps:
+            self._has_position = True
+            self.counts_steps = bool(fields.get("step") or self.stated.get("per_epoch") or self._bar.total)
         if length and length != self._length:
             self._length = length
             self.events.append(Length(length))
@@ -95,9 +101,10 @@ class Timeline:
                 fraction = get("fraction")
                 return self._bar.step_of_record(float(fraction) if fraction else None), self._bar.total
             return None, None
-        if int(epoch) == 0:
+        number = int(epoch)
+        if not (number and rule.counts_from):
             self._first_epoch = 0
-        earlier = int(epoch) - min(self._first_epoch, rule.counts_from)
+        earlier = number - self._first_epoch
         per_epoch = int(get("per_epoch") or stated("per_epoch") or 0)
         epochs = int(get("epochs") or stated("epochs") or 0)
         if not step:
@@ -105,4 +112,4 @@ class Timeline:
         self._has_step_lines = True
         if per_epoch:
             return earlier * per_epoch + int(step) + 1 - rule.counts_from, epochs * per_epoch
-        return self._counter.across_epochs(int(epoch), int(step), regular=not rule.gave_up), None
+        return self._counter.across_epochs(number, int(step), regular=not rule.gave_up), None

@@ -46,7 +46,7 @@ def event_files(folder: Path) -> list[Path]:
 
 def read_tensorboard(files: list[Path]) -> Scalars:
     from google.protobuf.message import DecodeError
-    from tensorboardX.proto.event_pb2 import Event as Message
+    from tensorboard.compat.proto.event_pb2 import Event as Message
 
     scalars = Scalars("tensorboard")
     for path in files:
