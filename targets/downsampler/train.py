@@ -3,15 +3,14 @@
 import argparse
 from pathlib import Path
 
+import autotune_kit
 import mindspore as ms
 import numpy as np
 import yaml
+from autotune_kit.mindspore import configure_ascend, prepare
 from mindspore import nn
 from model import MARGIN, Reconstruction
 from photos import load_crops
-
-import autotune_kit
-from autotune_kit.mindspore import configure_ascend, prepare
 
 EVALUATE_EVERY = 50
 

@@ -1,0 +1,207 @@
+import ast
+import math
+import os
+import shutil
+import subprocess
+import sys
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import autotune_kit
+import numpy as np
+import pytest
+from autotune_kit import RecipeError, get, report
+from autotune_kit._nested import map_leaves
+from autotune_kit._pins import ancestors, resolve
+from autotune_kit._progress import Progress
+from autotune_kit._settings import Scaling, settings
+from autotune_kit._trace import SAMPLE, Look, error, sample_indices
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.logs import read_kit_line
+from autotune.values.events import Loss, Metric
+
+KIT = Path(autotune_kit.__file__).parent
+SCRIPT = {
+    "amp_level": "O1",
+    "amp_dtype": "fp16",
+    **dict.fromkeys(["fp32_ops", "loss_scale", "loss_scale_start", "loss_scale_window", "drop_overflow", "warmup"]),
+}
+
+
+class OnDevice:
+    def __init__(self, value):
+        self.value, self.reads = value, 0
+
+    def item(self):
+        self.reads += 1
+        return self.value
+
+
+def bare_python(code, folder, **variables):
+    """With no site-packages, as on a trainer's machine."""
+    command = [sys.executable, "-S", "-c", code]
+    env = {**os.environ, "PYTHONPATH": str(folder), **variables}
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_documented_lines_read_the_trial_and_report(trial, documented):
+    trial.set(lr=0.5, seed=3)
+    exec(documented("Any script")[0], {"train": lambda lr, seed: [lr, seed], "evaluate": lambda: np.float32(0.75)})
+    events = [event for line in trial.path.read_text().splitlines() for event in read_kit_line(line, "accuracy")]
+    assert [(type(event), event.value) for event in events] == [(Loss, 0.5), (Loss, 3), (Metric, 0.75)]
+
+
+def test_outside_a_search_nothing_is_read_or_written(trial, monkeypatch, tmp_path):
+    monkeypatch.delenv("AUTOTUNE_EVENTS")
+    loss = OnDevice(1.0)
+    report(step=1, loss=loss)
+    assert (get("lr", 1e-5), loss.reads, list(tmp_path.iterdir())) == (1e-5, 0, [])
+
+
+@pytest.mark.parametrize(
+    ("value", "default", "expected"),
+    [(1, 0.5, 1.0), (20.0, 5, 20), (0.5, 1, 0.5), (0, 5, 0), (False, True, False), (None, 5, 5), ([], ["a"], [])],
+)
+def test_get_keeps_falsy_values_and_the_defaults_type(trial, value, default, expected):
+    trial.set(knob=value)
+    assert repr(get("knob", default)) == repr(expected)
+
+
+@pytest.mark.parametrize("text", ["{lr: 1}", "[1]"])
+def test_a_malformed_recipe_names_its_source(monkeypatch, text):
+    monkeypatch.setenv("AUTOTUNE_RECIPE", text)
+    with pytest.raises(RecipeError, match="AUTOTUNE_RECIPE"):
+        get("lr")
+
+
+def test_an_exported_copy_stands_alone_and_yields_to_a_trial(trial, tmp_path):
+    copy = shutil.copytree(KIT, tmp_path / "my repo/autotune_kit", ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / "recipe.json").write_text('\ufeff{"lr": 0.25,\r\n "warmup": 7}', encoding="utf-8")
+    code = "from autotune_kit import get; print(get('lr', 1), get('warmup', 1), get('seed', 1))"
+    assert bare_python(code, copy.parent) == "0.25 7 1\n"
+    assert bare_python(code, copy.parent, AUTOTUNE_RECIPE='{"lr": 2}') == "2 7 1\n"
+
+
+def test_the_syntax_is_python_37():
+    for path in KIT.rglob("*.py"):
+        tree = ast.parse(path.read_text(), feature_version=(3, 7))
+        has_functions = any(isinstance(node, ast.FunctionDef) for node in ast.walk(tree))
+        assert not has_functions or "from __future__ import annotations" in path.read_text(), path
+
+
+def test_a_non_finite_loss_is_reported_as_it_is(trial):
+    report(step=np.int64(1), loss=np.array([math.nan]), overflows=True)
+    assert math.isnan(trial.values("loss")[0])
+    assert trial.values("overflows") == [1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "reports"),
+    [
+        ({"RANK_ID": "0", "MS_ROLE": "MS_WORKER"}, True),
+        ({"RANK_ID": "0", "MS_ROLE": "MS_SCHED"}, False),
+        ({"RANK_ID": "3"}, False),
+        ({"RANK": "8", "LOCAL_RANK": "0"}, False),
+        ({"RANK_ID": "0", "OMPI_COMM_WORLD_RANK": "1"}, False),
+        ({"SLURM_PROCID": "2"}, True),
+        ({"RANK": "3", "AUTOTUNE_REPORTING_RANK": "3"}, True),
+        ({"RANK": "0", "AUTOTUNE_REPORTING_RANK": "3"}, False),
+    ],
+)
+def test_only_one_rank_reports(trial, monkeypatch, variables, reports):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    report(step=1, loss=2)
+    assert trial.values("loss") == [2] * reports
+
+
+def test_without_ranks_the_first_process_reports(trial):
+    report(step=1, loss=1)
+    bare_python("import autotune_kit; autotune_kit.report(step=1, loss=2)", KIT.parent)
+    assert trial.values("loss") == [1]
+
+
+def test_the_device_is_read_only_at_the_interval_and_no_overflow_is_lost(trial):
+    loss, overflows = OnDevice(0.5), OnDevice(0)
+    progress = Progress(10, 25, lambda: (overflows, 8), None, has_peers=False)
+    for overflows.value in range(1, 26):
+        progress.end(loss, None)
+    assert trial.values("step") == [1, 10, 20, 25]
+    assert trial.values("overflows") == [1, 9, 10, 5]
+    assert loss.reads == overflows.reads == 4
+
+
+@pytest.mark.parametrize(
+    ("recipe", "scaling"),
+    [
+        ({}, Scaling(1, None, drops=False)),
+        ({"amp_level": "O2"}, Scaling(64, 2000, drops=True)),
+        ({"amp_level": "O2", "amp_dtype": "bf16"}, Scaling(1, None, drops=False)),
+        ({"loss_scale": 128}, Scaling(128, None, drops=True)),
+        ({"loss_scale": 128, "drop_overflow": False}, Scaling(128, None, drops=False)),
+        ({"loss_scale": "dynamic", "loss_scale_start": 4, "loss_scale_window": 9}, Scaling(4, 9, drops=True)),
+    ],
+)
+def test_loss_scale_policies(trial, recipe, scaling):
+    trial.set(**recipe)
+    assert settings(SCRIPT, ["O1", "O2"], 64).scaling == scaling
+
+
+@pytest.mark.parametrize(
+    ("knob", "value"),
+    [("amp_level", "02"), ("amp_dtype", "fp8"), ("loss_scale", "auto"), ("loss_scale", 0), ("warmup", 0.1)],
+)
+def test_a_bad_value_names_its_knob(trial, knob, value):
+    trial.set(**{knob: value})
+    with pytest.raises(RecipeError, match=f"{knob}.*not {value!r}"):
+        settings(SCRIPT, ["O1"], 64)
+
+
+MODULES = {"": object(), "a": [], "a.norm": {}, "a.act": 1, "ab": [], "ab.norm": OrderedDict()}
+
+
+@pytest.mark.parametrize(
+    ("pins", "paths"),
+    [(["a"], ["a"]), (["*.norm"], ["a.norm", "ab.norm"]), (["dict"], ["a.norm", "ab.norm"]), (["int", "a"], ["a"])],
+)
+def test_pins_match_by_path_pattern_or_class(pins, paths):
+    assert resolve(pins, MODULES) == paths
+
+
+def test_a_pin_that_matches_nothing_lists_the_nearest_names():
+    with pytest.raises(RecipeError, match=r"'norm' matches no module.*: a\.norm, ab\.norm"):
+        resolve(["a", "norm"], MODULES)
+
+
+@given(st.lists(st.sampled_from([path for path in MODULES if path])))
+def test_every_pin_is_covered_exactly_once(pins):
+    paths = resolve(pins, MODULES)
+    assert all(len({pin, *ancestors(pin)}.intersection(paths)) == 1 for pin in pins)
+
+
+def test_containers_keep_their_kind_and_are_not_modified():
+    @dataclass(frozen=True)
+    class Output:
+        value: float
+
+    pair, cache = namedtuple("Pair", "a b"), ["text"]
+    before = OrderedDict(pair=pair(1.0, [2.0]), output=Output(3.0), cache=cache)
+    after = map_leaves(lambda leaf: -leaf if isinstance(leaf, float) else leaf, before)
+    assert (after["pair"].b, after["output"], before["output"]) == ([-2.0], Output(-3.0), Output(3.0))
+    assert after["cache"] is cache
+
+
+@given(st.integers(1, 2**40))
+def test_a_sample_is_bounded_and_within_the_tensor(size):
+    indices = sample_indices(size)
+    assert len(indices) == min(size, SAMPLE)
+    assert 0 <= indices.min() <= indices.max() < size
+
+
+def test_a_saturated_value_outside_the_sample_is_an_error():
+    sample = np.ones(4)
+    assert error([Look(65504.0, sample)], [Look(1e6, sample)]) > 0.9
+    assert error([Look(1e6, sample)], [Look(1e6, sample)]) == 0
