@@ -10,6 +10,7 @@ import os
 import queue
 import socket
 import threading
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from autotune.engines import nodes
@@ -75,6 +76,12 @@ class RayEngine(Engine):
     def _connect(self) -> None:
         if isinstance(self._opening.where, str):
             _knock(self._opening.where)
+        else:
+            with suppress(BrokenSetupError):  # Ray allows itself 30 s, which a busy machine with a cold disk can miss
+                return self._start_keeper()
+        return self._start_keeper()
+
+    def _start_keeper(self) -> None:
         self._answers: queue.SimpleQueue[Members | Inspected | Failed] = queue.SimpleQueue()
         self._keeper = KeeperProcess(self._opening)
         self._connected = True

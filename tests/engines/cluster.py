@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.engines.bench import processes_with
+from tests.engines.bench import processes_with, runners_below
+from tests.support.project import is_alive
 
 # Ray's own settings take a minute to call a frozen node dead; these take about 15 s.
 QUICK_HEALTH_CHECKS = {
@@ -76,6 +77,7 @@ class Cluster:
         self._temp = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
         self.variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.nodes = {}
+        self._replaced = []
         settings = {"enable_worker_prestart": False, "enable_metrics_collection": False, **health_checks}
         self.address = None
         self.address = self._launch("head", {"_system_config": settings}).address()
@@ -84,6 +86,17 @@ class Cluster:
         params = {"gcs_address": self.address, "resources": {"NPU": npus}}
         for node in [self._launch(name, params, hidden, **variables) for name in names]:
             node.address()
+
+    def replace(self, name, **options):
+        """Starts Ray again on a node whose raylet has died. Nothing that the old one left is cleared away."""
+        self._replaced.append(self.nodes[name])
+        self.add(name, **options)
+
+    def strays(self):
+        """How many trial workers there are, and how many processes of any kind that a dead raylet has left."""
+        workers = [runner for node in self.nodes.values() for runner in runners_below(node.process.pid)]
+        left = [process for node in self._replaced for process in node.everything() if process.pid != node.process.pid]
+        return sum(is_alive(process.pid) for process in (*workers, *left))
 
     def _launch(self, name, params, hidden=None, **variables):
         env = {
@@ -102,6 +115,6 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
-        for node in self.nodes.values():
+        for node in (*self.nodes.values(), *self._replaced):
             node.end()
         self._temp.cleanup()

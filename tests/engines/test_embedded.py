@@ -25,6 +25,7 @@ ip link set lo up; ip link add near type veth peer name far; ip link set near up
 ip address add {OWN_ADDRESS}/24 dev near; ip route add default dev near; exec "$@"
 """
 ONE_KNOWN_CONTACT = f'echo >/dev/udp/{OWN_ADDRESS}/7; exec "$@"'  # shows that the trace sees what it should
+STRANGER = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": ""}
 
 
 class Driver:
@@ -78,9 +79,9 @@ def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver,
     inside = ("nsenter", "--target", str(driver.gcs.pid), "--user", "--net", "--preserve-credentials")
     sockets = subprocess.check_output([*inside, "ss", "-Hltunp"], text=True).splitlines()
     [gcs_port] = [line.split()[4].rpartition(":")[2] for line in sockets if "gcs_server" in line]
-    without_token = subprocess.run(
+    stranger = subprocess.run(
         [*inside, sys.executable, "-c", f"import ray; ray.init('127.0.0.1:{gcs_port}')"],
-        env={**driver.env, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": ""},
+        env={**driver.env, **STRANGER},
         capture_output=True,
         text=True,
         timeout=120,
@@ -92,7 +93,7 @@ def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver,
     named = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
     assert [address for address in named if not is_loopback(address)] == [OWN_ADDRESS]
     assert "htons(53)" not in trace.read_text()  # a resolver on loopback would pass a question on
-    assert "AuthenticationError" in without_token.stderr
+    assert "AuthenticationError" in stranger.stderr
     assert printed == ("finished\n", "")
     assert driver.seen["env"]["HOME"] == str(driver.home)
     assert "RAY_AUTH_TOKEN" not in driver.seen["env"]
