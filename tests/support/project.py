@@ -1,14 +1,19 @@
 """A user's repo around the scripted trainer, and the `autotune` command run on it."""
 
+import io
 import json
 import shlex
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import yaml
+
+from autotune.cli.main import main
 
 AUTOTUNE = [sys.executable, "-m", "autotune"]
 TRAINER = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("trainer.py"))])
@@ -79,7 +84,13 @@ class Project:
         return [str(word) for word in (*common, *options)]
 
     def run(self, *options, **keywords):
-        return autotune(*self.arguments(*options, **keywords))
+        """In this process, which saves seconds of imports. `start` gives a process of its own."""
+        arguments, stdout, stderr = self.arguments(*options, **keywords), io.StringIO(), io.StringIO()
+        with mock.patch("sys.argv", ["autotune", *arguments]), redirect_stdout(stdout), redirect_stderr(stderr):
+            try:
+                main()
+            except SystemExit as end:
+                return subprocess.CompletedProcess(arguments, end.code or 0, stdout.getvalue(), stderr.getvalue())
 
     def start(self, *options, **keywords):
         command = [*AUTOTUNE, *self.arguments(*options, **keywords)]
