@@ -61,13 +61,15 @@ def judge(spec: TrialSpec, reading: Reading, how: Exit, lines: Sequence[str]) ->
 
     # A helper that a script left in the background may fail harmlessly, but only a complete run shows that.
     code = how.code or (0 if _is_complete(reading) else how.rank_code)
-    short = _falls_short(spec, reading, seen.curve)
+    # Where the length is unknown, a traceback as its last words is the only sign that a run was cut off.
+    short = _falls_short(spec, reading, seen.curve) if reading.steps else failures.ends_in_traceback(lines)
     if not known and (finding := _last_gasp(reading, lines if code or short else ())):
         return replace(seen, ending=Ending.DIVERGED, findings=(finding, *seen.findings), unmatched=())
     if code:
         return failed(failures.sort_exit(code, lines, refusals=spec.refusals, trained=trained), seen)
-    if how.left_running and (short or not trained) and (spec.request.nodes == 1 or trained):
-        return failed(RETURNED_EARLY, seen)
+    if how.left_running and (short or not trained):
+        for_combine = spec.request.nodes > 1 and not trained  # this node may never print: the others will tell
+        return replace(seen, detail=RETURNED_EARLY.line) if for_combine else failed(RETURNED_EARLY, seen)
     return _judge_clean_exit(spec, reading, seen, lines, known) if short or not trained else seen
 
 
@@ -80,13 +82,10 @@ def _judge_clean_exit(
         return seen  # a log that we cannot read, or a node that prints nothing
     if known:
         return failed(known, seen)
-    if reading.first_step is None:
-        return failed(Cause(Fault.CRASH, f"the command exited with status 0 before any step: {raised}"), seen)
+    where = "before any step" if reading.first_step is None else f"at step {reading.step}"
+    where += f" of {reading.steps}" if reading.steps and reading.first_step is not None else ""
     advice = raised or "if the trainer stops early by design, leave `trial.steps` out"
-    return failed(
-        Cause(Fault.CRASH, f"the command exited with status 0 at step {reading.step} of {reading.steps}: {advice}"),
-        seen,
-    )
+    return failed(Cause(Fault.CRASH, f"the command exited with status 0 {where}: {advice}"), seen)
 
 
 def _last_gasp(reading: Reading, lines: Sequence[str]) -> Finding | None:
@@ -107,7 +106,7 @@ def _falls_short(spec: TrialSpec, reading: Reading, curve: Curve) -> bool:
     # The steps after the last line are unseen: as many as lie between two lines, less one.
     steps = [step for step, _ in (curve.loss or curve.metric)[-2:]]
     unseen = steps[-1] - (steps[0] if len(steps) > 1 else 0) - 1 if steps else 0
-    return reading.step + max(0, unseen) < _NEARLY_ALL * reading.steps
+    return reading.step + (reading.first_step == 0) + max(0, unseen) < _NEARLY_ALL * reading.steps
 
 
 def scored(spec: TrialSpec, outcome: Outcome) -> Outcome:
@@ -135,7 +134,9 @@ def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
         probe=next((outcome.probe for outcome in outcomes if outcome.probe), None),
         nodes=tuple(node for outcome in outcomes for node in outcome.nodes),
     )
-    whole = scored(spec, whole)
+    if whole.ending is Ending.FINISHED:
+        returned_early = not teller.curve.loss and any(outcome.detail for outcome in outcomes)
+        whole = failed(RETURNED_EARLY, whole) if returned_early else scored(spec, replace(whole, detail=""))
     return replace(whole, log_tail="") if whole.metric is not None and not whole.unmatched else whole
 
 

@@ -29,10 +29,14 @@ def evaluate(
     spec: TrialSpec,
     trained: Outcome,
     values: Mapping[str, object],
+    stale: set[tuple[int, Path]],
     command_for: Callable[[list[str]], Command],
     cancelled: Callable[[], bool],
 ) -> Outcome:
-    """Training again would not mend a failed evaluation, so it is retried here and then counts as a broken set-up."""
+    """Training again would not mend a failed evaluation, so it is retried here and then counts as a broken set-up.
+
+    `stale` are the checkpoints from before the training, which are some other recipe's.
+    """
     evaluation = spec.evaluation
     assert evaluation
     problem = ""
@@ -40,9 +44,11 @@ def evaluate(
         resume_at = time.monotonic() + bool(attempt) * min(_LONGEST_PAUSE_SECONDS, _PAUSE_SHARE * trained.cost.seconds)
         while time.monotonic() < resume_at and not cancelled():
             time.sleep(0.01)
-        checkpoint = _newest(evaluation.checkpoint, values, spec.workdir)
+        checkpoint = _newest(checkpoints(spec, values) - stale)
         if evaluation.checkpoint and not checkpoint:
-            problem = f"no file matches trial.evaluate.checkpoint, {fill(evaluation.checkpoint, values)}"
+            problem = (
+                f"the trial wrote nothing that matches trial.evaluate.checkpoint, {fill(evaluation.checkpoint, values)}"
+            )
             continue
         argv = [fill(word, {**values, "checkpoint": checkpoint}) for word in evaluation.argv]
         result = _attempt(spec, evaluation, command_for(argv), cancelled)
@@ -56,10 +62,16 @@ def evaluate(
     return endings.failed(Cause(Fault.SETUP, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
 
 
-def _newest(glob: str | None, values: Mapping[str, object], workdir: Path) -> Path | None:
-    found = [path for path in matches(glob, values, workdir) if path.exists()] if glob else []
-    # Files written within one tick of the clock: epoch 10 comes after epoch 9.
-    return max(found, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name), default=None)
+def checkpoints(spec: TrialSpec, values: Mapping[str, object]) -> set[tuple[int, Path]]:
+    """Each match, with when it was last written. A checkpoint may be a folder."""
+    glob = spec.evaluation and spec.evaluation.checkpoint
+    found = (path for path in (matches(glob, values, spec.workdir) if glob else ()) if path.exists())
+    return {(max(part.stat().st_mtime_ns for part in (path, *path.glob("*")) if part.exists()), path) for path in found}
+
+
+def _newest(found: set[tuple[int, Path]]) -> Path | None:
+    # Of files written within one tick of the clock, epoch 10 comes after epoch 9.
+    return max((written, len(path.name), path) for written, path in found)[-1] if found else None
 
 
 def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]) -> float | str:

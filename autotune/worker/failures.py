@@ -102,6 +102,14 @@ def exception(lines: Sequence[str]) -> str | None:
     return _last(_EXCEPTION, [line for line in lines if not _ECHO.search(line) and not _PEER_TIMEOUT.search(line)])
 
 
+def ends_in_traceback(lines: Sequence[str]) -> bool:
+    """Python also prints harmless ones as it shuts down, and says that it ignores them."""
+    starts = [index for index, line in enumerate(lines) if "Traceback (most recent call last)" in line]
+    if not starts or "Exception ignored" in "".join(lines[max(0, starts[-1] - 1) : starts[-1]]):
+        return False
+    return exception(lines[max(starts[-1], len(lines) - 3) :]) is not None
+
+
 def sort_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = (), trained: bool) -> Cause:
     if known := signature(lines, refusals=refusals, trained=trained):
         return known

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from autotune.worker import guardian, leftovers
@@ -25,7 +26,7 @@ class Command:
     log: Path  # appended to
     leases: Sequence[int] = ()  # descriptors, held until the last process has gone
 
-    @property
+    @cached_property
     def secrets(self) -> list[bytes]:
         return [os.fsencode(secret) for secret in secrets_in(os.environ, self.env)]
 

@@ -17,9 +17,14 @@ import fcntl
 import marshal
 import os
 import select
-import signal
 import sys
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # the same without its enums, which would be a quarter of our start-up
 
 STARTED, CANNOT_START, EXITED, RANK_FAILED, UNWRITABLE, DONE = (
     "started",

@@ -13,6 +13,9 @@ _COMPILING_SECONDS = 12 * 3600  # the same before two steps are seen: compilatio
 _BEREFT_SECONDS = 30  # after a rank has died, and its peers may wait half an hour for it
 _IDLE_CORES = 0.02
 _CPU_SAMPLE_SECONDS = 60
+# Lines are timed when we read them, which may be in bursts: only longer spans can be trusted.
+_SHORTEST_SPAN_SECONDS = 0.5
+_FEWEST_SPANS = 3
 
 
 class Pace:
@@ -21,7 +24,8 @@ class Pace:
         self._alone = alone
         self._heard = now
         self._longest_pause = 0.0
-        self._last: tuple[int, float] | None = None  # step, and when
+        self._step = 0
+        self._span: tuple[int, float] | None = None  # the step at which it began, and when
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._cpu: tuple[float, float] | None = None  # seconds used, and when
         self._computed = now
@@ -30,14 +34,18 @@ class Pace:
         self._longest_pause = max(self._longest_pause, now - self._heard)
         self._heard = self._computed = now
         self._cpu = None
-        if step and (self._last is None or step > self._last[0]):
-            if self._last:
-                self._step_seconds.append((now - self._last[1]) / (step - self._last[0]))
-            self._last = (step, now)
+        if step <= self._step:
+            return
+        self._step = step
+        if self._span and now - self._span[1] < _SHORTEST_SPAN_SECONDS:
+            return
+        if self._span:
+            self._step_seconds.append((now - self._span[1]) / (step - self._span[0]))
+        self._span = (step, now)
 
     @property
     def step_seconds(self) -> float | None:
-        return statistics.median(self._step_seconds) if self._step_seconds else None
+        return statistics.median(self._step_seconds) if len(self._step_seconds) >= _FEWEST_SPANS else None
 
     def silence(self, now: float) -> float:
         return now - self._heard
@@ -49,7 +57,7 @@ class Pace:
     def hangs(self, now: float, cpu_seconds: Callable[[], float]) -> bool:
         silence = self.silence(now)
         # Of a trial's several nodes only one may print, so the others' silence alone says nothing.
-        speaks = self._alone or self._last is not None
+        speaks = self._alone or self._step > 0
         if self._limit is not None and speaks:
             return silence > self._limit
         idle_limit = self._limit or max(_IDLE_SECONDS, _PAUSES * self._longest_pause)

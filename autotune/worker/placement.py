@@ -63,7 +63,7 @@ def lease_cards(place: Placement, kind: str) -> Lease | None:
 def lease_ports(node: str) -> PortLease:
     """A block that nothing uses. It is drawn at random, so that a retry does not meet the same clash."""
     used = _ports_in_use()
-    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+    for port in random.Random().sample(_PORTS, len(_PORTS)):
         # The name without a node keeps apart nodes that share a machine.
         if used.isdisjoint(_block(port)) and (lease := _lease([f"{node}/port/{port}", f"port/{port}"])):
             return PortLease(lease.sockets, port)

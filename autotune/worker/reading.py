@@ -38,7 +38,7 @@ class Reading:
         spec = self._spec
         self._watch = divergence.Watch(spec.reference, steps=spec.steps, stop_if_behind=spec.plan.stop_if_behind)
         self._recorder = CurveRecorder(spec.reference.metric)
-        self._latest: dict[Hashable, tuple[int, Hashable]] = {}  # for each kind of event, its step and source
+        self._latest: dict[tuple[type, str], tuple[int, Hashable]] = {}  # for each kind of event, its step and source
         self._log_steps: int | None = None
         self.first_step: int | None = None
         self.step = 0  # goes on counting after a stop, since those steps were paid for

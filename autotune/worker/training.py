@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import signal
 import time
@@ -67,6 +68,7 @@ class Training:
         self._files = LogFiles(self._find_logs, folder.log, command.secrets)
         self._returned: tuple[float, int] | None = None  # when the launcher did, and at which step
         self._bereft_checked = 0.0
+        self._reported_step = 0
 
     def run(self, cancelled: Callable[[], bool]) -> Outcome:
         self._emit(Progress(self._spec.number, steps=self._spec.steps))
@@ -99,7 +101,9 @@ class Training:
                 how := Exit(cancelled=True) if cancelled() else self._why_end(guarded, now, behind)
             ):
                 return how
-            if self._reading.news and now - self._emitted >= _PROGRESS_SECONDS:
+            if (
+                self._reading.news or self._reading.step != self._reported_step
+            ) and now - self._emitted >= _PROGRESS_SECONDS:
                 self._report()
         if guarded.exit_code is None:
             return Exit(cause=Cause(Fault.LOST, "the trial's guardian or its node was ended from outside"))
@@ -130,10 +134,9 @@ class Training:
 
     def _read(self, *, final: bool = False) -> bool:
         """Whether there was anything new."""
-        news = False
-        while data := self._events.read():  # first, since it outranks the console
-            self._reading.feed_kit(self._events.decode(data))
-            news = True
+        data = self._events.read()  # first, since it outranks the console
+        self._reading.feed_kit(self._events.decode(data))
+        news = bool(data)
         if not self._spec.log_files:
             if data := self._console.read():
                 self._reading.feed("console", self._console.decode(data))
@@ -148,8 +151,11 @@ class Training:
         return news
 
     def _read_the_rest(self, how: Exit) -> Exit:
+        # A flood that we have fallen behind must not hold the cards of a trial that is already decided.
+        may_skip = (how.cancelled or self._reading.stop) and not self._spec.log_files
+        deadline = time.monotonic() + LINGER_SECONDS if may_skip else math.inf
         try:
-            while self._read(final=True):
+            while self._read(final=True) and time.monotonic() < deadline:
                 pass
             self._files.close()
         except OSError as error:
@@ -162,7 +168,7 @@ class Training:
 
     def _last_lines(self) -> list[str]:
         """The ends of every rank's log: ours, those that the target names, and any other in `{out}`."""
-        others = [path for path in matches("**/*.log", {}, self._folder.out) if path.is_file()][:_MOST_LOGS]
+        others = [path for path in sorted(self._folder.out.rglob("*.log")) if path.is_file()][:_MOST_LOGS]
         paths = dict.fromkeys([*others, *self._files.written, self._folder.log])
         return [line for path in paths for line in failures.lines_of(end_of(path, _SORTED_BYTES))]
 
@@ -177,7 +183,7 @@ class Training:
         points, reading.news = reading.news, []
         stride = -(-len(points) // _PROGRESS_POINTS) or 1
         thinned = tuple(points[::-stride][::-1])
-        self._emitted = time.monotonic()
+        self._emitted, self._reported_step = time.monotonic(), reading.step
         self._emit(
             Progress(self._spec.number, reading.step, reading.steps or self._spec.steps, thinned, reading.metric)
         )

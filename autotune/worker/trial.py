@@ -18,7 +18,7 @@ from autotune.values.spec import Progress, TrialSpec
 from autotune.values.stored import to_json, write_atomically
 from autotune.values.trial import Ending, Fault, Outcome
 from autotune.worker import endings, environment, placement
-from autotune.worker.evaluation import evaluate
+from autotune.worker.evaluation import checkpoints, evaluate
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
 from autotune.worker.guarded import Command
@@ -134,6 +134,7 @@ class _Trial:
             self._last_log = log
             return Command(argv, spec.workdir, env, log, leases)
 
+        stale = checkpoints(spec, values)
         training = command([fill(word, values) for word in spec.argv], folder.command, folder.log)
         outcome = Training(spec, folder, training, values, self._emit).run(self._cancelled)
         if (
@@ -149,6 +150,7 @@ class _Trial:
             spec,
             outcome,
             values,
+            stale,
             lambda argv: command(argv, folder.evaluation_command, folder.evaluation_log),
             self._cancelled,
         )

@@ -12,7 +12,7 @@ from autotune.values.findings import NON_FINITE
 from autotune.values.spec import Request
 from autotune.values.stored import from_json
 from autotune.values.trial import Ending, Fault, Outcome
-from autotune.worker import combine
+from autotune.worker import combine, pace
 from tests.worker.support import PATTERNS, PLAN, run, spec_for, working_in
 
 BACKGROUND = "if os.fork(): sys.exit(0)"
@@ -75,6 +75,25 @@ def test_a_sparse_log_and_a_log_without_steps_are_not_short(tmp_path):
     assert run(spec_for(tmp_path, "train()", steps=2000, patterns=replace(PATTERNS, step=None))).metric == 0.9
 
 
+def test_steps_that_count_from_zero_are_not_short(tmp_path):
+    code = "[print(f'step {step} loss {9 - step}') for step in range(5)]; print('accuracy 0.9')"
+    assert run(spec_for(tmp_path, code, steps=5)).metric == 0.9
+
+
+def test_a_crash_that_a_pipe_hides_is_caught_but_noise_at_shutdown_is_none(tmp_path):
+    crashing = spec_for(tmp_path, "train(5); raise KeyError('x')", steps=None)
+    outcome = run(replace(crashing, argv=("sh", "-c", '"$@" 2>&1 | cat', "sh", *crashing.argv)))
+    assert (outcome.fault, outcome.metric) == (Fault.CRASH, None)
+    noisy = "train()\nclass Loader:\n    def __del__(self): raise KeyError\nloader = Loader()"
+    assert run(spec_for(tmp_path, noisy, steps=None)).metric == 0.9
+
+
+def test_the_kit_needs_no_steps(tmp_path):
+    code = "import autotune_kit as kit; [kit.report(loss=1 / line) for line in (1, 2, 3)]; kit.report(metric=0.9)"
+    outcome = run(spec_for(tmp_path, code))
+    assert (outcome.metric, [step for step, _ in outcome.curve.loss], outcome.unmatched) == (0.9, [1, 2, 3], ())
+
+
 def test_a_pattern_that_never_matches_is_named(tmp_path):
     outcome = run(spec_for(tmp_path, "train()", patterns=replace(PATTERNS, metric=r"top1 (\S+)")))
     assert (outcome.ending, outcome.metric, outcome.unmatched) == (Ending.FINISHED, None, ("metric",))
@@ -111,7 +130,7 @@ def test_the_kit_outranks_the_console(tmp_path):
         autotune_kit.report(metric=0.75)
         with open(os.environ["AUTOTUNE_EVENTS"], "a") as events:
             for score in (1, 2):
-                print(json.dumps({"probe": {"ranking": [{"name": "loss", "score": score, "evidence": ""}]}}), file=events)
+                print(json.dumps({"probe": {"ranking": [{"name": "loss", "score": score}]}}), file=events)
     """
     outcome = run(spec_for(tmp_path, code, patterns=replace(PATTERNS, metric=None)))
     assert (outcome.ending, outcome.curve.loss[0], outcome.curve.metric) == (Ending.FINISHED, (1, 1), ((20, 0.75),))
@@ -163,8 +182,25 @@ def test_ranks_in_the_background_are_awaited_and_read_from_their_files(tmp_path)
     assert "step 20 loss 0.4472" in (spec.folder / "train.log").read_text()
 
 
+def test_the_peers_of_a_dead_background_rank_are_not_left_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "_BEREFT_SECONDS", 0)
+    monkeypatch.setattr(pace, "_PAUSES", 0)
+    code = """
+        launcher = os.getpid()
+        for rank in (0, 1):
+            if not os.fork():
+                while os.getppid() == launcher or not rank:
+                    time.sleep(0.01)
+                raise RuntimeError("NPU out of memory")
+    """
+    assert run(spec_for(tmp_path, code, wait_for_all=True)).fault is Fault.OUT_OF_MEMORY
+    assert not working_in(tmp_path)
+
+
 def test_a_rank_that_dies_in_the_background_fails_the_trial(tmp_path):
-    outcome = run(spec_for(tmp_path, BACKGROUND, "train(5); os.kill(os.getpid(), 9)", wait_for_all=True, steps=None))
+    orphaned = "while os.getppid() == launcher: time.sleep(0.01)"
+    code = ("launcher = os.getpid()", BACKGROUND, orphaned, "train(5); os.kill(os.getpid(), 9)")
+    outcome = run(spec_for(tmp_path, *code, wait_for_all=True, steps=None))
     assert (outcome.fault, outcome.metric) == (Fault.LOST, None)
 
 
@@ -172,6 +208,8 @@ def test_a_rank_that_dies_in_the_background_fails_the_trial(tmp_path):
     ("first", "last", "ending", "fault", "metric"),
     [
         ("", "train()", Ending.FINISHED, None, 0.9),
+        (f"{BACKGROUND}\ntime.sleep(300)", "", Ending.INFRASTRUCTURE, Fault.SETUP, None),
+        (f"{BACKGROUND}\ntime.sleep(300)", "train()", Ending.FINISHED, None, 0.9),
         ("", "train(5)", Ending.INVALID, Fault.CRASH, None),
         ("sys.exit(1)", "train(5, None); print('step 6 loss nan'); sys.exit(1)", Ending.DIVERGED, None, None),
         ("sys.exit('EI0002')", "sys.exit('NPU out of memory')", Ending.INVALID, Fault.OUT_OF_MEMORY, None),

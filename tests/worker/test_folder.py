@@ -133,6 +133,7 @@ def test_no_secret_reaches_a_file_or_the_outcome_and_the_script_still_passes_it(
 
 def test_ordinary_settings_are_not_taken_for_secrets():
     env = {"TOKENIZERS_PARALLELISM": "disabled", "MAX_TOKEN": "100000", "TOKEN_PATH": "/etc/token", "PWD": "/home/me"}
+    env["METRIC_KEY"] = "accuracy"
     text = " ".join(env.values())
     assert redact(f"{text} redis://:pw@host", env) == f"{text} redis://:***@host"
 
@@ -175,6 +176,18 @@ def test_an_evaluation_that_keeps_failing_is_a_broken_setup_and_keeps_the_checkp
     assert (outcome.fault, outcome.metric) == (Fault.SETUP, None)
     assert words in outcome.detail
     assert len(list(spec.folder.glob("out/*.ckpt"))) == 2
+
+
+def test_another_trials_checkpoint_is_never_scored(tmp_path):
+    (tmp_path / "last").mkdir()
+    (tmp_path / "last" / "weights").write_text("top1=0.9")
+    os.utime(tmp_path / "last" / "weights", (0, 0))
+    os.utime(tmp_path / "last", (0, 0))
+    shared = evaluation("print(open(sys.argv[1] + '/weights').read())", "last")
+    assert run(spec_for(tmp_path, "train()", evaluation=shared)).fault is Fault.SETUP
+    assert (
+        run(spec_for(tmp_path, "train(); open('last/weights', 'w').write('top1=0.4')", evaluation=shared)).metric == 0.4
+    )
 
 
 def test_a_short_run_is_not_evaluated(tmp_path):

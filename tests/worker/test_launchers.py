@@ -1,4 +1,4 @@
-"""The real msrun, torchrun and mpirun, with two ranks on CPU. They listen on every interface, so each gets its own network."""
+"""The real msrun, torchrun and mpirun, with two ranks on CPU. Each listens in a network of its own."""
 
 import sys
 from dataclasses import replace
@@ -8,6 +8,8 @@ import pytest
 from autotune.values.spec import Request
 from autotune.values.trial import Ending, Fault
 from tests.worker.support import living, path_with_our_python, ranks, run, spec_for, working_in
+
+pytestmark = pytest.mark.xdist_group("launchers")
 
 OWN_NETWORK = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 MSRUN = ("msrun", "--worker_num={devices}", "--local_worker_num={devices}", "--master_port={port}", "--log_dir={out}")

@@ -99,10 +99,10 @@ def test_compilation_is_no_hang_and_idle_silence_is():
 @pytest.mark.parametrize(("pause", "cores", "limit"), [(10, 0, 30 * MINUTE), (10, 8, 2 * HOUR), (HOUR, 0, 5 * HOUR)])
 def test_a_hang_is_judged_by_the_runs_own_pace(pause, cores, limit):
     pace = Pace(0, hang_minutes=None, alone=True)
-    for line in (1, 2, 3):
+    for line in (1, 2, 3, 4):
         pace.hear(line * pause, line * 100)
     assert pace.step_seconds == pause / 100
-    assert hang_time(pace, 3 * pause, cores) == pytest.approx(limit, abs=MINUTE)
+    assert hang_time(pace, 4 * pause, cores) == pytest.approx(limit, abs=MINUTE)
 
 
 def test_a_node_that_prints_no_loss_hangs_only_when_idle():
@@ -115,3 +115,10 @@ def test_a_typical_step_leaves_out_start_up_and_evaluation():
     for now, step in [(600, 1), (602, 2), (604, 3), (700, 4), (702, 5)]:
         pace.hear(now, step)
     assert pace.step_seconds == 2
+
+
+def test_lines_read_in_a_burst_give_no_step_time():
+    pace = Pace(0, hang_minutes=None, alone=True)
+    for step in range(1, 33):
+        pace.hear(5 + step / 10_000, step)
+    assert pace.step_seconds is None
