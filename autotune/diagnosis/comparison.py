@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from autotune import divergence
+from autotune.diagnosis.exact import ExactLoss, at_shared_steps
 from autotune.diagnosis.standard import Standard
 from autotune.values.curve import Curve, Points
 
@@ -31,11 +32,14 @@ class Comparison:
     noise: float | None = None  # the most by which the metrics differ, if they keep crossing and end within that
 
 
-def compare(curve: Curve, standard: Standard) -> Comparison | None:
+def compare(curve: Curve, exact: ExactLoss, standard: Standard) -> Comparison | None:
     reference = standard.reference
     if reference is None:
         return None
-    errors = filter(None, (divergence.loss_error(curve, theirs) for theirs in reference.curves))
+    pairs = [(curve, theirs) for theirs in reference.curves]
+    for index, their_loss in enumerate(standard.exact_losses):
+        pairs[index] = at_shared_steps(curve, exact, reference.curves[index], their_loss)
+    errors = filter(None, (divergence.loss_error(*pair) for pair in pairs))
     error = min(errors, key=lambda error: error.mean, default=None)  # the closest is the one on the same seed
     value = divergence.score(curve, reference) if standard.metric else None
     return Comparison(

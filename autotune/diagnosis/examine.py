@@ -12,6 +12,7 @@ from pathlib import Path
 from autotune import sources
 from autotune.diagnosis.advice import advise
 from autotune.diagnosis.comparison import compare
+from autotune.diagnosis.exact import ExactLoss
 from autotune.diagnosis.record import Case, Diagnosis
 from autotune.diagnosis.spread import Run, run_of, spread_of
 from autotune.diagnosis.standard import Standard, load_standard
@@ -51,6 +52,7 @@ class Examination:
         # A reference log from another stack may name a metric that this log never prints.
         self._own_metrics = Watch() if standard.metric and not standard.is_stated else None
         self._surveyor = sources.Surveyor(standard.metric)
+        self._exact = ExactLoss()
         self._stopwatch = Stopwatch()
         self._loss = array("d")
         self._metrics: dict[str, array[float]] = {}
@@ -77,6 +79,8 @@ class Examination:
             self._note(event)
             finding = self._watch.feed(event)
         self._surveyor.feed(event)
+        if self._standard.exact_losses:
+            self._exact.feed(event)
         if finding and not self.stop:
             self.stop = finding
             self._stopwatch.stop()
@@ -96,7 +100,7 @@ class Examination:
             self.stop.step if self.stop else None,
             advise(found, survey.curve),
             self._stopwatch.saving(self._steps),
-            compare(survey.curve, standard),
+            compare(survey.curve, self._exact, standard),
             spread_of(runs, standard.reference),
             (*source.notes, *self._notes(survey)),
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune import divergence, sources
+from autotune.diagnosis.exact import ExactLoss
 from autotune.divergence.trace import jitter
 from autotune.logs import LogReader
 from autotune.values.curve import Points
@@ -24,6 +25,7 @@ class Standard:
     log_format: str | None = None
     steps: int | None = None
     is_stated: bool = False  # a target file gave the metric and the tolerance, which are otherwise guesses
+    exact_losses: tuple[ExactLoss, ...] = ()  # one for each of the reference's curves, or none
 
     @property
     def metric(self) -> str | None:
@@ -51,17 +53,26 @@ def load_standard(references: Sequence[Path], target: Path | None) -> Standard:
 
 
 def _from_logs(paths: Sequence[Path]) -> Standard:
-    surveys = [sources.survey(path) for path in paths]
-    for path, survey in zip(paths, surveys, strict=True):
-        if not survey.curve.loss and not survey.metrics:
-            raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    surveys, exact_losses = zip(*map(_read_reference, paths), strict=True)
     metric = main_metric([name for survey in surveys for name in survey.metrics])
     curves = [dataclasses.replace(survey.curve, metric=points_of(survey, metric)) for survey in surveys]
     reference = divergence.reference_of(curves, metric)
     # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
     late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
     noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
-    return Standard(dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise)))
+    reference = dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise))
+    return Standard(reference, exact_losses=exact_losses)
+
+
+def _read_reference(path: Path) -> tuple[sources.Survey, ExactLoss]:
+    source, surveyor, exact = sources.open_source(path), sources.Surveyor(None), ExactLoss()
+    for event in source:
+        surveyor.feed(event)
+        exact.feed(event)
+    survey = surveyor.survey(source.format)
+    if not survey.curve.loss and not survey.metrics:
+        raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    return survey, exact
 
 
 def main_metric(names: Sequence[str]) -> str | None:

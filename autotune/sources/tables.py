@@ -6,6 +6,7 @@ import csv
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -36,14 +37,18 @@ def _width(lines: list[str], delimiter: str) -> int:
     return max((sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in row) for row in rows if len(row) > 1), default=0)
 
 
+def _likeness_to_a_header(cells: list[str]) -> tuple[bool, int]:
+    return any(find_name(name, cells) for name in (*_STEP_NAMES, "loss")), sum(bool(plain(cell)) for cell in cells)
+
+
 class _Table:
     def __init__(self, path: Path, rows: list[tuple[int, list[str]]], *, decimal_comma: bool) -> None:
         self._path, self._decimal_comma = path, decimal_comma
-        # Titles and comments may come first: the header is the widest line before the numbers.
+        # Titles may come above the header, and units below it.
         above = list(itertools.takewhile(lambda row: all(self._number(cell) is None for cell in row[1]), rows))
         if not above or len(above) == len(rows):
             raise BadInputError(f"{path}: needs a row of column names, such as `step,loss`, and then rows of numbers")
-        self._header = max(reversed(above), key=lambda row: sum(map(bool, row[1])))[1]
+        self._header = max(reversed(above), key=lambda row: _likeness_to_a_header(row[1]))[1]
         self._rows = [row for row in rows[len(above) :] if row[1] != self._header and not row[1][0].startswith("#")]
 
     def scalars(self, columns: Mapping[str, str]) -> Scalars:
@@ -89,7 +94,7 @@ class _Table:
         return round(step) if step is not None and math.isfinite(step) else None
 
     def _number(self, cell: str) -> float | None:
-        text = cell.removesuffix("%").replace("\u2212", "-")
+        text = unicodedata.normalize("NFKC", cell).removesuffix("%").replace("\u2212", "-")
         try:
             return float(text.replace(",", ".") if self._decimal_comma else text)
         except ValueError:

@@ -109,6 +109,15 @@ def test_loss_errors_across_logging_intervals(tmp_path):
     assert "o reference" in text
 
 
+def test_a_long_run_is_compared_batch_for_batch_with_a_sparser_reference(tmp_path):
+    def log(name, every, factor):
+        losses = ((step, factor * (9 / step**0.2 + step * 7919 % 13 / 50)) for step in range(every, 5001, every))
+        return saved(tmp_path / name, "".join(f"epoch: 1 step: {step}, loss is {loss}\n" for step, loss in losses))
+
+    comparison = autotune.diagnose(log("a.log", 1, 1.002), reference=log("gpu.log", 10, 1)).comparison
+    assert (comparison.first_error, comparison.mean_error) == pytest.approx((0.002, 0.002))
+
+
 @pytest.mark.parametrize(("results", "exceeds"), [((69, 71.5, 68), False), ((66, 66.5, 65.8), True)])
 def test_the_gap_is_set_against_the_runs_own_spread(tmp_path, results, exceeds):
     logs = [mindcv(tmp_path / f"{result}.log", result=result) for result in results]

@@ -24,6 +24,7 @@ def saved(folder, name, content):
     "text",
     [
         "step,loss,acc\n1000,2.5,\n2000,1.5,0.75\n",
+        "step,loss,acc\ncount,nats,share\n1000,２．５,\n2000,1.5,0.75\n",
         "\ufeffStep;Loss;acc\r\n1.000;2,5;\r\n2.000;1,5;0,75\r\n",
         "参考运行, GPU\n\nstep\tloss\tacc\n1000\t2.5\tN/A\n\n2000\t1.5\t0.75\nmean\t2\t\n",
         'step, "run 7 - train/loss", acc, note\n"2,000", 1.5, 0.75, fine\n"1,000", 2.5, , "a, b"',
