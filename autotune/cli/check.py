@@ -21,7 +21,7 @@ def check(
 
     target = load_target(path)
     found = preflight.examine(target)
-    notes = (*target.notes, *found.notes)
+    notes = (*target.notes, *preflight.cautions(target), *found.notes)
     if as_json:
         findings = [asdict(mismatch) for mismatch in found.mismatches]
         print(json.dumps({"findings": findings, "same": found.same, "not_compared": found.unknown, "notes": notes}))

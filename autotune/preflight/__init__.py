@@ -3,6 +3,6 @@
 It compares what stacks say that a job means, and knows no repo's keys.
 """
 
-from autotune.preflight.comparison import Comparison, compare, examine
+from autotune.preflight.comparison import Comparison, cautions, compare, examine
 
-__all__ = ["Comparison", "compare", "examine"]
+__all__ = ["Comparison", "cautions", "compare", "examine"]

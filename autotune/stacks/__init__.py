@@ -69,4 +69,4 @@ def recognise(config: configs.Config, *, prefer: Stack | None = None) -> Stack |
         if stack.base_key and stack.base_key in config:
             return stack
     best = max(_STACKS.values(), key=lambda stack: (stack.likeness(config), stack is prefer))
-    return best if best.likeness(config) >= 2 else None
+    return best if best.likeness(config) > 3 else None

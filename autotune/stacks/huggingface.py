@@ -35,7 +35,13 @@ from autotune.values.recipe import (
     Value,
 )
 
-_DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "fp16.enabled", "bf16.enabled")
+_DEEPSPEED_KEYS = (
+    "zero_optimization",
+    "train_micro_batch_size_per_gpu",
+    "fp16.enabled",
+    "fp16.loss_scale",
+    "bf16.enabled",
+)
 # Where DeepSpeed's JSON repeats an argument. The two must agree, unless the JSON says "auto".
 _REPEATED = {
     "learning_rate": ("optimizer.params.lr", "scheduler.params.warmup_max_lr"),
@@ -50,9 +56,7 @@ _DEEPSPEED_SCALE = Syntax({"fp16.initial_scale_power": 16, "fp16.loss_scale_wind
 
 
 def _is_deepspeed(job: Job) -> bool:
-    return job.config is not None and any(
-        key in job.config for key in (*_DEEPSPEED_KEYS, "train_batch_size", "fp16.loss_scale")
-    )
+    return job.config is not None and any(key in job.config for key in (*_DEEPSPEED_KEYS, "train_batch_size"))
 
 
 def _deepspeed(settings: Settings) -> Settings | None:
@@ -268,11 +272,8 @@ HUGGINGFACE = Stack(
         r"ValueError: Type (fp16|bf16) is not supported",
         r"error: argument --warmup_steps\S*: invalid int value",
     ),
-    signature=(
-        *("per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type", "model_name_or_path", "max_steps"),
-        *("warmup_ratio", "logging_steps", "output_dir", "learning_rate", "train_batch_size", "fp16.loss_scale"),
-        *_DEEPSPEED_KEYS,
-    ),
+    signature=("per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type", *_DEEPSPEED_KEYS),
+    hints=("model_name_or_path", "logging_steps", "output_dir", "learning_rate", "train_batch_size"),
     amp_levels=tuple(PRECISIONS),
     outputs=_outputs,
     rules=_rules,

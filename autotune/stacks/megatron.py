@@ -30,7 +30,7 @@ _PARTS = {
     "residual": "fp32_residual_connection",
 }
 _WARMUPS = ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples")
-_SWITCHES = ("fp16", "bf16", "finetune", "no_load_optim", "fp16_lm_cross_entropy", *_PARTS.values())
+_SWITCHES = ("fp16", "bf16", "finetune", "no_load_optim", "fp16_lm_cross_entropy", "reuse_fp32_param", *_PARTS.values())
 
 
 def _hidden(settings: Settings) -> str | None:
@@ -84,9 +84,15 @@ def _write_warmup(settings: Settings, value: Value, recipe: Recipe) -> None:
         settings.set(name, None if name != chosen else amount if 0 < amount < 1 else round(amount))
 
 
+def _loads_only_weights(settings: Settings) -> bool:
+    """A checkpoint that was converted from another format is marked as a release, or as step 1."""
+    tracker = settings.job.workdir / settings.text("load") / "latest_checkpointed_iteration.txt"
+    converted = tracker.is_file() and tracker.read_bytes().strip() in (b"release", b"1")
+    return converted or settings.is_on("finetune") or settings.is_on("no_load_optim")
+
+
 def _outputs(settings: Settings) -> None:
-    only_weights = settings.is_on("finetune") or settings.is_on("no_load_optim")
-    if not only_weights or settings.text("load") == settings.text("save"):
+    if not _loads_only_weights(settings) or settings.text("load") == settings.text("save"):
         common.stop_resuming(settings, "load", None)
     if settings.has("save"):
         common.send_to_out(settings, "save")
@@ -100,6 +106,8 @@ def _rules(settings: Settings, recipe: Recipe, changed: Collection[str]) -> Iter
             yield f"Megatron can keep only these in fp32: {', '.join(_PARTS)}"
         if recipe[AMP_LEVEL] == "fp32":
             yield "Megatron's fp32 switches need fp16 or bf16"
+    if settings.is_on("reuse_fp32_param") and recipe[AMP_LEVEL] != "bf16":
+        yield "MindSpeed's --reuse-fp32-param needs bf16"
     yield from common.fp16_scale_rules(recipe, changed)
     length = settings.number(f"lr_decay_{_unit(settings)}") or settings.number(f"train_{_unit(settings)}")
     yield from common.schedule_rules(recipe, changed, length=length, floor=settings.number("min_lr"))

@@ -204,10 +204,9 @@ MINDCV = Stack(
         r"ValueError: (OneCycle|Cyclic) scheduler doesn't support",
         r"AssertionError: Loss scaler is not supported by Lamb",
     ),
-    signature=(
-        *("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "distribute", "amp_cast_list"),
-        *(_DROP, "epoch_size", "scheduler", "amp_level", "decay_epochs", "opt", "model"),
-    ),
+    signature=("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "amp_cast_list", _DROP),
+    hints=("distribute", "epoch_size", "scheduler", "amp_level", "decay_epochs", "warmup_epochs", "opt", "model"),
+    metric_switch="val_while_train",
     amp_levels=("O0", "O1", "O2", "O3"),
     outputs=_outputs,
     rules=_rules,

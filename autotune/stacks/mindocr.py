@@ -117,6 +117,7 @@ MINDOCR = Stack(
         *("system.amp_level", "system.distribute", "system.drop_overflow_update", "loss_scaler.type"),
         *("scheduler.num_epochs", "scheduler.lr", "train.ckpt_save_dir", "train.loader.batch_size"),
     ),
+    metric_switch="system.val_while_train",
     amp_levels=("O0", "O1", "O2", "O3"),
     outputs=_outputs,
     rules=_rules,

@@ -123,6 +123,7 @@ MINDYOLO = Stack(
         *("per_batch_size", "optimizer.lr_init", "ms_amp_level", "ms_loss_scaler", "ms_loss_scaler_value"),
         *("overflow_still_update", "network.model_name", "optimizer.gp_weight_decay"),
     ),
+    metric_switch="run_eval",
     amp_levels=("O0", "O1", "O2", "O3"),
     outputs=lambda settings: common.send_to_out(settings, "save_dir"),
     rules=_rules,

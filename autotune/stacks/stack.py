@@ -41,6 +41,8 @@ class Stack:
     in_trainer: bool = False  # the kit: it takes any knob from one variable, and has no log of its own
     refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
     signature: tuple[str, ...] = ()  # config keys that point to this repo
+    hints: tuple[str, ...] = ()  # keys that it has, like many others
+    metric_switch: str | None = None  # the setting without which it prints no metric
     amp_levels: tuple[str, ...] = ()
     outputs: Callable[[Settings], None] = lambda settings: None  # sends them to `{out}` and stops any resume
     rules: Rules = lambda settings, recipe, changed: ()
@@ -73,7 +75,7 @@ class Stack:
         return Settings(job, self.syntax)
 
     def likeness(self, config: Config) -> int:
-        return sum(key in config for key in self.signature)
+        return 3 * sum(key in config for key in self.signature) + sum(key in config for key in self.hints)
 
     def read(self, job: Job) -> dict[str, Value]:
         settings = self.settings(job)

@@ -145,7 +145,7 @@ TIMM = Stack(
     command="python train.py --config {config}",
     bindings={
         AMP_LEVEL: knobs.Knob(_read_level, _write_level),
-        LR: knobs.Knob(lambda s: (lr := _lr(s)) and lr.value, lambda settings, lr, _: settings.set("lr", lr)),
+        LR: knobs.Knob(lambda s: lr.value if (lr := _lr(s)) else None, lambda settings, lr, _: settings.set("lr", lr)),
         WARMUP: knobs.number("warmup_epochs", whole=True),
         knobs.EMA: knobs.switch("model_ema"),
         knobs.OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
@@ -178,10 +178,8 @@ TIMM = Stack(
         aliases={"batch_size": ("-b",), "decay_rate": ("--dr",)},
         switches=dict.fromkeys((*_AMP_SWITCHES, "model_ema", "warmup_prefix"), 0),
     ),
-    signature=(
-        *("sched", "lr_base", "amp", "amp_dtype", "model_ema", "warmup_lr", "grad_accum_steps", "cooldown_epochs"),
-        *("reprob", "smoothing", "epochs", "opt", "model"),
-    ),
+    signature=("sched", "lr_base", "model_ema", "warmup_lr", "cooldown_epochs", "reprob"),
+    hints=("amp", "amp_dtype", "grad_accum_steps", "smoothing", "epochs", "warmup_epochs", "opt", "model"),
     amp_levels=tuple(PRECISIONS),
     outputs=_outputs,
     rules=_rules,

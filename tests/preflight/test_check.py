@@ -185,6 +185,22 @@ def test_a_trap_needs_no_reference_config(write, port, flags, kind):
     assert list(found(write(port, flags=flags))) == [kind]
 
 
+def test_a_reference_from_an_unknown_repo_is_not_read_as_defaults(write):
+    path = write(side("mindcv"), side("mindcv"))
+    (path.parent / "gpu/mindcv.yaml").write_text("solver: {rate: 0.1}\nloader: {size: 8}\n")
+    target = yaml.safe_load(path.read_text())
+    del target["reference"]["stack"]
+    path.write_text(yaml.safe_dump(target))
+    comparison = preflight.examine(load_target(path))
+    assert not comparison.mismatches
+    assert "not compared" in comparison.notes[0]
+
+
+def test_a_job_that_would_print_no_metric_is_pointed_out(write):
+    assert not preflight.cautions(load_target(write(side("mindcv"))))
+    assert "val_while_train" in preflight.cautions(load_target(write(side("mindcv", val_while_train=False))))[0]
+
+
 def test_exit_0_when_all_is_well_and_2_on_a_bad_target(write):
     path = write(side("mindcv"), side("mindcv"))
     done = autotune("check", path)

@@ -180,5 +180,5 @@ def test_its_space_log_format_and_refusals_exist(name):
 
 
 def test_an_unknown_config_is_not_guessed_at(tmp_path):
-    (tmp_path / "own.yaml").write_text("lr: 0.1\nepochs: 3\nbatch_size: 8\n")
+    (tmp_path / "own.yaml").write_text("lr: 0.1\nepochs: 3\nbatch_size: 8\nmodel: mine\namp_level: O2\nopt: sgd\n")
     assert stacks.recognise(stacks.load_config(tmp_path / "own.yaml")) is None

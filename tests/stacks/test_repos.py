@@ -95,6 +95,7 @@ def test_keys_written(make, stack, own, changes, keys):
         ("modelzoo", {"is_dynamic_loss_scale": None}, {"loss_scale": "dynamic"}, "only a fixed"),
         ("megatron", {}, {"amp_level": "fp32", "fp32_ops": ("residual",)}, "need fp16 or bf16"),
         ("megatron", {}, {"amp_level": "bf16", "loss_scale": 1024}, "only fp16"),
+        ("megatron", {"fp16": False, "bf16": True, "reuse_fp32_param": True}, {"amp_level": "fp32"}, "needs bf16"),
         ("huggingface", {}, {"loss_scale_start": 1000}, "power of two"),
     ],
 )
@@ -133,6 +134,13 @@ def test_a_trial_never_resumes_and_says_so(make, stack, flags, own, resume):
 def test_weights_to_fine_tune_are_kept(make, stack, own, weights):
     stack, job = make(stack, **own)
     assert stack.settings(applied(stack, job, stack.isolate(job))).text(weights) == "pretrained"
+
+
+@pytest.mark.parametrize(("iteration", "is_kept"), [("release", True), ("2000", False)])
+def test_megatron_keeps_a_converted_checkpoint(make, tmp_path, iteration, is_kept):
+    stack, job = make("megatron", load=str(tmp_path))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text(iteration)
+    assert ("load" not in stack.isolate(job).keys) == is_kept
 
 
 def test_mindcv_turns_dropping_off_by_removing_the_flag(make):
