@@ -65,7 +65,7 @@ def init(
     if demo and wishes != Wishes():
         raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
     if demo:
-        path, said = copy_demo(demo, output or Path(demo)), []
+        path, said = copy_demo(demo, output), []
     else:
         path = output or Path("target.yaml")
         said = write_target(wishes, path)

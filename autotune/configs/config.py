@@ -92,7 +92,7 @@ def parse(text: str, path: Path, *, base_key: str | None = None) -> Config:
 def _mapping(text: str, path: Path) -> dict[Any, Any]:
     value = parse_tree(text.removeprefix(BOM), path).value
     if not isinstance(value, dict | None):
-        raise BadInputError(f"{path} is not a config: it should hold 'key: value' pairs, in YAML or JSON.")
+        raise BadInputError(f"{path} is not a config: it should hold 'key: value' pairs, with a plain space after ':'.")
     return value or {}
 
 

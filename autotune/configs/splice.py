@@ -93,8 +93,9 @@ class _Editor:
             return json.dumps(value, ensure_ascii=False)
         if like and isinstance(value, str) and like.quote and value.isprintable():
             return json.dumps(value, ensure_ascii=False) if like.quote == '"' else "'" + value.replace("'", "''") + "'"
-        if like and isinstance(value, bool) and like.written in ("True", "False"):
-            return str(value)
+        if isinstance(value, bool):
+            models = (node for node in (like, *self._root.walk()) if node and isinstance(node.value, bool))
+            return str(value) if next(models, self._root).written in ("True", "False") else flow_text(value)
         return flow_text(value)
 
     def _replace(self, node: Node, value: Any) -> list[_Edit]:
@@ -137,7 +138,7 @@ class _Editor:
     def _block(self, key: Any, value: Any, indent: int) -> list[str]:
         head = f"{' ' * indent}{flow_text(key)}:"
         if not (isinstance(value, dict) and value):
-            return [f"{head} {flow_text(value)}"]
+            return [f"{head} {self._written(value)}"]
         return [head, *(line for name, item in value.items() for line in self._block(name, item, indent + 2))]
 
     def _add_lines(self, node: Node, lines: list[str]) -> _Edit:

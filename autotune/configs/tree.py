@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -77,6 +78,7 @@ def read_text(path: Path) -> str:
         raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
+@functools.lru_cache(maxsize=4096)  # a rewrite reads the same words again after each edit
 def scalar(text: str) -> Any:
     """What an unquoted word means: a number, a boolean, None or itself."""
     if _EXPONENT.fullmatch(text):
@@ -127,6 +129,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
         fix = "Indent with spaces, not tabs."
     elif "escape" in (error.problem or ""):
         fix = "Put text that has backslashes in single quotes."
+    elif re.search("[\xa0\u3000]", text):
+        fix = "The file has no-break or full-width spaces, as pasted text often does. Replace them with plain ones."
     elif "：" in line:
         fix = "Write the full-width colon as ': '."
     else:
@@ -203,7 +207,8 @@ class _Builder:
         parts = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             parts.append(self._node(event, depth + 1))
-        node.end = event.end_mark.index if node.flow else parts[-1].end
+        closing: Any = event
+        node.end = closing.end_mark.index if node.flow else parts[-1].end
         node.size += sum(part.size for part in parts)
         node.depth = 1 + max((part.depth for part in parts), default=0)
         if isinstance(opening, yaml.SequenceStartEvent):

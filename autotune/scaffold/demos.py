@@ -17,18 +17,24 @@ from autotune.values.layout import bundled
 _TARGET = "target.yaml"
 
 
-def copy_demo(name: str, folder: Path) -> Path:
-    """Returns the copy's target file."""
-    demos = {path.parent.name: path.parent for path in sorted(bundled("targets").glob(f"*/{_TARGET}"))}
+def copy_demo(name: str, place: Path | None) -> Path:
+    """A demo is a folder; an example for a repo of the user's is one file. Returns the copy's target file."""
+    targets = bundled("targets")
+    demos = {path.parent.name: path.parent for path in sorted(targets.glob(f"*/{_TARGET}"))}
+    demos |= {path.stem: path for path in sorted(targets.glob("*.yaml"))}
     if name not in demos:
         raise BadInputError(f"--demo: there is no demo '{name}'. {suggest(name, demos)}")
-    with writing(folder):
-        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-            raise BadInputError(f"{folder} exists already, and init overwrites nothing. Name another with --output.")
+    demo = demos[name]
+    place = place or Path(demo.name)
+    with writing(place):
+        if os.path.lexists(place) and (not place.is_dir() or any(place.iterdir())):
+            raise BadInputError(f"{place} exists already, and init overwrites nothing. Name another with --output.")
+        if demo.is_file():
+            return shutil.copyfile(demo, place)
         # Plain copies: an installed package's files may be read-only.
-        shutil.copytree(demos[name], folder, ignore=LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        _use_our_python(folder / _TARGET)
-    return folder / _TARGET
+        shutil.copytree(demo, place, ignore=LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        _use_our_python(place / _TARGET)
+    return place / _TARGET
 
 
 def _use_our_python(path: Path) -> None:

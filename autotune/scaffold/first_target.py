@@ -42,8 +42,9 @@ def write_target(wishes: Wishes, path: Path) -> list[str]:
     blanks = [key for key, missing in (("metric", not bar.metric), ("value", not bar.values)) if missing]
     blanks = [] if bar.take == "curve" else blanks
     filled_in = replace(bar, metric=bar.metric or "metric", values=bar.values or (1,)) if blanks else bar
+    draft = _text(wishes, folder, config, stack, filled_in, launch)
     try:
-        target = load_draft(path, _text(wishes, folder, config, stack, filled_in, launch))
+        target = load_draft(path, draft)
     except BadInputError as error:
         problem = re.sub(rf"^{re.escape(str(path))}(, line \d+)?: ", "", str(error), flags=re.MULTILINE)
         raise BadInputError(f"{path} was not written, as it would be mistaken: {problem}") from None

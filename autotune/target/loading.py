@@ -122,9 +122,12 @@ def _config(source: Source, section: str, written: str | None, stack: Stack | No
         return None
     path = source.existing((section, "config"), written)
     try:
-        return stacks.load_config(path, stack)
+        config = stacks.load_config(path, stack)
     except BadInputError as error:
         raise source.error((section, "config"), str(error)) from None
+    if not config.text.strip():
+        raise source.error((section, "config"), f"{path} is empty. Name the config that the run used.")
+    return config
 
 
 def _start(values: Mapping[str, Value], space: Space) -> Recipe:

@@ -23,6 +23,7 @@ def rewrite(text, values, name="config.yaml"):
         ("a: '1024'\n", {"a": 128}, "a: 128\n"),
         ("a: x\nb: x\nc: x\n", {"a": "1e-5", "b": "no", "c": "k: v #"}, 'a: "1e-5"\nb: "no"\nc: \'k: v #\'\n'),
         ("a: False\nb: false\n", {"a": True, "b": True}, "a: True\nb: true\n"),
+        ("a: False\n", {"b": True}, "a: False\nb: True\n"),
         ("lr: 1e-5\n", {"lr": 0.00001}, "lr: 1e-5\n"),
         ("a: # none\nb: 1\n", {"a": 2}, "a: 2 # none\nb: 1\n"),
         ("a: 1\n---\na: help\n---\na: [1]\n", {"a": 2, "b": 3}, "a: 2\nb: 3\n---\na: help\n---\na: [1]\n"),

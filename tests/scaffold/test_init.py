@@ -129,3 +129,8 @@ def test_a_demo_is_copied_to_run_on_this_interpreter():
     copy, original = (load_target(folder / "downsampler/target.yaml") for folder in (Path(), bundled("targets")))
     assert copy.argv == (sys.executable, *original.argv[1:])
     assert copy.problem() == original.problem()
+
+
+def test_an_example_for_a_real_repo_is_one_file():
+    init("--demo modelzoo-alexnet")
+    assert Path("modelzoo-alexnet.yaml").read_bytes() == (bundled("targets") / "modelzoo-alexnet.yaml").read_bytes()

@@ -181,7 +181,9 @@ def test_the_published_schema_is_current():
 
 def test_the_schema_takes_real_targets_and_refuses_a_misspelt_key():
     validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
-    for path in bundled("targets").glob("*/target.yaml"):
+    for path in bundled("targets").glob("**/*.yaml"):
+        if path.name == "config.yaml":
+            continue
         validator.validate(yaml.safe_load(path.read_text()))
     assert validator.is_valid(yaml.safe_load(TARGET.replace("1e-", "1.0e-")))
     assert not validator.is_valid(yaml.safe_load(TARGET.replace("1e-", "1.0e-").replace("choices", "choises")))

@@ -73,6 +73,8 @@ def swap(old, new):
         ({"trial": "cleanup: [/data/*.ckpt]"}, "could reach outside {out}"),
         ({"trial": "cleanup: ['{dir}/*']"}, "could reach outside {out}"),
         ({"trial": "evaluate: {command: 'e {checkpoint}', metric: (.)}"}, "Add its glob"),
+        ({"config": ""}, "config.yaml is empty"),
+        (swap("mode: max", "mode:\xa0max"), "no-break or full-width spaces"),
         ({"top": "name: ../up"}, "name: '../up' will not do"),
         ({"top": "budget: {trials: 0}"}, "budget.trials: should be greater than or equal to 1"),
         ({"top": "tried: [{recipe: {lr: 1}}]"}, "tried[0]: says nothing of how the run went"),
