@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,9 @@ _SYNONYMS = (
 
 def names_of(metric: str) -> tuple[str, ...]:
     """This name, and those that other stacks give the same metric."""
-    return (metric, *(name for names in _SYNONYMS if metric in names for name in names if name != metric))
+    others = [name for names in _SYNONYMS if metric in names for name in names]
+    others.append(re.sub("^eval/", "eval_", metric))  # Hugging Face, in TensorBoard and on the console
+    return tuple(dict.fromkeys([metric, *others]))
 
 
 @dataclass(frozen=True)

@@ -201,8 +201,9 @@ def test_follow_warns_that_it_cannot_read_the_job_and_ends_on_ctrl_c(tmp_path):
             process.kill()
 
 
-def test_follow_exits_0_after_a_healthy_runs_last_step():
-    status, [answer] = answers("--follow", CAPTURED / "reference.log")
+def test_follow_exits_0_after_a_healthy_runs_last_step_whatever_an_earlier_attempt_did(tmp_path):
+    attempts = "".join((CAPTURED / name).read_text() for name in ("overflow.log", "reference.log"))
+    status, [answer] = answers("--follow", saved(tmp_path / "train.log", attempts))
     assert (status, answer["metrics"]["Top_1_Accuracy"][-1]) == (0, 62.1094)
 
 
