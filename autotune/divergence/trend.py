@@ -49,7 +49,7 @@ def _rise_over(trace: Trace, blocks: int, *, sharp: bool) -> Finding | None:
         return None
     best = min(sorted(before[i : i + 3])[1] for i in range(len(before) - 2))
     gain, fall = floor - best, max(trace.first, *before[:3]) - best
-    change, error = drift(recent)
+    change, error = drift(recent[(blocks - 1) // 4 :])  # the window may open just before a jump, which is no climb
     noise = _noise_before_rise(before)
     if gain <= _CLEAR * noise or change < -error:
         return None
@@ -61,7 +61,7 @@ def _rise_over(trace: Trace, blocks: int, *, sharp: bool) -> Finding | None:
         risen = undone and gain >= size and recent[-1] - best >= 2 * size
     else:
         # A restart of the learning rate gives back part of the fall at once, but does not go on climbing.
-        undone = gain >= (0.15 if climbing else 0.5) * fall
+        undone = gain >= (0.15 if climbing else 1 / 3) * fall
         may_be_warming_up = not has_fallen and trace.width < 4
         risen = undone and gain >= (size if may_be_warming_up else size / 4)
     if not risen:

@@ -23,12 +23,14 @@ HEALTHY = {
     "slow start": lambda at: falling(max(0, at - 0.15)),
     "plateaus before drops": lambda at: falling(at) + (0.6 if at < 0.5 else 0.2 if at < 0.8 else 0),
     "cosine restarts": lambda at: falling(at) + 0.3 * (1 + math.cos(math.pi * (at * 3 % 1))),
+    "deep restarts": lambda at: falling(at) + 0.8 * (1 + math.cos(math.pi * (at * 4 % 1))),
     "spike that decays": lambda at: falling(at) + (4 * math.exp(-(at - 0.5) * 60) if at >= 0.5 else 0),
     "converged": lambda at: falling(min(at * 10, 1)),
 }
 RISING = {
     "climbs": lambda at: falling(at) + 6 * max(0, at - 0.4),
     "jumps and stays": lambda at: falling(at) if at < 0.4 else 1.8,
+    "loses half its fall": lambda at: falling(at) if at < 0.4 else 1.3,
     "back to untrained": lambda at: falling(at) if at < 0.4 else 2.3,
 }
 UNITS = {"plain": lambda x: x, "tiny": lambda x: x * 1e-9, "negative": lambda x: x - 5, "crossing 0": lambda x: x - 1}
