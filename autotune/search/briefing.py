@@ -87,7 +87,7 @@ def warnings(problem: Problem, history: History) -> tuple[str, ...]:
             f"A budget of {problem.budget.trials} trials cannot hold one search run and {problem.confirm_runs} "
             "confirming ones, so the best verdict is inconclusive."
         )
-    deviation = spread(reference) or 0
+    deviation = spread(reference)
     if deviation and (needed := max(deviation, margin(reference, deviation, problem.confirm_runs))) > 1:
         lines.append(
             f"The tolerance, {reference.tolerance:.3g}, is tighter than the noise: the reference's own seeds have a "

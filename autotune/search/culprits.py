@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Floats, Ints, Flags = NDArray[np.float64], NDArray[np.intp], NDArray[np.bool_]
 
 MOST_CULPRITS = 10
-_ONE_MORE = 0.55  # the prior odds of needing one op more
+_ONE_MORE = 0.4  # the prior odds of needing one op more
 _PARENTS, _KEPT = 200, 3000  # sets of one size that are extended to the next, and that enter the belief
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
 from itertools import pairwise
+from statistics import fmean
 
 from autotune.values.curve import Curve, Points
 
@@ -13,34 +13,36 @@ _STANDARD_ERRORS = 4
 _SHARE_OF_THE_FALL = 0.1  # less than this may be another seed's luck
 
 
-def _latter_half(points: Points, step: int) -> list[float]:
-    first, last = (bisect_right(points, at, key=lambda point: point[0]) for at in (step / 2, step))
+def _window(points: Points, since: float, step: int) -> list[float]:
+    first, last = (bisect_right(points, at, key=lambda point: point[0]) for at in (since, step))
     return [value for _, value in points[first:last]]
 
 
 class Yardstick:
-    """The loss of runs that passed. A short run has no score, so it is held against these."""
+    """The loss of a run that passed. A short run has no score, so it is held against this."""
 
-    def __init__(self, passed: Sequence[Curve]) -> None:
-        self._losses = [curve.loss for curve in passed if len(curve.loss) > 3]
-        self._ceilings: dict[int, float] = {}
+    def __init__(self, passed: Curve) -> None:
+        self._loss = passed.loss
+        self._ceilings: dict[tuple[float, int], float] = {}
 
-    def _ceiling(self, step: int) -> float:
-        ceilings = []
-        for loss in self._losses:
-            if len(now := _latter_half(loss, step)) < 2:
-                return math.inf
-            noise = sum(abs(b - a) for a, b in pairwise(now)) / (len(now) - 1) / math.sqrt(len(now))
-            fall = abs(loss[0][1] - loss[-1][1])
-            ceilings.append(sum(now) / len(now) + _STANDARD_ERRORS * noise + _SHARE_OF_THE_FALL * fall)
-        return max(ceilings, default=math.inf)
+    def _ceiling(self, since: float, step: int) -> float:
+        loss = self._loss
+        now, around = _window(loss, since, step), _window(loss, step / 2, step * 3 // 2)
+        if len(now) < 2 or not all(map(math.isfinite, around)):
+            return math.inf
+        noise = fmean(abs(b - a) for a, b in pairwise(around)) / math.sqrt(len(now))
+        return fmean(now) + _STANDARD_ERRORS * noise + _SHARE_OF_THE_FALL * abs(loss[0][1] - loss[-1][1])
+
+    def _is_above(self, curve: Curve, since: float, step: int) -> bool:
+        if (since, step) not in self._ceilings:
+            self._ceilings[since, step] = self._ceiling(since, step)
+        ceiling = self._ceilings[since, step]
+        now = sorted(_window(curve.loss, since, step)) if math.isfinite(ceiling) else []
+        return bool(now) and now[(len(now) - 1) // 2] > ceiling  # the median, so that one spike is not enough
 
     def is_ahead_of(self, curve: Curve, step: int) -> bool:
-        """Whether, by `step`, the curve's loss is beyond doubt higher."""
-        if step not in self._ceilings:
-            self._ceilings[step] = self._ceiling(step)
-        now = _latter_half(curve.loss, step) if math.isfinite(self._ceilings[step]) else []
-        return bool(now) and sum(now) / len(now) > self._ceilings[step]
+        """Whether the curve's loss is beyond doubt higher, in the last half or the last quarter before `step`."""
+        return any(self._is_above(curve, step * share, step) for share in (0.5, 0.75))
 
     def parts_from(self, curve: Curve) -> int | None:
         """The step from which the curve stays behind."""

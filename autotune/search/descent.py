@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from autotune.search.evidence import NEAR, Evidence
+from autotune.search.evidence import Evidence
 from autotune.search.knobs import SPEED, number
-from autotune.search.readings import Reading, Result
+from autotune.search.readings import NEAR, Reading, Result
 from autotune.search.remedies import Remedy
 from autotune.values.recipe import LR, WARMUP, Recipe, Value, show_value
 
@@ -16,7 +16,7 @@ _LR_STEP = 3.0  # the usual spacing of an LR sweep
 # Too high an LR fails early and cheaply, while too low a one takes a whole run to show. So leaps upward are bolder.
 _LR_LEAP_UP, _LR_LEAP_DOWN = 30.0, 10.0
 _BLIND_POINTS = 5  # on a line that shows no slope
-_BROKEN = 100.0
+_ALMOST, _STOPPED, _BROKEN = 1.3, 3.0, 100.0  # shortfalls, in tolerances
 
 
 def _badness_of(run: Reading, length: int | None) -> float:
@@ -24,7 +24,7 @@ def _badness_of(run: Reading, length: int | None) -> float:
     if run.is_whole:
         return min(run.miss, _BROKEN)
     haste = max(1.0, (length or 10 * run.step) / run.step)
-    return min(NEAR * haste, _BROKEN) if run.result is Result.BEHIND else _BROKEN * (1 + math.log(haste))
+    return min(_STOPPED * haste, _BROKEN) if run.result is Result.BEHIND else _BROKEN * (1 + math.log(haste))
 
 
 def badness(evidence: Evidence, recipe: Recipe) -> float:
@@ -90,7 +90,7 @@ def _lr_beside(line: _Line, at: float, up: bool) -> float | None:
         is_fine_enough = max(wall / at, at / wall) < 1.2 * _LR_STEP and line.badness > NEAR
         return None if is_fine_enough else _nearest(side, math.sqrt(at * wall) * (0.99 if up else 1.01))
     step = at * _LR_STEP if up else at / _LR_STEP
-    if line.beside(not up) != ([], None) or line.badness < NEAR:
+    if line.beside(not up) != ([], None) or line.badness < _ALMOST:
         return _nearest(side, step)
     # The space lies wholly to one side, so halve it.
     middle = math.sqrt(step * side[-1])
@@ -103,7 +103,7 @@ def _lr_moves(evidence: Evidence, centre: Recipe) -> list[Remedy]:
         return list(_along(evidence, centre, LR))
     results, own = {run.result for run in evidence.of(centre)}, number(evidence.start.get(LR)) or line.at
     up_first = Result.BROKE not in results and (line.at > own or (line.at == own and Result.BEHIND in results))
-    reasons = {True: "a higher LR, in case it learns too slowly", False: "a lower LR, in case it is unstable"}
+    reasons = {True: "try a higher LR, in case it learns too slowly", False: "try a lower LR, in case it is unstable"}
     steps = ((_lr_beside(line, line.at, up), up) for up in (up_first, not up_first))
     return [(centre | {LR: line.values[x]}, reasons[up]) for x, up in steps if x]
 
@@ -117,7 +117,7 @@ def _along(evidence: Evidence, centre: Recipe, knob: str) -> Iterator[Remedy]:
     elif len(line.known) < (3 if knob == WARMUP else _BLIND_POINTS):
         values += [line.values[x] for x in line.widest_gap()]
     for value in values:
-        yield centre | {knob: value}, f"to see what {knob} at {show_value(value)} does"
+        yield centre | {knob: value}, f"see what {knob} at {show_value(value)} does"
 
 
 def schedule_moves(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:

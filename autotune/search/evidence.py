@@ -11,15 +11,17 @@ from statistics import fmean
 from autotune.search.cost import Purse, full_length
 from autotune.search.curves import Yardstick, overflow_share
 from autotune.search.knobs import Knobs
-from autotune.search.readings import Reading, Result, read
-from autotune.search.rule import FEWEST_RUNS, LIMIT, Ruling, rule
+from autotune.search.readings import NEAR, Reading, Result, read
+from autotune.search.rule import FEWEST_RUNS, LIMIT, Ruling, room, rule
+from autotune.search.settings import setting_misses
+from autotune.values.curve import Curve
 from autotune.values.problem import Problem
-from autotune.values.recipe import Recipe
+from autotune.values.recipe import AMP_LEVEL, Recipe
 from autotune.values.trial import Fault, History, Purpose
 
-ROOM_TO_SPARE = 0.6  # tolerances: a recipe that misses by more is slow to confirm, and often is not
-NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
-MOST_STEPS = 0.5
+_ROOM = 0.6  # tolerances that a new setting may miss by on its first run
+_CLEARLY = 0.3  # tolerances between two settings
+_MOST_STEPS = 0.5
 
 
 class Standing(Enum):
@@ -71,15 +73,15 @@ class Evidence:
     def yardstick(self, recipe: Recipe) -> Yardstick:
         setting = self.knobs.setting(recipe)
         if setting not in self._yardsticks:
-            passed = [r.outcome.curve for r in self.alike(recipe) if r.result is Result.PASSED and r.number >= 0]
-            self._yardsticks[setting] = Yardstick(passed[:6])
+            passed = (r.outcome.curve for r in self.alike(recipe) if r.result is Result.PASSED and r.number >= 0)
+            self._yardsticks[setting] = Yardstick(next(passed, Curve()))
         return self._yardsticks[setting]
 
     def confirming(self, recipe: Recipe) -> list[Reading]:
         return [reading for reading in self.of(recipe) if reading.confirms]
 
     def overflows_mostly(self, recipe: Recipe) -> bool:
-        return any((overflow_share(r.outcome.curve) or 0) > MOST_STEPS for r in self.of(recipe) if not r.failed)
+        return any((overflow_share(r.outcome.curve) or 0) > _MOST_STEPS for r in self.of(recipe) if not r.failed)
 
     def seeds_needed(self, recipe: Recipe) -> tuple[int, int]:
         """The fewest confirming runs, and the most."""
@@ -87,8 +89,18 @@ class Evidence:
         if asked < FEWEST_RUNS:
             return asked, asked
         # Three seeds pass a recipe that blows up on one in five half of the time, so a warning sign calls for more.
-        shaky = self.overflows_mostly(recipe) or any(r.result is Result.BROKE for r in self.of(recipe))
-        return max(asked, FEWEST_RUNS + 2 * shaky), max(asked + FEWEST_RUNS, 2 * FEWEST_RUNS)
+        shaky = self.overflows_mostly(recipe) or self._strikes_at_random(recipe)
+        has_missed = any(run.result is Result.MISSED for run in self.confirming(recipe))
+        return max(asked, FEWEST_RUNS + 2 * shaky + has_missed), asked + FEWEST_RUNS
+
+    def _strikes_at_random(self, recipe: Recipe) -> bool:
+        """Whether the recipe has broken before, or one that is no less safe has both passed and broken."""
+        if any(run.result is Result.BROKE for run in self.of(recipe)):
+            return True
+        alike, safety = self.alike(recipe), self.knobs.size(recipe)[:2]
+        passed = {run.recipe for run in alike if run.result is Result.PASSED}
+        erratic = {run.recipe for run in alike if run.recipe in passed and run.failed and run.miss > NEAR}
+        return any(self.knobs.size(other)[:2] >= safety for other in erratic)
 
     def ruling(self, recipe: Recipe) -> Ruling:
         misses = [reading.miss for reading in self.confirming(recipe)]
@@ -112,7 +124,7 @@ class Evidence:
 
     def _standing(self, recipe: Recipe) -> Standing:
         ruling, runs = self.ruling(recipe), self.of(recipe)
-        if ruling is not Ruling.OPEN:
+        if self.confirming(recipe):
             return Standing.FAILED if ruling is Ruling.REFUTED else Standing.PASSED
         runs = [r for r in runs if r.result is not Result.SURVIVED or self._steers(r)]
         if not runs:
@@ -120,7 +132,9 @@ class Evidence:
         misses = [r.miss for r in runs if r.is_whole]
         # Outcomes are noisy, so a recipe that was run again goes by the majority, and by the last run on a tie.
         votes = [r.result in (Result.PASSED, Result.SURVIVED, Result.MISSED) for r in runs]
-        if (misses and fmean(misses) > LIMIT) or 2 * sum(votes) + votes[-1] <= len(votes):
+        # A control that is run again and fails does so on a seed that another recipe has failed, which is two votes.
+        is_unstable = any(r.plan.purpose is Purpose.CONTROL and r.failed and r.miss > NEAR for r in runs[1:])
+        if is_unstable or (misses and fmean(misses) > LIMIT) or 2 * sum(votes) + votes[-1] <= len(votes):
             return Standing.FAILED
         return Standing.PASSED if misses else Standing.SURVIVED
 
@@ -140,25 +154,51 @@ class Evidence:
     def is_running(self, recipe: Recipe) -> bool:
         return any(trial.plan.recipe == recipe for trial in self.running)
 
-    def setting_miss(self, recipe: Recipe) -> float | None:
-        """The mean shortfall of the whole runs in this recipe's setting whose arithmetic was plainly sound."""
-        misses = [r.miss for r in self.alike(recipe) if r.miss < NEAR]
-        return fmean(misses) if misses else None
+    @cached_property
+    def _setting_misses(self) -> dict[Recipe, float]:
+        return setting_misses(self._by_setting)
+
+    def setting_miss(self, recipe: Recipe) -> float:
+        return self._setting_misses.get(self.knobs.setting(recipe), 0.0)
+
+    @cached_property
+    def _narrow(self) -> set[Recipe]:
+        moved = {setting: miss for setting, miss in self._setting_misses.items() if setting != self.start}
+        if not moved:
+            return set()
+        limit = room(self.reference, self.problem.confirm_runs + FEWEST_RUNS)
+        confirming = {recipe: [run.miss for run in self.confirming(recipe)] for recipe in self.by_recipe}
+        begun = {self.knobs.setting(recipe) for recipe, misses in confirming.items() if misses}
+        # Before confirmation has begun, looking elsewhere costs less.
+        narrow = {setting for setting, miss in moved.items() if miss > (limit if setting in begun else min(limit, _ROOM))}
+        stalled = (r for r, misses in confirming.items() if len(misses) > 1 and max(misses) < NEAR and fmean(misses) > limit)
+        return narrow | (moved.keys() & set(map(self.knobs.setting, stalled)))
 
     def is_narrow(self, recipe: Recipe) -> bool:
-        """Whether we moved the setting, and not far enough to leave room."""
-        return self.knobs.setting(recipe) != self.start and (self.setting_miss(recipe) or 0) > ROOM_TO_SPARE
+        """Whether we moved the setting, and not far enough to leave room: it would be slow to confirm, if ever."""
+        return self.knobs.setting(recipe) in self._narrow
+
+    def _is_overtaken(self, recipe: Recipe) -> bool:
+        """Whether the safest precision has failed in this setting since the recipe last ran."""
+        safest, last = self.knobs.levels[-1], self.of(recipe)[-1].number
+        later = (run.recipe for run in self.alike(recipe) if run.number > last and run.failed)
+        is_safer = safest != recipe.get(AMP_LEVEL) and self.ruling(recipe) is not Ruling.CONFIRMED
+        return is_safer and any(r.get(AMP_LEVEL) == safest and self.standing(r) is Standing.FAILED for r in later)
 
     @cached_property
     def contenders(self) -> list[Recipe]:
         """The recipes that have not failed, the smallest first."""
         good = (r for r in self.by_recipe if self.standing(r) in (Standing.PASSED, Standing.SURVIVED))
-        usable = [recipe for recipe in good if self.knobs.offers(recipe) and self.knobs.allows(recipe)]
+        usable = [r for r in good if self.knobs.offers(r) and self.knobs.allows(r) and not self._is_overtaken(r)]
+
+        least = min(map(self.setting_miss, usable), default=0.0)
+        roomy = [self.setting_miss(recipe) for recipe in usable if not self.is_narrow(recipe)]
 
         def preference(recipe: Recipe) -> tuple[object, ...]:
             is_confirmed = self.ruling(recipe) is Ruling.CONFIRMED
-            narrow = self.is_narrow(recipe) and not is_confirmed
-            return narrow, self.knobs.size(recipe), not is_confirmed, self.setting_miss(recipe) if narrow else 0
+            is_stalled = any(run.confirms for run in self.alike(recipe)) and bool(roomy)
+            is_outclassed = self.is_narrow(recipe) and (is_stalled or self.setting_miss(recipe) > least + _CLEARLY)
+            return is_outclassed and not is_confirmed, self.knobs.size(recipe), not is_confirmed
 
         return sorted(usable, key=preference)
 

@@ -10,9 +10,10 @@ from itertools import product
 
 from autotune.search.curves import overflow_share
 from autotune.search.descent import badness, is_better
-from autotune.search.evidence import NEAR, Evidence
+from autotune.search.evidence import Evidence
 from autotune.search.knobs import SCALING, SPEED, number
 from autotune.search.lengths import trial
+from autotune.search.readings import NEAR
 from autotune.search.remedies import overflowed
 from autotune.values.moves import Explore
 from autotune.values.recipe import LR, Recipe, Value

@@ -8,10 +8,10 @@ from itertools import islice
 
 from autotune.search import descent
 from autotune.search.control import control
-from autotune.search.evidence import NEAR, Evidence, Standing
+from autotune.search.evidence import Evidence, Standing
 from autotune.search.explore import explore, near, patience, scale_is_settled
-from autotune.search.lengths import trial
-from autotune.search.readings import Result
+from autotune.search.lengths import horizon, trial
+from autotune.search.readings import NEAR, Result
 from autotune.search.remedies import Remedy, free_remedies, overflowed, scale_remedies
 from autotune.search.rule import spread
 from autotune.search.shrink import shrink
@@ -30,7 +30,7 @@ def baseline(evidence: Evidence) -> Iterator[Plan]:
         return
     elif evidence.knobs.wants_probe and all(run.number < 0 for run in runs):
         yield trial(evidence, start, Purpose.BASELINE, "your config as it is, for the probe to look at")
-    elif len(runs) == 1 and evidence.can_confirm and runs[0].miss < min(NEAR, 1 + (spread(evidence.reference) or 0)):
+    elif len(runs) == 1 and evidence.can_confirm and runs[0].miss < min(NEAR, 1 + spread(evidence.reference)):
         yield trial(evidence, start, Purpose.BASELINE, "your config again: it missed by less than seeds differ")
 
 
@@ -45,7 +45,8 @@ def _first_aid(evidence: Evidence) -> Iterator[Remedy]:
     start, knobs = evidence.start, evidence.knobs
     failures = [run for run in evidence.of(start) if run.failed]
     broke = any(run.result is Result.BROKE for run in failures)
-    if any(map(overflowed, failures)) or (broke and start.get(LOSS_SCALE) != DYNAMIC):
+    is_early = broke or horizon(evidence, start) is not None
+    if (is_early and any(map(overflowed, failures))) or (broke and start.get(LOSS_SCALE) != DYNAMIC):
         for recipe, why in islice(scale_remedies(evidence, start), 1):
             yield recipe, f"your config {failures[0].told(evidence.reference)}, and {why}"
     ranking = knobs.probe.ranking if knobs.probe else ()
@@ -107,8 +108,10 @@ def find(evidence: Evidence) -> Iterator[Plan | Explore]:
 
 def make_room(evidence: Evidence) -> Iterator[Plan]:
     """A schedule of ours that only just passes would take many seeds to confirm. One nearby may pass with room."""
-    narrow = [r for r in evidence.by_recipe if evidence.is_narrow(r) and descent.badness(evidence, r) < NEAR]
-    if narrow and all(map(evidence.is_narrow, evidence.contenders[:1])):
-        centre = min(narrow, key=lambda recipe: (evidence.setting_miss(recipe), evidence.knobs.size(recipe)))
-        moves = ((recipe, f"it passed narrowly, so: {why}") for recipe, why in descent.schedule_moves(evidence, centre))
-        yield from _plans(evidence, moves, short=False)
+    if not evidence.contenders or not all(map(evidence.is_narrow, evidence.contenders)):
+        return
+    best = min(evidence.contenders, key=evidence.setting_miss)
+    # Its first whole run has the precision of the runs that led to it, so the neighbours stay comparable.
+    centre = next((run.recipe for run in evidence.alike(best) if run.miss < NEAR), best)
+    moves = ((recipe, f"it passed narrowly, so {why}") for recipe, why in descent.schedule_moves(evidence, centre))
+    yield from _plans(evidence, moves, short=False)

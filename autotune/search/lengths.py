@@ -6,19 +6,21 @@ A run is shortened by ending it, never by editing its length, which would change
 
 from __future__ import annotations
 
-from statistics import median
+import math
+from statistics import NormalDist, fmean, median
 
 from autotune.search.evidence import Evidence, Standing
 from autotune.search.knobs import SPEED
-from autotune.search.readings import Reading, Result
+from autotune.search.readings import NEAR, Reading, Result
 from autotune.values.recipe import AMP_LEVEL, Recipe
 from autotune.values.trial import Plan, Purpose
 
-_PAST_THE_USUAL, _PAST_THE_LATEST = 2.0, 1.25
+_PAST_THE_USUAL, _PAST_THE_LATEST = 2.0, 1.5
 _LOG_LINES = 8  # the fewest on which the detectors can judge a run
-_WITH_NO_FAILURE_KNOWN = 0.2  # of a full run
+_WITH_NO_FAILURE_KNOWN = 1 / 3  # of a full run
 _NOT_WORTH_CUTTING = 0.7
-_REMEMBERED = 12
+_REMEMBERED = 12  # failures
+_SCATTER = math.log(2)  # of the step at which one fault shows on different runs
 
 
 def onset(evidence: Evidence, failure: Reading) -> int | None:
@@ -33,13 +35,25 @@ def onset(evidence: Evidence, failure: Reading) -> int | None:
 
 
 def onsets(evidence: Evidence, recipe: Recipe) -> list[int | None]:
-    """Of the failures that this recipe might repeat: those with its loss scaling, or else the first of its setting."""
+    """Of the failures in its setting that this recipe might repeat."""
     failures = [r for r in evidence.alike(recipe) if r.failed and evidence.standing(r.recipe) is Standing.FAILED]
     if evidence.is_narrow(recipe):  # then a near miss is the setting's doing
-        failures = [r for r in failures if not r.miss < 2]
+        failures = [r for r in failures if not r.miss < NEAR]
     unpinned = evidence.knobs.restored(recipe, *SPEED)
     kindred = [r for r in failures if evidence.knobs.restored(r.recipe, *SPEED) == unpinned]
-    return [onset(evidence, failure) for failure in kindred[-_REMEMBERED:] or failures[:1]]
+    # Under another loss scaling, only a run that broke says when this fault strikes.
+    others = [r for r in failures if r not in kindred and r.result is Result.BROKE]
+    return [onset(evidence, failure) for failure in (others + (kindred or failures[:1]))[-_REMEMBERED:]]
+
+
+def chance_of_later(onsets: list[int | None], step: int) -> float:
+    """That a fault would show only after `step`. Onsets are taken as log-normal, and as scattered until seen not to be."""
+    logs = [math.log(onset) for onset in onsets if onset]
+    if not logs:
+        return float(bool(onsets))
+    centre = fmean(logs)
+    scatter = math.sqrt((_SCATTER**2 + sum((x - centre) ** 2 for x in logs)) / len(logs))
+    return 1 - NormalDist(centre, scatter).cdf(math.log(step)) * len(logs) / len(onsets)
 
 
 def horizon(evidence: Evidence, recipe: Recipe) -> int | None:

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from autotune.search.evidence import NEAR, Evidence, Standing
-from autotune.search.knobs import SPEED, Knobs
-from autotune.search.lengths import onsets, trial
-from autotune.search.readings import Reading, Result
+from autotune.search.descent import is_better
+from autotune.search.evidence import Evidence, Standing
+from autotune.search.knobs import FULL_PRECISION, SPEED, Knobs
+from autotune.search.lengths import chance_of_later, onsets, trial
+from autotune.search.readings import NEAR, Reading, Result
 from autotune.search.rule import Ruling
 from autotune.values.recipe import AMP_LEVEL, Recipe
 from autotune.values.trial import Plan, Purpose
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _WRONG = 0.05  # the chance that a test's outcome misleads
 _WRONG_ELSEWHERE = 0.15  # likewise, of a test under another schedule
-_HOPELESS = 0.1  # the prior that no list is enough at this level
+_HOPELESS = 0.03  # the prior that no list is enough at this level
 # Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
 _NEEDED, _EXACT = 0.92, 0.6
 # Sums of squares, exponentials and logarithms overflow or cancel in half precision more often than the rest.
@@ -44,6 +45,12 @@ def _odds(evidence: Evidence, run: Reading, base: Recipe, failures_at: list[int 
     if not is_here and not any(other.miss < NEAR for other in evidence.alike(run.recipe)):
         return 1.0
     wrong = _WRONG if is_here else _WRONG_ELSEWHERE
+    if run.result is Result.MISSED and run.miss < NEAR:
+        # Where a safer recipe does no better on the same seed, the list is not what it lacks.
+        paired = (other for other in evidence.alike(run.recipe) if other.plan.seed == run.plan.seed and other.is_whole)
+        safer = [other.miss for other in paired if other.recipe.get(AMP_LEVEL) in FULL_PRECISION]
+        if safer and not is_better(min(safer), run.miss):
+            return wrong / (1 - wrong)
     if run.failed:
         scaling = knobs.restored(run.recipe, *SPEED).changes_from(knobs.setting(run.recipe))
         is_comparable = scaling == knobs.restored(base, *SPEED).changes_from(knobs.setting(base))
@@ -54,7 +61,7 @@ def _odds(evidence: Evidence, run: Reading, base: Recipe, failures_at: list[int 
     if run.result is Result.SURVIVED:  # it may have ended before the fault would have shown
         if run.plan.from_checkpoint and evidence.checkpoint_misleads:
             return 1.0
-        later = sum(step is None or step > run.step for step in failures_at) / max(1, len(failures_at))
+        later = 0.0 if run.plan.from_checkpoint else chance_of_later(failures_at, run.step)
         return min(1.0, (wrong + later) / (1 - wrong))
     return wrong / (1 - wrong) if run.result is Result.PASSED else 1.0
 

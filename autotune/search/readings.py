@@ -11,6 +11,7 @@ from autotune.values.recipe import Recipe
 from autotune.values.reference import Reference
 from autotune.values.trial import Ending, Outcome, Plan, Purpose, Trial
 
+NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
 _ONLY_SLOW = (findings.BEHIND_REFERENCE, findings.STOCK_PRUNER)
 
 

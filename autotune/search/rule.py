@@ -1,7 +1,7 @@
 """The non-inferiority rule that decides whether confirming runs amount to "recovered".
 
-The mean shortfall, plus a one-sided t margin, must lie within the tolerance. The margin pools the spread
-of the confirming runs with the reference's own, and counts the uncertainty of both means.
+The mean shortfall, plus a one-sided t margin, must lie within the tolerance. The margin counts the
+uncertainty of both means: that of the confirming runs, and that of the reference's own seeds.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from enum import Enum, auto
-from statistics import fmean
+from statistics import fmean, stdev
 
+from autotune.search.readings import NEAR
 from autotune.values.reference import Reference
 
 CONFIDENCE = 0.9
@@ -26,39 +27,35 @@ class Ruling(Enum):
     UNDECIDED = auto()  # met on average, but no more seeds are allowed
 
 
-def _squares(values: Sequence[float]) -> float:
-    mean = fmean(values)
-    return math.fsum((value - mean) ** 2 for value in values)
-
-
-def spread(reference: Reference, misses: Sequence[float] = ()) -> float | None:
-    """The standard deviation between seeds, in tolerances."""
-    groups = [group for group in ([v / reference.tolerance for v in reference.values], misses) if group]
-    freedom = sum(len(group) - 1 for group in groups)
-    return math.sqrt(sum(map(_squares, groups)) / freedom) if freedom else None
+def spread(reference: Reference) -> float:
+    """The standard deviation between the reference's seeds, in tolerances. One value is taken as exact."""
+    return stdev(reference.values) / reference.tolerance if len(reference.values) > 1 else 0.0
 
 
 def margin(reference: Reference, deviation: float, runs: int) -> float:
-    """In tolerances. A reference of one value has no spread to count, and is taken as exact."""
+    """In tolerances, for `runs` confirming runs with this standard deviation."""
     from scipy.special import stdtrit
 
     seeds = len(reference.values)
-    error = deviation * math.sqrt(1 / runs + (1 / seeds if seeds > 1 else 0))
+    error = math.sqrt(deviation**2 / runs + spread(reference) ** 2 / seeds)
     return float(stdtrit(max(1, runs + seeds - 2), CONFIDENCE)) * error
+
+
+def room(reference: Reference, runs: int) -> float:
+    """The largest mean shortfall that `runs` can be expected to confirm, if the tolerance is three deviations."""
+    return max(1 / 3, 1 - margin(reference, 1 / 3, runs))
 
 
 def bound(reference: Reference, misses: Sequence[float]) -> float:
     """The most by which the recipe plausibly falls short, in tolerances."""
-    deviation = spread(reference, misses)
-    return fmean(misses) + (margin(reference, deviation, len(misses)) if deviation else 0.0)
+    return fmean(misses) + margin(reference, stdev(misses) if len(misses) > 1 else 0.0, len(misses))
 
 
 def rule(reference: Reference, misses: Sequence[float], fewest: int, most: int) -> Ruling:
     """`misses` are the confirming runs' shortfalls in tolerances, infinite for a run that diverged."""
     if not misses:
         return Ruling.OPEN
-    mean = fmean(misses)
-    if mean > (LIMIT if len(misses) >= fewest else _HOPELESS):
+    if max(misses) > max(NEAR, 1 + 2 * spread(reference)) or fmean(misses) > (LIMIT if len(misses) >= fewest else _HOPELESS):
         return Ruling.REFUTED
     if len(misses) >= max(fewest, FEWEST_RUNS) and bound(reference, misses) <= LIMIT:
         return Ruling.CONFIRMED

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.search.evidence import Evidence
+from autotune.search.evidence import Evidence, Standing
 from autotune.search.knobs import FULL_PRECISION, SCALING, SPEED
 from autotune.search.lengths import trial
 from autotune.search.op_lists import OpSearch
-from autotune.search.readings import Result
+from autotune.search.readings import NEAR, Result
 from autotune.search.remedies import free_remedies
-from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, Recipe, show_value
+from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR, Recipe, show_value
 from autotune.values.space import Choices, Subset
 from autotune.values.trial import Plan, Purpose
 
 
 def safer_failure(evidence: Evidence, recipe: Recipe) -> Recipe | None:
-    """A recipe of the same setting that failed although its precision was the safest, or at least safer."""
-    alike = evidence.alike(recipe)
-    if any(not run.failed and run.result is not Result.INVALID for run in alike):
-        return None
-    knobs = evidence.knobs
-    safer = (r.recipe for r in alike if r.failed and knobs.size(r.recipe)[:2] > knobs.size(recipe)[:2])
-    return next((r for r in safer if r.get(AMP_LEVEL) == knobs.levels[-1] != recipe.get(AMP_LEVEL)), None)
+    """A recipe of the same setting that failed at the safest amp level."""
+    safest = evidence.knobs.levels[-1]
+    safer = (run.recipe for run in evidence.alike(recipe) if run.recipe.get(AMP_LEVEL) == safest != recipe.get(AMP_LEVEL))
+    return next((r for r in safer if evidence.standing(r) is Standing.FAILED and evidence.may_run(r)), None)
+
+
+def _is_the_cure(evidence: Evidence, held: Recipe, group: list[str]) -> bool:
+    """Whether the new LR alone took a run from far off to near, so that the warm-up only adds room."""
+    alone = evidence.alike(evidence.start | {LR: held.get(LR)}) if LR in group and len(group) == 1 else []
+    return any(run.miss < NEAR for run in alone) and not any(run.miss < NEAR for run in evidence.alike(evidence.start))
 
 
 def _undo(evidence: Evidence, held: Recipe, knobs: list[str], *, short: bool) -> Iterator[Plan]:
@@ -32,7 +35,8 @@ def _undo(evidence: Evidence, held: Recipe, knobs: list[str], *, short: bool) ->
         # The rest of a scaling policy means nothing without the scale that it came with.
         recipes = [evidence.knobs.restored(held, *group, *extra) for extra in ((), SCALING * (LOSS_SCALE in group))]
         recipe = next(filter(evidence.knobs.allows, recipes), recipes[0])
-        if evidence.is_open(recipe) and not safer_failure(evidence, recipe):
+        is_known = safer_failure(evidence, recipe) or evidence.is_narrow(recipe) or _is_the_cure(evidence, held, group)
+        if evidence.is_open(recipe) and (short or not is_known):
             why = f"to see whether your own {' and '.join(group)} will do"
             yield trial(evidence, recipe, Purpose.SHRINK, why, short=short)
 
@@ -84,8 +88,23 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
             return
 
 
+def _recheck(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
+    """When a pinned recipe fails a seed, the safest precision gets that seed too: the setting may be what is unstable."""
+    knobs, alike = evidence.knobs, evidence.alike(held)
+    failures = [r for r in alike if r.failed and 0 < len(knobs.covered(r.recipe)) >= len(knobs.candidates) * (not r.confirms)]
+    refuted = [r for r in failures if evidence.standing(r.recipe) is Standing.FAILED]
+    safest = max((r.recipe for r in alike if r.result is Result.PASSED), key=knobs.size, default=None)
+    if not refuted or safest is None or evidence.standing(safest) is not Standing.PASSED or evidence.confirming(safest):
+        return
+    worst = max((r for r in refuted if r.recipe == refuted[-1].recipe), key=lambda r: r.miss)
+    if evidence.may_run(safest) and all(run.plan.seed != worst.plan.seed for run in evidence.of(safest)):
+        why = f"the control, on the seed of {worst.name}: is precision still the fault?"
+        yield Plan(safest, worst.plan.seed, Purpose.CONTROL, why)
+
+
 def shrink(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     """The setting comes first, because what is learnt about arithmetic holds for one setting."""
+    yield from _recheck(evidence, held)
     changed = list(held.changes_from(evidence.start))
     setting = [knob for knob in changed if knob not in (*SPEED, *SCALING)]
     yield from _undo(evidence, held, setting, short=False)

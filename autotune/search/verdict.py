@@ -8,10 +8,10 @@ from statistics import fmean
 from autotune.search.cautions import cautions, ignored_knobs, no_effect
 from autotune.search.control import changed_nothing, control
 from autotune.search.descent import badness
-from autotune.search.evidence import NEAR, Evidence, Standing
+from autotune.search.evidence import Evidence, Standing
 from autotune.search.find import find
 from autotune.search.knobs import FULL_PRECISION, SPEED, number
-from autotune.search.readings import Reading, Result
+from autotune.search.readings import NEAR, Reading, Result
 from autotune.search.rule import CONFIDENCE, FEWEST_RUNS, Ruling, bound
 from autotune.search.shrink import safer_failure
 from autotune.values.moves import Change, Verdict

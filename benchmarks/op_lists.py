@@ -1,0 +1,95 @@
+"""Long op lists: how many trials it takes to find two culprits, when one outcome in twenty is wrong.
+
+python -m benchmarks.op_lists [--studies 100]
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+from dataclasses import dataclass
+from statistics import fmean, quantiles
+
+from autotune import search
+from autotune.values import findings
+from autotune.values.findings import Finding
+from autotune.values.problem import Budget, Problem
+from autotune.values.recipe import Recipe
+from autotune.values.reference import Reference
+from autotune.values.space import Choices, Subset
+from autotune.values.trial import Cost, Ending, Outcome, Plan, Probe, Purpose, Suspect
+from benchmarks.simulation import simulate
+
+STEPS, FAULT_AT = 1000, 40
+REFERENCE = Reference("accuracy", "max", (80.0,), 1.0)
+
+
+@dataclass(frozen=True)
+class Found:
+    is_exact: bool
+    trials: int  # all but the confirming ones
+    short: int
+    full_runs: float
+
+
+def _probe(names: tuple[str, ...], culprits: list[str], kind: str, dice: random.Random) -> Probe:
+    """A right probe blames the culprits and one bystander; a wrong one blames three bystanders."""
+    bystanders = dice.sample([name for name in names if name not in culprits], 3)
+    blamed = bystanders if kind == "wrong" else dice.sample([*culprits, bystanders[0]], len(culprits) + 1)
+    rest = (Suspect(name, 0.0, "") for name in names if name not in blamed)
+    return Probe((*(Suspect(name, 2.0, "overflows") for name in blamed), *rest))
+
+
+def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, probe: str | None = None) -> Found:
+    """The first run and the confirming ones are never flipped: a seed that diverges there is a real failure."""
+    dice, names = random.Random(seed), tuple(f"op{i}" for i in range(count))
+    needed = dice.sample(names, culprits)
+    ranking = _probe(names, needed, probe, dice) if probe else None
+
+    def train(plan: Plan) -> Outcome:
+        pins = plan.recipe["fp32_ops"]
+        is_safe = plan.recipe["amp_level"] == "O0" or (isinstance(pins, tuple) and set(needed) <= set(pins))
+        is_flipped = plan.purpose not in (Purpose.BASELINE, Purpose.CONFIRM) and dice.random() < flipped
+        if is_safe == is_flipped:
+            found = (Finding(findings.NON_FINITE, FAULT_AT, "The loss is NaN."),)
+            return Outcome(Ending.DIVERGED, None, found, Cost(FAULT_AT, FAULT_AT), probe=ranking if plan.probe else None)
+        if plan.until:
+            return Outcome(Ending.CUT_SHORT, cost=Cost(plan.until, plan.until))
+        return Outcome(Ending.FINISHED, dice.gauss(80, 0.2), cost=Cost(STEPS, STEPS))
+
+    space = {"amp_level": Choices(("O0", "O2")), "fp32_ops": Subset((), auto=True) if probe else Subset(names)}
+    start = Recipe({"amp_level": "O2", "fp32_ops": ()})
+    problem = Problem(REFERENCE, start, space, Budget(trials=100), seed=seed, steps=STEPS)
+    study = simulate(problem, train)
+    searching = [trial for trial in study.history if trial.plan.purpose is not Purpose.CONFIRM]
+    answer = start | {"fp32_ops": [name for name in names if name in needed]}
+    return Found(
+        study.verdict.kind == "recovered" and study.verdict.recipe == answer,
+        len(searching),
+        sum(trial.outcome is not None and trial.outcome.ending is not Ending.FINISHED for trial in searching),
+        search.spent(problem, study.history).full_runs,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", type=int, default=100)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[16, 64, 640])
+    args = parser.parse_args()
+    print("| Candidates | Probe | Exact | Exact in 24 trials | Trials, mean | 90th percentile | Short | Full runs |")
+    print("| --- " * 8 + "|")
+    for count in args.sizes:
+        for probe in (None, "right", "wrong") if count == 64 else (None,):
+            found = [hunt(count, seed, probe=probe) for seed in range(args.studies)]
+            trials = [f.trials for f in found]
+            print(
+                f"| {count} | {probe or 'none'} | {fmean(f.is_exact for f in found):.0%} "
+                f"| {fmean(f.is_exact and f.trials <= 24 for f in found):.0%} | {fmean(trials):.1f} "
+                f"| {quantiles(trials, n=10)[-1]:.0f} | {sum(f.short for f in found) / sum(trials):.0%} "
+                f"| {fmean(f.full_runs for f in found):.1f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
