@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from autotune import search, worker
-from autotune.driver import resume
+from autotune.driver import machines, resume
 from autotune.driver.health import Health, blameless_crashes
 from autotune.driver.session import Session
 from autotune.engines import Engine
@@ -22,9 +22,9 @@ _POLL_SECONDS = 1.0  # also how often we look for trials that were failed in the
 
 
 class Loop:
-    def __init__(self, session: Session, engine: Engine, view: View) -> None:
+    def __init__(self, session: Session, engine: Engine, view: View, parallel: int | None) -> None:
         self._session, self._engine, self._view = session, engine, view
-        self._ledger = session.ledger
+        self._ledger, self._parallel = session.ledger, parallel
         self._health = Health(session.target, session.folder)
         self._configs: dict[int, str | None] = {}  # of the running trials
         self._cancelled: set[int] = set()
@@ -42,7 +42,7 @@ class Loop:
     def _fill_slots(self) -> Verdict | None:
         session = self._session
         self._cancel(*search.answered(session.problem, session.history))
-        slots = min(session.problem.parallel, self._engine.capacity(session.target.request))  # nodes come and go
+        slots = machines.fit_parallel(session, self._engine, self._parallel)
         while len(self._configs) < slots:
             move = search.next_move(session.problem, session.history)
             if isinstance(move, Verdict):

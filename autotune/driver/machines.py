@@ -12,11 +12,13 @@ from autotune.values.spec import NodeFacts
 from autotune.values.trial import Plan, Purpose
 
 
-def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> None:
+def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> int:
+    """The trials to run at once. Nodes come and go, so it is asked before each start."""
     room = engine.capacity(session.target.request)
-    if wanted and wanted > room:
-        session.warn(f"--parallel {wanted}: the machines have room for {room} at once")
-    session.amend(problem=replace(session.manifest.problem, parallel=min(wanted or room, room)))
+    slots = min(wanted or room, room)
+    if slots != session.problem.parallel:
+        session.amend(problem=replace(session.manifest.problem, parallel=slots))
+    return slots
 
 
 def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:

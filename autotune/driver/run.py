@@ -50,10 +50,13 @@ def run_study(target: Target, options: Options, view: View) -> Snapshot:
 def _search(session: Session, options: Options, view: View) -> Verdict:
     resources = options.declared_resources(session.target)
     with engines.open_engine(options.engine, address=options.address, resources=resources) as engine:
-        machines.fit_parallel(session, engine, options.parallel)
+        slots = machines.fit_parallel(session, engine, options.parallel)
+        if slots < (options.parallel or 0):
+            view.say(f"--parallel {options.parallel}: the machines have room for {slots} at once")
         machines.require_usable(session, machines.inspect_nodes(session, engine))
-        verdict = Loop(session, engine, view).run()
-        machines.inspect_nodes(session, engine)
+        verdict = Loop(session, engine, view, options.parallel).run()
+        with suppress(BrokenSetupError):  # a cluster that has gone by now must not cost the verdict
+            machines.inspect_nodes(session, engine)
         return verdict
 
 
@@ -62,7 +65,8 @@ def _has_trained(history: History) -> bool:
 
 
 def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem, history: History) -> list[str]:
-    return [*target.notes, *(mismatch.evidence for mismatch in mismatches), *search.warnings(problem, history)]
+    evidence = (mismatch.evidence for mismatch in mismatches)
+    return [*target.notes, *evidence, *preflight.cautions(target), *search.warnings(problem, history)]
 
 
 def outline_study(target: Target, options: Options) -> dict[str, list[str]]:

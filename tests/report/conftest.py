@@ -11,6 +11,13 @@ def browser():
         yield browser
 
 
+@pytest.fixture(autouse=True)
+def close_pages(browser):
+    yield
+    for context in browser.contexts:
+        context.close()
+
+
 @pytest.fixture(scope="package")
 def studies(tmp_path_factory):
     """A finished project for each verdict."""

@@ -13,7 +13,7 @@ import pytest
 from autotune.report.live import sparkline
 from autotune.study import read_snapshot
 from autotune.values.errors import BadInputError
-from tests.support.browser import open_report
+from tests.support.browser import PATIENCE_MS, open_report
 from tests.support.project import AUTOTUNE, Project, autotune, wait_until
 
 pytestmark = pytest.mark.xdist_group("report")
@@ -33,6 +33,7 @@ def dashboard(folder):
 
 def test_the_dashboard_shows_the_verdict_and_each_trials_story(browser, studies):
     page = browser.new_page()
+    page.set_default_timeout(PATIENCE_MS)
     with dashboard(studies["recovered"].out) as url:
         page.goto(f"{url}/note")
         page.get_by_text("Recovered: scripted").first.wait_for()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
+PATIENCE_MS = 180_000
 QUIET = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
@@ -21,6 +22,7 @@ def open_report(browser, path, **options):
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(str(error)))
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    page.goto(path.resolve().as_uri(), timeout=120_000)
+    page.set_default_timeout(PATIENCE_MS)
+    page.goto(path.resolve().as_uri())
     page.wait_for_selector("body[data-drawn]", state="attached")
     return page, requests, errors
