@@ -92,7 +92,7 @@ def usual(log: Path) -> None:
     pasted = (line.replace("\n", " ") for line in training_log(PRINTERS["mindcv"]))
     measure("mindcv on one line", write(log, pasted, 20), "--json")
     for text in ("9", " ", "Epoch: [1/", "eval step 1 "):
-        write(log, iter(lambda text=text: text * 1000, None), 20)
+        write(log, iter(lambda text=text: text * 1000, None), 5)
         measure(f"one line of {text!r}", log)
         measure("  with own patterns", log, "--target", str(target))
 

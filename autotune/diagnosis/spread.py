@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from autotune import divergence
 from autotune.diagnosis.standard import Standard, main_metric, points_of
+from autotune.divergence.trace import mean
 from autotune.sources import Survey
 from autotune.values.curve import Curve, Points
 from autotune.values.reference import Reference
@@ -65,11 +65,11 @@ def spread_of(runs: Sequence[Run], reference: Reference | None) -> Spread | None
     deviation = _pooled_deviation([results, theirs])
     earlier = dict(alike[-2].points)
     differences = [abs(value - earlier[step]) for step, value in last.points if step in earlier]
-    gap = fmean(results) - fmean(theirs) if theirs else None
+    gap = mean(results) - mean(theirs) if theirs else None
     return Spread(
         last.measure,
         len(results),
-        fmean(results),
+        mean(results),
         min(results),
         max(results),
         deviation,
@@ -94,10 +94,10 @@ def _results_of(reference: Reference, like: Run) -> list[float]:
 def _final_loss(points: Points) -> float | None:
     """The mean of the last tenth, as one batch's loss is noisy."""
     last = points[-max(1, len(points) // 10) :]
-    return sum(value / len(last) for _, value in last) if last else None
+    return mean([value for _, value in last]) if last else None
 
 
 def _pooled_deviation(groups: list[list[float]]) -> float:
-    centred = [(group, fmean(group)) for group in groups if group]
+    centred = [(group, mean(group)) for group in groups if group]
     distances = [value - centre for group, centre in centred for value in group]
     return math.hypot(*distances) / math.sqrt(len(distances) - len(centred))

@@ -1,10 +1,13 @@
 import json
 import math
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import autotune
@@ -217,3 +220,19 @@ def test_following_goes_on_through_growth_and_rotation(tmp_path):
     saved(tmp_path / "new", "three, and longer").replace(path)
     assert [next(chunks), next(chunks)] == [b"\n", b"three, and longer"]
     chunks.close()
+
+
+@given(
+    st.sampled_from(NAMES),
+    st.lists(
+        st.tuples(st.integers(0, 500), st.sampled_from(["nan", "-inf", "0", "-1", "1e308", "1e-320"])), max_size=40
+    ),
+    st.booleans(),
+)
+def test_no_number_in_a_log_or_its_reference_breaks_the_answer(tmp_path, name, edits, is_reference):
+    parts = re.split(r"(\d+\.\d+)", text_of(name))
+    for place, number in edits:
+        parts[place % (len(parts) // 2) * 2 + 1] = number
+    logs = [saved(tmp_path / "a.log", "".join(parts)), sample(name)]
+    arguments = [logs[0], logs[0], "--reference", logs[0 if is_reference else 1]]
+    assert command(*arguments)[0] == answers(*arguments)[0] < 2
