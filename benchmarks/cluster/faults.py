@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -43,7 +43,7 @@ class Ordeal:
     """One study, from its first driver to its verdict."""
 
     def __init__(self, path, disk, cluster, dice):
-        self.study = new_study(path, pace=0.1)
+        self.study = new_study(path, pace=0.15)
         self.study.out = disk / path.name
         self.disk, self.cluster, self.dice = disk, cluster, dice
         self.driver = self.study.drive(cluster, PARALLEL)
@@ -51,43 +51,70 @@ class Ordeal:
         self.stops = Counter()
 
     def run(self, kinds):
-        """Takes faults from the list until it is empty or the study is over."""
+        """Takes faults from the list, in overlapping bursts, until it is empty or the study is over."""
         while self._is_unfinished():
-            time.sleep(self.dice.uniform(0.5, 4) if kinds else 0.5)
-            running = [entry for entry in self.study.journal("start") if all(map(is_alive, entry["pids"]))]
-            if kinds and running:
-                began = time.time()
-                with suppress(psutil.NoSuchProcess, IndexError):  # its trial has just ended: it is not counted
-                    lasts = getattr(self, f"_{kinds[-1]}")(self.dice.choice(running)) or 0
-                    self.faults.append((kinds.pop(), began, began + lasts))
+            time.sleep(0.5)
+            if kinds and self._running():
+                time.sleep(self.dice.uniform(0, 3))
+                with ThreadPoolExecutor(len(KINDS)) as pool:
+                    burst = self._burst(pool, kinds)
+                kinds += [kind for kind, strike in burst if not strike.result()]
+
+    def _running(self):
+        return [entry for entry in self.study.journal("start") if all(map(is_alive, entry["pids"]))]
+
+    def _burst(self, pool, kinds):
+        """Faults of different kinds, each where a trial is running."""
+        burst, victims = [], self._running()
+        self.dice.shuffle(victims)
+        while kinds and victims and not any(kind == kinds[-1] for kind, _ in burst):
+            kind, victim = kinds.pop(), victims[-1]
+            if kind in ("raylet", "frozen"):
+                victims = [other for other in victims if other["node"] != victim["node"]]
+            elif kind in ("rank", "worker"):
+                victims.pop()
+            burst.append((kind, pool.submit(self._strike, kind, victim, self.dice.random() < 0.5)))
+        return burst
+
+    def _strike(self, kind, victim, coin):
+        began = time.time()
+        try:
+            lasts = getattr(self, f"_{kind}")(victim, coin) or 0
+        except (psutil.NoSuchProcess, IndexError):
+            return False  # its trial has just ended, so it is dealt again
+        self.faults.append((kind, began, began + lasts))
+        return True
 
     def _is_unfinished(self):
         status = self.driver.poll()
         if status in (-signal.SIGKILL, 3):
             if status == 3:
-                self.stops[self.study.said().rpartition("autotune: ")[2].splitlines()[0]] += 1
+                self.stops[self._last_error()] += 1
                 assert self.stops.total() < 30, self.study.said()
             self.driver = self.study.drive(self.cluster, PARALLEL)
         assert status in (None, 0, 1, 3, -signal.SIGKILL) and "Traceback" not in self.study.said(), self.study.said()
         return status not in (0, 1)
 
-    def _rank(self, victim):
-        psutil.Process(self.dice.choice(victim["pids"])).kill()
+    def _last_error(self):
+        return self.study.said().rpartition("autotune: ")[2].splitlines()[0].replace(str(self.study.out), "DIR")
 
-    def _worker(self, victim):
-        self.dice.choice(runners_below(self.cluster.nodes[victim["node"]].process.pid)).kill()
+    def _rank(self, victim, coin):
+        psutil.Process(victim["pids"][coin]).kill()
 
-    def _driver(self, _):
+    def _worker(self, victim, coin):
+        runners_below(self.cluster.nodes[victim["node"]].process.pid)[-coin].kill()
+
+    def _driver(self, *_):
         self.driver.kill()
         self.driver.wait()
 
-    def _raylet(self, victim):
+    def _raylet(self, victim, _):
         self.cluster.nodes[victim["node"]].raylet().kill()
         self.cluster.replace(victim["node"], npus=NODE_CARDS)
 
-    def _frozen(self, victim):
+    def _frozen(self, victim, coin):
         """Either a stall that Ray sits out, or one so long that it gives the node up, which then wakes."""
-        node, seconds = self.cluster.nodes[victim["node"]], self.dice.choice([3, 25])
+        node, seconds = self.cluster.nodes[victim["node"]], 25 if coin else 3
         raylet = node.raylet()
         node.send(signal.SIGSTOP)
         time.sleep(seconds)
@@ -97,7 +124,7 @@ class Ordeal:
             self.cluster.replace(victim["node"], npus=NODE_CARDS)
         return seconds + 1
 
-    def _disk(self, _):
+    def _disk(self, *_):
         filler, until = self.disk / "filler", time.time() + 3
         with filler.open("wb", buffering=0) as file:
             while time.time() < until:  # and whatever is freed meanwhile
@@ -158,6 +185,7 @@ def endure(scratch, seed, count):
             faults.update(kind for kind, _, _ in ordeal.faults)
             stops.update(ordeal.stops)
             shutil.rmtree(ordeal.study.out)
+            print(f"{faults.total()} faults so far: {dict(totals)}", file=sys.stderr)
         totals["processes left"] += cluster.strays()
     return {"seed": seed, "faults": faults, **totals, "the driver stopped for": stops}
 

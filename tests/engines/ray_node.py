@@ -1,6 +1,7 @@
 """One node of a test cluster, on loopback: RayParams as JSON. It prints its address, and ends with its input."""
 
 import json
+import logging
 import os
 import sys
 
@@ -14,6 +15,7 @@ class QuietNode(Node):
         """That process would ask cloud metadata addresses where it is."""
 
 
+logging.getLogger("ray._private.accelerators.npu").disabled = True  # a traceback for want of CANN
 params = RayParams(
     node_ip_address="127.0.0.1",
     num_cpus=0,

@@ -36,7 +36,7 @@ class EmbeddedRay(RayNode):
             session_name="session",
             object_store_memory=_LEAST_OBJECT_STORE,
             include_dashboard=False,
-            include_log_monitor=False,
+            include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,
             resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
             _system_config=dict(_SETTINGS),

@@ -22,7 +22,7 @@ from autotune.values.spec import TrialSpec
 _BRIEFLY = 3.0  # seconds to wait for better devices than a trial must have
 _BETWEEN_LOOKS = 15.0
 
-_RunnerActor: Any = ray.remote(max_concurrency=2)(Runner)  # a cancel must pass a call that waits for news
+_RunnerActor: Any = ray.remote(Runner)
 
 
 class CancelledError(Exception):
@@ -121,6 +121,7 @@ class Grantor:
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
                 resources=others,
+                max_concurrency=2,  # a cancel must pass a call that waits for news
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             ).remote()
             held.callback(ray.kill, runner)

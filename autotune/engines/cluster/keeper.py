@@ -74,7 +74,7 @@ class Keeper:
 
     def _check_ray(self) -> None:
         if self._embedded:
-            for name, _ in self._embedded.dead_processes():
+            for name, _ in self._embedded.dead_processes():  # type: ignore[no-untyped-call]
                 raise BrokenSetupError(f"the embedded Ray's {name} died")
         elif self._roster.silence() > self._opening.patience:
             raise BrokenSetupError(f"The Ray cluster at {self._opening.where} has stopped answering.")

@@ -108,7 +108,7 @@ class Roster:
                 self._report(now)
 
     def _refresh(self) -> None:
-        live = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+        live = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}  # type: ignore[no-untyped-call]
         self._heard = time.monotonic()
         self._surveys = {node_id: survey for node_id, survey in self._surveys.items() if node_id in live}
         members = {}
