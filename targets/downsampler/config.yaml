@@ -13,4 +13,5 @@ clip_norm: 0.2
 
 amp_level: O2
 loss_scale: 1          # a number, or dynamic
+loss_scale_start: 1024 # of a dynamic scale
 fp32_ops: []           # cells kept in fp32, by path, pattern or class

@@ -24,7 +24,10 @@ def train(config: dict) -> None:
 
     rates = nn.cosine_decay_lr(0.0, float(config["lr"]), steps, step_per_epoch=1, decay_epoch=steps)
     optimizer = nn.Adam(network.trainable_params(), rates, beta1=0.7, beta2=0.99)
-    knobs = {name: config[name] for name in ("amp_level", "fp32_ops", "loss_scale", "warmup", "clip_norm")}
+    knobs = {
+        name: config[name]
+        for name in ("amp_level", "fp32_ops", "loss_scale", "loss_scale_start", "warmup", "clip_norm")
+    }
     training = prepare(network, optimizer, **knobs, steps=steps, report_every=1)
 
     batches = np.random.default_rng(config["seed"]).integers(len(crops), size=(steps, config["batch_size"]))

@@ -37,7 +37,7 @@ class TrialEnvironment:
 def trial(monkeypatch, tmp_path):
     for name in (*RANK_VARIABLES, "MS_ROLE", "AUTOTUNE_RECIPE", "AUTOTUNE_PROBE"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(tmp_path)  # MindSpore's O1 writes its rewritten source there
+    monkeypatch.chdir(tmp_path)  # MindSpore leaves its compiler's notes there
     return TrialEnvironment(monkeypatch, tmp_path / "events.jsonl")
 
 

@@ -57,10 +57,12 @@ class Products(nn.Cell):
         self.first = Product()
         self.blocks = nn.SequentialCell([Block()])
         self.last = Special()
+        self.one = ms.Parameter(ms.Tensor([[1.0]]))
         self.matmul = ops.MatMul()
 
     def construct(self, x):
-        bare = self.matmul(self.first(x), self.first.weight[1:])  # after a pin, and with a pinned cell's weight
+        one = self.one * self.first.weight.shape[1]  # a pinned cell keeps its attributes
+        bare = self.matmul(self.first(x), one)  # graph mode refuses mixed dtypes
         return bare, self.blocks(x), self.last(x)
 
 
@@ -91,7 +93,7 @@ class Span(nn.Cell):
 
 class Noise(nn.Cell):
     def construct(self, x):
-        return x + ms.mint.rand(x.shape)
+        return x + ops.rand(x.shape) + np.random.rand()
 
 
 def sgd(network, lr=0.1, **options):
@@ -120,6 +122,16 @@ def test_each_cell_computes_in_the_dtype_of_the_recipe(mode, level, pins, wide):
     assert [output.asnumpy().item() for output in outputs] == wide
     assert {output.dtype for output in outputs} == {ms.float32}
     assert sorted(weight.name for weight in converted.get_parameters()) == sorted(names)
+
+
+def test_at_o1_a_pin_holds_for_one_layer_among_its_like(mode):
+    def dense():
+        return nn.Dense(1, 1, weight_init=1.0, bias_init=0.25)
+
+    network = nn.SequentialCell([nn.SequentialCell([dense()]), nn.SequentialCell([dense()])])
+    prepare(network, sgd(network), amp_level="O1", fp32_ops=["1.0"])
+    exact = [block[0](ms.Tensor([[1024.0]])).asnumpy().item() == 1024.25 for block in network]
+    assert exact == [False, True]
 
 
 def test_a_pinned_block_does_not_round_after_its_norm(mode):

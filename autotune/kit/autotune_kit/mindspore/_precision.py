@@ -1,8 +1,8 @@
-"""The amp level and the pins. MindSpore drops a pin without a word unless it is made at the right moment."""
+"""The amp level and the pins, applied together: MindSpore drops without a word a pin made at the wrong moment."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import mindspore as ms
 from mindspore import amp, nn, ops
@@ -39,19 +39,18 @@ def convert(network: Any, settings: Settings) -> Any:
     pinned = pinned_cells(network, settings)  # now, as converting renames paths and classes
     if settings.level == "O0" or any(cell is network for cell in pinned):
         return network
-    dtype = dtype_of(settings)
+    dtype, pinned_ids = dtype_of(settings), {id(cell) for cell in pinned}
     if settings.level in WHOLE_TREE:
-        return _cast_tree(network, pinned, settings.level, dtype)
-    for cell in pinned:
-        cell.to_float(ms.float32)
-    options = {} if dtype == ms.float16 else {"dtype": dtype}  # older releases have no such argument
-    return Output32(amp.auto_mixed_precision(network, settings.level, **options))
-
-
-def _cast_tree(network: Any, pinned: list[Any], level: str, dtype: Any) -> Any:
-    """What `auto_mixed_precision` does, but its wrappers would still round after each norm inside a pinned block."""
-    network.to_float(dtype)
-    _keep_fp32(network, {id(cell) for cell in pinned}, kept_classes(level), dtype)
+        # Not `auto_mixed_precision`, whose wrappers would still round after each norm inside a pinned block.
+        _keep_fp32(network.to_float(dtype), pinned_ids, kept_classes(settings.level), dtype)
+    elif settings.level == "O1":
+        # Nor here: it rewrites classes, and then a pin on one cell leaks to others of its kind.
+        network = _narrowed(network, pinned_ids, tuple(amp.get_white_list()), dtype)
+    else:
+        for cell in pinned:
+            cell.to_float(ms.float32)
+        options = {} if dtype == ms.float16 else {"dtype": dtype}  # older releases have no such argument
+        network = amp.auto_mixed_precision(network, settings.level, **options)
     return Output32(network)
 
 
@@ -59,16 +58,32 @@ def kept_classes(level: str) -> tuple[type, ...]:
     return tuple(amp.get_black_list()) if level == "O2" else ()
 
 
-def _keep_fp32(parent: Any, pinned: set[int], kept: tuple[type, ...], dtype: Any) -> None:
-    for name, cell in list(parent._cells.items()):
-        if cell is None or cell is parent or isinstance(cell, Pinned):
-            continue
-        if id(cell) in pinned or isinstance(cell, kept):
-            parent._cells[name] = Pinned(cell, dtype)
-        else:
-            _keep_fp32(cell, pinned, kept, dtype)
+def _keep_fp32(cell: Any, pinned: set[int], kept: tuple[type, ...], dtype: Any) -> Any:
+    if id(cell) in pinned or isinstance(cell, kept):
+        return Pinned(cell, dtype)
+    return _with_children(cell, lambda child: _keep_fp32(child, pinned, kept, dtype))
+
+
+def _narrowed(cell: Any, pinned: set[int], listed: tuple[type, ...], dtype: Any) -> Any:
+    if id(cell) in pinned or getattr(cell, "fp32", False):
+        return cell
+    if isinstance(cell, listed):
+        return Output32(cell.to_float(dtype))
+    _with_children(cell, lambda child: _narrowed(child, pinned, listed, dtype))
+    for name, operator in list(vars(cell).items()):
+        if isinstance(operator, listed):
+            delattr(cell, name)
+            setattr(cell, name, Output32(Operator(operator).to_float(dtype)))
+    return cell
+
+
+def _with_children(parent: Any, change: Callable[[Any], Any]) -> Any:
+    for name, child in list(parent._cells.items()):
+        if child is not None and child is not parent and not isinstance(child, Wrapper):  # a shared cell comes twice
+            parent._cells[name] = change(child)
     if isinstance(parent, nn.SequentialCell):
         parent.cell_list = list(parent._cells.values())
+    return parent
 
 
 def _callable(cell: Any) -> list[Any]:
@@ -89,31 +104,44 @@ def hand_back(output: Any, dtype: Any) -> Any:
     return output
 
 
-class Pinned(nn.Cell):
-    def __init__(self, cell: Any, dtype: Any) -> None:
+class Wrapper(nn.Cell):
+    def __init__(self, cell: Any) -> None:
         super().__init__(auto_prefix=False)  # weights keep their names, and checkpoints still load
-        self._backbone = cell.to_float(ms.float32)
-        self._handed_dtype = dtype
+        self._backbone = cell
+        if hasattr(self, "_get_attr_from_cell"):
+            self._get_attr_from_cell(cell)  # its jit config
+        self._is_whole = True
 
     def __getattr__(self, name: str) -> Any:
-        """A parent may read a pinned cell's attributes, as for tied weights."""
+        """A parent may read a wrapped cell's attributes, as for tied weights."""
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or "_handed_dtype" not in self.__dict__:
+            if name.startswith("_") or "_is_whole" not in vars(self):
                 raise
             return getattr(self._backbone, name)
+
+
+class Pinned(Wrapper):
+    def __init__(self, cell: Any, dtype: Any) -> None:
+        super().__init__(cell.to_float(ms.float32))
+        self._handed_dtype = dtype
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         return hand_back(self._backbone(*args, **kwargs), self._handed_dtype)
 
 
-class Output32(nn.Cell):
-    def __init__(self, network: Any) -> None:
-        super().__init__(auto_prefix=False)
-        self._backbone = network
-        if hasattr(self, "_get_attr_from_cell"):
-            self._get_attr_from_cell(network)  # its jit config
-
+class Output32(Wrapper):
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         return ops.functional.mixed_precision_cast(ms.float32, self._backbone(*args, **kwargs))
+
+
+class Operator(nn.Cell):
+    """Only a cell can be given a precision."""
+
+    def __init__(self, operator: Any) -> None:
+        super().__init__(auto_prefix=False)
+        self.operator = operator
+
+    def construct(self, *args: Any) -> Any:
+        return self.operator(*args)

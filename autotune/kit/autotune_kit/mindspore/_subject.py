@@ -145,6 +145,9 @@ class Twin(Subject):
     def _state_kept(self) -> Iterator[None]:
         with ExitStack() as undo:
             undo.enter_context(host_random_state_kept())
+            seeds = getattr(ms.common.seed, "_KERNEL_SEED", {})  # the older random operators each draw the next one
+            undo.callback(seeds.update, dict(seeds))
+            undo.callback(seeds.clear)
             if hasattr(ms, "get_rng_state"):
                 undo.callback(ms.set_rng_state, ms.get_rng_state())
             for statistic in self._network.untrainable_params():

@@ -13,7 +13,7 @@ from autotune_kit._events import report
 from autotune_kit._progress import Progress
 from autotune_kit._recipe import RecipeError
 from autotune_kit._settings import settings
-from autotune_kit.mindspore._precision import LEVELS, Pinned, cells_of, convert
+from autotune_kit.mindspore._precision import LEVELS, Wrapper, cells_of, convert
 from autotune_kit.mindspore._step import TrainStep, WithLoss, warm_up
 from autotune_kit.mindspore._subject import Twin
 
@@ -66,7 +66,7 @@ def _is_converted(network: Any) -> bool:
     is_whole_cast = any(getattr(network, flag, False) for flag in ("fp16", "bf16"))
     cells = cells_of(network).values()
     return is_whole_cast or any(
-        isinstance(cell, Pinned) or getattr(cell, "_amp_level", None) in LEVELS[1:] for cell in cells
+        isinstance(cell, Wrapper) or getattr(cell, "_amp_level", None) in LEVELS[1:] for cell in cells
     )
 
 

@@ -1,0 +1,73 @@
+"""Textbook formulas on data of an everyday scale, each among sound layers. No value is planted."""
+
+import io
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from importlib import import_module
+from unittest import mock
+
+import mindspore as ms
+import numpy as np
+import yaml
+from autotune_kit.mindspore import prepare
+from mindspore import Tensor, nn, ops
+
+from autotune.values.layout import bundled
+from benchmarks.probe.case import BATCH, STEPS, WIDTH, Case
+
+
+def chain(**cells: nn.Cell) -> nn.Cell:
+    return nn.SequentialCell(OrderedDict(cells))
+
+
+def mlp() -> nn.Cell:
+    return chain(up=nn.Dense(WIDTH, 2 * WIDTH), act=nn.ReLU(), down=nn.Dense(2 * WIDTH, WIDTH))
+
+
+class Exp(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.exp(x)
+
+
+class Gate(nn.Cell):
+    """A softmax at a temperature of 0.1, with no maximum subtracted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.score, self.exp = nn.Dense(WIDTH, WIDTH), Exp()
+
+    def construct(self, x: Tensor) -> Tensor:
+        weights = self.exp(1.5 * ops.tanh(self.score(x)) / 0.1)
+        return x * (1 + weights / weights.sum(-1, keepdims=True))
+
+
+class Standardise(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        mean = x.mean(0, keep_dims=True)
+        return (x - mean) / ops.sqrt((x * x).mean(0, keep_dims=True) - mean * mean + 1e-5)
+
+
+def train(fragile: Callable[[], dict[str, nn.Cell]], offset: float = 0.0) -> None:
+    ms.set_seed(0)
+    network = chain(**fragile(), body=mlp(), head=mlp())
+    optimizer = nn.Adam(network.trainable_params(), 0.02)
+    training = prepare(network, optimizer, nn.MSELoss(), amp_level="O2", loss_scale=128, report_every=1)
+    for source in np.random.default_rng(0).normal(size=(STEPS, BATCH, 4)):
+        signal = (np.tile(source, WIDTH // 4) * np.linspace(-1, 1, WIDTH)).astype(np.float32)
+        training.step(Tensor(signal + offset), Tensor(signal))
+
+
+def downsampler() -> None:
+    folder = bundled("targets") / "downsampler"
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]), redirect_stdout(io.StringIO()):
+        import_module("train").train({**yaml.safe_load((folder / "config.yaml").read_bytes()), "steps": STEPS})
+
+
+CASES = [
+    Case("an unguarded exp", "MindSpore", partial(train, lambda: {"stem": nn.Dense(WIDTH, WIDTH), "gate": Gate()})),
+    Case("a variance", "MindSpore", partial(train, lambda: {"standardise": Standardise()}, offset=37.0)),
+    Case("the demo's MS-SSIM", "MindSpore", downsampler),
+]
