@@ -203,6 +203,7 @@ MINDCV = Stack(
         r"ValueError: Only `loss_scale_manager=None`",
         r"ValueError: (OneCycle|Cyclic) scheduler doesn't support",
         r"AssertionError: Loss scaler is not supported by Lamb",
+        r"AttributeError: module 'mindspore.nn' has no attribute",
     ),
     signature=("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "amp_cast_list", _DROP),
     hints=("distribute", "epoch_size", "scheduler", "amp_level", "decay_epochs", "warmup_epochs", "opt", "model"),

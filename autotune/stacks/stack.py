@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from autotune.stacks.job import Edits, Job
@@ -100,9 +101,15 @@ class Stack:
         changed = whole.changes_from(start)
         if not changed:
             return None
-        return next(iter(self._shared_rules(whole, changed)), None) or next(
-            iter(self.rules(self.settings(job), whole, changed)), None
-        )
+        own_rules = self.rules(self.settings(job), whole, changed)
+        return next(chain(self._shared_rules(whole, changed), own_rules, self._idle(job, whole, changed)), None)
+
+    def _idle(self, job: Job, recipe: Recipe, changed: Mapping[str, Value]) -> Iterable[str]:
+        """A newly dynamic scale already has a start and a window, and naming them again would repeat a run."""
+        for knob in (LOSS_SCALE_START, LOSS_SCALE_WINDOW):
+            is_named = LOSS_SCALE in changed and changed.get(knob) is not None
+            if is_named and self.write(job, recipe, changed) == self.write(job, recipe | {knob: None}, changed):
+                yield f"{knob} is {show_value(recipe[knob])} anyway"
 
     def _shared_rules(self, recipe: Recipe, changed: Mapping[str, Value]) -> Iterable[str]:
         if AMP_LEVEL in changed and recipe[AMP_LEVEL] not in self.amp_levels:

@@ -82,6 +82,7 @@ def test_keys_written(make, stack, own, changes, keys):
         ("mindcv", {}, {"loss_scale": 0.5}, "below 1"),
         ("mindcv", {}, {"loss_scale": "big"}, "is a number"),
         ("mindcv", {}, {"loss_scale_start": 1024}, "unless the loss scale is dynamic"),
+        ("mindcv", {}, {"loss_scale": "dynamic", "loss_scale_start": 65536}, "anyway"),
         ("mindcv", {}, {"amp_level": "fp16"}, "amp levels are"),
         ("mindcv", {}, {"amp_level": "O1", "fp32_ops": ("Softmax",)}, "only at O2"),
         ("mindcv", {}, {"fp32_ops": ("print(1)",)}, "name of a cell class"),
