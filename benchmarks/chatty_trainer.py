@@ -34,7 +34,7 @@ for step in range(steps):
     time.sleep(pause)
     for line in range(step * {LINES_A_STEP} + 1, (step + 1) * {LINES_A_STEP} + 1):
         sys.stdout.write(f"step {{line}} loss {{2 / line**0.1:.6f}} ".ljust({LINE_BYTES - 1}, "x") + "\\n")
-open("seconds", "w").write(str(time.perf_counter() - began))
+open("seconds", "w").write(f"{{time.perf_counter() - began}} {{time.process_time()}}")
 """
 STOPPED = """
 import os, signal, time
@@ -68,6 +68,10 @@ def watched(spec: TrialSpec, ending: Ending = Ending.FINISHED) -> int:
     return outcome.cost.steps
 
 
+def reported(folder: Path) -> list[float]:
+    return [float(word) for word in (folder / "seconds").read_text().split()]
+
+
 def slow_down(folder: Path, seconds: float, megabytes: float) -> None:
     step_bytes = LINES_A_STEP * LINE_BYTES
     pause = step_bytes / (megabytes * 1e6) * 0.9  # the printing takes the rest
@@ -77,15 +81,18 @@ def slow_down(folder: Path, seconds: float, megabytes: float) -> None:
     for _ in range(3):
         with (folder / "by-hand.log").open("wb") as log:
             subprocess.run(argv, cwd=folder, stdout=log, env=os.environ | {"PYTHONUNBUFFERED": "1"}, check=True)
-        by_hand.append(float((folder / "seconds").read_text()))
+        by_hand.append(reported(folder))
         before = time.process_time()
         if watched(spec_of(folder, *argv)) != steps * LINES_A_STEP:
             sys.exit("lines were lost")
         cpu.append(time.process_time() - before)
-        under_watch.append(float((folder / "seconds").read_text()))
-    alone, ours, written = statistics.median(by_hand), statistics.median(under_watch), steps * step_bytes / 1e6
+        under_watch.append(reported(folder))
+    alone, cpu_alone = map(statistics.median, zip(*by_hand, strict=True))
+    ours, cpu_ours = map(statistics.median, zip(*under_watch, strict=True))
+    written = steps * step_bytes / 1e6
     print(f"trainer into a file      {alone:.2f} s")
     print(f"trainer in a trial       {ours:.2f} s ({ours / alone - 1:+.1%}), at {written / ours:.2f} MB/s")
+    print(f"its own CPU time         {cpu_alone:.2f} s into a file, {cpu_ours:.2f} s in a trial")
     print(f"reading and judging      {statistics.median(cpu) / written:.3f} CPU s per MB")
 
 
@@ -104,7 +111,7 @@ def stop_delay(folder: Path) -> None:
     for _ in range(20):
         watched(replace(spec, plan=replace(spec.plan, until=1)), Ending.CUT_SHORT)
         returned = time.monotonic()
-        printed, heard = map(float, (folder / "seconds").read_text().split())
+        printed, heard = reported(folder)
         signalled.append(heard - printed)
         freed.append(returned - printed)
     print(f"stopping line to SIGTERM {statistics.median(signalled) * 1000:.1f} ms")

@@ -213,7 +213,7 @@ class _Family:
             return True
         if ready == [self._log.source]:
             self._log.drain()
-            time.sleep(0.002)  # take a chatty trainer's lines in batches
+            select.select([self._signals, *orders], [], [], 0.002)  # take a chatty trainer's lines in batches
         return 0 in ready
 
     def _reap(self, *, report: bool) -> bool:
