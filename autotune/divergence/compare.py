@@ -7,10 +7,11 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import median, stdev
 
 from autotune.divergence.trace import jitter, mean
-from autotune.values.curve import Curve, Points
+from autotune.values.curve import MOST_POINTS, Curve, Points
 from autotune.values.reference import Mode, Reference
 
 _LOWER_IS_BETTER = re.compile(
@@ -61,7 +62,24 @@ def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
     stretch = curve.steps / reference_curve.steps if curve.steps and reference_curve.steps else 1
     theirs = tuple((round(step * stretch), value) for step, value in reference_curve.loss if _is_measured(value))
     has_recovered = bool(curve.loss) and _is_measured(curve.loss[-1][1])
-    pairs = _pair(tuple(point for point in curve.loss if _is_measured(point[1]) or not has_recovered), theirs)
+    ours = tuple(point for point in curve.loss if _is_measured(point[1]) or not has_recovered)
+    readings = [_pair(ours, theirs)]
+    # A long curve may hold means of several reports, and those match only means over the same steps.
+    if len(reference_curve.loss) > MOST_POINTS / 2:
+        readings.append(_pair(_means_like(ours, theirs), theirs))
+    if len(curve.loss) > MOST_POINTS / 2:
+        readings.append(_pair(ours, _means_like(theirs, ours)))
+    return min(filter(None, map(_error_of, readings)), key=lambda error: error.mean, default=None)
+
+
+def _means_like(points: Points, other: Points) -> Points:
+    """The mean of `points` up to each step of `other`, as far as they reach."""
+    ends = [step for step, _ in other if points and step <= points[-1][0]]
+    groups = groupby(points, key=lambda point: bisect_left(ends, point[0]))
+    return tuple((ends[at], mean([value for _, value in group])) for at, group in groups if at < len(ends))
+
+
+def _error_of(pairs: list[tuple[int, float, float]]) -> LossError | None:
     if not pairs:
         return None
     # Where the reference passes through 0, an error relative to that one point would swamp the mean.

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from tests.divergence.runs import evaluations, falling, goal, losses, merged, stop, watched
+from autotune.divergence import score
+from tests.divergence.runs import curve_of, evaluations, falling, goal, losses, merged, stop, watched
 
 LEARNING = [30, 48, 58, 64, 68, 71, 74, 76, 78, 79, 79.7, 80]
 STEP_SCHEDULE = [25, 45, 52, 54, 54.5, 54.2, 54.6, 54.4, 76, 77, 80, 80]
@@ -109,3 +110,10 @@ def test_a_curve_that_can_no_longer_match_is_stopped():
     assert found.kind == "behind-reference"
     assert found.step < 40
     assert stop(losses(lambda at: falling(at) * (1.04 if at < 0.2 else 1)), reference, steps=200) is None
+
+
+def test_a_long_curve_matches_itself_while_it_is_still_held_in_finer_detail():
+    run = losses(falling, 9000, noise=0.2)
+    reference = goal(0, 0.01, run, mode="min", take="curve")
+    assert score(curve_of(run[:1500]), reference) == pytest.approx(0, abs=1e-9)
+    assert stop(run, reference, steps=9000) is None
