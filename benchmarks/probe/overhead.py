@@ -17,7 +17,7 @@ from autotune_kit import torch as torch_kit
 from autotune_kit._probe import FIRST_STEPS
 
 STEP_SECONDS = 0.05
-DEPTH, WIDTH, BATCH = 12, 64, 96
+DEPTH, WIDTH = 12, 64
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -27,23 +27,23 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.process_time() - start) / repeats
 
 
-def torch_step() -> Callable[[], object]:
+def torch_step(batch: int) -> Callable[[], object]:
     nn = torch.nn
     model = nn.Sequential(
         *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.Tanh()) for _ in range(DEPTH))
     )
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     training = torch_kit.prepare(model, optimizer, nn.MSELoss(), amp_level="O2", loss_scale=128)
-    return partial(training.step, *torch.randn(2, BATCH, WIDTH))
+    return partial(training.step, *torch.randn(2, batch, WIDTH))
 
 
-def mindspore_step() -> Callable[[], object]:
+def mindspore_step(batch: int) -> Callable[[], object]:
     nn = ms.nn
     blocks = [nn.SequentialCell(nn.Dense(WIDTH, WIDTH), nn.LayerNorm((WIDTH,)), nn.Tanh()) for _ in range(DEPTH)]
     network = nn.SequentialCell(blocks)
     optimizer = nn.SGD(network.trainable_params(), 0.01)
     training = mindspore_kit.prepare(network, optimizer, nn.MSELoss(), amp_level="O2", loss_scale=128)
-    return partial(training.step, *(ms.Tensor(part, ms.float32) for part in np.random.randn(2, BATCH, WIDTH)))
+    return partial(training.step, *(ms.Tensor(part, ms.float32) for part in np.random.randn(2, batch, WIDTH)))
 
 
 def main() -> None:
@@ -51,20 +51,24 @@ def main() -> None:
     ms.runtime.launch_blocking()
     ms.device_context.cpu.op_tuning.threads_num(1)
     os.environ["AUTOTUNE_PROBE"] = "1"
-    print("| Framework | One report | Of a 50 ms step | Ordinary step | Probed step | Ratio |")
-    print("|" + " --- |" * 6)
-    frameworks = [("PyTorch", torch.tensor, torch_step), ("MindSpore", ms.Tensor, mindspore_step)]
+    print("| Framework | Batch | One report | Of a 50 ms step | Ordinary step | Probed step | Ratio |")
+    print("|" + " --- |" * 7)
+    frameworks = [
+        ("PyTorch", torch.tensor, torch_step, 512),
+        ("PyTorch", torch.tensor, torch_step, 16),  # so small that Python's own time is most of a step
+        ("MindSpore", ms.Tensor, mindspore_step, 4),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AUTOTUNE_EVENTS"] = str(Path(folder) / "events.jsonl")
-        for name, tensor, build in frameworks:
+        for name, tensor, build, batch in frameworks:
             values = {"loss": tensor(0.5), "overflows": tensor(0), "loss_scale": tensor(128.0)}
             report = seconds(partial(autotune_kit.report, step=1, **values), repeats=2000)
-            step = build()
+            step = build(batch)
             times = [seconds(step) for _ in range(15)]
             probed = statistics.median([*times[1:FIRST_STEPS], times[7]])  # the first step also builds kernels
             ordinary = statistics.median(times[8:])
             print(
-                f"| {name} | {report * 1e6:.0f} µs | {report / STEP_SECONDS:.2%} "
+                f"| {name} | {batch} | {report * 1e6:.0f} µs | {report / STEP_SECONDS:.2%} "
                 f"| {ordinary * 1e3:.0f} ms | {probed * 1e3:.0f} ms | {probed / ordinary:.1f} |"
             )
 

@@ -1,10 +1,11 @@
-"""Modules take and return tensors inside tuples, lists, dicts and dataclasses."""
+"""Containers: those in which modules pass tensors, and the dicts in which they keep their own parts."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Callable
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -30,6 +31,19 @@ def _replace(holder: Any, change: Callable[[Any], Any], items: dict[Any, Any], p
             result = copy.copy(holder) if result is holder else result
             put(result, key, new)
     return result
+
+
+@contextmanager
+def replaced(holder: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    was_there, before = name in holder, holder.get(name)
+    holder[name] = value
+    try:
+        yield
+    finally:
+        if was_there:
+            holder[name] = before
+        else:
+            del holder[name]
 
 
 def loss_in(output: Any) -> Any:

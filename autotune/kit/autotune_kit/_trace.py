@@ -150,7 +150,7 @@ class Trace:
 
     def _unscaled(self, gradient: Any) -> Look:
         look = self._subject.look(gradient)
-        return Look(look.peak / self._scale, look.sample / self._scale)
+        return look if self._scale == 1 else Look(look.peak / self._scale, look.sample / self._scale)
 
 
 @lru_cache(maxsize=256)
@@ -170,8 +170,8 @@ def error(seen: Sequence[Look], expected: Sequence[Look]) -> float:
     if not peak:
         return 0.0
     of_peak = abs(max(a.peak for a, _ in pairs) - peak) / peak
-    wrong = math.sqrt(sum(np.square(a.sample - b.sample).sum() for a, b in pairs))
-    size = math.sqrt(sum(np.square(b.sample).sum() for _, b in pairs))
+    wrong = math.sqrt(sum(gap @ gap for gap in (a.sample - b.sample for a, b in pairs)))
+    size = math.sqrt(sum(b.sample @ b.sample for _, b in pairs))
     return min(WORST, max(of_peak, wrong / size if size else 0.0))
 
 

@@ -67,7 +67,7 @@ def _keep_fp32(cell: Any, pinned: set[int], kept: tuple[type, ...], dtype: Any) 
 def _narrowed(cell: Any, pinned: set[int], listed: tuple[type, ...], dtype: Any) -> Any:
     if id(cell) in pinned or getattr(cell, "fp32", False):
         return cell
-    if isinstance(cell, listed):
+    if issubclass(type(cell), listed):
         return Output32(cell.to_float(dtype))
     _with_children(cell, lambda child: _narrowed(child, pinned, listed, dtype))
     for name, operator in list(vars(cell).items()):
@@ -104,7 +104,7 @@ def hand_back(output: Any, dtype: Any) -> Any:
     return output
 
 
-class Wrapper(nn.Cell):
+class Wrapper(nn.Cell):  # type: ignore[misc]
     def __init__(self, cell: Any) -> None:
         super().__init__(auto_prefix=False)  # weights keep their names, and checkpoints still load
         self._backbone = cell
@@ -136,7 +136,7 @@ class Output32(Wrapper):
         return ops.functional.mixed_precision_cast(ms.float32, self._backbone(*args, **kwargs))
 
 
-class Operator(nn.Cell):
+class Operator(nn.Cell):  # type: ignore[misc]
     """Only a cell can be given a precision."""
 
     def __init__(self, operator: Any) -> None:

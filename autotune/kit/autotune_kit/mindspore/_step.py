@@ -10,7 +10,7 @@ from mindspore import nn, ops
 from autotune_kit._settings import Scaling
 
 
-class WithLoss(nn.Cell):
+class WithLoss(nn.Cell):  # type: ignore[misc]
     """The last item of a batch is the label. The loss function stays in fp32, as under `Model`."""
 
     def __init__(self, network: Any, loss_fn: Any) -> None:
@@ -30,7 +30,7 @@ def _times(factor: Any, gradient: Any) -> Any:
     return gradient * ops.cast(factor, gradient.dtype)
 
 
-class TrainStep(nn.TrainOneStepWithLossScaleCell):
+class TrainStep(nn.TrainOneStepWithLossScaleCell):  # type: ignore[misc]
     """MindSpore's own overflow detection and gradient reduction, with the one unscaling that every policy needs."""
 
     def __init__(self, network: Any, optimizer: Any, scaling: Scaling, clip_norm: float | None) -> None:
@@ -72,7 +72,7 @@ class TrainStep(nn.TrainOneStepWithLossScaleCell):
         return ops.logical_not(ops.isfinite(ops.concat([gradient.reshape(-1) for gradient in gradients])).all())
 
 
-class WarmUp(nn.Cell):
+class WarmUp(nn.Cell):  # type: ignore[misc]
     def __init__(self, rate: Any, steps: int) -> None:
         super().__init__(auto_prefix=False)
         self.is_schedule = isinstance(rate, nn.Cell)

@@ -6,6 +6,7 @@ So the network that trains is never instrumented, and a compiled graph, in which
 from __future__ import annotations
 
 import copy
+import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
@@ -13,7 +14,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import amp, nn, ops
 
-from autotune_kit._nested import loss_in, map_leaves
+from autotune_kit._nested import loss_in, map_leaves, replaced
 from autotune_kit._pins import is_within
 from autotune_kit._probe import host_random_state_kept
 from autotune_kit._settings import Settings
@@ -21,7 +22,7 @@ from autotune_kit._trace import Look, Subject, Trace, sample_indices
 from autotune_kit.mindspore._precision import WHOLE_TREE, cells_of, dtype_of, hand_back, kept_classes, pinned_cells
 
 
-class InFp32(nn.Cell):
+class InFp32(nn.Cell):  # type: ignore[misc]
     """Inside a half-precision cell, MindSpore would cast the probe's own arithmetic too."""
 
     def __init__(self) -> None:
@@ -134,8 +135,7 @@ class Twin(Subject):
             for path, cell in self._distinct().items():
                 if path:
                     construct = self._handing_back(cell.construct) if half and path in self._wide else cell.construct
-                    vars(cell)["construct"] = trace.watching(path, construct)
-                    undo.callback(vars(cell).pop, "construct")
+                    undo.enter_context(replaced(vars(cell), "construct", trace.watching(path, construct)))
             yield
 
     def _handing_back(self, construct: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,9 +145,11 @@ class Twin(Subject):
     def _state_kept(self) -> Iterator[None]:
         with ExitStack() as undo:
             undo.enter_context(host_random_state_kept())
-            seeds = getattr(ms.common.seed, "_KERNEL_SEED", {})  # the older random operators each draw the next one
-            undo.callback(seeds.update, dict(seeds))
-            undo.callback(seeds.clear)
+            if ms.get_seed() is not None:
+                # The older random operators keep their state in a kernel for each seed, so stay off the training's.
+                seeding = vars(sys.modules["mindspore.common.seed"])
+                undo.enter_context(replaced(seeding, "_GLOBAL_SEED", ms.get_seed() + 1))
+                undo.enter_context(replaced(seeding, "_KERNEL_SEED", {}))
             if hasattr(ms, "get_rng_state"):
                 undo.callback(ms.set_rng_state, ms.get_rng_state())
             for statistic in self._network.untrainable_params():

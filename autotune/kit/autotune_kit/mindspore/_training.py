@@ -97,7 +97,7 @@ class Training:
         return Reporter(self._progress, metric)
 
 
-class Reporter(ms.train.Callback):
+class Reporter(ms.train.Callback):  # type: ignore[misc]
     def __init__(self, progress: Progress, metric: str | None) -> None:
         super().__init__()
         self._progress, self._metric = progress, metric

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from autotune_kit._nested import map_leaves
+from autotune_kit._nested import map_leaves, replaced
 from autotune_kit._pins import resolve
 from autotune_kit._settings import Half
 
@@ -35,19 +35,6 @@ def cast(value: Any, dtype: torch.dtype, *, scalars: bool = True) -> Any:
         return leaf.to(dtype) if is_float and (scalars or leaf.ndim) else leaf
 
     return map_leaves(change, value)
-
-
-@contextmanager
-def replaced(holder: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    was_there, before = name in holder, holder.get(name)
-    holder[name] = value
-    try:
-        yield
-    finally:
-        if was_there:
-            holder[name] = before
-        else:
-            del holder[name]
 
 
 class Precision:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import nn
 
-from autotune_kit._nested import loss_in
+from autotune_kit._nested import loss_in, replaced
 from autotune_kit._probe import host_random_state_kept
 from autotune_kit._settings import Settings
 from autotune_kit._trace import Look, Subject, Trace, sample_indices
 from autotune_kit.torch._ascend import chip_overflowed
-from autotune_kit.torch._precision import Precision, cast, replaced, unwrapped
+from autotune_kit.torch._precision import Precision, cast, unwrapped
 
 
 def loss_of(model: Any, loss_fn: Any, precision: Precision, args: Any, kwargs: Any) -> Any:
@@ -25,6 +26,11 @@ def loss_of(model: Any, loss_fn: Any, precision: Precision, args: Any, kwargs: A
     return loss_in(output).float() if loss_fn is None else loss_fn(cast(output, torch.float32), args[-1])
 
 
+@lru_cache(maxsize=256)
+def _indices(size: int, device: torch.device) -> Any:
+    return torch.from_numpy(sample_indices(size)).to(device)
+
+
 class Watched(Subject):
     def __init__(self, model: Any, loss_fn: Any, settings: Settings) -> None:
         self._model, self._loss_fn = unwrapped(model), loss_fn
@@ -32,6 +38,7 @@ class Watched(Subject):
         self._half = Precision(model, level, settings.half, settings.pins)
         self._exact = Precision(model, "O0", settings.half, ())
         self.paths = [path for path in self._half.modules if path]
+        self._latest: tuple[Any, Look, Any] | None = None
 
     def run(self, batch: Any, trace: Trace, *, half: bool, scale: float) -> None:
         precision = self._half if half else self._exact
@@ -42,6 +49,7 @@ class Watched(Subject):
             # Not `backward`, which would add to the weights' gradients and wake DistributedDataParallel.
             gradients = torch.autograd.grad(loss * scale, [weight for _, weight in weights], allow_unused=True)
         trace.see_weights([(path, gradient) for (path, _), gradient in zip(weights, gradients)])
+        self._latest = None
         chip_overflowed([loss.detach()])  # or else the next step would take the flag for its own
 
     def is_float(self, value: Any) -> bool:
@@ -49,10 +57,15 @@ class Watched(Subject):
         return bool(is_dense and value.is_floating_point() and value.numel())
 
     def look(self, tensor: Any) -> Look:
+        """One module's output is often its parent's too, and its gradient that of the next module's input."""
         tensor = tensor.detach()
-        indices = torch.from_numpy(sample_indices(tensor.numel())).to(tensor.device)
-        values = torch.cat([tensor.amin()[None], tensor.amax()[None], tensor.take(indices)]).cpu().double().numpy()
-        return Look(float(abs(values[:2]).max()), values[2:])
+        key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor._version)
+        if self._latest is None or self._latest[0] != key:
+            sample = tensor.take(_indices(tensor.numel(), tensor.device))
+            values = torch.cat([torch.stack(tensor.aminmax()), sample]).cpu().double().numpy()
+            look = Look(float(max(-values[0], values[1])), values[2:])
+            self._latest = key, look, tensor  # held, so that no other tensor can take its address
+        return self._latest[1]
 
     def tap(self, tensor: Any, see: Callable[[Any], None], *, alias: bool) -> Any:
         if not tensor.requires_grad:

@@ -8,9 +8,10 @@ from typing import Any, ContextManager, Sequence
 import torch
 
 from autotune_kit import _probe
+from autotune_kit._nested import replaced
 from autotune_kit._progress import Progress
 from autotune_kit._settings import Settings, settings
-from autotune_kit.torch._precision import LEVELS, Precision, replaced
+from autotune_kit.torch._precision import LEVELS, Precision
 from autotune_kit.torch._scaler import Scaler, has_peers
 from autotune_kit.torch._subject import Watched, loss_of
 
