@@ -38,6 +38,11 @@ class Health:
         self._failures[attempt] += 1
         if outcome.fault is Fault.SETUP:
             raise self.broken("the training command cannot run", trial)
+        if outcome.fault is Fault.EVALUATION:
+            raise BrokenSetupError(
+                f"{outcome.detail}\n{self._end_of_log(trial)}\n"
+                "Mend trial.evaluate and run the same command: checkpoints in {out} are evaluated without retraining."
+            )
         if self._failures[attempt] >= MOST_ATTEMPTS:
             raise self.broken(f"one trial failed {MOST_ATTEMPTS} times for reasons other than its recipe", trial)
 
@@ -49,7 +54,7 @@ class Health:
         if missing:
             patterns = self._target.patterns
             fault = "; ".join(f"trial.log.{key} '{getattr(patterns, key)}' never matched" for key in missing)
-        elif all(other.metric is None for other in others):
+        elif all(other.is_unread for other in others):
             fault = f"reference.metric: the trial gave no {self._target.reference.metric}; set trial.log.metric"
         else:
             return
@@ -75,10 +80,10 @@ class Health:
         )
 
     def _end_of_log(self, trial: Trial) -> str:
-        log, tail = self._folder.trial(trial.number).log, trial.outcome.log_tail if trial.outcome else ""
+        files, tail = self._folder.trial(trial.number).path, trial.outcome.log_tail if trial.outcome else ""
         if not tail.strip():
-            return f"Its log is {log}."
-        return "\n".join([f"The end of {log}:", *(f"  | {line}" for line in tail.splitlines())])
+            return f"Its files are in {files}."
+        return "\n".join([f"The end of its log, in {files}:", *(f"  | {line}" for line in tail.splitlines())])
 
 
 def blameless_crashes(trials: History, *, at_the_end: bool = False) -> History:

@@ -16,7 +16,7 @@ from autotune.target import render_trial
 from autotune.values.findings import STOCK_PRUNER, Finding
 from autotune.values.moves import Explore, Verdict, Wait
 from autotune.values.spec import Ended, Progress
-from autotune.values.trial import Ending, Outcome, Plan, Purpose
+from autotune.values.trial import Cost, Ending, Outcome, Plan, Purpose
 
 _POLL_SECONDS = 1.0  # also how often we look for trials that were failed in the dashboard
 
@@ -63,6 +63,9 @@ class Loop:
         plan = plan if session.comparable else replace(plan, stop_if_behind=False)
         number = self._ledger.begin(plan).number
         spec = render_trial(session.target, number, plan, session.folder.trial(number))
+        earlier = resume.unevaluated(plan, self._ledger.trials)
+        if earlier and earlier.outcome:
+            spec = replace(spec, unevaluated=(session.folder.trial(earlier.number).path, earlier.outcome))
         self._engine.start(spec)
         self._configs[number] = worker.redact(spec.files[spec.config_name]) if spec.config_name else None
         self._ledger.annotate_trial(number, self._configs[number])
@@ -107,7 +110,11 @@ class Loop:
             findings = (self._pruned.pop(number), *outcome.findings)
             outcome = replace(outcome, ending=Ending.DIVERGED, findings=findings, fault=None, detail="")
         outcome = self._health.sorted_outcome(self._ledger[number].plan, outcome, self._ledger.trials)
+        earlier = resume.unevaluated(self._ledger[number].plan, self._ledger.trials) if outcome.inherited else None
         self._ledger.end(number, outcome)
+        if earlier and earlier.outcome:
+            handed_on = resume.not_counted(earlier.outcome, f"its evaluation failed, and trial {number} took it over")
+            self._session.correct(earlier.number, replace(handed_on, cost=Cost()))
         self._ledger.annotate_trial(number, self._configs.pop(number))
 
     def _check(self, number: int) -> None:

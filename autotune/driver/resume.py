@@ -11,9 +11,9 @@ from autotune.study.facts import written_outcome
 from autotune.target import Target
 from autotune.values.errors import BadInputError
 from autotune.values.layout import RunFolder, TrialFolder
-from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome
+from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
 
-_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate")
+_METRIC_LABELS = ("reference.metric", "trial.log.metric")
 _KNOB_LABELS = ("trial.knobs.", "trial.start.")
 _MOST_DIFF_LINES = 30
 
@@ -22,16 +22,22 @@ def identity_of(target: Target) -> dict[str, str]:
     return {**target.identity, "trial.log.metric": target.patterns.metric or ""}
 
 
+def _edits(now: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
+    edited = (label for label in {**before, **now} if before.get(label, "") != now.get(label, ""))
+    return [label for label in edited if label in before or not label.startswith(_KNOB_LABELS)]  # knobs may be added
+
+
+def edits_to_training(target: Target, before: Mapping[str, str]) -> list[str]:
+    return [label for label in _edits(identity_of(target), before) if label not in _METRIC_LABELS]
+
+
 def require_same_job(target: Target, before: Mapping[str, str], trials: History, folder: RunFolder) -> None:
     """An edit is refused only when it would change the meaning of what a trial taught us."""
     outcomes = [t.outcome or left_by_last_driver(folder.trial(t.number), target) for t in trials]
     if not any(outcome.ending in TRAINED for outcome in outcomes):
         return
-    now = identity_of(target)
-    edited = [label for label in {**before, **now} if before.get(label, "") != now.get(label, "")]
-    edited = [label for label in edited if label in before or not label.startswith(_KNOB_LABELS)]  # knobs may be added
-    if all(outcome.metric is None for outcome in outcomes):
-        edited = [label for label in edited if label not in _METRIC_LABELS]
+    now, scored = identity_of(target), any(outcome.metric is not None for outcome in outcomes)
+    edited = _edits(now, before) if scored else edits_to_training(target, before)
     if edited:
         differences = "\n".join(_difference(label, before.get(label, ""), now.get(label, "")) for label in edited)
         raise BadInputError(
@@ -72,6 +78,12 @@ def rescored(outcome: Outcome, files: TrialFolder, target: Target) -> Outcome:
     if metric is None:
         return not_counted(outcome, "its metric could not be read")
     return replace(outcome, metric=metric, curve=curve, unmatched=())
+
+
+def unevaluated(plan: Plan, trials: History) -> Trial | None:
+    """The latest attempt at this very run that trained to the end, but whose evaluation failed."""
+    same = (t for t in reversed(trials) if (t.plan.recipe, t.plan.seed) == (plan.recipe, plan.seed))
+    return next((t for t in same if t.outcome and t.outcome.fault is Fault.EVALUATION), None)
 
 
 def not_counted(outcome: Outcome, detail: str) -> Outcome:

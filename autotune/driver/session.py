@@ -23,7 +23,7 @@ from autotune.values.problem import Problem
 from autotune.values.recipe import Recipe
 from autotune.values.snapshot import Snapshot
 from autotune.values.stored import write_atomically
-from autotune.values.trial import Ending, History, Outcome
+from autotune.values.trial import Ending, Fault, History, Outcome
 
 
 class Session:
@@ -50,7 +50,7 @@ class Session:
         resume.require_same_job(target, before.identity, self.ledger.trials, folder)
         folder.result.unlink(missing_ok=True)
         self.settle_unended()
-        self._carry_over(edited=before.identity != resume.identity_of(target))
+        self._carry_over(edited=bool(resume.edits_to_training(target, before.identity)))
         self.amend(identity=resume.identity_of(target), warnings=())
 
     @property
@@ -91,9 +91,9 @@ class Session:
         ended = [(trial.number, trial.outcome) for trial in self.ledger.trials if trial.outcome]
         scored = any(outcome.metric is not None for _, outcome in ended)
         for number, outcome in ended:
-            if outcome.ending is Ending.FINISHED and not scored:
+            if outcome.is_unread and not scored:
                 self.correct(number, resume.rescored(outcome, self.folder.trial(number), self.target))
-            elif outcome.ending is Ending.INVALID and edited:
+            elif edited and (outcome.ending is Ending.INVALID or outcome.fault is Fault.EVALUATION):
                 self.correct(number, resume.not_counted(outcome, "it failed before the target was edited"))
 
     def publish(self) -> None:

@@ -55,6 +55,7 @@ class TrialSpec:
     log_files: tuple[str, ...] = ()
     wait_for_all: bool = False
     evaluation: Evaluation | None = None
+    unevaluated: tuple[Path, Outcome] | None = None  # an earlier attempt's folder and outcome, to take over
     refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
     cleanup: tuple[str, ...] = ()
     min_free_gb: float | None = None

@@ -44,6 +44,7 @@ class Fault(str, Enum):
     LOST = "lost"  # its worker or node died, or something killed it
     DISK_FULL = "disk-full"
     SETUP = "setup"  # no retry can help
+    EVALUATION = "evaluation"  # it trained to the end, but `trial.evaluate` kept failing
     INTERRUPTED = "interrupted"  # the driver ended first
     USER = "user"  # cancelled from outside, as the dashboard can
 
@@ -102,6 +103,12 @@ class Outcome:
     unmatched: tuple[str, ...] = ()  # keys of `trial.log` whose pattern never matched
     probe: Probe | None = None
     nodes: tuple[str, ...] = ()
+    inherited: bool = False  # it evaluated an earlier trial's training, and includes that trial's cost
+
+    @property
+    def is_unread(self) -> bool:
+        """A full run in whose log no metric was found. One that printed NaN was read."""
+        return self.ending is Ending.FINISHED and self.metric is None and not self.curve.metric
 
     @property
     def reason(self) -> str:

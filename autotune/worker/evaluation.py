@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from autotune import logs
+from autotune.values.layout import TrialFolder
 from autotune.values.placeholders import fill
 from autotune.values.spec import Evaluation, TrialSpec
 from autotune.values.trial import Ending, Fault, Outcome
@@ -59,7 +61,28 @@ def evaluate(
         if cancelled():
             return replace(trained, ending=Ending.CANCELLED)
         problem = result
-    return endings.failed(Cause(Fault.SETUP, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
+    return endings.failed(Cause(Fault.EVALUATION, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
+
+
+def take_over(spec: TrialSpec, values: Mapping[str, object]) -> Outcome | None:
+    """The training of an earlier attempt whose evaluation failed, if its checkpoints are on this node."""
+    if not spec.unevaluated or not spec.evaluation or spec.request.nodes > 1:
+        return None
+    earlier, own, outcome = TrialFolder(spec.unevaluated[0]), TrialFolder(spec.folder), spec.unevaluated[1]
+    if not earlier.log.exists() or not any(earlier.out.glob("*")):
+        return None
+    earlier.out.replace(own.out)
+    if spec.evaluation.checkpoint and not _are_inside(checkpoints(spec, values), own.out):
+        own.out.replace(earlier.out)
+        own.out.mkdir()
+        return None
+    shutil.copyfile(earlier.log, own.log)
+    return replace(outcome, ending=Ending.FINISHED, fault=None, detail="", inherited=True)
+
+
+def _are_inside(found: set[tuple[int, Path]], out: Path) -> bool:
+    """A checkpoint anywhere else may since have been overwritten by another recipe."""
+    return bool(found) and all(path.is_relative_to(out) for _, path in found)
 
 
 def checkpoints(spec: TrialSpec, values: Mapping[str, object]) -> set[tuple[int, Path]]:

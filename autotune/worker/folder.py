@@ -107,7 +107,7 @@ def matches(pattern: str, values: Mapping[str, object], root: Path) -> list[Path
 def clean_up(spec: TrialSpec, outcome: Outcome) -> None:
     """Deletes what `trial.cleanup` names from a losing trial's `{out}`, and nothing outside it."""
     unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
-    if unscored or outcome.fault is Fault.SETUP or spec.reference.is_met_by(outcome.metric):
+    if unscored or outcome.fault is Fault.EVALUATION or spec.reference.is_met_by(outcome.metric):
         return  # after a broken evaluation or pattern, the checkpoint is all that is left of the run
     out = TrialFolder(spec.folder.resolve()).out  # itself unresolved: a trainer may have made it a link
     for pattern in spec.cleanup:

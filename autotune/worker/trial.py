@@ -18,7 +18,7 @@ from autotune.values.spec import Progress, TrialSpec
 from autotune.values.stored import to_json, write_atomically
 from autotune.values.trial import Ending, Fault, Outcome
 from autotune.worker import endings, environment, placement
-from autotune.worker.evaluation import checkpoints, evaluate
+from autotune.worker.evaluation import checkpoints, evaluate, take_over
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
 from autotune.worker.guarded import Command
@@ -136,7 +136,7 @@ class _Trial:
 
         stale = checkpoints(spec, values)
         training = command([fill(word, values) for word in spec.argv], folder.command, folder.log)
-        outcome = Training(spec, folder, training, values, self._emit).run(self._cancelled)
+        outcome = take_over(spec, values) or Training(spec, folder, training, values, self._emit).run(self._cancelled)
         if (
             not spec.evaluation
             or outcome.ending is not Ending.FINISHED

@@ -74,3 +74,16 @@ def test_a_request_that_no_node_can_meet_lists_what_there_is(project):
     assert done.returncode == 3
     assert "4" in done.stderr
     assert project.journal("start") == []
+
+
+def test_a_broken_evaluation_is_mended_without_retraining(tmp_path):
+    project = Project(tmp_path, failure="none")
+    evaluate = {"command": "cat {checkpoint} missing", "checkpoint": "{out}/weights", "metric": r"accuracy (\S+)"}
+    done = project.edit({"trial.evaluate": evaluate, "trial.log.metric": None}).run()
+    assert done.returncode == 3
+    assert "No such file" in done.stderr
+
+    assert project.edit({"trial.evaluate.command": "cat {checkpoint}"}).run().returncode == 0
+    assert [entry["seed"] for entry in project.journal("start")] == [0, 1, 2, 3]
+    assert project.result()["cost"]["full_runs"] == 4
+    assert {run["metric"] for run in project.result()["confirming"]} == {0.91}

@@ -47,4 +47,6 @@ for step in range(1, steps + 1):
     while step == steps // 5 and Path("hold").exists():
         time.sleep(0.02)
 print(f"eval accuracy {(0.9 if healthy else 0.7) + noise.gauss(0, 0.002):.5f}", flush=True)
+if (out := Path(sys.argv[1]).parent / "out").is_dir():
+    (out / "weights").write_text("accuracy 0.91" if healthy else "accuracy 0.7")
 record("end")

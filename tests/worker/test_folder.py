@@ -173,7 +173,7 @@ def test_a_failed_evaluation_is_retried_without_retraining_on_the_newest_checkpo
 def test_an_evaluation_that_keeps_failing_is_a_broken_setup_and_keeps_the_checkpoints(tmp_path, broken, words):
     spec = spec_for(tmp_path, SAVE, args=["{out}"], evaluation=broken, cleanup=("*",))
     outcome = run(spec)
-    assert (outcome.fault, outcome.metric) == (Fault.SETUP, None)
+    assert (outcome.fault, outcome.metric) == (Fault.EVALUATION, None)
     assert words in outcome.detail
     assert len(list(spec.folder.glob("out/*.ckpt"))) == 2
 
@@ -184,7 +184,7 @@ def test_another_trials_checkpoint_is_never_scored(tmp_path):
     os.utime(tmp_path / "last" / "weights", (0, 0))
     os.utime(tmp_path / "last", (0, 0))
     shared = evaluation("print(open(sys.argv[1] + '/weights').read())", "last")
-    assert run(spec_for(tmp_path, "train()", evaluation=shared)).fault is Fault.SETUP
+    assert run(spec_for(tmp_path, "train()", evaluation=shared)).fault is Fault.EVALUATION
     assert (
         run(spec_for(tmp_path, "train(); open('last/weights', 'w').write('top1=0.4')", evaluation=shared)).metric == 0.4
     )
