@@ -43,7 +43,7 @@ class Ordeal:
     """One study, from its first driver to its verdict."""
 
     def __init__(self, path, disk, cluster, dice):
-        self.study = new_study(path, pace=0.15)
+        self.study = new_study(path, pace=0.1)
         self.study.out = disk / path.name
         self.disk, self.cluster, self.dice = disk, cluster, dice
         self.driver = self.study.drive(cluster, PARALLEL)
@@ -55,7 +55,7 @@ class Ordeal:
         while self._is_unfinished():
             time.sleep(0.5)
             if kinds and self._running():
-                time.sleep(self.dice.uniform(0, 3))
+                time.sleep(self.dice.uniform(0, 8))  # a trial takes 4 s, so some finish between bursts
                 with ThreadPoolExecutor(len(KINDS)) as pool:
                     burst = self._burst(pool, kinds)
                 kinds += [kind for kind, strike in burst if not strike.result()]
