@@ -27,7 +27,7 @@ REFERENCE = Reference("accuracy", "max", (80.0,), 1.0)
 @dataclass(frozen=True)
 class Found:
     is_exact: bool
-    trials: int  # all but the confirming ones
+    trials: int  # all but the first and the confirming ones
     short: int
     full_runs: float
 
@@ -52,7 +52,9 @@ def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, pro
         is_flipped = plan.purpose not in (Purpose.BASELINE, Purpose.CONFIRM) and dice.random() < flipped
         if is_safe == is_flipped:
             found = (Finding(findings.NON_FINITE, FAULT_AT, "The loss is NaN."),)
-            return Outcome(Ending.DIVERGED, None, found, Cost(FAULT_AT, FAULT_AT), probe=ranking if plan.probe else None)
+            return Outcome(
+                Ending.DIVERGED, None, found, Cost(FAULT_AT, FAULT_AT), probe=ranking if plan.probe else None
+            )
         if plan.until:
             return Outcome(Ending.CUT_SHORT, cost=Cost(plan.until, plan.until))
         return Outcome(Ending.FINISHED, dice.gauss(80, 0.2), cost=Cost(STEPS, STEPS))
@@ -61,10 +63,10 @@ def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, pro
     start = Recipe({"amp_level": "O2", "fp32_ops": ()})
     problem = Problem(REFERENCE, start, space, Budget(trials=100), seed=seed, steps=STEPS)
     study = simulate(problem, train)
-    searching = [trial for trial in study.history if trial.plan.purpose is not Purpose.CONFIRM]
-    answer = start | {"fp32_ops": [name for name in names if name in needed]}
+    searching = [trial for trial in study.history if trial.plan.purpose not in (Purpose.BASELINE, Purpose.CONFIRM)]
+    changes = study.verdict.recipe.changes_from(start)
     return Found(
-        study.verdict.kind == "recovered" and study.verdict.recipe == answer,
+        study.verdict.kind == "recovered" and list(changes) == ["fp32_ops"] and set(changes["fp32_ops"]) == set(needed),
         len(searching),
         sum(trial.outcome is not None and trial.outcome.ending is not Ending.FINISHED for trial in searching),
         search.spent(problem, study.history).full_runs,

@@ -63,32 +63,46 @@ def _is_too_noisy(evidence: Evidence) -> bool:
     return rulings.count(Ruling.UNDECIDED) >= (1 if fewer else _UNDECIDED_RECIPES)
 
 
-def agenda(evidence: Evidence) -> Iterator[Entry]:
-    """Empty when it is time for the verdict."""
-    if _is_too_noisy(evidence):
-        return
-    reserve = evidence.problem.confirm_runs if evidence.can_confirm else 0
-    recipe = held(evidence)
-    if recipe is None:
-        if not evidence.contenders:  # with nothing to confirm, the reserve may as well go on looking
-            first = list(_within_budget(evidence, baseline(evidence), 0))
-            yield from first
-            yield from _within_budget(evidence, find(evidence), reserve if evidence.running else 0)
-        else:
-            yield from _within_budget(evidence, chain(make_room(evidence), find(evidence)), reserve)
-        return
-    is_confirmed = evidence.ruling(recipe) is Ruling.CONFIRMED
+def _may_overturn(evidence: Evidence, recipe: Recipe) -> list[Plan]:
+    """Full runs under way that bear on a recipe which only short runs have chosen."""
+    if evidence.standing(recipe) is not Standing.SURVIVED:
+        return []
+    purposes = [Purpose.REMEDY] * (evidence.knobs.setting(recipe) != evidence.start)
+    purposes += [Purpose.CONTROL] * (evidence.knobs.size(recipe)[:2] > (0, 0))
+    return [t.plan for t in evidence.running if t.plan.purpose in purposes and not t.plan.until]
+
+
+def _improve_and_confirm(evidence: Evidence, recipe: Recipe, reserve: int) -> Iterator[Entry]:
+    pending = _may_overturn(evidence, recipe)
+    yield from pending
+    is_searching = any(plan.purpose is Purpose.REMEDY for plan in pending)
+    is_confirmed, is_unproven = (
+        evidence.ruling(recipe) is Ruling.CONFIRMED,
+        evidence.standing(recipe) is Standing.SURVIVED,
+    )
     smaller = chain(baseline(evidence), () if is_confirmed else make_room(evidence), shrink(evidence, recipe))
     # A recipe that has only survived may yet fail its first full run, which must leave enough to confirm another.
-    reserve += evidence.standing(recipe) is Standing.SURVIVED
-    is_searching = False
-    for entry in _within_budget(evidence, smaller, reserve):
+    for entry in _within_budget(evidence, smaller, reserve + is_unproven):
         is_searching = True
         yield entry
     if is_searching:
         return
     if runs_left(evidence, recipe):
         yield from _within_budget(evidence, confirm(evidence, recipe), 0)
-    elif evidence.standing(recipe) is Standing.SURVIVED:
+    elif is_unproven:
         whole = trial(evidence, recipe, Purpose.SHRINK, "a full run, since a short one cannot pass a recipe")
         yield from _within_budget(evidence, [whole], 0)
+
+
+def agenda(evidence: Evidence) -> Iterator[Entry]:
+    """Empty when it is time for the verdict."""
+    if _is_too_noisy(evidence):
+        return
+    reserve = evidence.problem.confirm_runs if evidence.can_confirm else 0
+    if (recipe := held(evidence)) is not None:
+        yield from _improve_and_confirm(evidence, recipe, reserve)
+    elif evidence.contenders:
+        yield from _within_budget(evidence, chain(make_room(evidence), find(evidence)), reserve)
+    else:  # with nothing to confirm, the reserve may as well go on looking
+        yield from _within_budget(evidence, baseline(evidence), 0)
+        yield from _within_budget(evidence, find(evidence), reserve if evidence.running else 0)

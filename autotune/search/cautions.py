@@ -67,7 +67,7 @@ def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         yield f"{recipe[AMP_LEVEL]} gives up mixed precision. Nothing faster in the search space was found to recover."
     before, after = _step_seconds(evidence, start), _step_seconds(evidence, recipe)
     if before and after and after > before * _NOTICEABLY_SLOWER:
-        yield f"A step takes {after / before - 1:.0%} longer than with your config ({after:.3g} s against {before:.3g} s)."
+        yield f"A step takes {after / before - 1:.0%} longer than with your config ({after:.3g} s, not {before:.3g} s)."
     if changes and not evidence.running and next(shrink(evidence, recipe), None):
         yield "Shrinking gave way to confirmation, so a smaller change may exist. Raise the budget and run again."
     if evidence.knobs.wants_probe and changes:

@@ -34,10 +34,12 @@ def confirm(evidence: Evidence, recipe: Recipe) -> Iterator[Plan]:
     used = {trial.plan.seed for trial in evidence.history if _uses_up_its_seed(trial, recipe)}
     fresh = (seed for seed in count(evidence.problem.seed + 1) if seed not in used)
     done = len(evidence.confirming(recipe))
-    for place in range(done + len(running) + 1, done + left + 1):
+    fewest, most = evidence.seeds_needed(recipe)
+    # Once the result is close, spare workers take all the seeds that it may need.
+    for place in range(done + len(running) + 1, (done + left if done < fewest else most) + 1):
         why = f"confirming run {place}, on {'your own seed' if evidence.same_seed else 'a fresh seed'}"
         if place > evidence.problem.confirm_runs:
-            is_close = place > evidence.seeds_needed(recipe)[0]
+            is_close = place > fewest or any(run.failed for run in evidence.confirming(recipe))
             why += ": the result is close" if is_close else ": the recipe has shown signs of instability"
         # Once a full run has passed, a slow start proves nothing, and stopping on one would refute a good recipe.
         unproven = evidence.standing(recipe) is not Standing.PASSED and place == 1

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 Floats, Ints, Flags = NDArray[np.float64], NDArray[np.intp], NDArray[np.bool_]
 
-MOST_CULPRITS = 10
-_ONE_MORE = 0.4  # the prior odds of needing one op more
+_SIZES = (0.46, 0.35, 0.11, 0.04, 0.02, 0.01, 0.005, 0.003, 0.001, 0.001)  # the prior on the number of culprits
+_NEGLIGIBLE = 0.02  # beside the likeliest size: larger sets are then not looked at
 _PARENTS, _KEPT = 200, 3000  # sets of one size that are extended to the next, and that enter the belief
 
 
@@ -64,7 +64,7 @@ class Belief:
         # A failure may yet be explained by a later member, so a set is extended as if that were half likely.
         promise = np.where(evidence > 0, np.minimum(evidence, np.log(3)), evidence)
         sets, weights = np.zeros((1, 0), dtype=np.intp), np.ones(1)
-        largest, ways = min(count, MOST_CULPRITS), np.ones(count + 1)
+        largest, ways = min(count, len(_SIZES)), np.ones(count + 1)
         levels = []
         for size in range(1, largest + 1):
             ways = np.concatenate([[0], np.cumsum(prior * ways[:-1])])  # the total prior weight of sets of this size
@@ -74,7 +74,9 @@ class Belief:
             fit, hope = (np.exp((missed @ e)[:, None] + (~missed * e) @ left_out) for e in (evidence, promise))
             members, mass = _extended(sets, grown * fit, _KEPT // size)
             padded = np.pad(members, ((0, 0), (0, largest - size)), mode="edge")
-            levels.append((padded, mass * (1 - _ONE_MORE) * _ONE_MORE ** (size - 1) / ways[-1]))
+            levels.append((padded, mass * _SIZES[size - 1] / ways[-1]))
+            if size > 2 and levels[-1][1].sum() < _NEGLIGIBLE * max(mass.sum() for _, mass in levels):
+                break
             sets, weights = _extended(sets, grown * hope, _PARENTS)
             weights = weights / np.exp(left_out[:, sets].any(axis=2).T @ promise)
         self._sets = np.concatenate([members for members, _ in levels])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from enum import Enum, auto
@@ -12,7 +13,7 @@ from autotune.search.cost import Purse, full_length
 from autotune.search.curves import Yardstick, overflow_share
 from autotune.search.knobs import Knobs
 from autotune.search.readings import NEAR, Reading, Result, read
-from autotune.search.rule import FEWEST_RUNS, LIMIT, Ruling, room, rule
+from autotune.search.rule import FEWEST_RUNS, LIMIT, Ruling, has_stalled, room, rule
 from autotune.search.settings import setting_misses
 from autotune.values.curve import Curve
 from autotune.values.problem import Problem
@@ -167,11 +168,15 @@ class Evidence:
         if not moved:
             return set()
         limit = room(self.reference, self.problem.confirm_runs + FEWEST_RUNS)
-        confirming = {recipe: [run.miss for run in self.confirming(recipe)] for recipe in self.by_recipe}
-        begun = {self.knobs.setting(recipe) for recipe, misses in confirming.items() if misses}
+        misses = {recipe: [run.miss for run in runs] for recipe in self.by_recipe if (runs := self.confirming(recipe))}
+        begun = set(map(self.knobs.setting, misses))
         # Before confirmation has begun, looking elsewhere costs less.
-        narrow = {setting for setting, miss in moved.items() if miss > (limit if setting in begun else min(limit, _ROOM))}
-        stalled = (r for r, misses in confirming.items() if len(misses) > 1 and max(misses) < NEAR and fmean(misses) > limit)
+        narrow = {
+            s for s, miss in moved.items() if (has_stalled([miss], limit) if s in begun else miss > min(limit, _ROOM))
+        }
+        stalled = (
+            r for r, values in misses.items() if len(values) > 1 and max(values) < NEAR and has_stalled(values, limit)
+        )
         return narrow | (moved.keys() & set(map(self.knobs.setting, stalled)))
 
     def is_narrow(self, recipe: Recipe) -> bool:
@@ -179,8 +184,9 @@ class Evidence:
         return self.knobs.setting(recipe) in self._narrow
 
     def _is_overtaken(self, recipe: Recipe) -> bool:
-        """Whether the safest precision has failed in this setting since the recipe last ran."""
-        safest, last = self.knobs.levels[-1], self.of(recipe)[-1].number
+        """Whether the safest precision has failed in this setting since the recipe last ran to the end."""
+        safest = self.knobs.levels[-1]
+        last = max((run.number for run in self.of(recipe) if run.is_whole), default=-math.inf)
         later = (run.recipe for run in self.alike(recipe) if run.number > last and run.failed)
         is_safer = safest != recipe.get(AMP_LEVEL) and self.ruling(recipe) is not Ruling.CONFIRMED
         return is_safer and any(r.get(AMP_LEVEL) == safest and self.standing(r) is Standing.FAILED for r in later)

@@ -19,7 +19,9 @@ from autotune.values.moves import Explore
 from autotune.values.recipe import DYNAMIC, LOSS_SCALE, Recipe
 from autotune.values.trial import Plan, Purpose
 
+_CHEAP = 1 / 3  # of a full run
 _SUSPECTS = 4
+_NARROW_SETTINGS = 3  # if this many pass narrowly, the best is probably among them
 
 
 def baseline(evidence: Evidence) -> Iterator[Plan]:
@@ -45,8 +47,9 @@ def _first_aid(evidence: Evidence) -> Iterator[Remedy]:
     start, knobs = evidence.start, evidence.knobs
     failures = [run for run in evidence.of(start) if run.failed]
     broke = any(run.result is Result.BROKE for run in failures)
-    is_early = broke or horizon(evidence, start) is not None
-    if (is_early and any(map(overflowed, failures))) or (broke and start.get(LOSS_SCALE) != DYNAMIC):
+    until = horizon(evidence, start) if failures else None
+    is_cheap = broke or (until is not None and until <= _CHEAP * (evidence.length or until / _CHEAP))
+    if is_cheap and (start.get(LOSS_SCALE) != DYNAMIC or any(map(overflowed, failures))):
         for recipe, why in islice(scale_remedies(evidence, start), 1):
             yield recipe, f"your config {failures[0].told(evidence.reference)}, and {why}"
     ranking = knobs.probe.ranking if knobs.probe else ()
@@ -67,21 +70,30 @@ def _second_opinion(evidence: Evidence, recipe: Recipe, *, is_control: bool) -> 
         yield replace(trial(evidence, recipe, Purpose.REMEDY, why), stop_if_behind=False)
 
 
-def _beyond_precision(evidence: Evidence, safest: Recipe | None) -> Iterator[Plan | Explore]:
+def _ideas(evidence: Evidence, safest: Recipe | None) -> Iterator[Iterator[Plan | Explore]]:
+    """Rounds of ideas, each less likely than the one before."""
     if safest is None:
-        yield from _plans(evidence, free_remedies(evidence, evidence.start), short=True)
+        yield _plans(evidence, free_remedies(evidence, evidence.start), short=True)
     centre = descent.best_like(evidence, safest or evidence.start)
     scales = [] if scale_is_settled(evidence, centre) else list(scale_remedies(evidence, centre))
-    yield from _plans(evidence, scales[: any(map(overflowed, evidence.of(centre)))], short=True)
-    yield from _plans(evidence, descent.moves(evidence, centre), short=False)
-    yield from _plans(evidence, scales, short=True)
+    yield _plans(evidence, scales[: any(map(overflowed, evidence.of(centre)))], short=True)
+    yield _plans(evidence, descent.moves(evidence, centre), short=False)
+    yield _plans(evidence, scales, short=True)
     if not any(run.is_whole for run in evidence.of(centre)):  # the safest precision has cured nothing, so is no guide
-        yield from _plans(evidence, free_remedies(evidence, evidence.start), short=True)
-    yield from _second_opinion(evidence, centre, is_control=safest is not None)
+        yield _plans(evidence, free_remedies(evidence, evidence.start), short=True)
+    yield _second_opinion(evidence, centre, is_control=safest is not None)
     if patience(evidence, centre) > 0:
-        yield from explore(evidence, centre, near(evidence, centre), "the sampler's choice near the best recipe so far")
-    else:
-        yield from (t.plan for t in evidence.running if t.plan.purpose is Purpose.EXPLORE)
+        yield explore(evidence, centre, near(evidence, centre), "the sampler's choice near the best recipe so far")
+    yield (t.plan for t in evidence.running if t.plan.purpose is Purpose.EXPLORE)
+
+
+def _beyond_precision(evidence: Evidence, safest: Recipe | None) -> Iterator[Plan | Explore]:
+    """Spare workers stay within one round, as the next is too long a shot. Then they look ahead to shrinking."""
+    begun = [t.plan for t in evidence.running if t.plan.purpose is Purpose.REMEDY and not t.plan.until]
+    yield from begun
+    yield from next(filter(None, map(list, _ideas(evidence, safest))), [])
+    for plan in begun[:1]:
+        yield from (guess for guess in shrink(evidence, plan.recipe) if guess.until)
 
 
 def find(evidence: Evidence) -> Iterator[Plan | Explore]:
@@ -109,6 +121,8 @@ def find(evidence: Evidence) -> Iterator[Plan | Explore]:
 def make_room(evidence: Evidence) -> Iterator[Plan]:
     """A schedule of ours that only just passes would take many seeds to confirm. One nearby may pass with room."""
     if not evidence.contenders or not all(map(evidence.is_narrow, evidence.contenders)):
+        return
+    if len({evidence.knobs.setting(recipe) for recipe in evidence.contenders}) >= _NARROW_SETTINGS:
         return
     best = min(evidence.contenders, key=evidence.setting_miss)
     # Its first whole run has the precision of the runs that led to it, so the neighbours stay comparable.

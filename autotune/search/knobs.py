@@ -55,6 +55,7 @@ class Knobs:
         self.probe: Probe | None = next(probes, None)
         self.space: dict[str, Dimension] = dict(problem.space)
         self._subset = Subset(())
+        self._settings: dict[Recipe, Recipe] = {}
         if isinstance(subset := self.space.get(FP32_OPS), Subset):
             probed = [suspect.name for suspect in self.probe.ranking] if self.probe and subset.auto else []
             self.space[FP32_OPS] = self._subset = Subset(
@@ -142,7 +143,9 @@ class Knobs:
 
     def setting(self, recipe: Recipe) -> Recipe:
         """All but the arithmetic. Recipes with one setting would train alike if precision were unlimited."""
-        return self.restored(recipe, *SPEED, *SCALING)
+        if recipe not in self._settings:
+            self._settings[recipe] = self.restored(recipe, *SPEED, *SCALING)
+        return self._settings[recipe]
 
     def forgiving(self, recipe: Recipe) -> Recipe:
         """The recipe with a dynamic scale, if there is one: it suits whichever ops stay in half precision."""

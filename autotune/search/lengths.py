@@ -47,7 +47,7 @@ def onsets(evidence: Evidence, recipe: Recipe) -> list[int | None]:
 
 
 def chance_of_later(onsets: list[int | None], step: int) -> float:
-    """That a fault would show only after `step`. Onsets are taken as log-normal, and as scattered until seen not to be."""
+    """That a fault would show only after `step`. Onsets are log-normal, and scattered until seen not to be."""
     logs = [math.log(onset) for onset in onsets if onset]
     if not logs:
         return float(bool(onsets))

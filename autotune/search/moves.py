@@ -11,15 +11,6 @@ from autotune.values.recipe import Recipe
 from autotune.values.trial import History, Plan
 
 
-def _unwanted(evidence: Evidence) -> tuple[int, ...]:
-    numbers = {trial.number for trial in evidence.running}
-    for entry in agenda(evidence) if numbers else ():
-        numbers.discard(running_as(evidence, entry))  # type: ignore[arg-type]
-        if not numbers:
-            break
-    return tuple(sorted(numbers))
-
-
 def next_move(problem: Problem, history: History) -> Move:
     evidence = Evidence(problem, history)
     unwanted = {trial.number for trial in evidence.running}
@@ -32,7 +23,11 @@ def next_move(problem: Problem, history: History) -> Move:
 
 def answered(problem: Problem, history: History) -> tuple[int, ...]:
     """The running trials whose question has been answered."""
-    return _unwanted(Evidence(problem, history))
+    if all(trial.outcome for trial in history):
+        return ()
+    evidence = Evidence(problem, history)
+    wanted = {running_as(evidence, entry) for entry in agenda(evidence)}
+    return tuple(trial.number for trial in evidence.running if trial.number not in wanted)
 
 
 def leader(problem: Problem, history: History) -> Recipe | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from autotune.search.descent import is_better
 from autotune.search.evidence import Evidence, Standing
-from autotune.search.knobs import FULL_PRECISION, SPEED, Knobs
+from autotune.search.knobs import FULL_PRECISION, SCALING, SPEED, Knobs
 from autotune.search.lengths import chance_of_later, onsets, trial
 from autotune.search.readings import NEAR, Reading, Result
 from autotune.search.rule import Ruling
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 _WRONG = 0.05  # the chance that a test's outcome misleads
 _WRONG_ELSEWHERE = 0.15  # likewise, of a test under another schedule
+_REPEATS = 3  # of one test
 _HOPELESS = 0.03  # the prior that no list is enough at this level
 # Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
-_NEEDED, _EXACT = 0.92, 0.6
+_NEEDED, _EXACT = 0.9, 0.6
 # Sums of squares, exponentials and logarithms overflow or cancel in half precision more often than the rest.
 _FRAGILE = re.compile("norm|softmax|exp|log|pow|sqrt|loss|entropy", re.IGNORECASE)
 
@@ -38,7 +39,14 @@ def _prior(knobs: Knobs) -> list[float]:
     return list(weights.values())
 
 
-def _odds(evidence: Evidence, run: Reading, base: Recipe, failures_at: list[int | None]) -> float:
+def _luck(evidence: Evidence, base: Recipe) -> float:
+    """How often a recipe that confirmation has shown to break got through a full run: some faults strike at random."""
+    broken = {run.recipe for run in evidence.alike(base) if run.confirms and run.result is Result.BROKE}
+    runs = [run for run in evidence.alike(base) if run.recipe in broken and run.result is not Result.SURVIVED]
+    return sum(run.is_whole for run in runs) / (len(runs) + 1)
+
+
+def _odds(evidence: Evidence, run: Reading, base: Recipe, failures_at: list[int | None], luck: float) -> float:
     """How much likelier this run's outcome is if its list lacks a culprit."""
     knobs = evidence.knobs
     is_here = knobs.setting(run.recipe) == knobs.setting(base)
@@ -62,8 +70,8 @@ def _odds(evidence: Evidence, run: Reading, base: Recipe, failures_at: list[int 
         if run.plan.from_checkpoint and evidence.checkpoint_misleads:
             return 1.0
         later = 0.0 if run.plan.from_checkpoint else chance_of_later(failures_at, run.step)
-        return min(1.0, (wrong + later) / (1 - wrong))
-    return wrong / (1 - wrong) if run.result is Result.PASSED else 1.0
+        return min(1.0, max(wrong + later, luck) / (1 - wrong))
+    return max(wrong, luck) / (1 - wrong) if run.result is Result.PASSED else 1.0
 
 
 class OpSearch:
@@ -76,8 +84,9 @@ class OpSearch:
         self._running = [t.plan for t in evidence.running if self._is_test(t.plan)]
 
     def _is_test(self, plan: Plan) -> bool:
-        is_list = plan.recipe != self._base and self._knobs.pinning(plan.recipe, ()) == self._base
-        return is_list and plan.purpose is not Purpose.CONFIRM
+        knobs, recipe = self._knobs, plan.recipe
+        is_here = knobs.restored(knobs.pinning(recipe, ()), *SCALING) == knobs.restored(self._base, *SCALING)
+        return is_here and bool(knobs.covered(recipe)) and plan.purpose is not Purpose.CONFIRM
 
     def _flags(self, recipe: Recipe) -> Flags:
         import numpy as np
@@ -97,11 +106,16 @@ class OpSearch:
         places, ancestry = {name: i for i, name in enumerate(names)}, np.eye(len(names), dtype=bool)
         for i, name in enumerate(names):
             ancestry[i, [places[parent] for parent in Knobs.parents(name) if parent in places]] = True
-        weighed = ((run, _odds(self._evidence, run, self._base, failures_at)) for run in self._runs)
+        luck = _luck(self._evidence, self._base)
+        weighed = ((run, _odds(self._evidence, run, self._base, failures_at, luck)) for run in self._runs)
         tests = [Test(self._flags(run.recipe), odds) for run, odds in weighed if odds != 1][-150:]
         return Belief(np.array(_prior(self._knobs)), ancestry, tests, _HOPELESS)
 
-    def _plan(self, recipe: Recipe, why: str) -> Plan:
+    def _plan(self, recipe: Recipe, why: str, *, may_be_the_answer: bool) -> Plan:
+        """A list that may be the answer first gets the user's own loss scaling: a pass then settles both."""
+        own = self._knobs.restored(recipe, *SCALING)
+        if may_be_the_answer and not self._evidence.of(recipe) and self._evidence.is_open(own):
+            recipe = own
         return trial(self._evidence, recipe, Purpose.SHRINK, why, short=True)
 
     def plans(self) -> Iterator[Plan]:
@@ -120,12 +134,12 @@ class OpSearch:
             yield from self._last_test(belief, likeliest)
             return
         yield from self._running
-        for pinned in belief.tests([self._flags(plan.recipe) for plan in self._running]):
-            recipe = self._recipe(pinned)
-            if evidence.may_run(recipe) and not evidence.is_running(recipe) and len(evidence.of(recipe)) < 3:
-                yield self._plan(
-                    recipe, f"{pinned.sum()} of {count} candidates in fp32, to narrow down which are needed"
-                )
+        running = [self._flags(plan.recipe) for plan in self._running]
+        for pinned in belief.tests(running):
+            recipe, is_running = self._recipe(pinned), any((pinned == flags).all() for flags in running)
+            if evidence.may_run(recipe) and not is_running and len(evidence.of(recipe)) < _REPEATS:
+                why = f"{pinned.sum()} of {count} candidates in fp32, to narrow down which are needed"
+                yield self._plan(recipe, why, may_be_the_answer=recipe == likeliest and belief.exact > _EXACT / 2)
                 return
         yield from self._last_test(belief, likeliest)
 
@@ -139,8 +153,8 @@ class OpSearch:
             pinned = belief.likeliest.copy()
             pinned[(belief.blame - belief.with_children(pinned)).argmax()] = True
             likeliest = self._recipe(pinned)
+        if self._knobs.restored(likeliest, *SCALING) in evidence.contenders or not evidence.may_run(likeliest):
+            return
         is_outvoted = evidence.standing(likeliest) is Standing.FAILED and not evidence.confirming(likeliest)
-        if evidence.is_open(likeliest) or (
-            is_outvoted and evidence.may_run(likeliest) and len(evidence.of(likeliest)) < 3
-        ):
-            yield self._plan(likeliest, "the ops that the tests so far point to, and no others")
+        if evidence.is_open(likeliest) or (is_outvoted and len(evidence.of(likeliest)) < _REPEATS):
+            yield self._plan(likeliest, "the ops that the tests so far point to, and no others", may_be_the_answer=True)

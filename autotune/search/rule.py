@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from enum import Enum, auto
-from statistics import fmean, stdev
+from statistics import fmean
 
 from autotune.search.readings import NEAR
 from autotune.values.reference import Reference
@@ -17,6 +17,7 @@ from autotune.values.reference import Reference
 CONFIDENCE = 0.9
 FEWEST_RUNS = 3
 LIMIT = 1 + 1e-9  # one tolerance; 78.3 - 78.0 is not exactly 0.3 in binary
+_USUAL_DEVIATION = 1 / 3  # tolerances; used only to plan, never to confirm
 _HOPELESS = 1.5  # tolerances, on average, at which the remaining runs are not worth their cost
 
 
@@ -27,9 +28,14 @@ class Ruling(Enum):
     UNDECIDED = auto()  # met on average, but no more seeds are allowed
 
 
+def deviation_of(values: Sequence[float]) -> float:
+    mean = fmean(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
+
+
 def spread(reference: Reference) -> float:
     """The standard deviation between the reference's seeds, in tolerances. One value is taken as exact."""
-    return stdev(reference.values) / reference.tolerance if len(reference.values) > 1 else 0.0
+    return deviation_of(reference.values) / reference.tolerance
 
 
 def margin(reference: Reference, deviation: float, runs: int) -> float:
@@ -42,20 +48,27 @@ def margin(reference: Reference, deviation: float, runs: int) -> float:
 
 
 def room(reference: Reference, runs: int) -> float:
-    """The largest mean shortfall that `runs` can be expected to confirm, if the tolerance is three deviations."""
-    return max(1 / 3, 1 - margin(reference, 1 / 3, runs))
+    """The largest mean shortfall that `runs` can be expected to confirm."""
+    return max(_USUAL_DEVIATION, 1 - margin(reference, _USUAL_DEVIATION, runs))
+
+
+def has_stalled(misses: Sequence[float], limit: float) -> bool:
+    """Whether confirming runs so far are more likely than not to end above `limit`, by half a standard error."""
+    return fmean(misses) - max(deviation_of(misses), _USUAL_DEVIATION) / math.sqrt(len(misses)) / 2 > limit
 
 
 def bound(reference: Reference, misses: Sequence[float]) -> float:
     """The most by which the recipe plausibly falls short, in tolerances."""
-    return fmean(misses) + margin(reference, stdev(misses) if len(misses) > 1 else 0.0, len(misses))
+    return fmean(misses) + margin(reference, deviation_of(misses), len(misses))
 
 
 def rule(reference: Reference, misses: Sequence[float], fewest: int, most: int) -> Ruling:
     """`misses` are the confirming runs' shortfalls in tolerances, infinite for a run that diverged."""
     if not misses:
         return Ruling.OPEN
-    if max(misses) > max(NEAR, 1 + 2 * spread(reference)) or fmean(misses) > (LIMIT if len(misses) >= fewest else _HOPELESS):
+    if max(misses) > max(NEAR, 1 + 2 * spread(reference)) or fmean(misses) > (
+        LIMIT if len(misses) >= fewest else _HOPELESS
+    ):
         return Ruling.REFUTED
     if len(misses) >= max(fewest, FEWEST_RUNS) and bound(reference, misses) <= LIMIT:
         return Ruling.CONFIRMED

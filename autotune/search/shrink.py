@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.search.evidence import Evidence, Standing
-from autotune.search.knobs import FULL_PRECISION, SCALING, SPEED
-from autotune.search.lengths import trial
+from autotune.search.knobs import FULL_PRECISION, SCALING, SCHEDULE, SPEED, number
+from autotune.search.lengths import horizon, trial
 from autotune.search.op_lists import OpSearch
 from autotune.search.readings import NEAR, Result
 from autotune.search.remedies import free_remedies
@@ -14,11 +14,15 @@ from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR, Recipe, 
 from autotune.values.space import Choices, Subset
 from autotune.values.trial import Plan, Purpose
 
+_RECHECKS = 2
+
 
 def safer_failure(evidence: Evidence, recipe: Recipe) -> Recipe | None:
     """A recipe of the same setting that failed at the safest amp level."""
     safest = evidence.knobs.levels[-1]
-    safer = (run.recipe for run in evidence.alike(recipe) if run.recipe.get(AMP_LEVEL) == safest != recipe.get(AMP_LEVEL))
+    safer = (
+        run.recipe for run in evidence.alike(recipe) if run.recipe.get(AMP_LEVEL) == safest != recipe.get(AMP_LEVEL)
+    )
     return next((r for r in safer if evidence.standing(r) is Standing.FAILED and evidence.may_run(r)), None)
 
 
@@ -62,6 +66,16 @@ def _op_lists(evidence: Evidence, held: Recipe, base: Recipe) -> Iterator[Plan]:
         yield from OpSearch(evidence, base).plans()
 
 
+def _broke_at_a_gentler_lr(evidence: Evidence, recipe: Recipe) -> bool:
+    """Whether its arithmetic has broken under a schedule that was sound, and whose LR was no higher."""
+    arithmetic, lr = evidence.knobs.restored(recipe, *SCHEDULE), number(recipe.get(LR)) or 0
+    broken = (run.recipe for run in evidence.readings if run.result is Result.BROKE)
+    gentler = (
+        r for r in broken if (number(r.get(LR)) or 0) <= lr and evidence.knobs.restored(r, *SCHEDULE) == arithmetic
+    )
+    return any(run.miss < NEAR for other in gentler for run in evidence.alike(other))
+
+
 def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     """The user's own speed with a free cure; else the fewest fp32 ops at the fastest level that has a cure."""
     knobs = evidence.knobs
@@ -74,14 +88,14 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     cures = [(setting, "to see whether your own precision will do now"), *free_remedies(evidence, setting)]
     cures.insert(1, (scaled, "to see whether your own amp level and ops will do with this loss scale"))
     for recipe, why in cures if has_room else cures[:2]:
-        if evidence.is_open(recipe):
+        if evidence.is_open(recipe) and not _broke_at_a_gentler_lr(evidence, recipe):
             yield trial(evidence, recipe, Purpose.SHRINK, why, short=True)
     for level in knobs.levels:
         base = scaled | {AMP_LEVEL: level} if AMP_LEVEL in scaled else scaled
         if knobs.size(base)[:2] >= knobs.size(held)[:2]:
             return
         plans = list(_op_lists(evidence, held, base))
-        if evidence.is_open(base):
+        if evidence.is_open(base) and not _broke_at_a_gentler_lr(evidence, base):
             plans.insert(0, trial(evidence, base, Purpose.SHRINK, f"to see whether {level} is safe enough", short=True))
         if plans:
             yield from plans
@@ -89,17 +103,21 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
 
 
 def _recheck(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
-    """When a pinned recipe fails a seed, the safest precision gets that seed too: the setting may be what is unstable."""
+    """When a pinned recipe fails a seed, the control gets that seed too: the setting may be what is unstable."""
     knobs, alike = evidence.knobs, evidence.alike(held)
-    failures = [r for r in alike if r.failed and 0 < len(knobs.covered(r.recipe)) >= len(knobs.candidates) * (not r.confirms)]
+    failures = [
+        r for r in alike if r.failed and 0 < len(knobs.covered(r.recipe)) >= len(knobs.candidates) * (not r.confirms)
+    ]
     refuted = [r for r in failures if evidence.standing(r.recipe) is Standing.FAILED]
     safest = max((r.recipe for r in alike if r.result is Result.PASSED), key=knobs.size, default=None)
     if not refuted or safest is None or evidence.standing(safest) is not Standing.PASSED or evidence.confirming(safest):
         return
     worst = max((r for r in refuted if r.recipe == refuted[-1].recipe), key=lambda r: r.miss)
-    if evidence.may_run(safest) and all(run.plan.seed != worst.plan.seed for run in evidence.of(safest)):
+    seeds = [run.plan.seed for run in evidence.of(safest)]
+    if evidence.may_run(safest) and worst.plan.seed not in seeds and len(seeds) <= _RECHECKS:
         why = f"the control, on the seed of {worst.name}: is precision still the fault?"
-        yield Plan(safest, worst.plan.seed, Purpose.CONTROL, why)
+        until = None if worst.is_whole else horizon(evidence, worst.recipe)
+        yield Plan(safest, worst.plan.seed, Purpose.CONTROL, why, until)
 
 
 def shrink(evidence: Evidence, held: Recipe) -> Iterator[Plan]:

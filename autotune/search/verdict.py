@@ -122,7 +122,7 @@ def _next_steps(evidence: Evidence, recipe: Recipe, *, has_more: bool) -> Iterat
     if has_more:
         yield "Raise the budget and run again: the study continues, and has untried ideas."
     if badness(evidence, recipe) < NEAR:
-        yield "The closest recipe misses narrowly. Check that the tolerance is wider than the reference's own seeds differ."
+        yield "The closest recipe misses narrowly. Check the tolerance against the spread of the reference's own seeds."
     lrs = [x for value in evidence.knobs.values(LR) if (x := number(value))]
     if len(lrs) > 1 and recipe.get(LR) != evidence.start.get(LR) and number(recipe.get(LR)) in (min(lrs), max(lrs)):
         yield f"The best LR, {show_value(recipe[LR])}, is at the edge of the search space: widen it."
@@ -132,7 +132,7 @@ def _next_steps(evidence: Evidence, recipe: Recipe, *, has_more: bool) -> Iterat
             yield "Full fp32 was not run. Offer it in search.amp_level, to tell whether precision is the fault at all."
     elif _failure(evidence, safest):
         yield "A first-generation Ascend 910 multiplies matrices in fp16 even at O0: compare a few steps on CPU or GPU."
-    yield "Compare the set-ups with `autotune check` and reference.config: global batch, effective LR, weight decay, EMA."
+    yield "Set reference.config and run `autotune check`, to compare the global batch, effective LR, decay and EMA."
     yield "Compare what no knob reaches: the data pipeline, the initialisation and the evaluation."
 
 

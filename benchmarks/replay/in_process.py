@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from autotune.values.problem import Problem
 from autotune.values.trial import Outcome, Plan
+from benchmarks.replay.recording import recorded_seed
 from benchmarks.replay.scenarios import Scenario, events_of
-from benchmarks.replay.scoring import Played, Score, recorded_seed, score
+from benchmarks.replay.scoring import Played, Score, score
 from benchmarks.simulation import Study, simulate, watched
 
 
@@ -29,3 +30,7 @@ def score_of(scenario: Scenario, study: Study) -> Score:
         Played(scenario.recording.cell(plan.recipe), plan.seed or 0, outcome.cost.steps) for plan, outcome in ended
     ]
     return score(scenario, study.verdict.kind, study.verdict.recipe, played)
+
+
+def score_in_process(scenario: Scenario, seed: int, *, scaler_is_logged: bool = True) -> Score:
+    return score_of(scenario, study_of(scenario, scenario.problem(seed), scaler_is_logged=scaler_is_logged))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -86,6 +86,12 @@ class Recording:
 
     def reference_run(self, lr: int, warmup: int, seed: int) -> Playback:
         return Playback(*(self.arrays[name][lr, warmup, seed] for name in ("reference_loss", "reference_metric")))
+
+
+def recorded_seed(seed: int, earlier: Sequence[int]) -> int:
+    """Recorded seeds are dealt out in order of first use, so any six seeds give six different runs."""
+    order = list(dict.fromkeys([*earlier, seed]))
+    return order[0] + order.index(seed)
 
 
 @cache

@@ -33,12 +33,6 @@ class Score:
     needless: int = 0
 
 
-def recorded_seed(seed: int, earlier: Sequence[int]) -> int:
-    """Recorded seeds are dealt out in order of first use, so any six seeds give six different runs."""
-    order = list(dict.fromkeys([*earlier, seed]))
-    return order[0] + order.index(seed)
-
-
 def score(scenario: Scenario, verdict: str, recipe: Recipe, played: Sequence[Played]) -> Score:
     runs = sum(run.steps for run in played) / STEPS
     if verdict != "recovered":
