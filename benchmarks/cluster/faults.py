@@ -55,7 +55,8 @@ class Ordeal:
         while self._is_unfinished():
             time.sleep(0.5)
             if kinds and self._running():
-                time.sleep(self.dice.uniform(0, 8))  # a trial takes 4 s, so some finish between bursts
+                time.sleep(self.dice.uniform(0, 7))  # a trial takes 4 s, so some finish between bursts
+                wait_until(lambda: self._running() or self.driver.poll() is not None)
                 with ThreadPoolExecutor(len(KINDS)) as pool:
                     burst = self._burst(pool, kinds)
                 kinds += [kind for kind, strike in burst if not strike.result()]
@@ -67,7 +68,7 @@ class Ordeal:
         """Faults of different kinds, each where a trial is running."""
         burst, victims = [], self._running()
         self.dice.shuffle(victims)
-        while kinds and victims and not any(kind == kinds[-1] for kind, _ in burst):
+        while kinds and victims and len(burst) < 4 and not any(kind == kinds[-1] for kind, _ in burst):
             kind, victim = kinds.pop(), victims[-1]
             if kind in ("raylet", "frozen"):
                 victims = [other for other in victims if other["node"] != victim["node"]]
@@ -114,7 +115,7 @@ class Ordeal:
 
     def _frozen(self, victim, coin):
         """Either a stall that Ray sits out, or one so long that it gives the node up, which then wakes."""
-        node, seconds = self.cluster.nodes[victim["node"]], 25 if coin else 3
+        node, seconds = self.cluster.nodes[victim["node"]], 20 if coin else 3
         raylet = node.raylet()
         node.send(signal.SIGSTOP)
         time.sleep(seconds)
@@ -169,8 +170,7 @@ def endure(scratch, seed, count):
     calm = new_study(scratch / "undisturbed", pace=0.01)
     calm.run("--resources", f"NPU={PARALLEL * TRIAL_CARDS}", parallel=PARALLEL)
     assert calm.result()["verdict"] == "recovered"
-    kinds = [KINDS[index % len(KINDS)] for index in range(count)]
-    dice.shuffle(kinds)
+    kinds = [kind for _ in range(count) for kind in dice.sample(KINDS, len(KINDS))][:count]
     totals, faults, stops = Counter(), Counter(), Counter()
     with Cluster() as cluster:
         cluster.add(*NODES, npus=NODE_CARDS)
