@@ -16,7 +16,7 @@ _LR_STEP = 3.0  # the usual spacing of an LR sweep
 # Too high an LR fails early and cheaply, while too low a one takes a whole run to show. So leaps upward are bolder.
 _LR_LEAP_UP, _LR_LEAP_DOWN = 30.0, 10.0
 _BLIND_POINTS = 5  # on a line that shows no slope
-_ALMOST, _STOPPED, _BROKEN = 1.3, 3.0, 100.0  # shortfalls, in tolerances
+_ALMOST, _STOPPED, _BROKEN = 1.3, 3.0, 1e4  # shortfalls, in tolerances
 
 
 def _badness_of(run: Reading, length: int | None) -> float:

@@ -28,7 +28,7 @@ SCALING = (LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, DROP_OVERFLOW)
 SCHEDULE = (LR, WARMUP)
 FULL_PRECISION = ("O0", "fp32")
 
-Size = tuple[float, int, int, int]
+Size = tuple[float, int, int, int, int]
 
 
 def number(value: Value) -> float | None:
@@ -158,4 +158,5 @@ class Knobs:
         slowdown = self.levels.index(level) if level in self.levels else 0.5  # a faster level is a change all the same
         listed = isinstance(self.space.get(FP32_OPS), Choices) and FP32_OPS in changes
         ops = max(1, len(self.pins(recipe))) if listed else len(self.covered(recipe))
-        return slowdown, ops, len(changes), sum(knob in changes for knob in SCHEDULE)
+        entries = sum(len(value) for value in changes.values() if isinstance(value, tuple))
+        return slowdown, ops, len(changes), sum(knob in changes for knob in SCHEDULE), entries

@@ -10,7 +10,7 @@ from autotune.search.lengths import horizon, trial
 from autotune.search.op_lists import OpSearch
 from autotune.search.readings import NEAR, Result
 from autotune.search.remedies import free_remedies
-from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR, Recipe, show_value
+from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR, WARMUP, Recipe, show_value
 from autotune.values.space import Choices, Subset
 from autotune.values.trial import Plan, Purpose
 
@@ -27,9 +27,11 @@ def safer_failure(evidence: Evidence, recipe: Recipe) -> Recipe | None:
 
 
 def _is_the_cure(evidence: Evidence, held: Recipe, group: list[str]) -> bool:
-    """Whether the new LR alone took a run from far off to near, so that the warm-up only adds room."""
-    alone = evidence.alike(evidence.start | {LR: held.get(LR)}) if LR in group and len(group) == 1 else []
-    return any(run.miss < NEAR for run in alone) and not any(run.miss < NEAR for run in evidence.alike(evidence.start))
+    """Whether the new LR alone took the control from far off to near, so that the rest only adds room."""
+    start = evidence.start
+    if group != [LR] or not safer_failure(evidence, start) or any(run.miss < NEAR for run in evidence.alike(start)):
+        return False
+    return any(run.miss < NEAR for run in evidence.alike(start | {LR: held[LR]}))
 
 
 def _undo(evidence: Evidence, held: Recipe, knobs: list[str], *, short: bool) -> Iterator[Plan]:
@@ -76,6 +78,22 @@ def _broke_at_a_gentler_lr(evidence: Evidence, recipe: Recipe) -> bool:
     return any(run.miss < NEAR for other in gentler for run in evidence.alike(other))
 
 
+def _gentler(evidence: Evidence, base: Recipe) -> Iterator[Plan]:
+    """Before the user's amp level is given up: what breaks at it may hold with a longer warm-up or a lower LR."""
+    if not any(run.result is Result.BROKE for run in evidence.of(base)):
+        return
+    warmup, lr = (number(base.get(knob)) or 0 for knob in (WARMUP, LR))
+    longer = sorted(
+        (v for v in evidence.knobs.values(WARMUP) if (number(v) or 0) > warmup), key=lambda v: number(v) or 0
+    )
+    lower = sorted(
+        (v for v in evidence.knobs.values(LR) if 0 < (number(v) or 0) <= lr / 2), key=lambda v: number(v) or 0
+    )
+    for knob, values in ((WARMUP, longer[len(longer) // 2 :][:1]), (LR, lower[-1:])):
+        for recipe in filter(evidence.is_open, (base | {knob: value} for value in values)):
+            yield trial(evidence, recipe, Purpose.SHRINK, f"to see whether a gentler {knob} saves your amp level")
+
+
 def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     """The user's own speed with a free cure; else the fewest fp32 ops at the fastest level that has a cure."""
     knobs = evidence.knobs
@@ -97,6 +115,8 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
         plans = list(_op_lists(evidence, held, base))
         if evidence.is_open(base) and not _broke_at_a_gentler_lr(evidence, base):
             plans.insert(0, trial(evidence, base, Purpose.SHRINK, f"to see whether {level} is safe enough", short=True))
+        if level == knobs.levels[0] != held.get(AMP_LEVEL) and not plans:
+            plans = list(_gentler(evidence, base))
         if plans:
             yield from plans
             return

@@ -1,0 +1,121 @@
+from statistics import fmean
+
+import pytest
+
+from autotune.values.space import Choices, Subset
+from autotune.values.trial import Probe, Purpose, Suspect
+from benchmarks.op_lists import hunt
+from tests.search.world import OPS, SPACE, Breaks, changes, pins, plans, problem, solve
+
+MODULES = ("net", "net.conv", "net.relu", "loss", "loss.ssim", "loss.pool")
+
+
+def needing(*ops, step=40):
+    return lambda recipe, seed: 0 if pins(recipe, *ops) else Breaks(step)
+
+
+@pytest.mark.parametrize("needed", [OPS[:1], OPS[2:4], OPS[1:5], OPS])
+def test_the_exact_ops_are_found_with_short_runs(needed):
+    study = solve(needing(*needed))
+    assert changes(study) == {"fp32_ops": needed}
+    assert all(plan.until and plan.until <= 100 for plan in plans(study, Purpose.SHRINK))
+
+
+def test_a_fault_that_only_the_final_score_shows_takes_full_runs():
+    study = solve(lambda recipe, seed: 0 if pins(recipe, "Pool") else 4)
+    assert changes(study) == {"fp32_ops": ("Pool",)}
+    assert not any(plan.until for plan in plans(study))
+
+
+def test_a_later_fault_behind_an_early_one_is_found_too():
+    study = solve(lambda r, seed: Breaks(40) if not pins(r, "Conv") else 0 if pins(r, "Mul") else Breaks(300))
+    assert changes(study) == {"fp32_ops": ("Conv", "Mul")}
+
+
+def test_either_of_two_cures_will_do():
+    study = solve(lambda recipe, seed: 0 if pins(recipe, "Conv") or pins(recipe, "Mul") else Breaks())
+    assert changes(study)["fp32_ops"] in (("Conv",), ("Mul",))
+
+
+def test_the_users_own_pins_stay():
+    job = problem({"fp32_ops": ("Custom", "Conv")})
+    study = solve(needing("Add"), job)
+    assert changes(study) == {"fp32_ops": ("Custom", "Conv", "Add")}
+    assert all(plan.recipe["fp32_ops"][:2] == ("Custom", "Conv") for plan in plans(study))
+
+
+def test_whole_lists_as_choices_give_the_shortest_that_works():
+    job = problem(space=SPACE | {"fp32_ops": Choices((OPS, OPS[:1], OPS[:3]))})
+    assert changes(solve(needing("Dense"), job)) == {"fp32_ops": OPS[:3]}
+
+
+def test_full_precision_is_the_last_resort_and_says_so():
+    study = solve(needing("NotOnTheList"))
+    assert changes(study) == {"amp_level": "O0"}
+    assert any("gives up mixed precision" in caution for caution in study.verdict.cautions)
+
+
+@pytest.mark.parametrize(("knob", "value"), [("warmup", 5), ("lr", 0.003)])
+def test_a_gentler_schedule_is_preferred_to_giving_up_the_amp_level(knob, value):
+    study = solve(lambda recipe, seed: 0 if recipe["amp_level"] == "O0" or recipe[knob] == value else Breaks())
+    assert changes(study) == {knob: value}
+
+
+def test_each_change_names_the_trial_that_shows_it_is_needed():
+    study = solve(lambda recipe, seed: 0 if pins(recipe, "Add") and recipe["loss_scale"] != 1 else Breaks())
+    assert changes(study) == {"fp32_ops": ("Add",), "loss_scale": "dynamic"}
+    for change in study.verdict.changes:
+        [witness] = [study.history[number].plan.recipe for number in change.trials]
+        assert witness == study.verdict.recipe | {change.knob: change.before}
+
+
+def probed(*blamed, loss_scale=None):
+    rest = (Suspect(name, 0, "") for name in MODULES if name not in blamed)
+    return Probe((*(Suspect(name, 2, "cancels") for name in blamed), *rest), loss_scale)
+
+
+def in_fp32(recipe, module):
+    return recipe["amp_level"] == "O0" or any(f"{module}.".startswith(f"{pin}.") for pin in recipe["fp32_ops"])
+
+
+@pytest.mark.parametrize("blamed", [("loss.ssim", "loss"), ("loss",), ("net.conv", "net"), ()])
+def test_the_innermost_module_is_found_whatever_the_probe_blames(blamed):
+    job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)})
+    study = solve(lambda r, seed: 0 if in_fp32(r, "loss.ssim") else Breaks(), job, probe=probed(*blamed))
+    assert changes(study) == {"fp32_ops": ("loss.ssim",)}
+    assert [plan.probe for plan in plans(study)[:2]] == [True, False]
+    if blamed[:1] == ("loss.ssim",):
+        assert len(plans(study)) == 6
+
+
+def test_the_probes_loss_scale_is_the_first_remedy():
+    job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)})
+    study = solve(lambda r, seed: 0 if r["loss_scale"] != 1 else Breaks(), job, probe=probed(loss_scale=4096))
+    assert changes(study) == {"loss_scale": 8192}
+
+
+def test_with_no_probe_a_safer_level_is_the_answer_and_a_caution_says_why():
+    job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)})
+    study = solve(lambda recipe, seed: 0 if recipe["amp_level"] in ("O0", "O1") else Breaks(), job)
+    assert changes(study) == {"amp_level": "O1"}
+    assert any("no trial reported a probe" in caution for caution in study.verdict.cautions)
+
+
+def test_two_culprits_among_many_are_found_despite_wrong_outcomes():
+    found = [hunt(64, seed) for seed in range(5)]
+    assert sum(f.is_exact for f in found) >= 4
+    assert fmean(f.trials for f in found) <= 24
+
+
+def test_the_probe_halves_the_trials():
+    blind, probing = (hunt(64, 0, culprits=1, flipped=0, probe=probe) for probe in (None, "right"))
+    assert blind.is_exact and probing.is_exact
+    assert probing.trials <= blind.trials / 2
+
+
+def test_a_tight_budget_cuts_shrinking_short_and_a_raised_one_continues():
+    tight = solve(needing("Gelu", "Add"), problem(trials=5))
+    assert (tight.verdict.kind, len(tight.history)) == ("recovered", 5)
+    assert any("Shrinking gave way" in caution for caution in tight.verdict.cautions)
+    raised = solve(needing("Gelu", "Add"), problem(), tight.history)
+    assert changes(raised) == {"fp32_ops": ("Gelu", "Add")}
