@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ from pathlib import Path
 from autotune.engines.messages import Open, Order
 from autotune.engines.nodes import MASKS, Node
 
-_STOP_SECONDS = 180
+_ENDING_TRIALS_SECONDS = 180
+_HANGING_UP_SECONDS = 20
 
 
 class KeeperProcess:
@@ -46,12 +48,16 @@ class KeeperProcess:
             return (self._folder / "keeper.log").read_text(errors="replace").strip().splitlines()[-1]
         return "it was killed"
 
-    def stop(self) -> None:
-        """SIGTERM asks it to end its trials first. Without it, their guardians do."""
+    def stop(self, *, has_trials: bool) -> None:
+        """SIGTERM asks it to end its trials first. Hanging up ends it at once, even while Ray is still connecting."""
         try:
-            self._process.terminate()
+            if has_trials:
+                self._process.terminate()
+            else:
+                with suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as line:
+                    line.shutdown(socket.SHUT_WR)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOP_SECONDS)
+                self._process.wait(_ENDING_TRIALS_SECONDS if has_trials else _HANGING_UP_SECONDS)
         finally:
             self._process.kill()
             self._process.wait()

@@ -69,7 +69,7 @@ class RayEngine(Engine):
         self._keeper.send(Cancel(number))
 
     def close(self) -> None:
-        self._keeper.stop()
+        self._keeper.stop(has_trials=bool(self._running))
         self._listener.join()
         self._keeper.connection.close()
 

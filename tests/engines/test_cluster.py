@@ -1,7 +1,10 @@
 """`--address`: one cluster, whose nodes do not share the run folder. The later tests take it apart."""
 
+import os
 import signal
 import socket
+import subprocess
+import sys
 from dataclasses import replace
 
 import psutil
@@ -170,6 +173,24 @@ def test_nobody_there():
         ours.bind(("127.0.0.1", 0))  # and it does not listen
         with pytest.raises(BrokenSetupError, match="No Ray cluster answers at"):
             open_engine("ray", address=f"127.0.0.1:{ours.getsockname()[1]}", resources=None)
+
+
+def test_ctrl_c_while_ray_waits_for_a_port_that_is_not_its_own():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        options = f"address='127.0.0.1:{silent.getsockname()[1]}'"
+        driver = subprocess.Popen(
+            [sys.executable, "-c", f"from autotune.engines import open_engine; open_engine({options})"],
+            env=os.environ | {"RAY_AUTH_TOKEN": "0"},
+            stderr=subprocess.PIPE,
+        )
+        silent.settimeout(120)
+        with silent.accept()[0], silent.accept()[0]:  # the driver's knock, then Ray
+            [keeper] = psutil.Process(driver.pid).children()
+
+            driver.send_signal(signal.SIGINT)
+
+            assert driver.communicate(timeout=120)[1].endswith(b"KeyboardInterrupt\n")
+    assert not is_alive(keeper.pid)
 
 
 @pytest.mark.parametrize("address", ["localhost", "localhost:port", "localhost:99999", "ray://localhost:1", ":1", "["])

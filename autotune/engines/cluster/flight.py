@@ -78,8 +78,12 @@ class Flight:
         if self._cancelled.is_set():
             raise CancelledError
         self._began = time.monotonic()
-        for rank, part in enumerate(parts):
+        starts = [
             part.runner.start.remote(self._spec, Placement(part.name, part.cards, rank, master, port, environ))
+            for rank, part in enumerate(parts)
+        ]
+        for part, start in zip(parts, starts, strict=True):
+            self._grantor.answer_of(part, start)
 
     def _find_who_shares_folder(self, parts: list[Part]) -> None:
         mark = self._spec.folder / f".driver-{uuid.uuid4().hex}"

@@ -17,7 +17,7 @@ def join(address: str, give_up: Callable[[str], object]) -> None:
     """`give_up` is called from another thread if Ray neither joins nor fails."""
     advice = (
         "Give the head's own port (6379 by default), and run autotune on one of the cluster's nodes, "
-        "with the same Ray and Python."
+        "with the same Ray and Python and the cluster's token."
     )
     timer = threading.Timer(_JOIN_SECONDS, give_up, [f"Could not join {address} in {_JOIN_SECONDS} s. {advice}"])
     timer.start()
