@@ -64,12 +64,14 @@ def _is_too_noisy(evidence: Evidence) -> bool:
 
 
 def _may_overturn(evidence: Evidence, recipe: Recipe) -> list[Plan]:
-    """Full runs under way that bear on a recipe which only short runs have chosen."""
+    """Runs under way that may replace the recipe, or that bear on it while only short runs have chosen it."""
+    knobs, plans = evidence.knobs, [trial.plan for trial in evidence.running]
+    smaller = [p for p in plans if p.purpose is Purpose.REMEDY and knobs.size(p.recipe)[:2] < knobs.size(recipe)[:2]]
     if evidence.standing(recipe) is not Standing.SURVIVED:
-        return []
-    purposes = [Purpose.REMEDY] * (evidence.knobs.setting(recipe) != evidence.start)
-    purposes += [Purpose.CONTROL] * (evidence.knobs.size(recipe)[:2] > (0, 0))
-    return [t.plan for t in evidence.running if t.plan.purpose in purposes and not t.plan.until]
+        return smaller
+    purposes = [Purpose.REMEDY] * (knobs.setting(recipe) != evidence.start)
+    purposes += [Purpose.CONTROL] * (knobs.size(recipe)[:2] > (0, 0))
+    return smaller + [plan for plan in plans if plan.purpose in purposes and not plan.until]
 
 
 def _improve_and_confirm(evidence: Evidence, recipe: Recipe, reserve: int) -> Iterator[Entry]:

@@ -33,21 +33,25 @@ class Yardstick:
         noise = fmean(abs(b - a) for a, b in pairwise(around)) / math.sqrt(len(now))
         return fmean(now) + _STANDARD_ERRORS * noise + _SHARE_OF_THE_FALL * abs(loss[0][1] - loss[-1][1])
 
-    def _is_above(self, curve: Curve, since: float, step: int) -> bool:
-        if (since, step) not in self._ceilings:
-            self._ceilings[since, step] = self._ceiling(since, step)
-        ceiling = self._ceilings[since, step]
+    def _is_above(self, curve: Curve, since: float, step: int, delay: int) -> bool:
+        window = (since - delay, step - delay)
+        if window not in self._ceilings:
+            self._ceilings[window] = self._ceiling(*window)
+        ceiling = self._ceilings[window]
         now = sorted(_window(curve.loss, since, step)) if math.isfinite(ceiling) else []
         return bool(now) and now[(len(now) - 1) // 2] > ceiling  # the median, so that one spike is not enough
 
-    def is_ahead_of(self, curve: Curve, step: int) -> bool:
-        """Whether the curve's loss is beyond doubt higher, in the last half or the last quarter before `step`."""
-        return any(self._is_above(curve, step * share, step) for share in (0.5, 0.75))
+    def is_ahead_of(self, curve: Curve, step: int, delay: int = 0) -> bool:
+        """Whether the curve's loss is beyond doubt higher, in the last half or the last quarter before `step`.
 
-    def parts_from(self, curve: Curve) -> int | None:
+        The curve may lag by `delay` steps.
+        """
+        return any(self._is_above(curve, step * share, step, delay) for share in (0.5, 0.75))
+
+    def parts_from(self, curve: Curve, delay: int = 0) -> int | None:
         """The step from which the curve stays behind."""
         step, parted = curve.last_step, None
-        while step and self.is_ahead_of(curve, step):
+        while step and self.is_ahead_of(curve, step, delay):
             step, parted = step * 3 // 4, step
         return parted
 

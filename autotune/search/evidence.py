@@ -12,7 +12,7 @@ from statistics import fmean
 from autotune.search.cost import Purse, full_length
 from autotune.search.curves import Yardstick, overflow_share
 from autotune.search.knobs import Knobs
-from autotune.search.readings import NEAR, Reading, Result, read
+from autotune.search.readings import NEAR, SETTLING, Reading, Result, read
 from autotune.search.rule import FEWEST_RUNS, LIMIT, Ruling, has_stalled, room, rule
 from autotune.search.settings import setting_misses
 from autotune.values.curve import Curve
@@ -59,8 +59,11 @@ class Evidence:
             self.by_recipe.setdefault(reading.recipe, []).append(reading)
 
     def _measured(self, reading: Reading) -> Reading:
-        is_short = reading.result is Result.SURVIVED and not reading.plan.from_checkpoint
-        if is_short and self.yardstick(reading.recipe).is_ahead_of(reading.outcome.curve, reading.step):
+        if reading.result is not Result.SURVIVED or reading.plan.from_checkpoint:
+            return reading
+        curve, step = reading.outcome.curve, reading.step
+        is_skipping = reading.delay and step >= 2 * SETTLING and (overflow_share(curve) or 0) > _MOST_STEPS
+        if is_skipping or self.yardstick(reading.recipe).is_ahead_of(curve, step, reading.delay):
             return replace(reading, result=Result.BEHIND)
         return reading
 

@@ -42,9 +42,19 @@ def _plans(evidence: Evidence, remedies: Iterator[Remedy] | list[Remedy], *, sho
             yield trial(evidence, recipe, Purpose.REMEDY, why, short=short)
 
 
+def _probes_suspects(evidence: Evidence) -> Iterator[Remedy]:
+    start, knobs = evidence.start, evidence.knobs
+    ranking = knobs.probe.ranking if knobs.probe else ()
+    faults = [suspect for suspect in ranking if suspect.score >= 1 and suspect.name in knobs.candidates][:_SUSPECTS]
+    if faults:
+        yield knobs.pinning(start, {faults[0].name}), f"the probe blames {faults[0].name}: {faults[0].evidence}"
+        yield knobs.pinning(start, {suspect.name for suspect in faults}), "the probe's chief suspects, all in fp32"
+
+
 def _first_aid(evidence: Evidence) -> Iterator[Remedy]:
     """What is likely enough to be worth a run before the control."""
-    start, knobs = evidence.start, evidence.knobs
+    yield from _probes_suspects(evidence)
+    start = evidence.start
     failures = [run for run in evidence.of(start) if run.failed]
     broke = any(run.result is Result.BROKE for run in failures)
     until = horizon(evidence, start) if failures else None
@@ -52,11 +62,6 @@ def _first_aid(evidence: Evidence) -> Iterator[Remedy]:
     if is_cheap and (start.get(LOSS_SCALE) != DYNAMIC or any(map(overflowed, failures))):
         for recipe, why in islice(scale_remedies(evidence, start), 1):
             yield recipe, f"your config {failures[0].told(evidence.reference)}, and {why}"
-    ranking = knobs.probe.ranking if knobs.probe else ()
-    faults = [suspect for suspect in ranking if suspect.score >= 1 and suspect.name in knobs.candidates][:_SUSPECTS]
-    if faults:
-        yield knobs.pinning(start, {faults[0].name}), f"the probe blames {faults[0].name}: {faults[0].evidence}"
-        yield knobs.pinning(start, {suspect.name for suspect in faults}), "the probe's chief suspects, all in fp32"
 
 
 def _second_opinion(evidence: Evidence, recipe: Recipe, *, is_control: bool) -> Iterator[Plan]:
@@ -105,6 +110,9 @@ def find(evidence: Evidence) -> Iterator[Plan | Explore]:
     # On a tight budget a sure pass is worth more than a chance of a small one.
     if safest is None or evidence.purse.affords(then=problem.confirm_runs + 2) or evidence.running:
         yield from _plans(evidence, _first_aid(evidence), short=True)
+    awaits_probe = evidence.knobs.wants_probe and evidence.is_running(evidence.start)
+    if awaits_probe or any(evidence.is_running(recipe) for recipe, _ in _probes_suspects(evidence)):
+        return  # the probe is right too often for the control to be worth a guess
     if safest is not None and evidence.is_open(safest):
         why = "the safest precision, as a control: if this misses too, the fault lies elsewhere"
         yield trial(evidence, safest, Purpose.CONTROL, why)

@@ -10,9 +10,10 @@ import math
 from statistics import NormalDist, fmean, median
 
 from autotune.search.evidence import Evidence, Standing
-from autotune.search.knobs import SPEED
-from autotune.search.readings import NEAR, Reading, Result
-from autotune.values.recipe import AMP_LEVEL, Recipe
+from autotune.search.knobs import SPEED, number
+from autotune.search.readings import NEAR, SETTLING, Reading, Result
+from autotune.values.findings import NON_FINITE, SCALE_COLLAPSE
+from autotune.values.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe
 from autotune.values.trial import Plan, Purpose
 
 _PAST_THE_USUAL, _PAST_THE_LATEST = 2.0, 1.5
@@ -25,13 +26,18 @@ _SCATTER = math.log(2)  # of the step at which one fault shows on different runs
 
 def onset(evidence: Evidence, failure: Reading) -> int | None:
     """The step by which the failure could be seen; None if only the final score showed it."""
-    parted = (
-        None if failure.plan.from_checkpoint else evidence.yardstick(failure.recipe).parts_from(failure.outcome.curve)
-    )
+    yardstick = evidence.yardstick(failure.recipe)
+    parted = None if failure.plan.from_checkpoint else yardstick.parts_from(failure.outcome.curve, failure.delay)
     if failure.is_whole:
         found = [finding.step for finding in failure.outcome.findings[:1] if failure.miss == float("inf")]
         return parted or next(iter(found), None)
     return min(parted or failure.step, failure.step)
+
+
+def is_unscaled_nan(run: Reading) -> bool:
+    """Whether the run turned non-finite with no loss scale to blame."""
+    scale = run.recipe.get(LOSS_SCALE)
+    return run.result is Result.BROKE and NON_FINITE in run.kinds and scale != DYNAMIC and (number(scale) or 1) <= 1
 
 
 def onsets(evidence: Evidence, recipe: Recipe) -> list[int | None]:
@@ -41,8 +47,10 @@ def onsets(evidence: Evidence, recipe: Recipe) -> list[int | None]:
         failures = [r for r in failures if not r.miss < NEAR]
     unpinned = evidence.knobs.restored(recipe, *SPEED)
     kindred = [r for r in failures if evidence.knobs.restored(r.recipe, *SPEED) == unpinned]
-    # Under another loss scaling, only a run that broke says when this fault strikes.
-    others = [r for r in failures if r not in kindred and r.result is Result.BROKE]
+    if not kindred and recipe.get(LOSS_SCALE) == DYNAMIC and any(map(is_unscaled_nan, failures)):
+        return [None]  # a dynamic scale skips such steps, which hides the fault for who knows how long
+    # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
+    others = [r for r in failures if r not in kindred and r.result is Result.BROKE and SCALE_COLLAPSE not in r.kinds]
     return [onset(evidence, failure) for failure in (others + (kindred or failures[:1]))[-_REMEMBERED:]]
 
 
@@ -65,7 +73,8 @@ def horizon(evidence: Evidence, recipe: Recipe) -> int | None:
     usual = _PAST_THE_USUAL * median(steps) if steps else _WITH_NO_FAILURE_KNOWN * (length or 0)
     losses = max((r.outcome.curve.loss for r in evidence.readings[:_REMEMBERED] if r.number >= 0), key=len, default=())
     interval = losses[-1][0] / len(losses) if losses else 1
-    until = round(max(usual, _PAST_THE_LATEST * max(steps, default=0), _LOG_LINES * interval))
+    least = max(_LOG_LINES * interval, 2 * SETTLING * (recipe.get(LOSS_SCALE) == DYNAMIC))
+    until = round(max(usual, _PAST_THE_LATEST * max(steps, default=0), least))
     return None if length and until > _NOT_WORTH_CUTTING * length else until
 
 

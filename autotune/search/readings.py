@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from autotune.values import findings
-from autotune.values.recipe import Recipe
+from autotune.values.recipe import DYNAMIC, LOSS_SCALE, Recipe
 from autotune.values.reference import Reference
 from autotune.values.trial import Ending, Outcome, Plan, Purpose, Trial
 
 NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
+SETTLING = 24  # steps: MindSpore starts a dynamic scale at 2**24, and halves it once a step
 _ONLY_SLOW = (findings.BEHIND_REFERENCE, findings.STOCK_PRUNER)
 
 
@@ -54,6 +55,14 @@ class Reading:
         outcome = self.outcome
         found = outcome.findings[0].step if outcome.ending is Ending.DIVERGED and outcome.findings else 0
         return max(1, found or outcome.curve.last_step or outcome.cost.steps)
+
+    @property
+    def delay(self) -> int:
+        """The steps that a dynamic scale may have skipped while it came down from its start."""
+        if self.recipe.get(LOSS_SCALE) != DYNAMIC:
+            return 0
+        overflows = self.outcome.curve.overflows
+        return min(SETTLING, round(sum(count for _, count in overflows))) if overflows else SETTLING
 
     @property
     def kinds(self) -> set[str]:

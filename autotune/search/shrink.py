@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autotune.search.evidence import Evidence, Standing
 from autotune.search.knobs import FULL_PRECISION, SCALING, SCHEDULE, SPEED, number
-from autotune.search.lengths import horizon, trial
+from autotune.search.lengths import horizon, is_unscaled_nan, onset, trial
 from autotune.search.op_lists import OpSearch
 from autotune.search.readings import NEAR, Result
 from autotune.search.remedies import free_remedies
@@ -15,6 +15,7 @@ from autotune.values.space import Choices, Subset
 from autotune.values.trial import Plan, Purpose
 
 _RECHECKS = 2
+_MUCH_LATER = 4
 
 
 def safer_failure(evidence: Evidence, recipe: Recipe) -> Recipe | None:
@@ -94,6 +95,15 @@ def _gentler(evidence: Evidence, base: Recipe) -> Iterator[Plan]:
             yield trial(evidence, recipe, Purpose.SHRINK, f"to see whether a gentler {knob} saves your amp level")
 
 
+def _shows_sooner_unscaled(evidence: Evidence, own: Recipe, scaled: Recipe) -> bool:
+    """Whether lists are better tested with no scale: a NaN at once is cheaper than a scale that collapses late."""
+    unscaled = [r for r in evidence.alike(own) if r.failed and evidence.knobs.restored(r.recipe, *SPEED) == own]
+    if not unscaled or not all(map(is_unscaled_nan, unscaled)):  # any other failure may be for want of a scale
+        return False
+    late = [onset(evidence, run) for run in evidence.of(scaled) if run.failed]
+    return bool(late) and all(step is None or step > _MUCH_LATER * unscaled[0].step for step in late)
+
+
 def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     """The user's own speed with a free cure; else the fewest fp32 ops at the fastest level that has a cure."""
     knobs = evidence.knobs
@@ -108,6 +118,8 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
     for recipe, why in cures if has_room else cures[:2]:
         if evidence.is_open(recipe) and not _broke_at_a_gentler_lr(evidence, recipe):
             yield trial(evidence, recipe, Purpose.SHRINK, why, short=True)
+    if _shows_sooner_unscaled(evidence, setting, scaled):
+        scaled = setting
     for level in knobs.levels:
         base = scaled | {AMP_LEVEL: level} if AMP_LEVEL in scaled else scaled
         if knobs.size(base)[:2] >= knobs.size(held)[:2]:

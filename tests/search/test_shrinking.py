@@ -2,6 +2,9 @@ from statistics import fmean
 
 import pytest
 
+from autotune.search.curves import Yardstick
+from autotune.values.curve import Curve
+from autotune.values.findings import SCALE_COLLAPSE
 from autotune.values.space import Choices, Subset
 from autotune.values.trial import Probe, Purpose, Suspect
 from benchmarks.op_lists import hunt
@@ -86,6 +89,40 @@ def test_the_innermost_module_is_found_whatever_the_probe_blames(blamed):
     assert [plan.probe for plan in plans(study)[:2]] == [True, False]
     if blamed[:1] == ("loss.ssim",):
         assert len(plans(study)) == 6
+
+
+def hidden_by_a_dynamic_scale(recipe, seed):
+    return (
+        0
+        if in_fp32(recipe, "loss.ssim")
+        else Breaks(850, SCALE_COLLAPSE)
+        if recipe["loss_scale"] == "dynamic"
+        else Breaks()
+    )
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_probes_pin_comes_first_and_a_dynamic_scale_must_outlast_the_nan_that_it_hides(workers):
+    job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)}, parallel=workers)
+    study = solve(hidden_by_a_dynamic_scale, job, probe=probed("loss.ssim"))
+    assert plans(study)[1].recipe == study.verdict.recipe == job.start | {"fp32_ops": ["loss.ssim"]}
+    assert {plan.recipe for plan in plans(study, Purpose.CONFIRM)} == {study.verdict.recipe}
+    assert not plans(study, Purpose.CONTROL)
+
+
+def test_lists_are_tested_under_the_scale_that_shows_the_fault_soonest():
+    study = solve(hidden_by_a_dynamic_scale, problem(space=SPACE | {"fp32_ops": Subset(MODULES)}))
+    assert changes(study) == {"fp32_ops": ("loss.ssim",)}
+    assert all(plan.until <= 100 for plan in plans(study, Purpose.SHRINK))
+
+
+def test_the_steps_that_a_dynamic_scale_skips_at_first_are_not_held_against_it():
+    def curve(skipped):
+        return Curve(tuple((step, 1 - min(60, max(0, step - skipped)) / 61) for step in range(1, 101)))
+
+    yardstick = Yardstick(curve(0))
+    assert yardstick.is_ahead_of(curve(20), 48)
+    assert not yardstick.is_ahead_of(curve(20), 48, delay=20)
 
 
 def test_the_probes_loss_scale_is_the_first_remedy():
