@@ -13,7 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Floats, Ints, Flags = NDArray[np.float64], NDArray[np.intp], NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Flags = NDArray[np.bool_]
 
 _SIZES = (0.46, 0.35, 0.11, 0.04, 0.02, 0.01, 0.005, 0.003, 0.001, 0.001)  # the prior on the number of culprits
 _NEGLIGIBLE = 0.02  # beside the likeliest size: larger sets are then not looked at

@@ -56,13 +56,13 @@ class Yardstick:
         return parted
 
 
-def overflow_share(curve: Curve) -> float | None:
-    """Of the later steps, once a dynamic scale has come down from its start. None where overflows are not logged."""
+def overflow_share(curve: Curve, last: float = 0.5) -> float | None:
+    """In the last part of the run, once a dynamic scale has come down from its start. None if they are not logged."""
     points = curve.overflows
     if len(points) < 2:
         return None
-    middle = (len(points) - 1) // 2
-    return min(1.0, sum(count for _, count in points[middle + 1 :]) / max(1, points[-1][0] - points[middle][0]))
+    cut = int((len(points) - 1) * (1 - last))
+    return min(1.0, sum(count for _, count in points[cut + 1 :]) / max(1, points[-1][0] - points[cut][0]))
 
 
 def are_identical(a: Curve, b: Curve) -> bool:

@@ -62,7 +62,7 @@ class Evidence:
         if reading.result is not Result.SURVIVED or reading.plan.from_checkpoint:
             return reading
         curve, step = reading.outcome.curve, reading.step
-        is_skipping = reading.delay and step >= 2 * SETTLING and (overflow_share(curve) or 0) > _MOST_STEPS
+        is_skipping = reading.delay and step >= 2 * SETTLING and (overflow_share(curve, last=0.25) or 0) > _MOST_STEPS
         if is_skipping or self.yardstick(reading.recipe).is_ahead_of(curve, step, reading.delay):
             return replace(reading, result=Result.BEHIND)
         return reading
@@ -166,21 +166,21 @@ class Evidence:
         return self._setting_misses.get(self.knobs.setting(recipe), 0.0)
 
     @cached_property
+    def _stalled(self) -> set[Recipe]:
+        """Settings of ours in which confirmation is going nowhere."""
+        most = self.problem.confirm_runs + FEWEST_RUNS
+        misses = {recipe: [run.miss for run in self.confirming(recipe)] for recipe in self.by_recipe}
+        stalled = (recipe for recipe in misses if has_stalled(self.reference, misses[recipe], most))
+        return set(map(self.knobs.setting, stalled)) - {self.start}
+
+    @cached_property
     def _narrow(self) -> set[Recipe]:
         moved = {setting: miss for setting, miss in self._setting_misses.items() if setting != self.start}
-        if not moved:
-            return set()
-        limit = room(self.reference, self.problem.confirm_runs + FEWEST_RUNS)
-        misses = {recipe: [run.miss for run in runs] for recipe in self.by_recipe if (runs := self.confirming(recipe))}
-        begun = set(map(self.knobs.setting, misses))
-        # Before confirmation has begun, looking elsewhere costs less.
-        narrow = {
-            s for s, miss in moved.items() if (has_stalled([miss], limit) if s in begun else miss > min(limit, _ROOM))
-        }
-        stalled = (
-            r for r, values in misses.items() if len(values) > 1 and max(values) < NEAR and has_stalled(values, limit)
-        )
-        return narrow | (moved.keys() & set(map(self.knobs.setting, stalled)))
+        limit = room(self.reference, self.problem.confirm_runs + FEWEST_RUNS) if moved else 0.0
+        # Once confirmation has begun, looking elsewhere costs more.
+        begun = {self.knobs.setting(run.recipe) for run in self.readings if run.confirms}
+        limits = {setting: limit + _CLEARLY / 2 if setting in begun else min(limit, _ROOM) for setting in moved}
+        return {setting for setting, miss in moved.items() if miss > limits[setting]} | self._stalled
 
     def is_narrow(self, recipe: Recipe) -> bool:
         """Whether we moved the setting, and not far enough to leave room: it would be slow to confirm, if ever."""
@@ -201,13 +201,12 @@ class Evidence:
         usable = [r for r in good if self.knobs.offers(r) and self.knobs.allows(r) and not self._is_overtaken(r)]
 
         least = min(map(self.setting_miss, usable), default=0.0)
-        roomy = [self.setting_miss(recipe) for recipe in usable if not self.is_narrow(recipe)]
 
         def preference(recipe: Recipe) -> tuple[object, ...]:
-            is_confirmed = self.ruling(recipe) is Ruling.CONFIRMED
-            is_stalled = any(run.confirms for run in self.alike(recipe)) and bool(roomy)
-            is_outclassed = self.is_narrow(recipe) and (is_stalled or self.setting_miss(recipe) > least + _CLEARLY)
-            return is_outclassed and not is_confirmed, self.knobs.size(recipe), not is_confirmed
+            is_open = self.ruling(recipe) is not Ruling.CONFIRMED
+            is_stalled = is_open and self.knobs.setting(recipe) in self._stalled
+            is_outclassed = is_open and self.is_narrow(recipe) and self.setting_miss(recipe) > least + _CLEARLY
+            return is_stalled, is_outclassed, self.knobs.size(recipe), is_open
 
         return sorted(usable, key=preference)
 

@@ -52,9 +52,13 @@ def room(reference: Reference, runs: int) -> float:
     return max(_USUAL_DEVIATION, 1 - margin(reference, _USUAL_DEVIATION, runs))
 
 
-def has_stalled(misses: Sequence[float], limit: float) -> bool:
-    """Whether confirming runs so far are more likely than not to end above `limit`, by half a standard error."""
-    return fmean(misses) - max(deviation_of(misses), _USUAL_DEVIATION) / math.sqrt(len(misses)) / 2 > limit
+def has_stalled(reference: Reference, misses: Sequence[float], most: int) -> bool:
+    """Whether the confirming runs so far, none of them a clear failure, are unlikely to be enough even at `most`."""
+    if len(misses) < 2 or max(misses) > NEAR:
+        return False
+    if len(misses) >= FEWEST_RUNS:
+        return fmean(misses) + margin(reference, deviation_of(misses), most) > LIMIT
+    return fmean(misses) - max(deviation_of(misses), _USUAL_DEVIATION) / 3 > room(reference, most)
 
 
 def bound(reference: Reference, misses: Sequence[float]) -> float:

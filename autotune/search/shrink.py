@@ -70,13 +70,19 @@ def _op_lists(evidence: Evidence, held: Recipe, base: Recipe) -> Iterator[Plan]:
 
 
 def _broke_at_a_gentler_lr(evidence: Evidence, recipe: Recipe) -> bool:
-    """Whether its arithmetic has broken under a schedule that was sound, and whose LR was no higher."""
-    arithmetic, lr = evidence.knobs.restored(recipe, *SCHEDULE), number(recipe.get(LR)) or 0
-    broken = (run.recipe for run in evidence.readings if run.result is Result.BROKE)
-    gentler = (
-        r for r in broken if (number(r.get(LR)) or 0) <= lr and evidence.knobs.restored(r, *SCHEDULE) == arithmetic
-    )
-    return any(run.miss < NEAR for other in gentler for run in evidence.alike(other))
+    """Whether the like of it broke under another, sound schedule with no higher an LR.
+
+    Where the search went on to fp32 ops under that schedule, every loss scale had had its turn there.
+    """
+    knobs, lr = evidence.knobs, number(recipe.get(LR)) or 0
+    for other in {run.recipe for run in evidence.readings if run.result is Result.BROKE}:
+        differing = other.changes_from(recipe).keys()
+        if differing & SCHEDULE and differing <= {*SCHEDULE, *SCALING} and (number(other.get(LR)) or 0) <= lr:
+            alike = evidence.alike(other)
+            needed_ops = any(run.confirms and knobs.covered(run.recipe) for run in alike)
+            if any(run.miss < NEAR for run in alike) and (needed_ops or differing <= set(SCHEDULE)):
+                return True
+    return False
 
 
 def _gentler(evidence: Evidence, base: Recipe) -> Iterator[Plan]:
