@@ -201,10 +201,12 @@ class Evidence:
         usable = [r for r in good if self.knobs.offers(r) and self.knobs.allows(r) and not self._is_overtaken(r)]
 
         least = min(map(self.setting_miss, usable), default=0.0)
+        has_roomy = not all(map(self.is_narrow, usable))
 
         def preference(recipe: Recipe) -> tuple[object, ...]:
             is_open = self.ruling(recipe) is not Ruling.CONFIRMED
-            is_stalled = is_open and self.knobs.setting(recipe) in self._stalled
+            has_better = has_roomy or self.setting_miss(recipe) > least
+            is_stalled = is_open and has_better and self.knobs.setting(recipe) in self._stalled
             is_outclassed = is_open and self.is_narrow(recipe) and self.setting_miss(recipe) > least + _CLEARLY
             return is_stalled, is_outclassed, self.knobs.size(recipe), is_open
 

@@ -1,6 +1,6 @@
 """Score the search on the recorded runs, with stock Optuna beside it.
 
-python -m benchmarks.replay                     in process: about a minute a seed, most of it Optuna's
+python -m benchmarks.replay                     in process: about a minute of CPU a seed, most of it Optuna's
 python -m benchmarks.replay --installed         through `autotune run`: about 10 minutes a seed
 """
 

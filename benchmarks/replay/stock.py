@@ -6,6 +6,7 @@ answer; and it is told when it has one, which only the recorded truth can do.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import count
 from statistics import fmean
 
@@ -64,7 +65,18 @@ class _Search:
         return max(miss, 1) + _PER_FP32_CLASS * classes
 
 
+_scores: dict[tuple[str, str, int], Score] = {}
+
+
 def score_stock(scenario: Scenario, seed: int) -> Score:
+    """Optuna never reads the reference's logs, so a problem with them and without is searched once."""
+    key = scenario.recording.name, scenario.kind, seed
+    if key not in _scores:
+        _scores[key] = _search(scenario, seed)
+    return replace(_scores[key], scenario=scenario)
+
+
+def _search(scenario: Scenario, seed: int) -> Score:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     start, recording, search = scenario.start.to_json(), scenario.recording, _Search(scenario, seed)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=optuna.pruners.MedianPruner())
