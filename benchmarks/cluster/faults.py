@@ -29,7 +29,7 @@ from tests.engines.cluster import Cluster
 from tests.support.project import is_alive, wait_until
 
 NODES, NODE_CARDS, TRIAL_CARDS, PARALLEL = ("a", "b", "c"), 4, 2, 4
-KINDS = ("rank", "worker", "raylet", "driver", "frozen", "disk")
+KINDS = ("driver", "disk", "rank", "worker", "raylet", "frozen")
 OPS = ["Dense", "GELU", "LayerNorm", "Softmax", "Conv2d", "Tanh"]
 RECORDING_SECONDS = 1  # a fault this soon after a trainer's exit may come before its worker has recorded it
 
@@ -51,31 +51,23 @@ class Ordeal:
         self.stops = Counter()
 
     def run(self, kinds):
-        """Takes faults from the list, in overlapping bursts, until it is empty or the study is over."""
-        while self._is_unfinished():
-            time.sleep(0.5)
-            if kinds and self._running():
-                time.sleep(self.dice.uniform(0, 7))  # a trial takes 4 s, so some finish between bursts
-                wait_until(lambda: self._running() or self.driver.poll() is not None)
-                with ThreadPoolExecutor(len(KINDS)) as pool:
-                    burst = self._burst(pool, kinds)
-                kinds += [kind for kind, strike in burst if not strike.result()]
+        """Takes faults from the list until it is empty or the study is over. Each strikes where a trial is running."""
+        strikes = {}
+        with ThreadPoolExecutor(len(KINDS)) as pool:
+            while self._is_unfinished():
+                kinds += [strikes.pop(done)[0] for done in list(strikes) if done.done() and not done.result()]
+                down = {node for strike, (_, node) in strikes.items() if not strike.done()}
+                victims = [entry for entry in self._running() if entry["node"] not in down]
+                if kinds and victims:
+                    kind, victim = kinds.pop(), self.dice.choice(victims)
+                    strike = pool.submit(self._strike, kind, victim, self.dice.random() < 0.5)
+                    strikes[strike] = kind, victim["node"] if kind in ("raylet", "frozen") else None
+                    time.sleep(self.dice.uniform(0, 2.5))  # faults overlap, and some trials finish between them
+                time.sleep(0.2)
+        kinds += [kind for strike, (kind, _) in strikes.items() if not strike.result()]
 
     def _running(self):
         return [entry for entry in self.study.journal("start") if all(map(is_alive, entry["pids"]))]
-
-    def _burst(self, pool, kinds):
-        """Faults of different kinds, each where a trial is running."""
-        burst, victims = [], self._running()
-        self.dice.shuffle(victims)
-        while kinds and victims and len(burst) < 4 and not any(kind == kinds[-1] for kind, _ in burst):
-            kind, victim = kinds.pop(), victims[-1]
-            if kind in ("raylet", "frozen"):
-                victims = [other for other in victims if other["node"] != victim["node"]]
-            elif kind in ("rank", "worker"):
-                victims.pop()
-            burst.append((kind, pool.submit(self._strike, kind, victim, self.dice.random() < 0.5)))
-        return burst
 
     def _strike(self, kind, victim, coin):
         began = time.time()
@@ -170,7 +162,8 @@ def endure(scratch, seed, count):
     calm = new_study(scratch / "undisturbed", pace=0.01)
     calm.run("--resources", f"NPU={PARALLEL * TRIAL_CARDS}", parallel=PARALLEL)
     assert calm.result()["verdict"] == "recovered"
-    kinds = [kind for _ in range(count) for kind in dice.sample(KINDS, len(KINDS))][:count]
+    # Dealt from the end. The two that stop the driver close each round, since a restart is most of a round's time.
+    kinds = [kind for _ in range(count) for kind in (*KINDS[:2], *dice.sample(KINDS[2:], 4))][-count:]
     totals, faults, stops = Counter(), Counter(), Counter()
     with Cluster() as cluster:
         cluster.add(*NODES, npus=NODE_CARDS)
