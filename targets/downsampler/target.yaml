@@ -31,7 +31,7 @@ trial:
 search:
   amp_level: {choices: [O0, O2]}
   fp32_ops: auto    # the kit's probe names the candidates
-  loss_scale: {choices: [1, 128, 1024, dynamic]}
+  loss_scale: {choices: [1, 1024, dynamic]}
   lr: {low: 4.0e-4, high: 0.08, log: true}
   warmup: {choices: [0, 20, 50]}
 
