@@ -69,6 +69,15 @@ def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem
     return [*target.notes, *evidence, *preflight.cautions(target), *search.warnings(problem, history)]
 
 
+def _logged_run_hours(target: Target) -> float | None:
+    """A full run's wall time by the user's own logs: the port's if there is one, else the reference's."""
+    curves = [*(trial.outcome.curve for trial in target.tried if trial.outcome), *target.reference.curves]
+    pace = next((curve.step_seconds for curve in curves if curve.step_seconds), None)
+    lengths = (target.steps, *(curve.steps for curve in curves), *(c.last_step for c in target.reference.curves))
+    steps = next(filter(None, lengths), None)
+    return pace * steps / 3600 if pace and steps else None
+
+
 def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
     """The plan and the warnings. Writes nothing and starts nothing."""
     folder, history = options.folder(target), target.tried
@@ -78,6 +87,6 @@ def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
         history += tuple(trial for trial in trials if trial.outcome)
     problem = target.problem(options.seed or 0, options.parallel or 1)
     return {
-        "plan": list(search.outline(problem, history)),
+        "plan": list(search.outline(problem, history, run_hours=_logged_run_hours(target))),
         "warnings": _warnings(target, preflight.compare(target), problem, history),
     }

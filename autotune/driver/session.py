@@ -37,6 +37,8 @@ class Session:
             opened = storage.storage_for(folder, before, options.storage)
         else:
             _require_no_other_study(folder)
+            if list(folder.path.iterdir()) == [folder.lock]:  # it is ours alone, and often inside the user's repo
+                write_atomically(folder.gitignore, "*\n")
             opened = storage.open_storage(folder, options.storage)
             before = _new_manifest(target, options, storage.unused_name(opened, target.name))
             before.save(folder)

@@ -21,6 +21,7 @@ class Curve:
     overflows: Points = ()  # since the previous point
     loss_scale: Points = ()
     steps: int | None = None  # of a full run, where the log says so
+    step_seconds: float | None = None  # on average, where the log has times
 
     @property
     def last_step(self) -> int:
@@ -69,11 +70,15 @@ class CurveRecorder:
         self._loss, self._overflows, self._scale = _Buckets(), _Buckets(), _Buckets()
         self._metric: list[tuple[int, float]] = []
         self._steps: int | None = None
+        self._first_timed: Loss | None = None
+        self._last_timed: Loss | None = None
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Loss):
             if event.step >= self._loss.last_step or not math.isfinite(event.value):  # else a slower rank's
                 self._loss.add(event.step, event.value)
+                if event.time is not None:
+                    self._first_timed, self._last_timed = self._first_timed or event, event
         elif isinstance(event, Overflows):
             self._overflows.add(event.step, event.count)
         elif isinstance(event, LossScale):
@@ -83,6 +88,7 @@ class CurveRecorder:
         elif isinstance(event, Length):
             self._steps = event.steps
         elif isinstance(event, Restart):
+            self._first_timed = None  # the pause between two attempts is no training time
             for series in (self._loss, self._overflows, self._scale):
                 series.rewind(event.step)
             self._metric = [point for point in self._metric if point[0] < event.step]
@@ -100,4 +106,15 @@ class CurveRecorder:
         self._metric.append((event.step, event.value))
 
     def curve(self) -> Curve:
-        return Curve(self._loss.means(), tuple(self._metric), self._overflows.sums(), self._scale.means(), self._steps)
+        series = self._loss.means(), tuple(self._metric), self._overflows.sums(), self._scale.means()
+        return Curve(*series, self._steps, self._step_seconds())
+
+    def _step_seconds(self) -> float | None:
+        first, last = self._first_timed, self._last_timed
+        if first is None or last is None or first.time is None or last.time is None:
+            return None
+        return (
+            (last.time - first.time) / (last.step - first.step)
+            if last.step > first.step and last.time > first.time
+            else None
+        )

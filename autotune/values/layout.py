@@ -68,6 +68,10 @@ class RunFolder:
         return self.path / "study.json"
 
     @property
+    def gitignore(self) -> Path:
+        return self.path / ".gitignore"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 

@@ -90,3 +90,13 @@ def test_a_dry_run_starts_and_writes_nothing(project):
     assert json.loads(done.stdout)["plan"]
     assert not project.out.exists()
     assert project.journal("start") == []
+
+
+def test_a_dry_run_counts_days_by_the_reference_logs_times(project):
+    lines = (
+        f"[2026-01-0{day} 00:00:00] mindcv.utils.callbacks INFO - Epoch: [{day}/5], batch: [20/20], loss: {1 / day:.6f}, "
+        "lr: 0.100000, time: 1.0s\n"
+        for day in range(1, 6)
+    )
+    (project.path / "gpu.log").write_text("".join(lines))
+    assert "4 full runs: 20.0 days" in project.edit({"reference.log": "gpu.log"}).run("--dry-run").stdout
