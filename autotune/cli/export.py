@@ -74,7 +74,8 @@ def _write(answer: Export, output: Path | None, apply: bool, kit: Path | None) -
         _say(f"Wrote {output}.")
     if apply:
         changed = handover.apply(answer)
-        _say(f"Changed {changed}." if changed else "Your config needs no change.")
+        unchanged = "Your config holds the recipe already." if answer.patch else "Your config needs no change."
+        _say(f"Changed {changed}." if changed else unchanged)
     if kit:
         _say(f"Wrote {handover.put_kit(answer, kit)}, with the recipe in its recipe.json.")
         if answer.script and Path(answer.script).resolve().parent != kit.resolve():

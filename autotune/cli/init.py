@@ -27,7 +27,9 @@ def init(
     stack: Annotated[str | None, typer.Option(help="The training repo. Default: recognised from CONFIG.")] = None,
     metric: Annotated[str | None, typer.Option(help="Default: the log's main metric.")] = None,
     mode: Annotated[str | None, typer.Option(metavar="max|min", help="Default: by the metric's name.")] = None,
-    value: Annotated[list[float] | None, typer.Option(help="What the GPU run reached. Default: the log's.")] = None,
+    value: Annotated[
+        list[float] | None, typer.Option(metavar="X", help="What the GPU run reached. Default: the log's.")
+    ] = None,
     take: Annotated[str, typer.Option(metavar="last|best|curve", help="Which value is scored.")] = "last",
     tolerance: Annotated[str | None, typer.Option(help="Such as 0.3 or 0.5%. Default: a guess from the log.")] = None,
     reference_config: Annotated[Path | None, typer.Option(help="The GPU run's config, for `check`.")] = None,
@@ -38,7 +40,7 @@ def init(
 ) -> None:
     """Write a commented target file from a training config and a reference log, or copy out a demo."""
     from autotune.scaffold.demos import copy_demo
-    from autotune.scaffold.first_target import write_target
+    from autotune.scaffold.first_target import Written, write_target
     from autotune.scaffold.wishes import Wishes
     from autotune.target.schema import json_schema
     from autotune.values.errors import BadInputError
@@ -65,8 +67,9 @@ def init(
     if demo and wishes != Wishes():
         raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
     if demo:
-        path, said = copy_demo(demo, output), []
+        path, written = copy_demo(demo, output), Written()
     else:
         path = output or Path("target.yaml")
-        said = write_target(wishes, path)
-    print(f"Wrote {path}.", *(f"  {line}" for line in said), f"Next: autotune run {shlex.quote(str(path))}", sep="\n")
+        written = write_target(wishes, path)
+    print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in written.said), sep="\n")
+    print("Next:", "autotune run" if written.is_ready else "edit it, then autotune check", shlex.quote(str(path)))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from autotune import stacks
 from autotune.configs import Config
 from autotune.configs.splice import flow_text
+from autotune.configs.tree import scalar
 from autotune.scaffold.handover import writing
 from autotune.scaffold.launch import Launch, find_launch
 from autotune.scaffold.reference import Bar, find_bar
@@ -32,8 +35,14 @@ _USUAL_KEYS = {
 _Line = tuple[str, str]  # YAML, and a comment on it
 
 
-def write_target(wishes: Wishes, path: Path) -> list[str]:
-    """Returns what the user should know. The file is loaded before it is written, so a bad one never is."""
+@dataclass(frozen=True)
+class Written:
+    said: Sequence[str] = ()  # what the user should know
+    is_ready: bool = True
+
+
+def write_target(wishes: Wishes, path: Path) -> Written:
+    """The file is loaded before it is written, so it has no mistake but the blanks that the user is told of."""
     if os.path.lexists(path):
         raise BadInputError(f"{path} exists already, and init overwrites nothing. Name another file with --output.")
     config, stack = _config_and_stack(wishes)
@@ -42,7 +51,9 @@ def write_target(wishes: Wishes, path: Path) -> list[str]:
     blanks = [key for key, missing in (("metric", not bar.metric), ("value", not bar.values)) if missing]
     blanks = [] if bar.take == "curve" else blanks
     filled_in = replace(bar, metric=bar.metric or "metric", values=bar.values or (1,)) if blanks else bar
-    draft = _text(wishes, folder, config, stack, filled_in, launch)
+    if bar.unread:  # until the user adds patterns, all but the log can be checked
+        filled_in = replace(filled_in, take="last", values=filled_in.values or (1,))
+    draft = _text(replace(wishes, logs=()) if bar.unread else wishes, folder, config, stack, filled_in, launch)
     try:
         target = load_draft(path, draft)
     except BadInputError as error:
@@ -53,7 +64,10 @@ def write_target(wishes: Wishes, path: Path) -> list[str]:
         with path.open("xb") as file:
             file.write(_text(wishes, folder, config, stack, bar, launch).encode(errors="surrogateescape"))
     said = [f"Stack: {stack.name}." if stack else "No known stack: check trial.command and trial.knobs."]
-    if blanks:
+    if bar.unread:
+        name = "reference.metric and " if "metric" in blanks else ""
+        said.append(f"Fill in {name}trial.log: patterns for the step, the loss and the metric.")
+    elif blanks:
         said.append(f"Fill in reference.{' and reference.'.join(blanks)}: what the GPU run reached.")
     else:
         aim = "the loss curve" if bar.take == "curve" else f"{bar.metric} {target.reference.value:.6g} ({bar.mode})"
@@ -62,14 +76,17 @@ def write_target(wishes: Wishes, path: Path) -> list[str]:
         said.append(f"The log is {bar.log_format}'s: check that {stack.name} prints this metric, in the same units.")
     if not target.has_seed_knob:
         said.append("No seed knob was found, so no answer can be confirmed. Add trial.knobs.seed.")
-    return [*said, f"Command: {launch.command}", *launch.notes, *target.notes]
+    said += [f"Command: {launch.command}", *launch.notes, *target.notes, *bar.unread.splitlines()]
+    return Written(said, is_ready=not blanks and not bar.unread)
 
 
 def _config_and_stack(wishes: Wishes) -> tuple[Config | None, Stack | None]:
     stack = stacks.get(wishes.stack.lower()) if wishes.stack else None
     if wishes.config is None:
-        if stack is None:
-            raise BadInputError("name your training config, as in `autotune init CONFIG`, or give --stack or --demo.")
+        if stack is None and not wishes.command:
+            raise BadInputError(
+                "name your training config, as in `autotune init CONFIG`, or give --command, --stack or --demo."
+            )
         return None, stack
     config = stacks.load_config(wishes.config, stack)
     return config, stack or stacks.recognise(config)
@@ -88,7 +105,7 @@ def _text(wishes: Wishes, folder: Path, config: Config | None, stack: Stack | No
         *([(f"  config: {_path(config.path, folder)}", "the starting point; never modified")] if config else []),
         (f"  resources: {flow_text(_whole(launch.resources))}", "NPU, GPU or CPU, for each trial"),
         *([(f"  log: {flow_text({'files': [launch.log_files]})}", "")] if launch.log_files else []),
-        *(_by_stack(stack) if stack else _by_keys(config)),
+        *(_by_stack(stack) if stack else _by_names(config, shlex.split(launch.command))),
         ("budget: {trials: 30}", "confirmation included; device_hours caps the card-hours"),
     ]
     return "".join(f"{yaml:<{_COMMENT_COLUMN}}  # {note}\n" if note else f"{yaml}\n" for yaml, note in lines)
@@ -122,23 +139,28 @@ def _by_stack(stack: Stack) -> list[_Line]:
     return lines
 
 
-def _by_keys(config: Config | None) -> list[_Line]:
-    """With no stack to ask, a knob is taken only where exactly one key has its usual name."""
+def _by_names(config: Config | None, argv: Sequence[str]) -> list[_Line]:
+    """With no stack to ask, a knob is taken only where exactly one flag, or else one key, has its usual name."""
     leaves = config.leaves() if config else {}
-    found = {}
+    flags = {word.partition("=")[0] for word in argv if word.startswith("--")}
+    found, starts = {}, {}
     for knob, pattern in _USUAL_KEYS.items():
         keys = [key for key in leaves if re.fullmatch(pattern, key.rpartition(".")[2])]
-        if len(keys) == 1 and not isinstance(leaves[keys[0]], list | dict):
-            found[knob] = keys[0]
-    space = {knob: values for knob, key in found.items() if (values := _values_for(knob, leaves[key]))}
+        named = [flag for flag in flags if re.fullmatch(pattern, flag[2:].replace("-", "_"))]
+        if len(named) == 1 and (given := stacks.get_flag(argv, named[0])):
+            found[knob], starts[knob] = {"flag": named[0]}, scalar(given)
+        elif len(keys) == 1 and not isinstance(leaves[keys[0]], list | dict):
+            found[knob], starts[knob] = {"key": keys[0]}, leaves[keys[0]]
+    space = {knob: values for knob, start in starts.items() if (values := _values_for(knob, start))}
     if not space:
         raise BadInputError(
-            f"{config.path if config else 'the job'} is of no known stack, and has no key such as lr or loss_scale. "
+            f"{config.path if config else 'the job'} is of no known stack, and has no key or flag such as lr. "
             f"Name its stack with --stack: {', '.join(stacks.NAMES)}."
         )
     return [
         ("  knobs:", "where each value goes: key, flag or env"),
-        *((f"    {knob}: {flow_text({'key': key})}", "") for knob, key in found.items()),
+        *((f"    {knob}: {flow_text(place)}", "") for knob, place in found.items()),
+        *([] if SEED in found else [("    # seed: {flag: --seed}", "no answer is confirmed without one")]),
         (r"  # log: {step: 'step (\d+)', loss: 'loss (\S+)', metric: 'acc (\S+)'}", "if its format is not known"),
         ("search:", "keep the values that your trainer takes"),
         *((f"  {knob}: {flow_text(values)}", "") for knob, values in space.items()),

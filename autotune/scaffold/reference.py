@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune import sources
 from autotune.configs.tree import scalar
@@ -18,6 +18,7 @@ from autotune.values.errors import BadInputError
 LEAST_SHARE = 0.005  # of the value: about what seeds move a converged ImageNet run
 CURVE_TOLERANCE = "2%"
 
+_ADVISES_PATTERNS = "trial:"  # advice to edit the target file is of use only once there is one
 _HEADLINE_METRICS = (r"top.?1(?!\d)|@1(?!\d)", r"hmean|f.?score|f1", r"acc|map|iou|ssim|psnr|bleu|rouge", r"loss|ppl")
 _LOWER_IS_BETTER = re.compile(r"loss|ppl|perplexity|err|(?<![a-z])(wer|cer|r?mse|mae|fid|nll)(?![a-z])", re.IGNORECASE)
 
@@ -33,10 +34,16 @@ class Bar:
     tolerance: object
     why_tolerance: str
     log_format: str | None = None
+    unread: str = ""  # why the logs need patterns, and which
 
 
 def find_bar(wishes: Wishes) -> Bar:
-    surveys = [sources.survey(log, metric=wishes.metric) for log in wishes.logs]
+    try:
+        surveys = [sources.survey(log, metric=wishes.metric) for log in wishes.logs]
+    except BadInputError as error:
+        if _ADVISES_PATTERNS not in str(error):
+            raise
+        return replace(find_bar(replace(wishes, logs=())), unread=str(error))
     names = list(surveys[0].metrics) if surveys else []
     log_format = surveys[0].format if surveys else None
     given = None if wishes.tolerance is None else scalar(wishes.tolerance)

@@ -10,6 +10,7 @@ from autotune import stacks
 from autotune.configs import Config
 from autotune.stacks import Job, Stack
 from autotune.target.commands import IN_COMMANDS, check_placeholders, cleanup_glob, mentions, split_command, split_words
+from autotune.target.doubts import note_doubts
 from autotune.target.knobs import same
 from autotune.target.references import Reading, read_reference, tried_outcome
 from autotune.target.schema import TargetSection, TrialSection
@@ -86,6 +87,7 @@ def resolve(source: Source, file: TargetSection, stack: Stack | None) -> Target:
         reading=read_reference(source, file, stack.log_format if stack else None),  # last: logs can be long
     )
     tried = _tried(source, target)
+    note_doubts(source, target)
     return replace(target, tried=tried, notes=(*source.notes, *(stack.isolate(job).notes if stack else ())))
 
 

@@ -35,7 +35,12 @@ def read_reference(source: Source, file: TargetSection, log_format: str | None) 
     curves = tuple(
         _read_log(source, ("reference", "log"), log, section, patterns, section.metric) for log in section.log
     )
-    reference = _by_curve(source, section, curves) if section.take == "curve" else _by_metric(source, section, curves)
+    if section.take == "curve":
+        reference = _by_curve(source, section, curves)
+    else:
+        reference = _by_metric(source, section, curves, bool(patterns.metric))
+    if patterns.loss and curves and not any(curve.loss for curve in curves):
+        source.note(("trial", "log", "loss"), "matches no line of reference.log. Check that it matches your trainer's.")
     return Reading(reference, patterns, log_format, file.trial.steps)
 
 
@@ -61,7 +66,7 @@ def _by_curve(source: Source, section: ReferenceSection, curves: tuple[Curve, ..
     return Reference(section.metric or "loss", "min", (0.0,), _tolerance(section, 1.0), "curve", curves)
 
 
-def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, ...]) -> Reference:
+def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, ...], has_pattern: bool) -> Reference:
     if section.metric is None:
         raise source.error(("reference", "metric"), "is missing. Add the metric's name, as the log prints it.")
     if section.mode is None:
@@ -70,7 +75,7 @@ def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, .
     scores = [divergence.score(curve, draft) for curve in curves]
     logged = [score for score in scores if score is not None and math.isfinite(score)]
     if not section.value:
-        _require_scores(source, section, scores)
+        _require_scores(source, section, scores, has_pattern)
     draft = replace(draft, values=tuple(section.value or logged))
     reference = replace(draft, tolerance=_tolerance(section, draft.value))
     if reference.tolerance == 0:
@@ -84,7 +89,7 @@ def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, .
     return reference
 
 
-def _require_scores(source: Source, section: ReferenceSection, scores: list[float | None]) -> None:
+def _require_scores(source: Source, section: ReferenceSection, scores: list[float | None], has_pattern: bool) -> None:
     if not scores:
         raise source.error(("reference", "value"), "is missing. Add what the reference reached, or reference.log.")
     for log, score in zip(section.log, scores, strict=True):
@@ -93,7 +98,8 @@ def _require_scores(source: Source, section: ReferenceSection, scores: list[floa
                 others = [name for name in sources.survey(source.locate(log)).metrics if name != section.metric]
             except BadInputError:
                 others = []
-            fix = suggest(section.metric, others) or "Add reference.value, or a pattern as trial.log.metric."
+            pattern = "mend trial.log.metric" if has_pattern else "a pattern as trial.log.metric"
+            fix = suggest(section.metric, others) or f"Add reference.value, or {pattern}."
             raise source.error(("reference", "metric"), f"{log} ends with no finite '{section.metric}'. {fix}")
 
 

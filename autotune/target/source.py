@@ -25,6 +25,13 @@ _PLAIN_WORDS = {
     "float_parsing": "should be a number, such as 0.3 or 1e-5",
     "int_parsing": "should be a whole number",
 }
+_SHAPES = {
+    "knobs": "{key: optimizer.lr}, {flag: --lr} or {env: LR}",
+    "resources": "{NPU: 8}",
+    "budget": "{trials: 30}",
+    "confirm": "{runs: 3}",
+    "tried": "{recipe: {lr: 0.01}, log: failed.log}",
+}
 
 
 def nearest(word: object, known: Iterable[object], cutoff: float = 0.6) -> str | None:
@@ -119,7 +126,16 @@ def _explain(error: Any, kind: Any) -> str:
     if error["type"] == "value_error":
         return f"{error['ctx']['error']}."
     message = _PLAIN_WORDS.get(error["type"], error["msg"].removeprefix("Input "))
+    if error["type"] in ("dict_type", "model_type") and (shape := _SHAPES.get(_section_of(error["loc"]))):
+        message += f", as in {shape}"
     return f"{message}; found {repr(error['input'])[:60] if error['input'] is not None else 'nothing'}."
+
+
+def _section_of(location: Steps) -> str:
+    """For an entry of `knobs` or `tried`, that section; otherwise the key itself."""
+    if location[:2] == ("trial", "knobs") or location[:1] == ("tried",):
+        return str(location[-2]) if location[1:] else ""
+    return str(location[-1]) if location else ""
 
 
 def _right_key(key: str, kind: Any, above: Steps) -> str:

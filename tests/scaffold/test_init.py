@@ -92,6 +92,28 @@ def test_an_unknown_repo_gets_knobs_by_their_usual_names():
     assert (target.reference.mode, target.reference.value) == ("min", 0.25)
 
 
+@pytest.mark.parametrize("options", ["", "--take curve", "--metric score"])
+def test_a_log_of_no_known_format_still_gives_a_file_to_put_patterns_in(options):
+    Path("config.yaml").write_text(CONFIG)
+    Path("own.log").write_text("".join(f"[it {n}/9] train_cost={1 / n:.3f}\n>> held {n / 10}\n" for n in range(1, 10)))
+    said = init(f"config.yaml --reference own.log {options}")
+    assert r"train_cost=(\S+)" in said
+    assert "Next: edit it" in said
+    written = yaml.safe_load(Path("target.yaml").read_text())
+    written["trial"]["log"] = {"step": r"it (\d+)", "loss": r"cost=(\S+)", "metric": r"held (\S+)"}
+    written["reference"]["metric"] = "score"
+    Path("target.yaml").write_text(yaml.dump(written))
+    assert load_target(Path("target.yaml")).reference.value == (0 if "curve" in options else 0.9)
+
+
+@pytest.mark.parametrize("config", ["", "config.yaml"])
+def test_flags_with_the_usual_names_become_knobs_and_beat_keys(config):
+    Path("config.yaml").write_text(CONFIG)
+    init(f"{config} --metric acc --value 80 --command 'python run.py {config} --learning-rate=0.5 --seed 3'")
+    target = load_target(Path("target.yaml"))
+    assert (target.start["lr"], target.own_seed) == (0.5, 3)
+
+
 def test_a_log_with_no_metric_is_matched_by_its_curve():
     Path("gpu.log").write_text("".join(line for line in mindcv_log(1, 2).splitlines(True) if "loss" in line))
     init(f"{NET} --reference gpu.log")
