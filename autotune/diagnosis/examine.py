@@ -18,7 +18,7 @@ from autotune.diagnosis.spread import Run, run_of, spread_of
 from autotune.diagnosis.standard import Standard, load_standard
 from autotune.diagnosis.stopwatch import Stopwatch
 from autotune.divergence import Watch
-from autotune.values.events import Event, Length, Loss, Metric, Overflows, Restart
+from autotune.values.events import Event, GaveUp, Length, Loss, Metric, Overflows, Restart
 from autotune.values.findings import BEHIND_REFERENCE, Finding
 
 PathLike = str | os.PathLike[str]
@@ -60,6 +60,7 @@ class Examination:
         self._steps = standard.steps
         self._first_step: int | None = None
         self._step = 0
+        self._gave_up = False
         self._restarts, self._restarted_at = 0, 0
         self._earlier: deque[sources.Survey] = deque(maxlen=_MOST_RUNS)
 
@@ -99,7 +100,7 @@ class Examination:
             found,
             self.stop.step if self.stop else None,
             advise(found, survey.curve),
-            self._stopwatch.saving(self._steps),
+            self._stopwatch.saving(None if self._gave_up else self._steps),
             compare(survey.curve, self._exact, standard),
             spread_of(runs, standard.reference),
             (*source.notes, *self._notes(survey)),
@@ -116,7 +117,8 @@ class Examination:
         self._step = event.step
         if self._first_step is None:
             self._first_step = event.step
-        self._stopwatch.tick(event.step, event.time)
+        if event.time is not None:
+            self._stopwatch.tick(event.step, event.time)
 
     def _on_metric(self, event: Metric) -> Finding | None:
         self._tick(event)
@@ -132,6 +134,8 @@ class Examination:
             self._overflows = (self._overflows or 0) + event.count
         elif isinstance(event, Length):
             self._steps = event.steps
+        elif isinstance(event, GaveUp):
+            self._gave_up = True  # so the rest of the run was never going to be paid for
         elif isinstance(event, Restart):
             self._restarts, self._restarted_at = self._restarts + 1, event.step
             self._stopwatch.restart()
@@ -148,7 +152,9 @@ class Examination:
         notes = []
         if self._restarts:
             times = "once," if self._restarts == 1 else f"{self._restarts} times, the last time"
-            notes.append(f"The job started again {times} from {self._restarted_at}.")
+            is_afresh = self._first_step is not None and self._restarted_at <= self._first_step
+            place = "the beginning" if is_afresh else f"step {self._restarted_at}"
+            notes.append(f"The job started again {times} from {place}.")
         if self._standard.metric and survey.metrics and not survey.curve.metric:
             names = ", ".join(list(survey.metrics)[:10])
             notes.append(f"The reference's {self._standard.metric} is not in this log, which has {names}.")

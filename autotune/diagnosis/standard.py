@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -41,9 +42,11 @@ class Standard:
 def load_standard(references: Sequence[Path], target: Path | None) -> Standard:
     """Given both, the reference logs take the place of the target's own."""
     if target is None:
-        return _from_logs(references) if references else Standard()
+        return _from_logs(references, Standard())
     from autotune.target import load_reading  # pydantic takes as long to import as all the rest
 
+    if patterns_alone := _without_reference(target):
+        return _from_logs(references, patterns_alone)
     reading = load_reading(target)
     reference = reading.reference
     if references:
@@ -52,8 +55,26 @@ def load_standard(references: Sequence[Path], target: Path | None) -> Standard:
     return Standard(reference, reading.patterns, reading.log_format, reading.steps, is_stated=True)
 
 
-def _from_logs(paths: Sequence[Path]) -> Standard:
-    surveys, exact_losses = zip(*map(_read_reference, paths), strict=True)
+def _without_reference(target: Path) -> Standard | None:
+    """Reading a log takes no reference and no command, so the patterns that we suggest are a whole file."""
+    from autotune.target.schema import TrialSection
+    from autotune.target.source import Source
+
+    source = Source(target)
+    if (
+        not isinstance(source.data, dict)
+        or list(source.data) != ["trial"]
+        or not isinstance(source.data["trial"], dict)
+    ):
+        return None
+    trial = source.validated(TrialSection, {"command": "unused", **source.data["trial"]}, ("trial",))
+    return Standard(patterns=LogPatterns(**trial.log.model_dump(exclude={"files"})), steps=trial.steps)
+
+
+def _from_logs(paths: Sequence[Path], base: Standard) -> Standard:
+    if not paths:
+        return base
+    surveys, exact_losses = zip(*(_read_reference(path, base.patterns) for path in paths), strict=True)
     metric = main_metric([name for survey in surveys for name in survey.metrics])
     curves = [dataclasses.replace(survey.curve, metric=points_of(survey, metric)) for survey in surveys]
     reference = divergence.reference_of(curves, metric)
@@ -61,11 +82,21 @@ def _from_logs(paths: Sequence[Path]) -> Standard:
     late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
     noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
     reference = dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise))
-    return Standard(reference, exact_losses=exact_losses)
+    return dataclasses.replace(base, reference=reference, exact_losses=exact_losses)
 
 
-def _read_reference(path: Path) -> tuple[sources.Survey, ExactLoss]:
-    source, surveyor, exact = sources.open_source(path), sources.Surveyor(None), ExactLoss()
+def _read_reference(path: Path, patterns: LogPatterns) -> tuple[sources.Survey, ExactLoss]:
+    """The reference may have run on another stack, whose lines the user's patterns do not fit."""
+    if patterns != LogPatterns():
+        with contextlib.suppress(BadInputError):
+            survey, exact = _read_with(path, patterns)
+            if survey.curve.loss or not patterns.loss:
+                return survey, exact
+    return _read_with(path, LogPatterns())
+
+
+def _read_with(path: Path, patterns: LogPatterns) -> tuple[sources.Survey, ExactLoss]:
+    source, surveyor, exact = sources.open_source(path, patterns=patterns), sources.Surveyor(None), ExactLoss()
     for event in source:
         surveyor.feed(event)
         exact.feed(event)

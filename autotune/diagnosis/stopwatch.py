@@ -28,8 +28,8 @@ class Stopwatch:
             self._latest: float | None = None
             self._first_step = self._step = 0
 
-    def tick(self, step: int, time: float | None) -> None:
-        if time is None or self._is_over or not math.isfinite(time):
+    def tick(self, step: int, time: float) -> None:
+        if self._is_over or not math.isfinite(time):
             return
         if self._latest is None:
             self._first_step = step

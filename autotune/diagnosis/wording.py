@@ -12,6 +12,8 @@ from autotune.diagnosis.record import Case
 from autotune.diagnosis.spread import DEVIATIONS, Spread
 from autotune.diagnosis.standard import Standard, main_metric, points_of
 from autotune.diagnosis.stopwatch import Saving, duration
+from autotune.values.curve import Points
+from autotune.values.findings import ZERO_LOSS
 
 _WIDTH = 100
 
@@ -53,7 +55,9 @@ def spread_text(spread: Spread) -> str:
         f"standard deviation {spread.deviation:.2g}"
     )
     text += f", and up to {spread.widest:.3g} apart on the way." if spread.widest else "."
-    if spread.gap is not None:
+    if spread.gap == 0:
+        text += " Their mean equals the reference."
+    elif spread.gap is not None:
         text += f" Their mean is {abs(spread.gap):.3g} {'above' if spread.gap > 0 else 'below'} the reference, which "
         text += "exceeds" if spread.exceeds_spread else "is within"
         text += f" their own spread ({DEVIATIONS} standard deviations, {DEVIATIONS * spread.deviation:.2g}): "
@@ -62,7 +66,8 @@ def spread_text(spread: Spread) -> str:
 
 
 def _unit(case: Case) -> str:
-    return "step" if case.has_steps else "record"
+    """A log that has no steps but states its length is counting epochs."""
+    return "step" if case.has_steps else "epoch" if case.survey.curve.steps else "record"
 
 
 def _wrap(text: str, lead: str = "  ") -> str:
@@ -77,12 +82,19 @@ def _shown_metric(case: Case, standard: Standard) -> str | None:
 def _summary(case: Case, standard: Standard) -> str:
     curve, metric, overflows = case.survey.curve, _shown_metric(case, standard), case.diagnosis.overflows
     series = (("loss", curve.loss), (metric, points_of(case.survey, metric)))
-    facts = [f"{name} {points[0][1]:.5g} to {points[-1][1]:.5g}" for name, points in series if points]
+    facts = [f"{name} {_course(points)}" for name, points in series if points]
     facts += [] if overflows is None else [f"overflows reported: {overflows}"]
     last = max((points[-1][0] for _, points in series if points), default=None)
     if last is None:
         return ""
     return f"Up to {_unit(case)} {last}{f' of {curve.steps}' if curve.steps else ''}: {'; '.join(facts)}."
+
+
+def _course(points: Points) -> str:
+    first, last = points[0][1], points[-1][1]
+    if all(value == first for _, value in points):
+        return f"{first:.5g}" + (" throughout" if len(points) > 1 else "")
+    return f"{first:.5g} to {last:.5g}"
 
 
 def _saving(saving: Saving) -> str:
@@ -119,7 +131,7 @@ def _comparison(comparison: Comparison, case: Case) -> Iterator[str]:
 
 
 def _against(error: float, limit: float) -> str:
-    size = f"{error:.2%}" if math.isfinite(error) else "infinite"
+    size = f"{error:,.{2 if error < 1 else 0}%}" if math.isfinite(error) else "infinite"
     return f"{size} ({'within' if error <= limit else 'over'} the {limit * 100:g}% limit)"
 
 
@@ -131,4 +143,7 @@ def _plot(case: Case, standard: Standard) -> list[str]:
     if metric and (in_metric or len(curve.loss) < 2):
         their_metric = theirs.metric if theirs and metric == standard.metric else ()
         return plot(metric, points_of(case.survey, metric), their_metric, diagnosis.stop_at)
-    return plot("loss", curve.loss, theirs.loss if theirs else (), diagnosis.stop_at)
+    # The 0 of a skipped step would squash the rest of the curve flat.
+    shows_zeros = any(finding.kind == ZERO_LOSS for finding in diagnosis.findings)
+    loss = tuple(point for point in curve.loss if point[1] or shows_zeros)
+    return plot("loss", loss, theirs.loss if theirs else (), diagnosis.stop_at)

@@ -59,7 +59,7 @@ class Scaler:
     def note_loss(self) -> None:
         self._reports_since_cut += 1
         self._reports_since_overflow += 1
-        if self._reports_since_overflow > 2:  # many stacks say nothing of a clean step
+        if self._reports_since_overflow == 3:  # many stacks say nothing of a clean step
             self._note_update()
 
     def scale(self, step: int, value: float) -> Finding | None:
@@ -172,17 +172,24 @@ class Explosion:
     """A finite loss an order of magnitude above anything that the untrained model gave."""
 
     _EARLY_REPORTS = 5
+    _CEILINGS = (87.3365, 65504.0)  # -ln of the least normal fp32, where Caffe clips a NaN; the largest fp16
 
     def __init__(self) -> None:
         self._reports = 0
         self._factor = 10
         self._early = self._previous = self._peak = 0.0
         self._streak = _Streak()
+        self._pinned = 0
 
     def feed(self, step: int, value: float) -> Finding | None:
         streak = self._streak
         self._reports += 1
         previous, self._previous = self._previous, value
+        # A log may begin after the explosion, or so high that the ceiling is less than ten times its start.
+        self._pinned = self._pinned + 1 if value in self._CEILINGS else 0
+        if self._pinned >= self._EARLY_REPORTS and value <= self._factor * self._early:
+            evidence = f"The loss has been {value:g}, the most that its arithmetic gives, for {self._pinned} reports."
+            return Finding(findings.EXPLOSION, step, evidence)
         if 2 < self._reports <= 4 * self._EARLY_REPORTS and 0 < 3 * value < previous:
             self._factor = 100  # single batches of a well-trained model vary tenfold
         if value <= self._factor * self._early or self._reports == 1:

@@ -109,9 +109,10 @@ class MetricRace:
         margin += MARGINS.noise * noise / math.sqrt(len(self._gaps))
         if _log_gap(reference, self._least) <= max(mean(gaps) + margin, max(gaps) + margin / 2):
             return None
+        so_far, final = f"{mean(theirs):.4g}", f"{reference.value:.4g}"
         evidence = (
             f"At {fraction:.0%} of training the best {reference.metric} is {self._best:.4g}, "
-            f"where the reference had reached {mean(theirs):.4g} on its way to {reference.value:.4g}."
+            f"where the reference had reached {so_far}{'' if so_far == final else f' on its way to {final}'}."
         )
         return Finding(BEHIND_REFERENCE, step, evidence)
 

@@ -101,8 +101,7 @@ class Watch:
         return length is not None and step >= length * 0.995
 
     def _on_loss(self, step: int, value: float) -> None:
-        is_new = step > self._step
-        if is_new:
+        if step > self._step:
             self._step = step
             self._scaler.note_loss()
         if value == 0 or not math.isfinite(value):
@@ -114,7 +113,8 @@ class Watch:
         if step <= self._loss_step:  # another rank's report of a step that is already judged
             return
         self._loss_step = step
-        self._weigh(self._explosion.feed(step, value))
+        if exploded := self._explosion.feed(step, value):
+            self._weigh(exploded)
         if self._drift:
             self._weigh(self._drift.feed(step, value, self._steps))
         if self._trace.add(step, value):

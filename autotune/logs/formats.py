@@ -5,11 +5,10 @@ To add one, add it to FORMATS. `rules.py` explains the patterns. Where two rules
 
 from __future__ import annotations
 
-from autotune.logs.rules import WRAPPER, Format, Rule
+from autotune.logs.rules import NAME, WRAPPER, Format, Rule
 from autotune.values.findings import NON_FINITE, SCALE_COLLAPSE
 
 _DICT = r"\{(?P<pairs>[^{}\n]{1,1900}(?:\{[^{}\n]{0,1900})?)\}"
-_NAME = r"[^\W\d][\w@/.()-]{0,80}"
 _TENSOR = r"(?:Tensor\(shape=\[1?\], dtype=\w{1,10}, (?:value= )?)?\[? "
 _TENSOR_END = r" \]?\)?"
 
@@ -25,13 +24,14 @@ _MINDSPORE_RESULTS = (
 _CAFFE = (
     Rule(r"Iteration <step>, loss = <loss>"),
     Rule(r"Iteration <step>, Testing net"),
-    Rule(r"Test net output #\d{1,4}: (?P<name>\S{1,80}) = <value>"),
+    Rule(r"Test net output (?:mAP )?#\d{1,4}: (?P<name>\S{1,80}) = <value>"),
     Rule(r"max_iter: <total>", header=True),
 )
 
 # One `name: value |`. The head of the next record has a slash, so this cannot run into it in a pasted log.
 _COLUMN = r"[^|:\n]{1,70}:[^|/\n]{1,40}\|"
 _ITERATION = r"iteration <step>/ <total> \|"
+_GLUON_RESULTS = r"(?P<pairs>(?:(?!loss=)[^\W\d][\w-]{0,40}=<n>,? ){1,8})"
 
 
 def _later_column(text: str) -> str:
@@ -97,10 +97,12 @@ FORMATS = (
             Rule(r"epoch: \[<epoch>/<epochs>\] step: \[<step>/<per_epoch>\], lr: <n>, loss: <loss>"),
             Rule(r"epoch: \[<epoch>/<epochs>\] loss: <loss>, epoch time", epoch_mean=True),
             Rule(
-                r"epoch: <epoch>, (?:current epoch percent: <n>, )?step: <step>, outputs are [(\[]?"
+                r"epoch: <epoch>(?:\.0)?, (?:current epoch percent: <n>, )?step: <step>, outputs are [(\[]?"
                 + f"{_TENSOR}<loss>{_TENSOR_END}(?:, {_TENSOR}<overflows>{_TENSOR_END}(?:, {_TENSOR}<scale>)?)?"
             ),
             Rule(r"epoch\[<epoch>\], iter\[<step>\], loss: <loss>"),
+            Rule(r"epoch: \[ <epoch>/ <epochs>\], step:\[ <step>/ <per_epoch>\], loss:\[ <loss>/", counts_from=0),
+            Rule(r"epoch: <epoch> step: <step>(?: ,)? (?:\w{1,30}_loss: <n>, ){0,12}total_loss: <loss>"),
             Rule(r"epoch: <epoch>, (?P<name>\w{1,40}): <value>, eval_cost"),
             *_MINDSPORE_RESULTS,
         ),
@@ -108,6 +110,7 @@ FORMATS = (
     Format(
         "megatron",
         (
+            Rule(_ITERATION + r" elapsed time per iteration \(ms\): <n> \| learning rate <n> \| lm.loss <loss>"),
             # A mean that is NaN is left out of the line, although no step was skipped.
             Rule(
                 rf"{_ITERATION}(?:(?! (?:lm.)?loss:){_COLUMN}){{0,16}}? grad norm: nan \|"
@@ -160,10 +163,11 @@ FORMATS = (
             *(
                 Rule(
                     unit + r"\((?:val|test)\) (?:\[\d{1,9}\])?\[ (?P<last>\d{1,9})(?:/(?P=last))?\] (?!eta:)"
-                    rf"(?P<pairs>(?:{_NAME}: <n>,? ){{1,60}})"
+                    rf"(?P<pairs>(?:{NAME}:(?:(?<=copypaste:)[-\d.\x20]{{1,90}},| <n>,?) ){{1,60}})"
                 )
                 for unit in ("Epoch", "Iter")
             ),
+            Rule(r"max(?:_epochs=|: (?=\d{1,9} epochs))<epochs>", header=True),
         ),
     ),
     Format("caffe", (Rule(r"Iteration <step> \([^)\n]{1,80}iters\), loss = <loss>"), *_CAFFE)),
@@ -181,19 +185,19 @@ FORMATS = (
             Rule(r"Epoch\[<epoch>\] (?P<name>Validation-[\w-]{1,60})=<value>", counts_from=0),
             Rule(
                 r"Epoch\[<epoch>\] Batch \[(?:\d{1,9}-)?<step>\] Speed: <n> samples/sec "
-                r"(?:[\w-]{1,40}=<n> ){0,6}?(?:cross-entropy|loss)=<loss>",
+                r"(?:[\w-]{1,40}=<n>,? ){0,6}?(?:Train-)?(?:cross-entropy|nll-loss|loss)[=:] <loss>",
                 counts_from=0,
             ),
-            Rule(
-                r"\[Epoch <epoch>\] (?:[Vv]alidation: )?(?P<pairs>(?:(?!loss=)[^\W\d][\w-]{0,40}=<n>,? ){1,8})",
-                counts_from=0,
-            ),
+            Rule(r"Epoch\[<epoch>\] Train-(?:cross-entropy|nll-loss|loss)=<loss>", counts_from=0, epoch_mean=True),
+            Rule(r"Epoch\[\d{1,9}\] Time cost="),
+            Rule(rf"\[Epoch <epoch>\] {_GLUON_RESULTS}loss=<loss>", counts_from=0),
+            Rule(rf"\[Epoch <epoch>\] (?:[Vv]alidation: )?{_GLUON_RESULTS}", counts_from=0),
         ),
     ),
     Format(
         "apex",
         (
-            Rule(r"Epoch: \[<epoch>\]\[ <step>/<per_epoch>\] Time[^\[\n]{1,200}?Loss <loss>", counts_from=0),
+            Rule(r"Epoch: \[<epoch>\]\[ <step>/<per_epoch>\] (?:Time[^\[\n]{1,200}?)?Loss <loss>", counts_from=0),
             Rule(r"\* (?P<pairs>(?:(?:Prec|Acc)@\d{1,2} <n> ){1,4})"),
             Rule(
                 r"Gradient overflow<overflow>\. Skipping step, (?:loss scaler \d{1,4} )?reducing loss scale to <scale>",
@@ -215,11 +219,11 @@ FORMATS = (
             Rule(r"steps: <step> loss: <loss> iter time"),
             *(
                 Rule(
-                    word + r"!<overflow> (?:Rank \d{1,6} )?Skipping step\."
+                    word + r"<overflow> (?:Rank \d{1,6} )?Skipping step\."
                     r"(?: Attempted loss scale: (?:<n>, reducing to )?<scale>)?",
                     anywhere=True,
                 )
-                for word in ("OVERFLOW", "overflow")
+                for word in ("OVERFLOW!", "overflow!", r"Overflow detected\.")
             ),
             Rule(r"Current loss scale already at minimum", anywhere=True, gave_up=SCALE_COLLAPSE),
         ),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from autotune.logs.lines import LONGEST_LINE
@@ -36,6 +38,16 @@ def _harmless_length(pattern: str) -> int:
     return max((n for n in lengths if math.comb(n + repeats, repeats) * 2**choices <= _MOST_TRIES), default=0)
 
 
+def _quicker(pattern: str) -> Callable[[str, int], re.Match[str] | None] | None:
+    """The standard library's search costs half as much, but lacks some of the syntax."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # it warns of [[:digit:]], which it would read differently
+        try:
+            return re.compile(pattern).search
+        except (re.error, Warning, RecursionError, OverflowError):
+            return None
+
+
 class UserPattern:
     """One expression, in Python's syntax, whose first group captures a number. It cannot stall on any line."""
 
@@ -52,16 +64,17 @@ class UserPattern:
         self.timeouts = 0
         self._anchored = text.startswith("^")
         self._harmless, self._longest = _harmless_length(text), LONGEST_LINE
+        self._search_quickly = _quicker(text) or self._regex.search
 
     def find(self, line: str, start: int = 0) -> tuple[str, int, int] | None:
         """The first number captured, and where its match starts and ends."""
-        match = self._regex.search(line, start) if len(line) <= self._harmless else self._search_in_time(line, start)
+        match = self._search_quickly(line, start) if len(line) <= self._harmless else self._search_in_time(line, start)
         if match is None:
             tag = LAUNCHER.match(line) if self._anchored and not start else None
             return self.find(line[tag.end() :]) if tag and not LAUNCHER.match(line, tag.end()) else None
         text = match[1] or next((group for group in match.groups() if group), "")
-        text = _FLAGS.get(text.rstrip(",;"), text)
         if not text.replace(".", "", 1).isdecimal():
+            text = _FLAGS.get(text.rstrip(",;"), text)
             number = _CAPTURED.match(_THOUSANDS.sub("", text) if _GROUPED.match(text) else text)
             if number is None:
                 return None
@@ -101,9 +114,17 @@ class UserRecords:
         self._printed_epoch: str | None = None
         self._first: tuple[int, float] | None = None
         self._last = (0, 0.0)
+        self._has_loss = False
         self._guessed_epoch = self._records_in_epoch = 0
 
-    def split(self, line: str) -> list[str]:
+    def records_in(self, line: str) -> list[tuple[str, dict[str, str | None]]]:
+        """The line, or each piece of it, with its fields."""
+        if not line:
+            return []
+        fields, repeats = self._read(line)
+        return [(piece, self._read(piece)[0]) for piece in self._split(line)] if repeats else [(line, fields)]
+
+    def _split(self, line: str) -> list[str]:
         """A line holds several records if the step and the loss both come again and again in it."""
         step, loss = self.patterns.get("step"), self.patterns.get("loss")
         starts: list[int] = []
@@ -118,7 +139,7 @@ class UserRecords:
             return [line]
         return [line[start:stop] for start, stop in zip([0, *starts[1:]], [*starts[1:], None], strict=True)]
 
-    def read(self, line: str) -> tuple[dict[str, str | None], bool]:
+    def _read(self, line: str) -> tuple[dict[str, str | None], bool]:
         """The first record's fields, and whether the line may hold another."""
         fields: dict[str, str | None] = {}
         repeats = False
@@ -134,6 +155,8 @@ class UserRecords:
 
     def locate(self, fields: dict[str, str | None], line: str) -> None:
         """Gives a training record the latest step, and an epoch if that step may start again with each."""
+        if "step" not in self.patterns:
+            return
         if step := fields.pop("step", None):
             self._step = int(step)
         if epoch := _EPOCH.search(line):
@@ -142,8 +165,10 @@ class UserRecords:
         if self._step is None or not (loss or (step and fields)):
             return
         if loss:
-            self._guess_epoch(self._step, float(loss))
-        elif self._first:
+            self._has_loss = True
+            if not self._printed_epoch:
+                self._guess_epoch(self._step, float(loss))
+        elif self._has_loss:
             return
         fields["step"], fields["epoch"] = str(self._step), self._printed_epoch or str(self._guessed_epoch)
 

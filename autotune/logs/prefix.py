@@ -8,7 +8,10 @@ from datetime import date
 
 LONGEST_PREFIX = 200
 
-_STAMP = re.compile(r"(\d(?:\d\d\d[-/]\d)?\d[-/]?[0-3]\d[ T]\d\d:\d\d):(\d\d(?:\.\d{1,6})?)", re.ASCII)
+# A search that starts with a colon skips most of a line; the date before it is read once a minute.
+_SECONDS = re.compile(r":(?<=\d\d[ T]\d\d:\d\d:)(\d\d(?:\.\d{1,6})?)", re.ASCII)
+_MINUTE = re.compile(r"\d(?:\d\d\d[-/]\d)?\d[-/]?[0-3]\d[ T]\d\d:\d\d$", re.ASCII)
+_MINUTE_LENGTH = len("2024-01-31 23:59")
 # torchrun, mpirun, Ray, srun and pdsh
 LAUNCHER = re.compile(
     r"\[(?:default|rank ?)\d+\]:? ?|\[\d+,\d+\]<std(?:out|err)>: ?|\([\w.]* ?pid=\d+[^)]{0,40}\) | *\d+: |[\w.-]+-\d+: "
@@ -17,15 +20,19 @@ LAUNCHER = re.compile(
 
 def time_in(prefix: str) -> float | None:
     """The last time in it: in a pasted log, those before belong to earlier records."""
-    stamps = _STAMP.findall(prefix) if prefix else None
-    if not stamps or (minute := _minute(stamps[-1][0])) is None:
-        return None
-    return minute + float(stamps[-1][1])
+    time = None
+    for seconds in _SECONDS.finditer(prefix):
+        if (minute := _minute(prefix[: seconds.start()][-_MINUTE_LENGTH:])) is not None:
+            time = minute + float(seconds[1])
+    return time
 
 
 @functools.lru_cache(maxsize=64)
 def _minute(text: str) -> int | None:
-    digits = re.sub(r"\D", "", text)
+    stamp = _MINUTE.search(text)
+    if stamp is None:
+        return None
+    digits = re.sub(r"\D", "", stamp[0])
     month, day, hour, minute = (int(digits[-8:][i : i + 2]) for i in (0, 2, 4, 6))
     try:
         days = date(int(digits[:-8] or 2001), month, 1).toordinal() + day  # glog prints no year

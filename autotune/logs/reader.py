@@ -109,10 +109,11 @@ class LogReader:
         end = 0
         while True:
             rules = self._rules
+            clues = {clue for clue in {rule.clue for rule in rules} if clue in text}  # many rules share one
             found: list[_Match] = [
                 (match.start(), precedence, match, rule, known)
                 for precedence, (rule, known) in enumerate(rules.items())
-                if not (rule.weak and self._trainer is None) and rule.clue in text
+                if not (rule.weak and self._trainer is None) and rule.clue in clues
                 for match in rule.regex.finditer(text, end)
             ]
             found.sort()
@@ -136,33 +137,22 @@ class LogReader:
         matches = self._matches(block)
         upcoming = next(matches, None)
         end = 0
+        user = self._user
         for line in block.split("\n"):
-            for piece, own in self._own_records(line):
+            for piece, own in user.records_in(line):
                 end += len(piece)
                 while upcoming and upcoming[0].start() < end:
                     match, rule, known = upcoming
                     fields = {key: text for key, text in match.groupdict().items() if key not in self._overruled}
                     if rule.trains and not (rule.epoch_mean and own):
                         fields, own = fields | own, {}
-                        self._locate(fields, piece)
+                        user.locate(fields, piece)
                     self._add(match, rule, known, fields)
                     upcoming = next(matches, None)
-                self._locate(own, piece)
+                user.locate(own, piece)
                 if own:
                     self._timeline.add(_USERS_RULE, own, piece[:LONGEST_PREFIX])
             end += 1
-
-    def _own_records(self, line: str) -> list[tuple[str, dict[str, str | None]]]:
-        if not line:
-            return []
-        fields, repeats = self._user.read(line)
-        if not repeats:
-            return [(line, fields)]
-        return [(piece, self._user.read(piece)[0]) for piece in self._user.split(line)]
-
-    def _locate(self, fields: dict[str, str | None], line: str) -> None:
-        if "step" in self._overruled:
-            self._user.locate(fields, line)
 
     def _add(self, match: re.Match[str], rule: Rule, known: Format, fields: Fields) -> None:
         if rule.header:

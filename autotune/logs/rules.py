@@ -38,6 +38,7 @@ _FIELDS = {
     "overflow": "(?P<overflows>)",
     "n": NUMBER,
 }
+NAME = r"[^\W\d][\w@/.()-]{0,80}(?:\x20(?:\.\d\d?|\([A-Z]\))(?=:))?"  # of a metric, such as `coco/AP .5`
 WRAPPER = r"(?:Tensor\([^\n)]{0,50}?value= |[\w.]{1,16}\()?\[? "  # a number's repr in NumPy, MindSpore or PyTorch
 
 
@@ -89,12 +90,12 @@ class Format:
 
 
 _PAIR = _compile(
-    r"(?<!\w)(?P<name>[^\W\d][\w@/.()-]{0,80}(?:\x20[^\W\d]\w{0,30}){0,3})(?:['\"]? [:=]|\x20) ['\"]?"
+    rf"(?<!\w)(?P<name>{NAME}(?:\x20[^\W\d]\w{{0,30}}){{0,3}})(?:['\"]? [:=]|\x20) ['\"]?"
     + WRAPPER
     + r"<value>(?: \( (?P<mean><n>)\))?"
 )
 _NOT_A_RESULT = re.compile(
-    r"^(?:loss|epoch|step|eta|memory|lr|speed)$|^(?:train|num_|best)|(?:^|[ _]|run)time$"
+    r"^(?:loss|epoch|step|eta|memory|lr|speed)$|^(?:train|num_|best)|(?:^|[ _/]|run)time$"
     r"|_(?:per_second|cost|copypaste)$|^eval_(?:samples|steps|num_tokens)$|^(?:global_step|max_steps)",
     re.IGNORECASE,
 )

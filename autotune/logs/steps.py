@@ -19,7 +19,7 @@ class StepCounter:
         self._offsets: dict[int, int] = {}  # by epoch, where an epoch's length is not printed
         self._offset = self._epoch = self._within = self._gap = 0
 
-    def across_epochs(self, epoch: int, step: int, *, regular: bool) -> int:
+    def across_epochs(self, epoch: int, step: int, regular: bool) -> int:
         """For a log that does not say how long an epoch is, nor whether its steps start again with each.
 
         An epoch's last steps may go unprinted, so a `regular` record is taken to come at the usual interval.
@@ -36,12 +36,15 @@ class StepCounter:
     def move_to(self, step: int, prefix: str) -> bool:
         """Whether the job has started again. A step that goes back may also be a slower rank's."""
         self.step, front = step, self._front
+        if front and step > front[-1]:
+            self._gap, self._front_prefix = step - front[-1], prefix
+            front.append(step)
+            return False
         restarted = bool(front) and step < front[-1] and not self._trails(step, prefix)
         if restarted:
             front.clear()
             self._offsets = {epoch: offset for epoch, offset in self._offsets.items() if epoch <= self._epoch}
-        if not front or step > front[-1]:
-            self._gap = step - front[-1] if front else self._gap
+        if not front:
             front.append(step)
             self._front_prefix = prefix
         return restarted

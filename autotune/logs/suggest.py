@@ -12,6 +12,7 @@ _SHOWN = 200
 _LABELLED = re.compile(rf"(?<!\w)(?P<word>[^\W\d]\w{{0,40}})(?P<gap>[^\w\n.+-]{{1,8}})(?P<number>{NUMBER})")
 _LOSS = re.compile(r"(?i)loss(?!_?scal)|cost|objective|损失")
 _STEP = re.compile(r"(?i)step|iter|^it$|batch$|update|步|迭代")
+_DURATION = re.compile(r"(?i)(?:time|eval|epoch|step|batch|reader)[ _]cost$")
 _NOT_LOSS = re.compile(r"(?i)^lr$|rate|time|epoch|scale|speed")
 
 
@@ -24,6 +25,7 @@ def suggest_pattern(text: str, *, loss_only: bool = False) -> str | None:
     if loss_only:
         commonest = [line for line in commonest if counts[shapes[line]] >= 3]
     candidates = [match for line in commonest for match in _LABELLED.finditer(line)]
+    candidates = [match for match in candidates if not _DURATION.search(match.string, 0, match.end("word"))]
     named = [match for match in candidates if _LOSS.search(match["word"])]
     plausible = [match for match in candidates if "." in match["number"] and not _NOT_LOSS.search(match["word"])]
     loss = next(iter(named if loss_only else named or plausible), None)
@@ -47,6 +49,6 @@ def _advice(line: str, patterns: dict[str, str]) -> str:
     keys = "".join(f"\n        {key}: '{pattern}'" for key, pattern in quoted.items())
     return (
         f"One of its lines is\n\n    {shown}\n\n"
-        f"To read it, add a pattern to the target file (`diagnose` takes it as --target):\n\n"
+        f"To read it, put this in your target file, or alone in a file for `diagnose --target`:\n\n"
         f"    trial:\n      log:{keys}"
     )

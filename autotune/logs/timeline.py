@@ -34,20 +34,24 @@ class Timeline:
             return
         if rule.epoch_mean and self._has_step_lines:
             return
-        get, events, counter = fields.get, self.events, self._counter
-        loss = get("loss")
+        loss, events, counter = fields.get("loss"), self.events, self._counter
         evaluates = rule.evaluates or "metric" in fields
         if loss or not (evaluates and self._has_loss):
-            self._move(rule, fields, prefix)
+            step, length = self._position(rule, fields)
+            if step is not None:
+                if not self.counts_steps or (length and length != self._length):
+                    self._note_position(fields, length)
+                if counter.move_to(step, prefix):
+                    events.append(Restart(step))
         if loss:
             self._has_loss = True
             if not self._has_position:
                 counter.step += 1
-            events.append(Loss(counter.step, float(loss), time_in(prefix) or self._elapsed))
-        if (count := get("overflows")) is not None:
+            events.append(Loss(counter.step, float(loss), (prefix and time_in(prefix)) or self._elapsed))
+        if "overflows" in fields and (count := fields["overflows"]) is not None:
             step = counter.step if loss else self._now("overflows")
             events.append(Overflows(step, _COUNTS[count] if count in _COUNTS else int(count)))
-        if scale := get("scale"):
+        if "scale" in fields and (scale := fields["scale"]):
             events.append(LossScale(counter.step if loss else self._now("scale"), float(scale)))
         if evaluates:
             self._add_results(fields, time_in(prefix) or self._elapsed)
@@ -77,39 +81,36 @@ class Timeline:
             return max(self._counter.step, self._bar.count)
         return self._records[series]
 
-    def _move(self, rule: Rule, fields: Fields, prefix: str) -> None:
-        step, length = self._position(rule, fields)
-        if step is None:
-            return
+    def _note_position(self, fields: Fields, length: int | None) -> None:
         if not self.counts_steps:
             self._has_position = True
             self.counts_steps = bool(fields.get("step") or self.stated.get("per_epoch") or self._bar.total)
         if length and length != self._length:
             self._length = length
             self.events.append(Length(length))
-        if self._counter.move_to(step, prefix):
-            self.events.append(Restart(step))
 
     def _position(self, rule: Rule, fields: Fields) -> tuple[int | None, int | None]:
         """The record's step, and the run's length, as far as the record tells them."""
-        get, stated = fields.get, self.stated.get
-        step, epoch = get("step"), get("epoch")
+        stated = self.stated
+        step, epoch = fields.get("step"), fields.get("epoch")
         if not epoch:
             if step:
-                return int(step), int(get("total") or stated("total") or 0)
+                return int(step), int(fields.get("total") or stated.get("total") or 0)
             if "fraction" in fields:
-                fraction = get("fraction")
+                fraction = fields["fraction"]
                 return self._bar.step_of_record(float(fraction) if fraction else None), self._bar.total
             return None, None
         number = int(epoch)
         if not (number and rule.counts_from):
             self._first_epoch = 0
+        printed = fields.get("per_epoch") or stated.get("per_epoch")
+        per_epoch = int(printed) if printed else 0
+        if step:
+            self._has_step_lines = True
+            if not per_epoch:
+                return self._counter.across_epochs(number, int(step), not rule.gave_up), None
         earlier = number - self._first_epoch
-        per_epoch = int(get("per_epoch") or stated("per_epoch") or 0)
-        epochs = int(get("epochs") or stated("epochs") or 0)
-        if not step:
-            return (earlier + 1) * (per_epoch or 1), epochs * (per_epoch or 1)
-        self._has_step_lines = True
-        if per_epoch:
+        epochs = int(fields.get("epochs") or stated.get("epochs") or 0)
+        if step:
             return earlier * per_epoch + int(step) + 1 - rule.counts_from, epochs * per_epoch
-        return self._counter.across_epochs(number, int(step), regular=not rule.gave_up), None
+        return (earlier + 1) * (per_epoch or 1), epochs * (per_epoch or 1)

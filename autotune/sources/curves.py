@@ -17,7 +17,7 @@ from autotune.sources.text import TextSource, read_file
 from autotune.sources.trackers import KitSource, event_files, read_tensorboard, read_trainer_state
 from autotune.values.curve import Curve, CurveRecorder, Points
 from autotune.values.errors import BadInputError
-from autotune.values.events import Event, LogPatterns, Metric, Restart
+from autotune.values.events import Event, LogPatterns, Loss, Metric, Restart
 
 _NO_PATTERNS = LogPatterns()
 # One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
@@ -53,6 +53,8 @@ class Surveyor:
 
     def feed(self, event: Event) -> None:
         self._curve.feed(event)
+        if isinstance(event, Loss):
+            return
         if isinstance(event, Metric):
             if event.name not in self._metrics:
                 self._metrics[event.name] = CurveRecorder(event.name)

@@ -112,6 +112,10 @@ class TextSource:
             return "is empty. If the job is running, it may be buffering its output: set PYTHONUNBUFFERED=1"
         if sum(char == "\ufffd" or (char < " " and char not in "\t\r\n\x1b") for char in head) > len(head) / 4:
             return "is a binary file, or text that is not UTF-8. If it is compressed, unpack it first"
+        if self.format and not self._hint(loss_only=True):
+            return (
+                f"is in the {self.format} format, but has no loss and no evaluation yet, so there is nothing to judge"
+            )
         hint = self._hint(loss_only=False) or "No line has a number that could be a loss."
         return " ".join(["has no training line in a format that we know.", *self._pattern_notes(), hint])
 

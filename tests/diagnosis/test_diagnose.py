@@ -148,6 +148,43 @@ def test_a_target_gives_patterns_and_tolerance(tmp_path):
     assert second["notes"] == ["trial.log.metric matched no line."]
 
 
+def test_the_suggested_patterns_are_a_whole_target_file(tmp_path):
+    log = saved(tmp_path / "a.log", "it=1 L=9.0\nit=2 L=4.0\n")
+    hint = command(log)[2]
+    target = saved(tmp_path / "patterns.yaml", hint[hint.index("    trial:") :])
+    status, (alone,) = answers(log, "--target", target)
+    assert (status, alone["loss"], alone["comparison"]) == (0, [9, 4], None)
+    for text in ("it=1 L=10.0\n", "epoch: 1 step: 1, loss is 10.0\n"):
+        reference = saved(tmp_path / "gpu.log", text)
+        assert autotune.diagnose(log, reference=reference, target=target).comparison.first_error == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("first", "later", "stop_at"), [(11.2, 87.3365, 500), (65504, 65504, 400), (90, 87.3, None)])
+def test_a_loss_pinned_at_its_ceiling_has_exploded(tmp_path, first, later, stop_at):
+    text = "".join(f"Iteration {step}, loss = {later if step else first}\n" for step in range(0, 900, 100))
+    assert autotune.diagnose(saved(tmp_path / "a.log", text)).stop_at == stop_at
+
+
+def test_a_known_format_with_nothing_to_judge_says_so(tmp_path):
+    status, _, errors = command(saved(tmp_path / "a.log", "Epoch[0] Train-accuracy=0.2\nEpoch[0] Time cost=9.5\n"))
+    assert status == 2
+    assert "is in the mxnet format, but has no loss and no evaluation" in errors
+
+
+def test_a_time_cost_is_not_taken_for_an_unread_loss():
+    assert autotune.diagnose(sample("mxnet_module_no_loss")).notes == ()
+
+
+def test_a_trainer_that_gave_up_has_no_rest_of_the_run_to_save():
+    assert autotune.diagnose(sample("deepspeed_scale_at_minimum")).saving.unlogged_seconds is None
+
+
+def test_the_summary_names_epochs_and_the_plot_leaves_out_skipped_steps():
+    assert "Up to epoch 6 of 90" in words(sample("modelzoo_resnet"))[1]
+    assert " 0 │" not in words(sample("megatron_skip_prints_zero"))[1]
+    assert " 0 │" in words(sample("hf_zero_loss_hides_nan"))[1]
+
+
 def test_bad_files_do_not_stop_the_others(tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)))
     unknown = saved(tmp_path / "unknown", "\x1b]0;title\x07[bold] it=1 L=0.5\n")

@@ -27,6 +27,12 @@ TRAINING = [
     ("modelzoo", "time: 5021, epoch: 1, step: 3, outputs are 7.25", 3, 7.25),
     ("modelzoo", "INFO:epoch[0], iter[100], loss:123.4, fps:50.1 imgs/sec, lr:0.001", 100, 123.4),
     ("megatron", f"{MEGATRON} mtp_1 loss: 9.0E+00 | lm loss: 1.5E+00 | loss scale: 1.0 |{COUNTERS}", 7, 1.5),
+    (
+        "megatron",
+        " iteration 9/ 90 | elapsed time per iteration (ms): 5.0 | learning rate 1E-04 | lm loss 2E+00 |",
+        9,
+        2,
+    ),
     ("huggingface", '{"loss": NaN, "learning_rate": 5e-05, "epoch": 0.5}', 1, "nan"),
     ("huggingface", "{'loss': 1.5, 'epoch': 0.5, 'global_step/max_steps': '10/120'}", 10, 1.5),
     ("timm", "Train: 1 [  50/1251 (  4%)]  Loss:  6.910000 (6.9100)  Time: 0.3s", 1302, 6.91),
@@ -38,6 +44,22 @@ TRAINING = [
     ("nvcaffe", "solver.cpp:333] Iteration 200 (10.2 iter/s, 9.8s/100 iter), 0.1/90ep, loss = 6.5", 200, 6.5),
     ("mxnet", "Epoch[0] Batch [20]\tSpeed: 99.1 samples/sec\taccuracy=0.2\tcross-entropy=2.1", 20, 2.1),
     ("apex", "Epoch: [1][  1/5005]\tTime  0.2 ( 0.2)\tData  0.1 ( 0.1)\tLoss 6.7e+00 (6.8e+00)", 5007, 6.7),
+    ("apex", "Epoch: [2][9/100]\tLoss 2.5e+00 (3.0e+00)\tAcc@1  40.00 ( 33.00)", 210, 2.5),
+    (
+        "modelzoo",
+        "epoch: 0.0, current epoch percent: 0.002, step: 4, outputs are (Tensor(shape=[], dtype=Float32, 9))",
+        4,
+        9,
+    ),
+    ("modelzoo", "epoch: [  1/ 50], step:[   99/  100], loss:[3.250/3.500], time:[812.004], lr:[0.050]", 200, 3.25),
+    ("modelzoo", "41 s | epoch: 1 step: 70, rpn_loss: 0.25, rcnn_loss: 0.5, total_loss: 0.75", 70, 0.75),
+    ("modelzoo", "41 epoch: 1 step: 70 total_loss: 0.75", 70, 0.75),
+    ("mmengine", "Epoch(train)   [3][ 10/100]  base_lr: 1.0e-02 lr: 2.0e-03  grad_norm: inf  loss: 8.5", 210, 8.5),
+    ("mmengine", "Iter [50/8000]\tlr: 9.9e-03, eta: 1 day, 2:00:00, decode.loss_ce: 1.1, loss: 1.5", 50, 1.5),
+    ("mxnet", "Epoch[0] Batch [40]\tSpeed: 88.00 samples/sec\tTrain-cross-entropy=1.75", 40, 1.75),
+    ("mxnet", "Epoch[0] Batch [40]\tSpeed: 88.00 samples/sec\tTrain-accuracy=0.5,\tloss=1.75,\t", 40, 1.75),
+    ("mxnet", "INFO:root:Epoch[2] Train-cross-entropy=0.625000", 3, 0.625),
+    ("mxnet", "[Epoch 2] train=0.700000 val=0.650000 loss=0.875000 time: 21.5", 3, 0.875),
     ("deepspeed", "steps: 20 loss: 2.3010 iter time (s): 0.5 samples/sec: 64.0", 20, 2.301),
 ]
 
@@ -62,6 +84,11 @@ def test_a_training_line_gives_its_format_step_and_loss(name, line, step, loss):
         ("Epoch(val) [1][50/50]    eta: 0:00:00  time: 0.08  memory: 711", {}),
         ("[Epoch 3] training: accuracy=0.9\n[Epoch 3] validation: err-top1=0.3", {"err-top1": 0.3}),
         ("{'loss': 1.0, 'epoch': 1.0}\n  eval_f1      =  0.8\n  eval_samples =  408", {"eval_f1": 0.8}),
+        ("Epoch(val) [1][9/9]  AP: 0.5  AP .5: 0.8  AP (M): 0.4", {"AP": 0.5, "AP .5": 0.8, "AP (M)": 0.4}),
+        ("Test net output mAP #0: detection_eval = 0.61", {"detection_eval": 0.61}),
+        ("Epoch(val) [1][9]\tbbox_mAP_copypaste: 0.2 -1.000 0.3, segm_mAP: 0.1", {"segm_mAP": 0.1}),
+        ("Iter(val) [9/9]    val/mIoU: 41.5000  val/data_time: 0.01  val/time: 0.2", {"val/mIoU": 41.5}),
+        ("[Epoch 2] train=0.700000 val=0.650000 loss=0.875000 time: 21.5", {"val": 0.65}),
         ("    Test net output #2: loss3/top-1 = 0.68", {"loss3/top-1": 0.68}),
     ],
 )
@@ -108,6 +135,8 @@ def test_lookalikes_are_not_records(line):
     [
         ("max_iter: 450000\nIteration 0, loss = 6.9", 450000),
         ("Scheduled epochs: 300 (epochs + cooldown)\nTrain: 0 [   0/10 (  0%)]  Loss: 6.9 (6.9)", 3000),
+        ("train_cfg = dict(max_epochs=12, val_interval=1)\nEpoch(train)  [1][50/200]  loss: 1.9", 2400),
+        ("workflow: [('train', 1)], max: 12 epochs\nEpoch [1][50/200]\tlr: 0.01, loss: 1.9", 2400),
         ("Steps per epoch: 300\nepoch: [1/20], loss: 4.2, epoch time: 67.0 s", 6000),
     ],
 )
@@ -125,6 +154,19 @@ def test_epoch_and_record_numbers_are_not_called_steps():
 def test_the_loss_scale_follows_each_overflow():
     scales = [event.value for event in only(LossScale, read(text_of("deepspeed_scale_at_minimum")))]
     assert scales == [2.0**power for power in range(16, -1, -1)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[Rank 0] Overflow detected. Skipping step. Attempted loss scale: 64.0, reducing to 32.0",
+        "[deepspeed] fp16 dynamic loss scale overflow! Skipping step. Attempted loss scale: 64.0, reducing to 32.0",
+        "[deepscale] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 64, reducing to 32",
+        "Gradient overflow.  Skipping step, reducing loss scale to 32.0",
+    ],
+)
+def test_each_optimizer_has_its_own_words_for_an_overflow(line):
+    assert read(line + "\n") == [Overflows(1, 1), LossScale(1, 32)]
 
 
 def test_megatron_and_deepspeed_do_not_count_one_overflow_twice():

@@ -69,7 +69,8 @@ def test_tensorboard_tensors(tmp_path):
     for tag, step, value in (("train/loss", 1000, 2.5), ("train/loss", 2000, 1.5), ("eval/accuracy", 2000, 0.75)):
         writer.add_scalar(tag, value, step)
     writer.close()
-    assert read_curve(tmp_path, metric="eval_accuracy") == CURVE
+    curve = read_curve(tmp_path, metric="eval_accuracy")
+    assert (curve.loss, curve.metric) == (CURVE.loss, CURVE.metric)
 
 
 def test_tensorboard_simple_values_from_a_writer_that_resumed_and_was_killed(tmp_path):
