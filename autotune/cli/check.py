@@ -27,7 +27,8 @@ def check(
         print(json.dumps({"findings": findings, "same": found.same, "not_compared": found.unknown, "notes": notes}))
     else:
         count = len(found.mismatches)
-        summary = {0: "No mismatch.", 1: "1 mismatch:"}.get(count, f"{count} mismatches:")
+        agreed = "No mismatch." if target.reference_setup.config else "It has no reference.config to compare with."
+        summary = {0: agreed, 1: "1 mismatch:"}.get(count, f"{count} mismatches:")
         print(f"{path} is valid. {summary}")
         for mismatch in found.mismatches:
             print(f"  {mismatch.kind}: {mismatch.evidence}")

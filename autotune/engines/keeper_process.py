@@ -15,7 +15,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from autotune.engines.messages import Open, Order
-from autotune.engines.nodes import MASKS, Node
+from autotune.engines.nodes import Node
+from autotune.values.spec import MASKS
 
 _ENDING_TRIALS_SECONDS = 180
 _HANGING_UP_SECONDS = 20

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autotune.values.errors import BrokenSetupError
-from autotune.values.spec import Request
-
-MASKS = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
+from autotune.values.spec import MASKS, Request
 
 Cards = tuple[str, ...]  # as a mask names them: numbers, or a GPU's UUID
 

@@ -57,9 +57,9 @@ class UserPattern:
         try:
             self._regex = regex.compile(text)
         except (regex.error, RecursionError, OverflowError) as error:
-            raise BadInputError(f"{key}: {text!r} is not a regular expression: {error}") from None
+            raise BadInputError(f"{key}: '{text}' is not a regular expression: {error}") from None
         if not self._regex.groups:
-            raise BadInputError(f"{key}: {text!r} has no group. Put the number in parentheses, as in 'loss (\\S+)'")
+            raise BadInputError(f"{key}: '{text}' has no group. Put the number in parentheses, as in 'loss (\\S+)'")
         self.has_matched = False
         self.timeouts = 0
         self._anchored = text.startswith("^")

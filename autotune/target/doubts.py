@@ -10,9 +10,9 @@ from autotune.target.target import Target
 from autotune.values.placeholders import PLACEHOLDER
 from autotune.values.recipe import AMP_LEVEL, LOSS_SCALE, show_value
 from autotune.values.space import Choices
+from autotune.values.spec import MASKS
 
 _WIDE_TOLERANCE = 0.25  # of the value
-_CARD_MASKS = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
 _AMP_LEVEL = re.compile(r"O[0-3]")
 
 
@@ -82,7 +82,7 @@ def _script(source: Source, target: Target) -> None:
 
 def _cards(source: Source, target: Target) -> None:
     env = target.wiring.job.env
-    for device, mask in _CARD_MASKS.items():
+    for device, mask in MASKS.items():
         if not env.get(mask) or env[mask] == "-1":
             continue
         if device == target.request.device:

@@ -10,6 +10,8 @@ from autotune.values.events import LogPatterns
 from autotune.values.reference import Reference
 from autotune.values.trial import Outcome, Plan
 
+MASKS = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}  # what hides other cards from a process
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -27,7 +29,7 @@ class Request:
 
     @property
     def device(self) -> str:
-        return next((kind for kind in ("NPU", "GPU") if self.resources.get(kind)), "CPU")
+        return next((kind for kind in MASKS if self.resources.get(kind)), "CPU")
 
     @property
     def devices(self) -> float:

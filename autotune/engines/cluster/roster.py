@@ -17,9 +17,9 @@ import autotune
 from autotune.engines.devices import visible
 from autotune.engines.local import facts_of
 from autotune.engines.messages import Members, Open
-from autotune.engines.nodes import MASKS, Node
+from autotune.engines.nodes import Node
 from autotune.engines.records import Records
-from autotune.values.spec import NodeFacts, TrialSpec
+from autotune.values.spec import MASKS, NodeFacts, TrialSpec
 from autotune.values.trial import Outcome, Plan
 
 _FIRST_ANSWER_SECONDS = 60
