@@ -43,6 +43,7 @@ def run_study(target: Target, options: Options, view: View) -> Snapshot:
             # The engine has closed. If the disk or the database is what failed, the next driver does this.
             with suppress(BrokenSetupError), storage_faults(folder):
                 session.settle_unended()
+                session.publish()
                 session.write_report()
             raise
 

@@ -39,7 +39,7 @@ def summary(snapshot: Snapshot) -> str:
         rows = ((c.knob, show_value(c.before), show_value(c.after), c.why) for c in changes)
         parts += [f"**{wording.changes_title(snapshot)}**", _table(("Knob", "From", "To", "Why"), rows)]
     if runs := confirming_runs(snapshot):
-        seeds = ((str(run.trial), show_value(run.seed), wording.number(run.metric)) for run in runs)
+        seeds = ((str(run.trial), wording.seed(run.seed), wording.number(run.metric)) for run in runs)
         parts += ["**Confirming runs**", _table(("Trial", "Seed", reference.metric), seeds)]
     parts += [
         _section("Cautions", cautions_of(snapshot)),

@@ -16,7 +16,7 @@ from autotune import search
 from autotune.report import wording
 from autotune.report.result import cautions_of, confirming_runs, cost_of, finite
 from autotune.values.layout import FORMAT, RunFolder
-from autotune.values.recipe import show_changes, show_value
+from autotune.values.recipe import show_changes
 from autotune.values.snapshot import Snapshot
 from autotune.values.spec import Progress
 
@@ -57,7 +57,7 @@ def _print_headline(console: Console, snapshot: Snapshot) -> None:
 def print_verdict(snapshot: Snapshot) -> None:
     console, folder, verdict = plain_console(), RunFolder(snapshot.folder), snapshot.verdict
     _print_headline(console, snapshot)
-    runs = (f"{wording.number(run.metric)} (seed {show_value(run.seed)})" for run in confirming_runs(snapshot))
+    runs = (f"{wording.number(run.metric)} ({wording.seed(run.seed)})" for run in confirming_runs(snapshot))
     label = "Closest" if verdict and verdict.kind == "not-recovered" else "Change"
     files = (short_path(path) for path in (folder.best, folder.report) if path.exists())
     _print_rows(

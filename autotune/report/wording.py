@@ -55,6 +55,10 @@ def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.5g}"
 
 
+def seed(value: int | None) -> str:
+    return "your own seed" if value is None else f"seed {value}"
+
+
 def count(n: int, noun: str) -> str:
     return f"{n} {noun}{'' if n == 1 else 's'}"
 

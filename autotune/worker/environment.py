@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from autotune.values.placeholders import fill
-from autotune.values.spec import TrialSpec
+from autotune.values.spec import MASKS, TrialSpec
 from autotune.worker.folder import NodeFolder
 from autotune.worker.leftovers import environment_of
 from autotune.worker.placement import HCCL_PORTS, Placement
 
-VISIBLE_DEVICES = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
 KIT = Path(__file__).resolve().parents[1] / "kit"
 
 # MindSpore's cache misses some changes to a script, so a shared one could hand a trial another recipe's graph.
@@ -62,11 +61,11 @@ def variables(spec: TrialSpec, place: Placement, port: int, base: Mapping[str, s
         env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{port - HCCL_PORTS}-{port - 1}"
     env.update(dict.fromkeys(_CACHES, str(folder.cache)))
     if spec.request.device == "CPU":
-        env.update(dict.fromkeys(VISIBLE_DEVICES.values(), ""))
+        env.update(dict.fromkeys(MASKS.values(), ""))
     values = placeholders(spec, place, port)
     env.update({name: fill(value, values) for name, value in spec.env.items()})
-    if place.cards and spec.request.device in VISIBLE_DEVICES:
-        env[VISIBLE_DEVICES[spec.request.device]] = ",".join(place.ascending_cards)
+    if place.cards and spec.request.device in MASKS:
+        env[MASKS[spec.request.device]] = ",".join(place.ascending_cards)
     # Extended, never replaced: CANN's Python packages are on the node's.
     paths = (str(KIT), env.get("PYTHONPATH"), base.get("PYTHONPATH"))
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "AUTOTUNE_EVENTS": str(folder.events)}

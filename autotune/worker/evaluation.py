@@ -119,5 +119,5 @@ def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelle
     if guarded.exit_code:
         return failures.sort_exit(guarded.exit_code, failures.lines_of(text)[-1000:], trained=False).line
     numbers = map(logs.UserPattern(evaluation.metric).number_in, reversed(text.splitlines()))
-    missing = f"trial.evaluate.metric, {evaluation.metric!r}, finds no number in its output"
+    missing = f"trial.evaluate.metric, '{evaluation.metric}', finds no number in its output"
     return next((number for number in numbers if number is not None), missing)

@@ -94,8 +94,8 @@ def test_a_dry_run_starts_and_writes_nothing(project):
 
 def test_a_dry_run_counts_days_by_the_reference_logs_times(project):
     lines = (
-        f"[2026-01-0{day} 00:00:00] mindcv.utils.callbacks INFO - Epoch: [{day}/5], batch: [20/20], loss: {1 / day:.6f}, "
-        "lr: 0.100000, time: 1.0s\n"
+        f"[2026-01-0{day} 00:00:00] mindcv.utils.callbacks INFO - Epoch: [{day}/5], batch: [20/20], "
+        f"loss: {1 / day:.6f}, lr: 0.100000, time: 1.0s\n"
         for day in range(1, 6)
     )
     (project.path / "gpu.log").write_text("".join(lines))

@@ -73,7 +73,7 @@ def test_the_markdown_form_has_the_change_and_the_seeds(studies):
     assert text.startswith("## Recovered: scripted")
     assert r"| fp32_ops | \[\] | \[Softmax\] |" in text
     for run in studies["recovered"].result()["confirming"]:
-        assert f"| {run['trial']} | {run['seed']} |" in text
+        assert f"| {run['trial']} | seed {run['seed']} |" in text
 
 
 def test_a_terminal_gets_a_live_table(tmp_path):
