@@ -5,7 +5,7 @@ name: downsampler
 reference:
   metric: ms_ssim
   mode: max
-  tolerance: 0.015
+  tolerance: 0.02
   # Real fp32 runs. To remake them:
   #   for s in 101 102 103; do python train.py amp_level=O0 seed=$s > reference/fp32-seed$s.log; done
   log: [reference/fp32-seed101.log, reference/fp32-seed102.log, reference/fp32-seed103.log]

@@ -224,6 +224,17 @@ def test_the_probe_blames_the_span_of_an_overflow(mode, trial):
     assert ms.get_context("mode") == mode
 
 
+@pytest.mark.parametrize("level", ["O1", "auto"])
+def test_the_listing_levels_train_and_are_probed(mode, trial, level):
+    trial.set(probe=True)
+    ms.set_seed(0)
+    network = nn.SequentialCell([nn.Dense(8, 8), nn.ReLU(), nn.Dense(8, 8)])
+    training = prepare(network, sgd(network), nn.MSELoss(), amp_level=level, loss_scale=8, fp32_ops=["2"])
+    first, second = (float(training.step(*batch())) for _ in range(2))
+    assert second < first
+    assert trial.suspects(0) == dict.fromkeys("012", "nothing wrong was seen")
+
+
 def test_the_probe_reads_the_same_on_a_device_as_on_the_host(trial):
     from autotune_kit.mindspore._subject import Twin
 

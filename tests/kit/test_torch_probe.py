@@ -1,10 +1,12 @@
 import copy
 import random
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from autotune_kit import _events
 from autotune_kit.torch import prepare
 from torch import nn
 
@@ -114,6 +116,18 @@ def test_the_probe_leaves_the_training_as_it_was(trial):
 
     torch.testing.assert_close(trained(probe=True), trained(probe=False), rtol=0, atol=0)
     assert len(trial.values("probe")) == 3
+
+
+def test_the_probes_time_is_no_part_of_a_steps(trial, monkeypatch):
+    calls = []
+    monkeypatch.setattr(_events, "time", SimpleNamespace(time=lambda: len(calls)))  # a second for each forward pass
+    monkeypatch.setattr(_events, "clock", _events.Clock())
+    trial.set(probe=True)
+    model = chain(head=nn.Linear(1, 1), count=Apply(lambda x: calls.append(1) or x))
+    training = prepare(model, torch.optim.SGD(model.parameters(), 0), amp_level="O1", report_every=1)
+    for _ in range(3):
+        training.step(torch.ones(1, 1))
+    assert (len(calls), trial.values("time")) == (9, [1, 2, 3])
 
 
 def test_a_probe_that_fails_still_lists_the_candidates_and_training_goes_on(trial):

@@ -7,11 +7,33 @@ import json
 import os
 import sys
 import time
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, Iterator
 
 # Not SLURM_PROCID: every trial on a node inherits it from the `srun` that started the node.
 RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+
+
+class Clock:
+    """Stands still during a probe, so that the probing trial's step time is that of the user's own config."""
+
+    def __init__(self) -> None:
+        self._lost = 0.0
+
+    def now(self) -> float:
+        return time.time() - self._lost
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        start = time.time()
+        try:
+            yield
+        finally:
+            self._lost += time.time() - start
+
+
+clock = Clock()
 
 
 def report(
@@ -32,7 +54,7 @@ def report(
     values = {"loss": loss, "metric": metric, "loss_scale": loss_scale}
     record: dict[str, float] = {key: int(number(count)) for key, count in counts.items() if count is not None}
     record.update((key, number(value)) for key, value in values.items() if value is not None)
-    write({**record, "time": time.time()})
+    write({**record, "time": clock.now()})
 
 
 def number(value: Any) -> float:

@@ -52,7 +52,8 @@ class Probe:
         if self._broken:
             return
         try:
-            self._compare(step, batch)
+            with _events.clock.stopped():
+                self._compare(step, batch)
         except Exception as error:  # such as no memory for an fp32 pass, which must not cost the user a trial
             self._broken = True
             warnings.warn(f"autotune_kit: the probe stops, and training goes on: {error!r}", stacklevel=2)
