@@ -71,6 +71,7 @@ def outline(problem: Problem, history: History, *, run_hours: float | None = Non
         rounds = searching - (least - searching) // -problem.parallel
         cost += f": {_duration(rounds * run_hours)} with {problem.parallel} at a time"
         cost += f", or {least * run_hours * problem.devices:.4g} device-hours"
+    cost += ", if your config turns out to be fine" * searching
     limit = f" and {problem.budget.device_hours:g} device-hours" if problem.budget.device_hours else ""
     return (*_stages(evidence), f"{cost}. The budget is {problem.budget.trials} trials{limit}.")
 

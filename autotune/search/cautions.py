@@ -11,6 +11,7 @@ from autotune.search.curves import are_identical, overflow_share
 from autotune.search.evidence import Evidence
 from autotune.search.knobs import FULL_PRECISION, SCALING
 from autotune.search.readings import Reading
+from autotune.search.rule import deviation_of
 from autotune.search.shrink import shrink
 from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LR, Recipe, show_value
 
@@ -36,13 +37,18 @@ def ignored_knobs(evidence: Evidence) -> dict[str, tuple[Reading, Reading]]:
 
 
 def no_effect(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
-    for knob, (a, b) in ignored_knobs(evidence).items():
-        if recipe.get(knob) == evidence.start.get(knob) or not evidence.contenders:
-            values = " and ".join(show_value(run.recipe.get(knob)) for run in (a, b))
-            yield (
-                f"{knob} had no effect: {values} gave the same curve ({a.name} and {b.name}). "
-                "Check that the trainer reads it."
-            )
+    ignored = ignored_knobs(evidence)
+    if evidence.contenders:
+        ignored = {knob: pair for knob, pair in ignored.items() if recipe.get(knob) == evidence.start.get(knob)}
+    pairs = [
+        f"{knob} ({show_value(a.recipe.get(knob))} in {a.name}, {show_value(b.recipe.get(knob))} in {b.name})"
+        for knob, (a, b) in ignored.items()
+    ]
+    if pairs:
+        yield (
+            f"Changing {', '.join(pairs)} had no effect: the curve stayed the same. "
+            f"Check that the trainer reads {'it' if len(pairs) == 1 else 'them'}."
+        )
 
 
 def _step_seconds(evidence: Evidence, recipe: Recipe) -> float | None:
@@ -70,6 +76,12 @@ def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         yield f"A step takes {after / before - 1:.0%} longer than with your config ({after:.3g} s, not {before:.3g} s)."
     if changes and not evidence.running and next(shrink(evidence, recipe), None):
         yield "Shrinking gave way to confirmation, so a smaller change may exist. Raise the budget and run again."
+    scores = [run.miss for run in evidence.confirming(recipe)]
+    if len(scores) > 1 and (deviation := deviation_of(scores)) > 1:
+        yield (
+            f"The seeds differ by more than the tolerance (standard deviation "
+            f"{deviation * evidence.reference.tolerance:.3g}), so a single run may well miss it."
+        )
     if evidence.knobs.wants_probe and changes:
         yield "fp32_ops is auto, but no trial reported a probe, so no module was tried. Apply the recipe with the kit."
     if evidence.same_seed:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
+from autotune.search.curves import are_identical
 from autotune.search.evidence import Evidence
 from autotune.search.knobs import SPEED, number
 from autotune.search.readings import NEAR, Reading, Result
-from autotune.search.remedies import Remedy
+from autotune.search.remedies import Remedy, alternatives
 from autotune.values.recipe import LR, WARMUP, Recipe, Value, show_value
 
 _LR_STEP = 3.0  # the usual spacing of an LR sweep
 # Too high an LR fails early and cheaply, while too low a one takes a whole run to show. So leaps upward are bolder.
 _LR_LEAP_UP, _LR_LEAP_DOWN = 30.0, 10.0
-_BLIND_POINTS = 5  # on a line that shows no slope
 _ALMOST, _STOPPED, _BROKEN = 1.3, 3.0, 1e4  # shortfalls, in tolerances
 
 
@@ -29,7 +29,9 @@ def _badness_of(run: Reading, length: int | None) -> float:
 
 def badness(evidence: Evidence, recipe: Recipe) -> float:
     runs = [run for run in evidence.of(recipe) if run.is_whole or run.failed]
-    return fmean(_badness_of(run, evidence.length) for run in runs) if runs else math.inf
+    values = [_badness_of(run, evidence.length) for run in runs]
+    # A guess may flatter. Running a recipe to its end must not put it behind those that have only the guess.
+    return (min if any(run.result is Result.BEHIND for run in runs) else fmean)(values) if runs else math.inf
 
 
 def is_better(new: float, old: float) -> bool:
@@ -60,6 +62,8 @@ class _Line:
         self.badness = badness(evidence, centre)
         worse = (is_better(self.badness, badness(evidence, recipes[x])) for x in self.known if evidence.of(recipes[x]))
         self.has_slope = any(worse)
+        curves = [run.outcome.curve for x in self.known for run in evidence.of(recipes[x])[:1]]
+        self.shows_nothing = len(curves) > 1 and all(are_identical(curves[0], curve) for curve in curves[1:])
 
     def beside(self, up: bool) -> tuple[list[float], float | None]:
         """The open values between the centre and the next known one, nearest first; and that one."""
@@ -108,16 +112,24 @@ def _lr_moves(evidence: Evidence, centre: Recipe) -> list[Remedy]:
     return [(centre | {LR: line.values[x]}, reasons[up]) for x, up in steps if x]
 
 
+def _blind_points(line: _Line, knob: str) -> int:
+    """The two ends and the middle; and two more of a knob that is unfamiliar, if it does anything at all."""
+    if knob == WARMUP:
+        return 2 if line.shows_nothing else 3
+    is_inside = bool(line.values) and line.at not in (None, min(line.values), max(line.values))
+    return 3 + is_inside if line.shows_nothing else 5
+
+
 def _along(evidence: Evidence, centre: Recipe, knob: str) -> Iterator[Remedy]:
     """Every value that is not a number. Of numbers: beside the centre if there is a slope, else far apart."""
     line, values = _Line(evidence, centre, knob), [v for v in evidence.knobs.values(knob) if number(v) is None]
     if line.has_slope and line.at is not None:
         sides = sorted((line.beside(up)[0] for up in (True, False)), key=len, reverse=True)
         values += [line.values[side[(len(side) - 1) // 2]] for side in sides if side]
-    elif len(line.known) < (3 if knob == WARMUP else _BLIND_POINTS):
+    elif len(line.known) < _blind_points(line, knob):
         values += [line.values[x] for x in line.widest_gap()]
     for value in values:
-        yield centre | {knob: value}, f"see what {knob} at {show_value(value)} does"
+        yield centre | {knob: value}, f"see what {knob}={show_value(value)} does"
 
 
 def schedule_moves(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:
@@ -135,3 +147,13 @@ def moves(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:
     others = [move for knob in evidence.knobs.unfamiliar for move in _along(evidence, centre, knob)]
     line = _Line(evidence, centre, LR)
     yield from others + schedule if len(line.known) > 1 and not line.has_slope else schedule + others
+
+
+def all_at_once(evidence: Evidence, centre: Recipe) -> Iterator[Remedy]:
+    """Knobs that did nothing singly may be needed together. Shrinking takes out those that are not."""
+    start = evidence.start
+    others = {knob: alternatives(evidence, start, knob) for knob in (WARMUP, *evidence.knobs.unfamiliar)}
+    others[WARMUP].sort(key=lambda value: -(number(value) or 0))
+    changes = {knob: values[0] for knob, values in others.items() if values and centre.get(knob) == start.get(knob)}
+    if len(changes) > 1:
+        yield centre | changes, f"{', '.join(changes)} changed together, since none helped alone"

@@ -21,7 +21,7 @@ from autotune.values.space import Choices, Dimension, Range, Space, Subset
 from autotune.values.trial import Plan, Purpose
 
 _NEARBY = 10.0  # times the best LR, either way
-_TRIALS_PER_UNFAMILIAR_KNOB = 8
+_TRIALS_PER_UNFAMILIAR_KNOB = 3
 _LISTABLE, _DRAWS = 2000, 200
 
 
@@ -86,7 +86,7 @@ def patience(evidence: Evidence, centre: Recipe) -> int:
     The schedule has been bracketed by now, so it gets few. Knobs that we know nothing of may matter only together.
     """
     space = near(evidence, centre)
-    allowed = sum(2 if isinstance(dimension, Range) else 1 for dimension in space.values()) - 1
+    allowed = len(space) - 1
     allowed += _TRIALS_PER_UNFAMILIAR_KNOB * len(evidence.knobs.unfamiliar)
     least, used = math.inf, 0
     for recipe, runs in evidence.by_recipe.items():

@@ -21,6 +21,7 @@ from autotune.values.trial import Plan, Purpose
 
 _CHEAP = 1 / 3  # of a full run
 _SUSPECTS = 4
+_UNLIKELY_SCALES = 2  # tried at the safest precision although nothing overflowed
 _NARROW_SETTINGS = 3  # if this many pass narrowly, the best is probably among them
 
 
@@ -81,10 +82,13 @@ def _ideas(evidence: Evidence, safest: Recipe | None) -> Iterator[Iterator[Plan 
         yield _plans(evidence, free_remedies(evidence, evidence.start), short=True)
     centre = descent.best_like(evidence, safest or evidence.start)
     scales = [] if scale_is_settled(evidence, centre) else list(scale_remedies(evidence, centre))
-    yield _plans(evidence, scales[: any(map(overflowed, evidence.of(centre)))], short=True)
+    overflows = any(map(overflowed, evidence.of(centre)))
+    yield _plans(evidence, scales[:overflows], short=True)
     yield _plans(evidence, descent.moves(evidence, centre), short=False)
-    yield _plans(evidence, scales, short=True)
-    if not any(run.is_whole for run in evidence.of(centre)):  # the safest precision has cured nothing, so is no guide
+    yield _plans(evidence, descent.all_at_once(evidence, centre), short=False)
+    new = [scale for scale in scales if scale[0].get(LOSS_SCALE) != evidence.start.get(LOSS_SCALE)]
+    yield _plans(evidence, scales if overflows else new[:_UNLIKELY_SCALES], short=True)
+    if all(run.result is Result.BROKE for run in evidence.of(centre)):  # the safest precision is then no guide
         yield _plans(evidence, free_remedies(evidence, evidence.start), short=True)
     yield _second_opinion(evidence, centre, is_control=safest is not None)
     if patience(evidence, centre) > 0:

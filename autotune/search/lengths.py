@@ -47,8 +47,9 @@ def onsets(evidence: Evidence, recipe: Recipe) -> list[int | None]:
         failures = [r for r in failures if not r.miss < NEAR]
     unpinned = evidence.knobs.restored(recipe, *SPEED)
     kindred = [r for r in failures if evidence.knobs.restored(r.recipe, *SPEED) == unpinned]
-    if not kindred and recipe.get(LOSS_SCALE) == DYNAMIC and any(map(is_unscaled_nan, failures)):
-        return [None]  # a dynamic scale skips such steps, which hides the fault for who knows how long
+    is_scaled = recipe.get(LOSS_SCALE) == DYNAMIC or (number(recipe.get(LOSS_SCALE)) or 1) > 1
+    if not kindred and is_scaled and any(map(is_unscaled_nan, failures)):
+        return [None]  # a scaler skips such steps, which hides the fault for who knows how long
     # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
     others = [r for r in failures if r not in kindred and r.result is Result.BROKE and SCALE_COLLAPSE not in r.kinds]
     return [onset(evidence, failure) for failure in (others + (kindred or failures[:1]))[-_REMEMBERED:]]
@@ -71,6 +72,7 @@ def horizon(evidence: Evidence, recipe: Recipe) -> int | None:
     if len(steps) < len(seen) or not (steps or length):
         return None
     usual = _PAST_THE_USUAL * median(steps) if steps else _WITH_NO_FAILURE_KNOWN * (length or 0)
+    steps = steps or [run.step for run in evidence.of(evidence.start) if run.result is Result.BROKE]
     losses = max((r.outcome.curve.loss for r in evidence.readings[:_REMEMBERED] if r.number >= 0), key=len, default=())
     interval = losses[-1][0] / len(losses) if losses else 1
     least = max(_LOG_LINES * interval, 2 * SETTLING * (recipe.get(LOSS_SCALE) == DYNAMIC))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from autotune.search.curves import overflow_share
 from autotune.search.evidence import Evidence
 from autotune.search.knobs import SCALING, number
-from autotune.search.lengths import horizon
+from autotune.search.lengths import horizon, is_unscaled_nan
 from autotune.search.readings import Reading, Result
 from autotune.values import findings
 from autotune.values.recipe import (
@@ -45,7 +45,7 @@ def _fixed_scales(evidence: Evidence, base: Recipe) -> list[tuple[Value, str]]:
         (v for v in evidence.knobs.values(LOSS_SCALE) if (number(v) or 0) > 0), key=lambda v: number(v) or 0
     )
     if base.get(LOSS_SCALE) == DYNAMIC:
-        why = "a dynamic scale skips every step that overflows, where a fixed one can train through them"
+        why = "a fixed scale neither grows too far nor has to skip the steps that overflow"
         return [(scale, why) for scale in _spread_out(scales, len(scales) - 1)]
     now = number(base.get(LOSS_SCALE)) or 1
     below, above = [s for s in scales if (number(s) or 0) < now], [s for s in scales if (number(s) or 0) > now]
@@ -53,6 +53,11 @@ def _fixed_scales(evidence: Evidence, base: Recipe) -> list[tuple[Value, str]]:
     higher = [(s, "a higher scale keeps small gradients from vanishing") for s in _spread_out(above, len(above) // 2)]
     is_too_high = any(map(overflowed, evidence.of(base))) or len(below) > len(above)
     return lower + higher[::-1] if is_too_high else higher + lower
+
+
+def every_fixed_scale(evidence: Evidence, base: Recipe) -> list[Remedy]:
+    """Also those that the evidence speaks against."""
+    return [(evidence.knobs.mended(base | {LOSS_SCALE: scale}), why) for scale, why in _fixed_scales(evidence, base)]
 
 
 def _suggested_scale(evidence: Evidence, base: Recipe) -> list[tuple[Value, str]]:
@@ -65,17 +70,15 @@ def _suggested_scale(evidence: Evidence, base: Recipe) -> list[tuple[Value, str]
 
 
 def _scale_is_cleared(evidence: Evidence, dynamic: Recipe) -> bool:
-    """Whether a failure under a dynamic scale shows that no fixed one would do better."""
-    failures = [run for run in evidence.of(dynamic) if run.failed]
-    if not failures:
-        return False
-    shares = [share for run in failures if (share := overflow_share(run.outcome.curve)) is not None]
-    if shares and not any(map(overflowed, failures)):
-        return True
-    # Where an overflow gives NaN, no scale trains through it. A chip that saturates never shows one.
+    """Whether the runs so far show that no fixed scale would do better."""
+    # A scale only makes numbers larger, so none cures a NaN that comes without one. A chip that saturates shows no NaN.
     unscaled = evidence.knobs.restored(dynamic, *SCALING)
-    kindred = [run for run in evidence.alike(dynamic) if evidence.knobs.restored(run.recipe, *SCALING) == unscaled]
-    return any(findings.NON_FINITE in run.kinds for run in kindred)
+    kindred = (run for run in evidence.alike(dynamic) if evidence.knobs.restored(run.recipe, *SCALING) == unscaled)
+    if any(map(is_unscaled_nan, kindred)):
+        return True
+    failures = [run for run in evidence.of(dynamic) if run.failed]
+    is_counted = any(overflow_share(run.outcome.curve) is not None for run in failures)
+    return is_counted and not any(map(overflowed, failures))
 
 
 def _policies(evidence: Evidence, base: Recipe) -> Iterator[Remedy]:
@@ -100,7 +103,7 @@ def scale_remedies(evidence: Evidence, base: Recipe) -> Iterator[Remedy]:
     """Other loss-scale policies for `base`, the likeliest cure first. Some may have been tried already."""
     dynamic, seen = evidence.knobs.forgiving(base), {base}
     tunings = [
-        (dynamic | {knob: value}, f"the dynamic scale may do better with {knob} at {show_value(value)}")
+        (dynamic | {knob: value}, f"the dynamic scale may do better with {knob}={show_value(value)}")
         for knob in (LOSS_SCALE_START, LOSS_SCALE_WINDOW)
         for value in alternatives(evidence, base, knob)[:2]
         if dynamic.get(LOSS_SCALE) == DYNAMIC
@@ -129,4 +132,4 @@ def free_remedies(evidence: Evidence, base: Recipe) -> Iterator[Remedy]:
             yield remedy
     for knob in evidence.knobs.unfamiliar:
         for value in alternatives(evidence, base, knob):
-            yield base | {knob: value}, f"{knob} at {show_value(value)} may cure it at no cost in speed"
+            yield base | {knob: value}, f"{knob}={show_value(value)} may cure it at no cost in speed"

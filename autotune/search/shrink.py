@@ -9,7 +9,7 @@ from autotune.search.knobs import FULL_PRECISION, SCALING, SCHEDULE, SPEED, numb
 from autotune.search.lengths import horizon, is_unscaled_nan, onset, trial
 from autotune.search.op_lists import OpSearch
 from autotune.search.readings import NEAR, Result
-from autotune.search.remedies import free_remedies
+from autotune.search.remedies import every_fixed_scale, free_remedies
 from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR, WARMUP, Recipe, show_value
 from autotune.values.space import Choices, Subset
 from autotune.values.trial import Plan, Purpose
@@ -134,7 +134,9 @@ def _faster(evidence: Evidence, held: Recipe) -> Iterator[Plan]:
         if evidence.is_open(base) and not _broke_at_a_gentler_lr(evidence, base):
             plans.insert(0, trial(evidence, base, Purpose.SHRINK, f"to see whether {level} is safe enough", short=True))
         if level == knobs.levels[0] != held.get(AMP_LEVEL) and not plans:
-            plans = list(_gentler(evidence, base))
+            scales = (remedy for remedy in every_fixed_scale(evidence, setting) if evidence.is_open(remedy[0]))
+            plans = [trial(evidence, recipe, Purpose.SHRINK, why, short=True) for recipe, why in scales]
+            plans += _gentler(evidence, base)
         if plans:
             yield from plans
             return

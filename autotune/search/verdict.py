@@ -18,6 +18,7 @@ from autotune.values.moves import Change, Verdict
 from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LR, Recipe, show_changes, show_value
 
 _SHOWN = 4
+_IF_READ = " The curve did not change, so this holds only if the trainer reads the setting."
 
 
 def _failure(evidence: Evidence, recipe: Recipe | None) -> Reading | None:
@@ -84,7 +85,7 @@ def _met(evidence: Evidence, recipe: Recipe) -> Verdict:
     if evidence.ruling(recipe) is Ruling.CONFIRMED:
         where = "repeats" if evidence.same_seed else "fresh seeds"
         summary = (
-            f"{subject} recovers the reference on {len(runs)} {where}: {_scores(evidence, runs)}. "
+            f"{subject} met the reference on {len(runs)} {where}: {_scores(evidence, runs)}. "
             f"The shortfall is within it with {CONFIDENCE:.0%} confidence."
         )
         return Verdict("recovered", recipe, summary, changes, numbers, notes)
@@ -103,19 +104,22 @@ def closest(evidence: Evidence) -> Recipe:
 
 def ruled_out(evidence: Evidence) -> Iterator[str]:
     safest, reference, ignored = control(evidence), evidence.reference, ignored_knobs(evidence)
-    if safest is not None and (run := _failure(evidence, safest)) and not changed_nothing(evidence, safest):
+    if safest is not None and (run := _failure(evidence, safest)):
         what = "full fp32" if safest.get(AMP_LEVEL) in FULL_PRECISION else "the safest precision on offer"
-        yield f"Precision alone: {what} ({show_changes(safest, evidence.start)}) misses too. It {run.told(reference)}."
+        yield (
+            f"Precision alone: {what} ({show_changes(safest, evidence.start)}) misses too. It {run.told(reference)}."
+            + _IF_READ * changed_nothing(evidence, safest)
+        )
     for knob in evidence.knobs.space:
         best: dict[str, Reading] = {}
         for recipe in sorted(evidence.by_recipe, key=lambda recipe: badness(evidence, recipe)):
             if (run := _failure(evidence, recipe)) and recipe.get(knob) != evidence.start.get(knob):
                 best.setdefault(show_value(recipe.get(knob)), run)
-        is_moot = knob in ignored or any(r.get(knob) != evidence.start.get(knob) for r in evidence.contenders)
+        is_moot = any(r.get(knob) != evidence.start.get(knob) for r in evidence.contenders)
         if best and knob not in SPEED and not is_moot:
             told = [f"{value} {run.told(reference)}" for value, run in best.items()]
             rest = f"; and {len(told) - _SHOWN} more" * (len(told) > _SHOWN)
-            yield f"{knob}: {'; '.join(told[:_SHOWN])}{rest}."
+            yield f"{knob}: {'; '.join(told[:_SHOWN])}{rest}." + _IF_READ * (knob in ignored)
 
 
 def _next_steps(evidence: Evidence, recipe: Recipe, *, has_more: bool) -> Iterator[str]:

@@ -10,7 +10,7 @@ from tests.search.world import Breaks, pins, problem, solve, tried
 
 def test_the_plan_gives_its_least_cost_in_runs_and_where_known_in_days():
     job = problem(devices=8)
-    assert "is 4 full runs." in search.outline(job, ())[-1]
+    assert "is 4 full runs, if your config turns out to be fine." in search.outline(job, ())[-1]
     assert "20.0 days with 1 at a time, or 3840 device-hours" in search.outline(job, (), run_hours=120)[-1]
     assert "10.0 days with 4 at a time" in search.outline(replace(job, parallel=4), (), run_hours=120)[-1]
 

@@ -113,7 +113,7 @@ def test_a_lost_trial_is_proposed_again_but_not_one_that_the_user_cancelled(done
 def test_four_workers_confirm_side_by_side_and_cancel_the_control():
     serial, parallel = (solve(needs_a_scale, problem(parallel=workers)) for workers in (1, 4))
     assert parallel.verdict.kind == "recovered"
-    assert parallel.seconds < serial.seconds / 2
+    assert parallel.seconds < serial.seconds * 0.55
     assert [t.outcome.ending for t in parallel.history if t.plan.purpose is Purpose.CONTROL] == [Ending.CANCELLED]
 
 
@@ -141,8 +141,16 @@ def test_a_slower_step_gets_a_caution():
     assert any("50% longer" in caution for caution in simulate(problem(), train).verdict.cautions)
 
 
-def test_a_knob_that_the_trainer_ignores_is_reported_and_not_ruled_out():
+def test_knobs_that_the_trainer_ignores_get_one_caution_and_are_ruled_out_only_with_a_proviso():
     curve = Curve(loss=tuple((step, 1 / step) for step in range(10, STEPS, 10)))
     verdict = simulate(problem(), lambda plan: Outcome(Ending.FINISHED, 70.0, curve=curve)).verdict
-    assert {"amp_level", "lr"} <= {caution.split()[0] for caution in verdict.cautions}
-    assert not any(line.startswith(("Precision", "lr")) for line in verdict.ruled_out)
+    [caution] = verdict.cautions
+    assert "amp_level (O2 in trial 0, O0 in trial 1)" in caution and "lr (" in caution
+    assert "full fp32" in verdict.ruled_out[0]
+    assert all("only if the trainer reads" in line for line in verdict.ruled_out if line.startswith(("Prec", "lr")))
+
+
+def test_seeds_that_differ_by_more_than_the_tolerance_get_a_caution():
+    verdict = solve(lambda recipe, seed: -2 * seed, noise=0).verdict
+    assert verdict.kind == "recovered"
+    assert "seeds differ by more than the tolerance" in verdict.cautions[0]

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from autotune.values.findings import FLAT_LOSS, SCALE_COLLAPSE
+from autotune.values.findings import BEHIND_REFERENCE, FLAT_LOSS, SCALE_COLLAPSE
 from autotune.values.space import Choices, Range, Subset
 from autotune.values.trial import Cost, Ending, Outcome, Purpose
 from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, tried
@@ -40,6 +40,30 @@ def test_a_lower_scale_is_found_when_the_trainer_refuses_a_dynamic_one():
     study = solve(truth, problem({"loss_scale": 65536, "drop_overflow": False}, space))
     assert changes(study) == {"loss_scale": 1024}
     assert len(plans(study)) == 7
+
+
+@pytest.mark.parametrize("unscaled", [Breaks(300, FLAT_LOSS), 10])
+def test_a_middle_scale_is_found_between_underflow_and_a_dynamic_scale_that_overflows(unscaled):
+    def truth(recipe, seed):
+        return 0 if recipe["amp_level"] == "O0" else {1: unscaled, 128: 0}.get(recipe["loss_scale"], Breaks())
+
+    assert changes(solve(truth)) == {"loss_scale": 128}
+
+
+def test_no_fixed_scale_is_tried_against_a_nan_that_needs_none():
+    study = solve(lambda recipe, seed: 0 if pins(recipe, "Add") else Breaks(), problem(parallel=2))
+    assert {plan.recipe["loss_scale"] for plan in plans(study)} == {1, "dynamic"}
+
+
+@pytest.mark.parametrize("is_curable", [True, False])
+def test_six_knobs_that_do_nothing_singly_end_within_the_default_budget(is_curable):
+    def truth(recipe, seed):
+        return 0 if is_curable and recipe["warmup"] and recipe["mode"] == "b" else Breaks(400, BEHIND_REFERENCE)
+
+    space = SPACE | {"clip": Range(0.5, 5), "mode": Choices(("a", "b"))}
+    study = solve(truth, problem({"clip": 5, "mode": "a"}, space, trials=30))
+    assert changes(study) == ({"warmup": 5, "mode": "b"} if is_curable else {})
+    assert "budget" not in study.verdict.summary
 
 
 def test_when_the_control_misses_too_op_lists_are_left_alone():
