@@ -30,18 +30,20 @@ class Pace:
         self._cpu: tuple[float, float] | None = None  # seconds used, and when
         self._computed = now
 
-    def hear(self, now: float, step: int) -> None:
+    def hear(self, now: float, step: int, trainers_time: float | None = None) -> None:
+        """The trainer's own clock times steps where there is one: the kit's leaves out the probe."""
         self._longest_pause = max(self._longest_pause, now - self._heard)
         self._heard = self._computed = now
         self._cpu = None
         if step <= self._step:
             return
         self._step = step
-        if self._span and now - self._span[1] < _SHORTEST_SPAN_SECONDS:
+        at = now if trainers_time is None else trainers_time
+        if self._span and trainers_time is None and now - self._span[1] < _SHORTEST_SPAN_SECONDS:
             return
         if self._span:
-            self._step_seconds.append((now - self._span[1]) / (step - self._span[0]))
-        self._span = (step, now)
+            self._step_seconds.append((at - self._span[1]) / (step - self._span[0]))
+        self._span = (step, at)
 
     @property
     def step_seconds(self) -> float | None:

@@ -79,6 +79,10 @@ class Reading:
         return self._recorder.curve()
 
     @property
+    def kit_time(self) -> float | None:
+        return self.last_loss.time if self._kit_leads and self.last_loss else None
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         return self._watch.findings
 

@@ -94,7 +94,7 @@ class Training:
                 return Exit(cause=cause_of(error))
             now = time.monotonic()
             if printed or behind:
-                self._pace.hear(now, self._reading.step)
+                self._pace.hear(now, self._reading.step, self._reading.kit_time)
             if self._reading.stop or cause_of_abort(guarded):
                 return Exit()
             if not guarded.gone and (

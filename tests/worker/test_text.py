@@ -122,3 +122,10 @@ def test_lines_read_in_a_burst_give_no_step_time():
     for step in range(1, 33):
         pace.hear(5 + step / 10_000, step)
     assert pace.step_seconds is None
+
+
+def test_steps_are_timed_by_the_trainers_own_clock_where_there_is_one():
+    pace = Pace(0, hang_minutes=None, alone=True)
+    for step in range(1, 6):
+        pace.hear(3.0 * step, step, trainers_time=1000 + 0.25 * step)
+    assert pace.step_seconds == 0.25
