@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import random
 from dataclasses import dataclass
-from statistics import fmean, quantiles
+from statistics import fmean
 
 from autotune import search
 from autotune.values import findings
@@ -28,6 +28,7 @@ REFERENCE = Reference("accuracy", "max", (80.0,), 1.0)
 class Found:
     is_exact: bool
     trials: int  # all but the first and the confirming ones
+    lists: int  # of those, the tests of an op list
     short: int
     full_runs: float
 
@@ -68,6 +69,7 @@ def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, pro
     return Found(
         study.verdict.kind == "recovered" and list(changes) == ["fp32_ops"] and set(changes["fp32_ops"]) == set(needed),
         len(searching),
+        sum(bool(trial.plan.recipe["fp32_ops"]) for trial in searching),
         sum(trial.outcome is not None and trial.outcome.ending is not Ending.FINISHED for trial in searching),
         search.spent(problem, study.history).full_runs,
     )
@@ -77,20 +79,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=100)
     parser.add_argument("--sizes", type=int, nargs="+", default=[16, 64, 640])
+    parser.add_argument("--probe", choices=["right", "wrong"])
     args = parser.parse_args()
-    print("| Candidates | Probe | Exact | Exact in 24 trials | Trials, mean | 90th percentile | Short | Full runs |")
-    print("| --- " * 8 + "|")
+    print("| Candidates | Exact | In 24 list tests | In 24 trials | Trials, mean | Short | Full runs |")
+    print("| --- " * 7 + "|")
     for count in args.sizes:
-        for probe in (None, "right", "wrong") if count == 64 else (None,):
-            found = [hunt(count, seed, probe=probe) for seed in range(args.studies)]
-            trials = [f.trials for f in found]
-            print(
-                f"| {count} | {probe or 'none'} | {fmean(f.is_exact for f in found):.0%} "
-                f"| {fmean(f.is_exact and f.trials <= 24 for f in found):.0%} | {fmean(trials):.1f} "
-                f"| {quantiles(trials, n=10)[-1]:.0f} | {sum(f.short for f in found) / sum(trials):.0%} "
-                f"| {fmean(f.full_runs for f in found):.1f} |",
-                flush=True,
-            )
+        found = [hunt(count, seed, probe=args.probe) for seed in range(args.studies)]
+        print(
+            f"| {count} | {fmean(f.is_exact for f in found):.0%} "
+            f"| {fmean(f.is_exact and f.lists <= 24 for f in found):.0%} "
+            f"| {fmean(f.is_exact and f.trials <= 24 for f in found):.0%} | {fmean(f.trials for f in found):.1f} "
+            f"| {sum(f.short for f in found) / sum(f.trials for f in found):.0%} "
+            f"| {fmean(f.full_runs for f in found):.1f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

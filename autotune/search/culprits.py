@@ -19,6 +19,7 @@ Flags = NDArray[np.bool_]
 
 _SIZES = (0.46, 0.35, 0.11, 0.04, 0.02, 0.01, 0.005, 0.003, 0.001, 0.001)  # the prior on the number of culprits
 _NEGLIGIBLE = 0.02  # beside the likeliest size: larger sets are then not looked at
+_SUSPECTS = 16
 _PARENTS, _KEPT = 200, 3000  # sets of one size that are extended to the next, and that enter the belief
 
 
@@ -108,7 +109,18 @@ class Belief:
         for op in order[:4]:  # whether one suspect is needed: among the other suspects, and among all the rest
             for around in (options[0], rank <= cuts[-1], np.ones(self._count, dtype=bool)):
                 options.append(around & ~self._ancestry[op])
+        options += [self._even_split(order[:_SUSPECTS]), self._even_split(order[:_SUSPECTS][::-1])]
         return [option for option in options if option.any()]
+
+    def _even_split(self, suspects: Ints) -> Flags:
+        """Pins all, then leaves out each suspect that brings the chance of a pass nearer to a half."""
+        pinned, passing = np.ones(self._count, dtype=bool), self._shares
+        for op in suspects:
+            fewer = pinned & ~self._ancestry[op]
+            rest = passing * self._passes(fewer)
+            if abs(rest.sum() - 0.5) < abs(passing.sum() - 0.5):
+                pinned, passing = fewer, rest
+        return pinned
 
     def tests(self, running: Sequence[Flags]) -> list[Flags]:
         """Lists to pin, the most telling first, given the tests whose outcomes are still to come."""

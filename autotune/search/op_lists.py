@@ -24,7 +24,7 @@ _WRONG_ELSEWHERE = 0.15  # likewise, of a test under another schedule
 _REPEATS = 3  # of one test
 _HOPELESS = 0.03  # the prior that no list is enough at this level
 # Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
-_NEEDED, _EXACT = 0.9, 0.6
+_NEEDED, _EXACT = 0.8, 0.5
 # Sums of squares, exponentials and logarithms overflow or cancel in half precision more often than the rest.
 _FRAGILE = re.compile("norm|softmax|exp|log|pow|sqrt|loss|entropy", re.IGNORECASE)
 
