@@ -18,11 +18,15 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports
 
-# The tests again, on the oldest Python and the oldest dependencies that pyproject.toml declares.
+# The tests again, on the oldest Python and dependencies that pyproject.toml allows. Those that need MindSpore or
+# PyTorch are left out: the frameworks live in the trainer's interpreter, not in ours.
 OLDEST_PYTHON ?= python3.10
-test-oldest: system-packages
-	$(MAKE) PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest PINS="$$($(PYTHON) tests/support/oldest.py)" .venv-oldest/.dev
-	PATH="$(abspath .venv-oldest)/bin:$$PATH" pytest -n 3 --dist loadgroup
+OLDEST ?= .venv-oldest
+NEED_A_FRAMEWORK := tests/kit/test_demos.py tests/kit/test_mindspore.py tests/kit/test_torch.py \
+	tests/kit/test_torch_probe.py tests/stacks/test_huggingface_trainer.py tests/worker/test_launchers.py
+test-oldest: $(OLDEST)/.pinned system-packages
+	PATH="$(abspath $(OLDEST))/bin:$$PATH" pytest -n 3 --dist loadgroup \
+		$(addprefix --ignore ,$(NEED_A_FRAMEWORK)) -k 'not mindspore_demo'
 
 system-packages:
 	tests/support/system-packages.sh
@@ -35,5 +39,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 $(PINS) -e '.[mindspore,postgres,dev]'
+	$(BIN)/python -m pip install --quiet torch==2.13.0 -e '.[mindspore,postgres,test,dev]'
+	touch $@
+
+$(OLDEST)/.pinned: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet $$($(PYTHON) tests/support/oldest.py) -e '.[postgres,test]'
 	touch $@
