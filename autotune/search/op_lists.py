@@ -25,6 +25,7 @@ _REPEATS = 3  # of one test
 _HOPELESS = 0.03  # the prior that no list is enough at this level
 # Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
 _NEEDED, _EXACT = 0.8, 0.5
+_WHOLE_NEEDED = 0.9  # a whole module, where one of its parts might do, costs more speed than one op too many
 # Sums of squares, exponentials and logarithms overflow or cancel in half precision more often than the rest.
 _FRAGILE = re.compile("norm|softmax|exp|log|pow|sqrt|loss|entropy", re.IGNORECASE)
 
@@ -130,7 +131,8 @@ class OpSearch:
             return
         likeliest = self._recipe(belief.likeliest)
         is_spent = len(done) >= 2 * (belief.likeliest.sum() + 2) * math.log2(2 * count)
-        if is_spent or (belief.needed > _NEEDED and belief.exact > _EXACT):
+        has_parts = (belief.with_children(belief.likeliest) != belief.likeliest).any()
+        if is_spent or (belief.needed > (_WHOLE_NEEDED if has_parts else _NEEDED) and belief.exact > _EXACT):
             yield from self._last_test(belief, likeliest)
             return
         yield from self._running

@@ -7,6 +7,7 @@ import pytest
 from autotune import search
 from autotune.search.rule import Ruling, rule
 from autotune.values.curve import Curve
+from autotune.values.findings import FLAT_LOSS
 from autotune.values.moves import Run, Wait
 from autotune.values.problem import Budget
 from autotune.values.reference import Reference
@@ -24,7 +25,7 @@ def fine(recipe, seed):
 
 
 def needs_a_scale(recipe, seed):
-    return Breaks() if recipe["loss_scale"] == 1 and recipe["amp_level"] != "O0" else 0
+    return Breaks(40, FLAT_LOSS) if recipe["loss_scale"] == 1 and recipe["amp_level"] != "O0" else 0
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_a_lost_trial_is_proposed_again_but_not_one_that_the_user_cancelled(done
 def test_four_workers_confirm_side_by_side_and_cancel_the_control():
     serial, parallel = (solve(needs_a_scale, problem(parallel=workers)) for workers in (1, 4))
     assert parallel.verdict.kind == "recovered"
-    assert parallel.seconds < serial.seconds * 0.55
+    assert parallel.seconds < serial.seconds / 2
     assert [t.outcome.ending for t in parallel.history if t.plan.purpose is Purpose.CONTROL] == [Ending.CANCELLED]
 
 
