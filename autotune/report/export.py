@@ -17,6 +17,7 @@ from autotune.target.knobs import Draft
 from autotune.target.render import filled
 from autotune.values.placeholders import fill
 from autotune.values.recipe import SEED, Recipe, show_value
+from autotune.values.secrets import secrets_in
 from autotune.values.snapshot import Export
 
 OUTPUT_FOLDER = "output"  # what {out} and {dir} become in a command that is run by hand
@@ -36,7 +37,12 @@ def export(target: Target, recipe: Recipe) -> Export:
     else:
         before, after = config.text, config.rewrite(filled(draft.keys, by_hand))
         body = after
-    argv, env = fill_command(draft.argv, by_hand), tuple(filled(draft.env, by_hand).items())
+    argv = fill_command(draft.argv, by_hand)
+    # An export is stored in study.json and shown in the report, so a secret is left to the user's shell.
+    env = tuple(
+        (name, _from_shell(name) if secrets_in({name: text}) else text)
+        for name, text in filled(draft.env, by_hand).items()
+    )
     return Export(
         recipe=recipe,
         best=body if config and config.is_json else _with_header(body, elsewhere),  # JSON has no comments
@@ -78,9 +84,16 @@ def _seen_from(workdir: Path, path: Path) -> str:
     return str(path.relative_to(workdir) if path.is_relative_to(workdir) else path)
 
 
+def _from_shell(name: str) -> str:
+    return f"${{{name}}}"
+
+
 def command_line(argv: tuple[str, ...], env: tuple[tuple[str, str], ...], config: str) -> str:
     """For a shell in the trainer's working directory."""
-    variables = [f"{name}={shlex.quote(fill(text, {'config': config}))}" for name, text in env]
+    variables = [
+        f'{name}="{text}"' if text == _from_shell(name) else f"{name}={shlex.quote(fill(text, {'config': config}))}"
+        for name, text in env
+    ]
     return " ".join([*variables, shlex.join(fill_command(argv, {"config": config}))])
 
 

@@ -17,6 +17,7 @@ from autotune.values.events import LogPatterns
 from autotune.values.problem import Budget, Problem
 from autotune.values.recipe import SEED, Recipe, Value
 from autotune.values.reference import Reference
+from autotune.values.secrets import secrets_in
 from autotune.values.space import Space, Subset
 from autotune.values.spec import Evaluation, Request
 from autotune.values.trial import History
@@ -153,7 +154,7 @@ class Target:
             "trial.config": _meaning(self.config),
             "trial.stack": trial.stack or "",
             "trial.resources": f"{self.request.devices:g} {self.request.device}",
-            "trial.env": "\n".join(_without_secret(name, "=", text) for name, text in sorted(self.job.env.items())),
+            "trial.env": "\n".join(_variable(name, text) for name, text in sorted(self.job.env.items())),
         }
         entries |= {f"trial.knobs.{knob}": at.model_dump(exclude_defaults=True) for knob, at in trial.knobs.items()}
         entries |= {f"trial.start.{knob}": value for knob, value in trial.start.items()}
@@ -162,6 +163,11 @@ class Target:
 
 def _without_secret(name: str, separator: str, value: object) -> str:
     return f"{name}{separator}{'***' if separator and _SECRET.search(name) else value}"
+
+
+def _variable(name: str, text: str) -> str:
+    """A URL keeps its host, whose edit still counts."""
+    return f"{name}=***" if name in secrets_in({name: text}).values() else _without_secret(name, "=", text)
 
 
 def _meaning(config: Config | None) -> str:

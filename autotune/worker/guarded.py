@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from autotune.values.secrets import secrets_in
 from autotune.worker import guardian, leftovers
 from autotune.worker.environment import raylet_pid
-from autotune.worker.secrets import secrets_in
 
 
 @dataclass(frozen=True)

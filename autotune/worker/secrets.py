@@ -1,45 +1,16 @@
-"""Which values in the environment are secret, and text without them."""
+"""Text without the secrets of the environment."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
-from urllib.parse import unquote
 
+from autotune.values.secrets import URL_PASSWORD, secrets_in
 from autotune.worker.guardian import MASK
-
-_SECRET_NAME = re.compile(
-    r"(?:TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY)(?:_|$)|(?:^|_)(?:PASS|AUTH|AK|SK)$"
-    r"|_PWD$|(?:ACCESS|API|PRIVATE)_KEY",
-    re.IGNORECASE,
-)
-_NAMES_A_PLACE = re.compile(r"_(?:FILE|PATH|DIR|MODE)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)([^\s:/@]{0,256}:)([^\s/]{1,1024})(?=@)")
-
-# Masking a shorter value would eat into the words and numbers of a log.
-_SHORTEST = 6
-_SHORTEST_NUMBER = 8
-_SHORTEST_BARE_KEY = 16  # METRIC_KEY=accuracy is no secret
-
-
-def secrets_in(*environments: Mapping[str, str]) -> dict[str, str]:
-    """Each secret, a line long at most, with the name of a variable that could hold it."""
-    found: dict[str, str] = {}
-    for environment in environments:
-        for name, value in environment.items():
-            is_long_key = name.upper().endswith("_KEY") and len(value) >= _SHORTEST_BARE_KEY
-            if (is_long_key or _SECRET_NAME.search(name)) and not _NAMES_A_PLACE.search(name):
-                found.update((line.strip(), name) for line in value.splitlines())
-            for _, password in _URL_PASSWORD.findall(value) if "://" in value else ():
-                found.update(dict.fromkeys((password, unquote(password)), f"{name}_PASSWORD"))
-    return {
-        text: name for text, name in found.items() if len(text) >= (_SHORTEST_NUMBER if text.isdigit() else _SHORTEST)
-    }
 
 
 def redact(text: str, env: Mapping[str, str] | None = None) -> str:
     """Hides the secrets of this process's environment and of `env`, and the password in any URL."""
     for secret in sorted(secrets_in(os.environ, env or {}), key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return _URL_PASSWORD.sub(rf"\1{MASK}", text)
+    return URL_PASSWORD.sub(rf"\1{MASK}", text)

@@ -14,6 +14,7 @@ from typing import TypeVar
 from autotune.values.errors import BrokenSetupError
 from autotune.values.layout import TrialFolder
 from autotune.values.placeholders import fill
+from autotune.values.secrets import secrets_in
 from autotune.values.spec import Progress, TrialSpec
 from autotune.values.stored import to_json, write_atomically
 from autotune.values.trial import Ending, Fault, Outcome
@@ -23,7 +24,7 @@ from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
 from autotune.worker.guarded import Command
 from autotune.worker.placement import Placement, PortLease
-from autotune.worker.secrets import redact, secrets_in
+from autotune.worker.secrets import redact
 from autotune.worker.tails import end_of
 from autotune.worker.training import Training, cause_of, poll_seconds
 

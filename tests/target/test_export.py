@@ -72,3 +72,10 @@ def test_git_applies_the_patch(tmp_path, config, inside):
     answer = export(target, target.start | {"amp_level": "O0"})
     subprocess.run(["git", "apply"], input=answer.patch.encode(), cwd=tmp_path, check=True)
     assert target.config.path.read_bytes() == config.replace("O2", "O0").encode() == answer.best.encode()
+
+
+def test_a_secret_variable_is_left_to_the_shell(tmp_path):
+    target = load(tmp_path, trial="env: {HF_TOKEN: s3cret, DB: 'pg://me:s3cret@host/db', MODE: A}")
+    answer = export(target, target.start)
+    assert "s3cret" not in repr(answer)
+    assert answer.command.startswith('HF_TOKEN="${HF_TOKEN}" DB="${DB}" MODE=A python')

@@ -171,7 +171,8 @@ def test_identity_holds_what_forbids_a_resume(tmp_path, edit, differing):
 
 def test_identity_holds_no_secret(tmp_path):
     edits = {"{config}": "{config} --hub_token s3cret --api-key=s3cret --db pg://me:s3cret@host/db"}
-    assert "s3cret" not in str(load(tmp_path, edits, trial="env: {HF_TOKEN: s3cret}").identity)
+    env = "env: {HF_TOKEN: s3cret, DB_PASS: s3cret, SECRET_KEY: s3cret}"
+    assert "s3cret" not in str(load(tmp_path, edits, trial=env).identity)
 
 
 def test_the_published_schema_is_current():
