@@ -13,13 +13,14 @@ from autotune.values.errors import BadInputError
 from autotune.values.layout import RunFolder, TrialFolder
 from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
 
-_METRIC_LABELS = ("reference.metric", "trial.log.metric")
+_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate.metric")
 _KNOB_LABELS = ("trial.knobs.", "trial.start.")
 _MOST_DIFF_LINES = 30
 
 
 def identity_of(target: Target) -> dict[str, str]:
-    return {**target.identity, "trial.log.metric": target.patterns.metric or ""}
+    evaluated = {"trial.evaluate.metric": target.evaluation.metric} if target.evaluation else {}
+    return {**target.identity, "trial.log.metric": target.patterns.metric or "", **evaluated}
 
 
 def _edits(now: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
