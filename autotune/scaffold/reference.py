@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune import sources
+from autotune import divergence, sources
 from autotune.configs.tree import scalar
 from autotune.scaffold.wishes import Wishes
 from autotune.target.source import suggest
@@ -20,7 +20,6 @@ CURVE_TOLERANCE = "2%"
 
 _ADVISES_PATTERNS = "trial:"  # advice to edit the target file is of use only once there is one
 _HEADLINE_METRICS = (r"top.?1(?!\d)|@1(?!\d)", r"hmean|f.?score|f1", r"acc|map|iou|ssim|psnr|bleu|rouge", r"loss|ppl")
-_LOWER_IS_BETTER = re.compile(r"loss|ppl|perplexity|err|(?<![a-z])(wer|cer|r?mse|mae|fid|nll)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class Bar:
 
 
 def find_bar(wishes: Wishes) -> Bar:
+    if not all(map(math.isfinite, wishes.values)):
+        raise BadInputError("--value: give a finite number.")
     try:
         surveys = [sources.survey(log, metric=wishes.metric) for log in wishes.logs]
     except BadInputError as error:
@@ -51,7 +52,7 @@ def find_bar(wishes: Wishes) -> Bar:
         why = "mean error against the reference's loss"
         return Bar("loss", "min", "curve", (), CURVE_TOLERANCE if given is None else given, why, log_format)
     metric = wishes.metric or _headline(names)
-    mode = wishes.mode or ("min" if _LOWER_IS_BETTER.search(metric or "") else "max")
+    mode = wishes.mode or divergence.mode_of(metric or "") or "max"
     runs = [survey.metrics.get(metric or "") or survey.curve.metric for survey in surveys]
     values = tuple(wishes.values)
     if not values:
