@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -18,7 +17,7 @@ from autotune.values.recipe import Recipe
 from autotune.values.reference import Mode, Take
 from autotune.values.snapshot import Snapshot
 from autotune.values.stored import from_json, to_json
-from autotune.values.trial import Ending, History
+from autotune.values.trial import Ending, step_seconds_of
 
 _CHANGE_KEYS = {"before": "from", "after": "to"}  # `from` cannot be the name of a field
 
@@ -142,13 +141,8 @@ def cost_of(snapshot: Snapshot) -> StudyCost:
 
 
 def step_time(snapshot: Snapshot, recipe: Recipe) -> StepTime:
-    return StepTime(_step_seconds(snapshot.history, snapshot.problem.start), _step_seconds(snapshot.history, recipe))
-
-
-def _step_seconds(history: History, recipe: Recipe) -> float | None:
-    measured = [t.outcome.cost.step_seconds for t in history if t.outcome and t.plan.recipe == recipe]
-    known = [seconds for seconds in measured if seconds]
-    return statistics.median(known) if known else None
+    history = snapshot.history
+    return StepTime(step_seconds_of(history, snapshot.problem.start), step_seconds_of(history, recipe))
 
 
 def finite(value: float | None) -> float | None:

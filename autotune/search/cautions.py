@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
-from statistics import median
 
 from autotune.search.curves import are_identical, overflow_share
 from autotune.search.evidence import Evidence
@@ -14,6 +13,7 @@ from autotune.search.readings import Reading
 from autotune.search.rule import deviation_of
 from autotune.search.shrink import shrink
 from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LR, Recipe, show_value
+from autotune.values.trial import step_seconds_of
 
 _NOTICEABLY_SLOWER = 1.1
 _COMPARED = 60  # trials; the first ones vary one knob at a time
@@ -51,11 +51,6 @@ def no_effect(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         )
 
 
-def _step_seconds(evidence: Evidence, recipe: Recipe) -> float | None:
-    times = [seconds for run in evidence.of(recipe) if (seconds := run.outcome.cost.step_seconds)]
-    return median(times) if times else None
-
-
 def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
     changes, start = recipe.changes_from(evidence.start), evidence.start
     if evidence.overflows_mostly(recipe):
@@ -71,7 +66,7 @@ def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         )
     if AMP_LEVEL in changes and recipe[AMP_LEVEL] in FULL_PRECISION:
         yield f"{recipe[AMP_LEVEL]} gives up mixed precision. Nothing faster in the search space was found to recover."
-    before, after = _step_seconds(evidence, start), _step_seconds(evidence, recipe)
+    before, after = step_seconds_of(evidence.history, start), step_seconds_of(evidence.history, recipe)
     if before and after and after > before * _NOTICEABLY_SLOWER:
         yield f"A step takes {after / before - 1:.0%} longer than with your config ({after:.3g} s, not {before:.3g} s)."
     if changes and not evidence.running and next(shrink(evidence, recipe), None):

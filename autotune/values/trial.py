@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
+from statistics import median
 
 from autotune.values.curve import Curve
 from autotune.values.findings import Finding
@@ -124,3 +125,10 @@ class Trial:
 
 
 History = tuple[Trial, ...]  # in order of start, the user's `tried` runs first
+
+
+def step_seconds_of(history: History, recipe: Recipe) -> float | None:
+    """A typical step of this recipe, over the trials that measured one."""
+    measured = [t.outcome.cost.step_seconds for t in history if t.outcome and t.plan.recipe == recipe]
+    known = [seconds for seconds in measured if seconds]
+    return median(known) if known else None
