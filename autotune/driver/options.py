@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from autotune.engines import require_valid_choice
 from autotune.target import Target
 from autotune.values.errors import BadInputError
 from autotune.values.layout import RunFolder
@@ -27,16 +28,11 @@ class Options:
     storage: str | None = None
 
     def __post_init__(self) -> None:
-        if self.engine not in ("ray", "local"):
-            raise BadInputError(f"--engine {self.engine}: choose ray or local.")
+        require_valid_choice(self.engine, self.address, self.resources)
         if self.parallel is not None and self.parallel < 1:
             raise BadInputError(f"--parallel {self.parallel}: give 1 or more.")
         if self.seed is not None and not 0 <= self.seed <= _LARGEST_SEED:
             raise BadInputError(f"--seed {self.seed}: give a number from 0 to {_LARGEST_SEED}.")
-        if self.address and self.engine == "local":
-            raise BadInputError("--address joins a Ray cluster: leave out --engine local.")
-        if self.address and self.resources:
-            raise BadInputError("--resources declares this machine's devices; a cluster's nodes declare their own.")
 
     def folder(self, target: Target) -> RunFolder:
         return RunFolder((self.out or Path("runs", target.name)).expanduser().resolve())

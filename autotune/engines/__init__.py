@@ -14,13 +14,10 @@ from autotune.engines.engine import Engine
 from autotune.engines.local import LocalEngine
 from autotune.values.errors import BadInputError
 
-__all__ = ["Engine", "open_engine"]
+__all__ = ["Engine", "open_engine", "require_valid_choice"]
 
 
-def open_engine(
-    kind: Literal["ray", "local"] = "ray", *, address: str | None = None, resources: Mapping[str, float] | None = None
-) -> Engine:
-    """A context manager: leaving it ends every trial and waits."""
+def require_valid_choice(kind: str, address: str | None, resources: Mapping[str, float] | None) -> None:
     if kind not in ("ray", "local"):
         raise BadInputError(f"--engine {kind}: choose ray or local.")
     if address and kind == "local":
@@ -30,6 +27,13 @@ def open_engine(
             "--resources declares this machine's devices, but with --address each node declares its own "
             "when Ray starts there: leave one of them out."
         )
+
+
+def open_engine(
+    kind: Literal["ray", "local"] = "ray", *, address: str | None = None, resources: Mapping[str, float] | None = None
+) -> Engine:
+    """A context manager: leaving it ends every trial and waits."""
+    require_valid_choice(kind, address, resources)
     if kind == "local":
         return LocalEngine(this_machine(resources))
     from autotune.engines.on_ray import RayEngine
