@@ -11,7 +11,7 @@ from autotune.values.recipe import Value
 
 Argv = tuple[str, ...]
 
-_FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values
+FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values
 _WORD = r"""(?!\d+[<>])(?:[^\s'"\\;&|<>]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+"""
 _SIMPLE_COMMAND = re.compile(rf"{_WORD}(?:(?:[ \t]|\\\n)+{_WORD})*")
 
@@ -78,7 +78,7 @@ def _end(words: Sequence[str], place: int, values: int | None) -> int:
     if "=" in words[place]:
         return end
     last = len(words) if values is None else min(len(words), end + values)
-    while end < last and not _FLAG.match(words[end]):
+    while end < last and not FLAG.match(words[end]):
         end += 1
     return end
 

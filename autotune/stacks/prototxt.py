@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from autotune.configs import Config
+from autotune.configs.splice import line_end
 from autotune.values.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Prototxt(Config):
             return piece[0][: piece.start("value") - piece.start()] + texts[piece["name"]]
 
         text = _PIECE.sub(edit, self.text)
-        newline = "\r\n" if "\r\n" in text else "\n"
+        newline = line_end(text)
         added = "".join(f"{name}: {value}{newline}" for name, value in missing.items())
         return text + (newline if added and text and not text.endswith("\n") else "") + added
 

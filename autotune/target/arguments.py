@@ -13,14 +13,12 @@ Argv = tuple[str, ...]
 
 QUOTED = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")""", re.DOTALL)  # as a shell sees it
 
-_FLAG = re.compile(r"--?[A-Za-z]")
-
 
 def _groups(args: Sequence[str]) -> list[Argv]:
     """Each flag with its values. A word before any flag, such as Hydra's `a.b=1`, stands alone."""
     groups: list[Argv] = []
     for word in args:
-        if groups and _FLAG.match(groups[-1][0]) and not _FLAG.match(word):
+        if groups and flags.FLAG.match(groups[-1][0]) and not flags.FLAG.match(word):
             groups[-1] += (word,)
         else:
             groups.append((word,))
@@ -28,7 +26,7 @@ def _groups(args: Sequence[str]) -> list[Argv]:
 
 
 def _flag_and_values(group: Argv) -> tuple[str | None, Argv]:
-    if not _FLAG.match(group[0]):
+    if not flags.FLAG.match(group[0]):
         return None, group
     flag, equals, value = group[0].partition("=")
     return flag, (value, *group[1:]) if equals else group[1:]
