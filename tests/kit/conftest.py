@@ -35,7 +35,7 @@ class TrialEnvironment:
 
 @pytest.fixture
 def trial(monkeypatch, tmp_path):
-    for name in (*RANK_VARIABLES, "MS_ROLE", "AUTOTUNE_RECIPE", "AUTOTUNE_PROBE"):
+    for name in (*RANK_VARIABLES, "MS_ROLE", "AUTOTUNE_RECIPE", "AUTOTUNE_PROBE", "AUTOTUNE_TRIAL"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)  # MindSpore leaves its compiler's notes there
     return TrialEnvironment(monkeypatch, tmp_path / "events.jsonl")
@@ -43,10 +43,10 @@ def trial(monkeypatch, tmp_path):
 
 @pytest.fixture
 def documented():
-    """The Python blocks under a heading of the kit's manual."""
+    """The code blocks under a heading of the kit's manual."""
 
-    def blocks(heading):
+    def blocks(heading, language="python"):
         section = (ROOT / "docs/kit.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-        return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+        return re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
 
     return blocks

@@ -21,7 +21,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.logs import read_kit_line
+from autotune.target import load_target
 from autotune.values.events import Loss, Metric
+from autotune.worker.leftovers import TRIAL_MARKER
 
 KIT = Path(autotune_kit.__file__).parent
 SCRIPT = {
@@ -54,6 +56,12 @@ def test_the_documented_lines_read_the_trial_and_report(trial, documented):
     assert [(type(event), event.value) for event in events] == [(Loss, 0.5), (Loss, 3), (Metric, 0.75)]
 
 
+def test_the_documented_target_searches_all_five_knobs(documented, tmp_path):
+    path = tmp_path / "target.yaml"
+    path.write_text(documented("Any script", "yaml")[0])
+    assert set(load_target(path).space) >= {"amp_level", "fp32_ops", "loss_scale", "lr", "warmup"}
+
+
 def test_outside_a_search_nothing_is_read_or_written(trial, monkeypatch, tmp_path):
     monkeypatch.delenv("AUTOTUNE_EVENTS")
     loss = OnDevice(1.0)
@@ -77,12 +85,13 @@ def test_a_malformed_recipe_names_its_source(monkeypatch, text):
         get("lr")
 
 
-def test_an_exported_copy_stands_alone_and_yields_to_a_trial(trial, tmp_path):
+def test_an_exported_copy_stands_alone_and_a_trial_ignores_its_recipe(trial, tmp_path):
     copy = shutil.copytree(KIT, tmp_path / "my repo/autotune_kit", ignore=shutil.ignore_patterns("__pycache__"))
     (copy / "recipe.json").write_text('\ufeff{"lr": 0.25,\r\n "warmup": 7}', encoding="utf-8")
     code = "from autotune_kit import get; print(get('lr', 1), get('warmup', 1), get('seed', 1))"
     assert bare_python(code, copy.parent) == "0.25 7 1\n"
     assert bare_python(code, copy.parent, AUTOTUNE_RECIPE='{"lr": 2}') == "2 7 1\n"
+    assert bare_python(code, copy.parent, AUTOTUNE_RECIPE='{"lr": 2}', **{TRIAL_MARKER: "0"}) == "2 1 1\n"
 
 
 def test_the_syntax_is_python_37():

@@ -1,9 +1,10 @@
-"""Where a knob's value comes from: the trial, then an exported recipe, then the script."""
+"""Where a knob's value comes from: the trial or else an exported recipe, then the script."""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,13 @@ def _trial(text: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=1)
 def _exported() -> dict[str, Any]:
-    return _parse(EXPORTED.read_bytes(), str(EXPORTED)) if EXPORTED.exists() else {}
+    if not EXPORTED.exists():
+        return {}
+    if "AUTOTUNE_TRIAL" in os.environ:
+        # A trial that passed thanks to an earlier export would confirm a recipe that lacks the fix.
+        print(f"autotune_kit: a trial ignores {EXPORTED}. Put its values in trial.start to keep them.", file=sys.stderr)
+        return {}
+    return _parse(EXPORTED.read_bytes(), str(EXPORTED))
 
 
 def _parse(text: str | bytes, source: str) -> dict[str, Any]:
