@@ -40,7 +40,7 @@ def summary(snapshot: Snapshot) -> str:
         parts += [f"**{wording.changes_title(snapshot)}**", _table(("Knob", "From", "To", "Why"), rows)]
     if runs := confirming_runs(snapshot):
         seeds = ((str(run.trial), wording.seed(run.seed), wording.number(run.metric)) for run in runs)
-        parts += ["**Confirming runs**", _table(("Trial", "Seed", reference.metric), seeds)]
+        parts += ["**Confirming runs**", _table(("Trial", "On", reference.metric), seeds)]
     parts += [
         _section("Cautions", cautions_of(snapshot)),
         _section("Ruled out", verdict.ruled_out if verdict else ()),

@@ -9,6 +9,7 @@ from autotune.values.reference import Reference
 from autotune.values.snapshot import Snapshot
 from autotune.values.trial import Ending, Trial
 
+_RELIABLE_SECONDS = 30  # of steps; the first ones warm caches, and other work comes and goes
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
 _ENDINGS = {
     Ending.DIVERGED: "stopped",
@@ -119,6 +120,6 @@ def speed(snapshot: Snapshot) -> str | None:
     times = step_time(snapshot, snapshot.verdict.recipe)
     if times.yours is None or times.recipe is None:
         return None
-    return (
-        f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({times.recipe / times.yours - 1:+.0%})"
-    )
+    yours = (t.outcome.cost.steps for t in snapshot.history if t.outcome and t.plan.recipe == snapshot.problem.start)
+    doubt = ", timed too briefly to rely on" if sum(yours) * times.yours < _RELIABLE_SECONDS else ""
+    return f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({times.recipe / times.yours - 1:+.0%}{doubt})"

@@ -51,6 +51,10 @@ def no_effect(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         )
 
 
+def _ignores_its_seed(runs: list[Reading]) -> bool:
+    return len(runs) > 1 and all(are_identical(runs[0].outcome.curve, run.outcome.curve) for run in runs[1:])
+
+
 def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
     changes, start = recipe.changes_from(evidence.start), evidence.start
     if evidence.overflows_mostly(recipe):
@@ -81,4 +85,9 @@ def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
         yield "fp32_ops is auto, but no trial reported a probe, so no module was tried. Apply the recipe with the kit."
     if evidence.same_seed:
         yield "With `take: curve` every run uses your own seed, so the result holds for that seed, not for fresh ones."
+    elif _ignores_its_seed(evidence.confirming(recipe)):
+        yield (
+            "The seed had no effect: the confirming runs gave the same curve to the last digit, so they show only that "
+            "this one run repeats. Check that the trainer reads the seed."
+        )
     yield from no_effect(evidence, recipe)

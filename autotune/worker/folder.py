@@ -15,6 +15,7 @@ from autotune.values.layout import TrialFolder
 from autotune.values.placeholders import fill
 from autotune.values.spec import TrialSpec
 from autotune.values.trial import Ending, Fault, Outcome
+from autotune.worker.leftovers import TRIAL_MARKER
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def write_script(
         f"mkdir -p {_quoted(str(cache), secrets)}",
         f"cd {_quoted(str(workdir), secrets)}",
         "exec env \\",
+        f"  {TRIAL_MARKER}=by-hand \\",  # so that the kit ignores an exported recipe, as it did in the trial
         *(f"  {shlex.quote(name)}={_quoted(value, secrets)} \\" for name, value in env.items()),
         # `env` would take a program with "=" in its path for one more variable.
         "  " + " ".join(_quoted(word, secrets) for word in (*(["nice", "-n0"] if "=" in argv[0] else []), *argv)),

@@ -24,6 +24,7 @@ def test_a_failing_config_is_recovered_confirmed_and_exported(tmp_path, engine):
     }
     assert project.config.read_bytes() == users_config
     assert project.survivors() == []
+    assert "no effect" not in " ".join(result["cautions"])
 
     confirming = {run["trial"]: run["seed"] for run in result["confirming"]}
     assert len(set(confirming.values())) >= 3
@@ -100,3 +101,9 @@ def test_a_dry_run_counts_days_by_the_reference_logs_times(project):
     )
     (project.path / "gpu.log").write_text("".join(lines))
     assert "4 full runs: 20.0 days" in project.edit({"reference.log": "gpu.log"}).run("--dry-run").stdout
+
+
+def test_a_seed_that_the_trainer_ignores_is_a_caution(tmp_path):
+    project = Project(tmp_path, failure="none").edit({"trial.knobs.seed": {"env": "UNREAD"}})
+    project.run()
+    assert any("The seed had no effect" in caution for caution in project.result()["cautions"])

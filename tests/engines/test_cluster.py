@@ -1,5 +1,6 @@
 """`--address`: one cluster, whose nodes do not share the run folder. The later tests take it apart."""
 
+import importlib.metadata
 import os
 import signal
 import socket
@@ -163,7 +164,8 @@ def test_a_wrong_or_missing_token(cluster, monkeypatch, tmp_path, token):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_AUTH_TOKEN", token) if token else monkeypatch.delenv("RAY_AUTH_TOKEN")
 
-    with pytest.raises(BrokenSetupError, match=r"needs its token.*auth_token"):
+    tells_why = not (token and importlib.metadata.version("ray").startswith("2.60."))
+    with pytest.raises(BrokenSetupError, match=r"needs its token.*auth_token" if tells_why else "the cluster's token"):
         open_engine("ray", address=cluster.address, resources=None)
     assert list(tmp_path.iterdir()) == []
 

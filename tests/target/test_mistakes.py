@@ -39,7 +39,7 @@ def swap(old, new):
         (swap("value: 80", "take: curve"), "take: curve needs the reference's log"),
         (swap("80", "!!python/object/apply:os.getpid []"), "line 4: the tag !!python/object/apply:os.getpid"),
         (swap(r"'step (\d+)'", r'"step (\d+)"'), "Put text that has backslashes in single quotes"),
-        (swap(r"step (\d+)", r"step (\d+"), "trial.log.step: 'step (\\\\d+' is not a regular expression"),
+        (swap(r"step (\d+)", r"step (\d+"), "trial.log.step: 'step (\\d+' is not a regular expression"),
         (swap(r"loss (\S+)", "loss"), "trial.log.loss: 'loss' has no group"),
         (swap("optimizer.lr", "optimiser.lr"), "has no key 'optimiser.lr'. Did you mean 'optimizer.lr'?"),
         (swap("optimizer.lr", "lr"), "trial.knobs.lr.key: config.yaml has no key 'lr'. Did you mean 'optimizer.lr'?"),

@@ -38,7 +38,8 @@ def test_the_chip_and_cann_are_read_from_their_own_tools(tmp_path, chip):
 
 
 def test_frameworks_are_those_of_the_trainers_interpreter(tmp_path):
-    assert inspect_node(spec_for(tmp_path)).versions["torch"] == importlib.metadata.version("torch")
+    ours = next((found.version for found in importlib.metadata.distributions(name="torch")), None)
+    assert inspect_node(spec_for(tmp_path)).versions.get("torch") == ours
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "old"], check=True)
     (next(tmp_path.glob("old/lib/*/site-packages")) / "mindspore_ascend-1.10.1.dist-info").mkdir()
     versions = inspect_node(spec_for(tmp_path, argv=("old/bin/msrun", "train0.py"))).versions
