@@ -7,9 +7,8 @@ from autotune.values.moves import Change
 from autotune.values.recipe import show_value
 from autotune.values.reference import Reference
 from autotune.values.snapshot import Snapshot
-from autotune.values.trial import Ending, Trial
+from autotune.values.trial import Ending, Trial, is_timed_well
 
-_RELIABLE_SECONDS = 30  # of steps; the first ones warm caches, and other work comes and goes
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
 _ENDINGS = {
     Ending.DIVERGED: "stopped",
@@ -95,7 +94,7 @@ def ending(trial: Trial, reference: Reference) -> str:
 def device_time(hours: float) -> str:
     if hours >= 1:
         return f"{hours:,.1f} device-hours"
-    return f"{hours * 60:.1f} device-minutes" if hours * 60 >= 1 else f"{hours * 3600:.0f} device-seconds"
+    return f"{hours * 60:.1f} device-minutes" if hours * 60 >= 1 else count(round(hours * 3600), "device-second")
 
 
 def cost(spent: StudyCost) -> str:
@@ -120,6 +119,6 @@ def speed(snapshot: Snapshot) -> str | None:
     times = step_time(snapshot, snapshot.verdict.recipe)
     if times.yours is None or times.recipe is None:
         return None
-    yours = (t.outcome.cost.steps for t in snapshot.history if t.outcome and t.plan.recipe == snapshot.problem.start)
-    doubt = ", timed too briefly to rely on" if sum(yours) * times.yours < _RELIABLE_SECONDS else ""
-    return f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({times.recipe / times.yours - 1:+.0%}{doubt})"
+    doubt = "" if is_timed_well(snapshot.history, snapshot.problem.start) else ", timed too briefly to rely on"
+    change = f"{times.recipe / times.yours - 1:+.0%}{doubt}"
+    return f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({change})"

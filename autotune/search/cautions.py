@@ -13,7 +13,7 @@ from autotune.search.readings import Reading
 from autotune.search.rule import deviation_of
 from autotune.search.shrink import shrink
 from autotune.values.recipe import AMP_LEVEL, FP32_OPS, LR, Recipe, show_value
-from autotune.values.trial import step_seconds_of
+from autotune.values.trial import is_timed_well, step_seconds_of
 
 _NOTICEABLY_SLOWER = 1.1
 _COMPARED = 60  # trials; the first ones vary one knob at a time
@@ -71,7 +71,7 @@ def cautions(evidence: Evidence, recipe: Recipe) -> Iterator[str]:
     if AMP_LEVEL in changes and recipe[AMP_LEVEL] in FULL_PRECISION:
         yield f"{recipe[AMP_LEVEL]} gives up mixed precision. Nothing faster in the search space was found to recover."
     before, after = step_seconds_of(evidence.history, start), step_seconds_of(evidence.history, recipe)
-    if before and after and after > before * _NOTICEABLY_SLOWER:
+    if before and after and after > before * _NOTICEABLY_SLOWER and is_timed_well(evidence.history, start):
         yield f"A step takes {after / before - 1:.0%} longer than with your config ({after:.3g} s, not {before:.3g} s)."
     if changes and not evidence.running and next(shrink(evidence, recipe), None):
         yield "Shrinking gave way to confirmation, so a smaller change may exist. Raise the budget and run again."

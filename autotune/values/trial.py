@@ -132,3 +132,9 @@ def step_seconds_of(history: History, recipe: Recipe) -> float | None:
     measured = [t.outcome.cost.step_seconds for t in history if t.outcome and t.plan.recipe == recipe]
     known = [seconds for seconds in measured if seconds]
     return median(known) if known else None
+
+
+def is_timed_well(history: History, recipe: Recipe) -> bool:
+    """Half a minute of steps: the first ones warm caches, and other work comes and goes."""
+    costs = (t.outcome.cost for t in history if t.outcome and t.plan.recipe == recipe)
+    return sum(cost.steps * (cost.step_seconds or 0) for cost in costs) >= 30

@@ -51,17 +51,19 @@ function drawCurves(element, runs, key) {
   const stops = stopped.map(({ stop, role }) => ({
     type: "line", x0: stop.step, x1: stop.step, yref: "paper", y0: 0, y1: 1, line: { color: color(role), width: 1 },
   }));
-  const annotations = stopped.map(({ stop, role }, i) => ({
+  const annotations = stopped.map(({ stop, role, name }, i) => ({
     x: stop.step, yref: "paper", y: key === "loss" ? 1 - 0.1 * i : 0.1 * i, xanchor: "left", showarrow: false,
-    text: text(`stopped: ${stop.kind}`), font: { color: color(role) },
+    text: text(`${name.split(" (")[0]} stopped: ${stop.kind}`), font: { color: color(role) },
   }));
+  const banded = key === "metric" && data.scoresMetric;
+  if (banded) annotations.push({ xref: "paper", x: 0.5, y: data.goal.limit, yanchor: "bottom", showarrow: false, text: "within the tolerance", font: { color: color("quiet") } });
   const values = shown.flatMap((run) => run[key].y).filter((value) => value !== null);
   const wide = Math.min(...values) > 0 && Math.max(...values) > 20 * Math.min(...values);
   draw(element, traces, {
     showlegend: true,
-    xaxis: { title: { text: "step", standoff: 4 } },
-    yaxis: { title: { text: key === "loss" ? "loss" : text(data.metric) }, type: key === "loss" && wide ? "log" : "linear" },
-    shapes: [...stops, ...(key === "metric" && data.scoresMetric ? toleranceBand() : [])],
+    xaxis: { title: { text: "step", standoff: 4 }, rangemode: "tozero" },
+    yaxis: { title: { text: key === "loss" ? "loss" : text(data.metric) }, type: key === "loss" && wide ? "log" : "linear", minorloglabels: "complete" },
+    shapes: [...stops, ...(banded ? toleranceBand() : [])],
     annotations,
   });
 }
@@ -87,7 +89,7 @@ function drawTime(element) {
     type: "bar", orientation: "h", y: column("purpose"), x: column("hours"), text: column("text"),
     hoverinfo: "y+text", marker: { color: color("fix") },
   };
-  draw(element, [bars], { height: 50 + 32 * data.time.length, margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed" } });
+  draw(element, [bars], { height: 50 + 32 * data.time.length, margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed", showgrid: false } });
 }
 
 function drawTrial(button) {
