@@ -35,14 +35,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[mindspore]'
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[mindspore]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 -e '.[mindspore,postgres,test,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 -e '.[mindspore,postgres,test,dev]'
 	touch $@
 
 $(OLDEST)/.pinned: pyproject.toml
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet $$($(PYTHON) tests/support/oldest.py) -e '.[postgres,test]'
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile $$($(PYTHON) tests/support/oldest.py) -e '.[postgres,test]'
 	touch $@
