@@ -113,7 +113,7 @@ class Loop:
         earlier = resume.unevaluated(self._ledger[number].plan, self._ledger.trials) if outcome.inherited else None
         self._ledger.end(number, outcome)
         if earlier and earlier.outcome:
-            handed_on = resume.not_counted(earlier.outcome, f"its evaluation failed, and trial {number} took it over")
+            handed_on = resume.not_counted(earlier.outcome, f"it was not evaluated, and trial {number} took it over")
             self._session.correct(earlier.number, replace(handed_on, cost=Cost()))
         self._ledger.annotate_trial(number, self._configs.pop(number))
 

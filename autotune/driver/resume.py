@@ -6,21 +6,24 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune import divergence, sources
+from autotune import divergence, sources, worker
 from autotune.study.facts import written_outcome
 from autotune.target import Target
 from autotune.values.errors import BadInputError
 from autotune.values.layout import RunFolder, TrialFolder
 from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
 
-_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate.metric")
+_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate.command", "trial.evaluate.metric")
 _KNOB_LABELS = ("trial.knobs.", "trial.start.")
 _MOST_DIFF_LINES = 30
 
 
 def identity_of(target: Target) -> dict[str, str]:
-    evaluated = {"trial.evaluate.metric": target.evaluation.metric} if target.evaluation else {}
-    return {**target.identity, "trial.log.metric": target.patterns.metric or "", **evaluated}
+    identity = {**target.identity, "trial.log.metric": target.patterns.metric or ""}
+    if target.evaluation:
+        identity["trial.evaluate.command"] = worker.redact(" ".join(target.evaluation.argv))
+        identity["trial.evaluate.metric"] = target.evaluation.metric
+    return identity
 
 
 def _edits(now: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
@@ -59,7 +62,8 @@ def left_by_last_driver(files: TrialFolder, target: Target) -> Outcome:
     if written and written.ending in TRAINED:
         return written
     seen = written or Outcome(Ending.INFRASTRUCTURE, cost=_cost_by_file_times(files, target))
-    return replace(seen, ending=Ending.INFRASTRUCTURE, fault=Fault.INTERRUPTED, detail="interrupted, so it runs again")
+    fault = Fault.EVALUATION if seen.fault is Fault.EVALUATION else Fault.INTERRUPTED  # its training can be taken over
+    return replace(seen, ending=Ending.INFRASTRUCTURE, fault=fault, detail="interrupted, so it runs again")
 
 
 def _cost_by_file_times(files: TrialFolder, target: Target) -> Cost:

@@ -45,7 +45,7 @@ class Fault(str, Enum):
     LOST = "lost"  # its worker or node died, or something killed it
     DISK_FULL = "disk-full"
     SETUP = "setup"  # no retry can help
-    EVALUATION = "evaluation"  # it trained to the end, but `trial.evaluate` kept failing
+    EVALUATION = "evaluation"  # it trained to the end, but `trial.evaluate` kept failing or was interrupted
     INTERRUPTED = "interrupted"  # the driver ended first
     USER = "user"  # cancelled from outside, as the dashboard can
 

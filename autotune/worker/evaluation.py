@@ -59,7 +59,7 @@ def evaluate(
             unmatched = tuple(key for key in trained.unmatched if key != "metric")
             return replace(trained, metric=result, curve=replace(trained.curve, metric=points), unmatched=unmatched)
         if cancelled():
-            return replace(trained, ending=Ending.CANCELLED)
+            return replace(trained, ending=Ending.CANCELLED, fault=Fault.EVALUATION)
         problem = result
     return endings.failed(Cause(Fault.EVALUATION, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
 

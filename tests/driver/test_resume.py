@@ -113,3 +113,19 @@ def test_edits_to_the_job_are_refused_with_the_difference(tmp_path):
         assert project.result() == result
         project.target.write_text(target)
         project.config.write_text(config)
+
+
+def test_ctrl_c_during_an_evaluation_loses_no_training(tmp_path):
+    script = "touch evaluating; while [ -e slow ]; do sleep 0.05; done; cat $0"
+    evaluate = {"command": f"sh -c '{script}' {{checkpoint}}", "checkpoint": "{out}/weights", "metric": r"y (\S+)"}
+    project = Project(tmp_path, failure="none").edit({"trial.evaluate": evaluate, "trial.log.metric": None})
+    (tmp_path / "slow").touch()
+    driver = project.start()
+    wait_until((tmp_path / "evaluating").exists)
+    driver.send_signal(signal.SIGINT)
+    driver.communicate()
+    (tmp_path / "slow").unlink()
+
+    assert (driver.returncode, project.run().returncode) == (130, 0)
+    assert [entry["seed"] for entry in project.journal("start")] == [0, 1, 2, 3]
+    assert project.edit({"trial.evaluate.command": "cat {checkpoint}"}).run().returncode == 2
