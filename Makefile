@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Modules are compiled once, when first imported. Most of what is installed never is.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest system-packages
 
@@ -9,7 +11,8 @@ demo: $(VENV)/.demo
 	rm -rf runs/downsampler
 	autotune run targets/downsampler/target.yaml
 
-test: lint system-packages
+test:
+	$(MAKE) --jobs 2 lint system-packages
 	pytest -n 3 --dist loadgroup --durations 10
 
 lint: $(VENV)/.dev
@@ -22,11 +25,13 @@ lint: $(VENV)/.dev
 # PyTorch are left out: the frameworks live in the trainer's interpreter, not in ours.
 OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
-NEED_A_FRAMEWORK := tests/kit/test_demos.py tests/kit/test_mindspore.py tests/kit/test_torch.py \
-	tests/kit/test_torch_probe.py tests/stacks/test_huggingface_trainer.py tests/worker/test_launchers.py
+NEED_A_FRAMEWORK := tests/kit/attach_mindspore tests/kit/attach_torch tests/kit/test_demos.py \
+	tests/kit/test_mindspore.py tests/kit/test_torch.py tests/kit/test_torch_probe.py tests/cli/test_probe.py \
+	tests/compare/test_commands.py tests/compare/test_findings.py tests/driver/test_attach.py \
+	tests/export/test_torch_hook.py tests/stacks/test_huggingface_trainer.py tests/worker/test_launchers.py
 test-oldest: $(OLDEST)/.pinned system-packages
 	PATH="$(abspath $(OLDEST))/bin:$$PATH" pytest -n 3 --dist loadgroup \
-		$(addprefix --ignore ,$(NEED_A_FRAMEWORK)) -k 'not mindspore_demo'
+		$(addprefix --ignore ,$(NEED_A_FRAMEWORK)) -k 'not mindspore_demo and not needs_torch'
 
 system-packages:
 	tests/support/system-packages.sh
@@ -39,7 +44,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 -e '.[mindspore,postgres,test,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 -e '.[mindspore,postgres,test,dev]'
 	touch $@
 
 $(OLDEST)/.pinned: pyproject.toml

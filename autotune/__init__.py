@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from autotune.values.errors import AutotuneError, BadInputError, BrokenSetupError
+from autotune.core.errors import AutotuneError, BadInputError, BrokenSetupError
 
 if TYPE_CHECKING:
     from autotune.api import run

@@ -15,11 +15,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.values.events import LogPatterns
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.spec import TrialSpec
-from autotune.values.trial import Ending, Plan, Purpose
+from autotune.core.events import LogPatterns
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import Ending, Plan, Purpose
 from autotune.worker import run_trial
 
 LINES_A_STEP = 100

@@ -1,4 +1,4 @@
-"""How often the confirmation rule says "recovered", by the recipe's true shortfall and the noise between seeds.
+"""How often a search ends in each verdict, by its best recipe's true shortfall and the noise between seeds.
 
 python -m benchmarks.confirmation
 """
@@ -9,30 +9,45 @@ import argparse
 import random
 from statistics import fmean
 
-from autotune.search.rule import FEWEST_RUNS, Ruling, rule
-from autotune.values.reference import Reference
+from autotune.core.problem import Problem
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.space import Choices
+from autotune.core.trial import Ending, Outcome, Plan
+from benchmarks.simulation import Study, simulate
+
+CASES = ((1 / 3, 3), (1.0, 1), (1.0, 3))  # the noise, and the reference's seeds
+SHORTFALLS = (0, 1.25, 2)
 
 
-def confirmation(shortfall: float, noise: float, reference_seeds: int, dice: random.Random) -> tuple[bool, int]:
-    """Whether it is confirmed, and on how many runs. Both are in tolerances; a reference of one value is exact."""
+def noisy_study(shortfall: float, noise: float, reference_seeds: int, dice: random.Random) -> Study:
+    """The user's config is far off, and one other recipe is on offer. A reference of one value is exact."""
     values = tuple(dice.gauss(0, noise if reference_seeds > 1 else 0) for _ in range(reference_seeds))
-    reference, misses = Reference("score", "max", values, 1.0), list[float]()
-    while (ruling := rule(reference, misses, FEWEST_RUNS, 2 * FEWEST_RUNS)) is Ruling.OPEN:
-        misses.append(reference.shortfall(dice.gauss(-shortfall, noise)))
-    return ruling is Ruling.CONFIRMED, len(misses)
+    problem = Problem(Reference("score", "max", values, 1.0), Recipe({"knob": "off"}), {"knob": Choices(("on",))})
+
+    def train(plan: Plan) -> Outcome:
+        return Outcome(Ending.FINISHED, dice.gauss(-shortfall if plan.recipe["knob"] == "on" else -20, noise))
+
+    return simulate(problem, train)
+
+
+def _cell(studies: list[Study]) -> str:
+    recovered, refused = (fmean(s.verdict.kind == kind for s in studies) for kind in ("recovered", "not-recovered"))
+    return f"{recovered:.1%} / {refused:.1%} ({fmean(len(study.history) for study in studies):.1f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5000)
-    repeats, dice, shortfalls = parser.parse_args().repeats, random.Random(0), (0, 0.5, 1.05, 1.25, 1.5)
-    print(f"| Noise | Reference | {' | '.join(f'Short by {s}' for s in shortfalls)} |\n{'| --- ' * 7}|")
-    for noise, seeds in ((0.2, 3), (1 / 3, 3), (0.5, 3), (1 / 3, 1)):
-        cells = []
-        for shortfall in shortfalls:
-            confirmed, runs = zip(*(confirmation(shortfall, noise, seeds, dice) for _ in range(repeats)), strict=True)
-            cells.append(f"{fmean(confirmed):.1%}" + f" ({fmean(runs):.1f} runs)" * (shortfall < 1))
-        print(f"| {noise:.2f} | {f'{seeds} seeds' if seeds > 1 else 'exact'} | {' | '.join(cells)} |")
+    parser.add_argument("--repeats", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    dice = random.Random(args.seed)
+    print("Each cell: recovered / not-recovered (trials). Shortfall and noise are in tolerances.\n")
+    columns = ["Noise", "Reference", *(f"Short by {shortfall}" for shortfall in SHORTFALLS)]
+    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    for noise, seeds in CASES:
+        cells = (_cell([noisy_study(s, noise, seeds, dice) for _ in range(args.repeats)]) for s in SHORTFALLS)
+        print(f"| {noise:.2f} | {f'{seeds} seeds' if seeds > 1 else 'exact'} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

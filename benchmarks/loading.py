@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from autotune.core.errors import BadInputError
+from autotune.core.layout import TrialFolder
+from autotune.core.trial import Plan, Purpose
 from autotune.target import load_target, render_trial
-from autotune.values.errors import BadInputError
-from autotune.values.layout import TrialFolder
-from autotune.values.trial import Plan, Purpose
 
 TARGET = """\
 reference: {metric: Top_1_Accuracy, mode: max, value: 78.3, tolerance: 0.3}

@@ -51,8 +51,9 @@ PRINTERS: dict[str, Printer] = {
         f"'grad_norm': 2.5552802085876465, 'learning_rate': 4.8333333333333334e-05, 'epoch': {step / 5004:.2f}}}\n"
     ),
     "lossmonitor": lambda step, loss, now: f"epoch: {step // 5004 + 1} step: {step % 5004 + 1}, loss is {loss}\n",
-    "own patterns": lambda step, loss, now: f"{now} INFO train: epoch 1/12 step {step + 1} loss {loss:.6f} lr 0.0005\n",
+    "generic": lambda step, loss, now: f"{now} INFO train: epoch 1/12 step {step + 1} loss {loss:.6f} lr 0.0005\n",
 }
+PRINTERS["own patterns"] = PRINTERS["generic"]
 
 
 def training_log(printer: Printer) -> Iterator[str]:
@@ -88,11 +89,11 @@ def usual(log: Path) -> None:
     measure("a small log", write(log, training_log(PRINTERS["mindcv"]), 0.01))
     for name, printer in PRINTERS.items():
         options = ("--target", str(target)) if name == "own patterns" else ()
-        measure(name, write(log, training_log(printer), 20), "--json", *options)
+        measure(name, write(log, training_log(printer), 10), "--json", *options)
     pasted = (line.replace("\n", " ") for line in training_log(PRINTERS["mindcv"]))
-    measure("mindcv on one line", write(log, pasted, 20), "--json")
+    measure("mindcv on one line", write(log, pasted, 10), "--json")
     for text in ("9", " ", "Epoch: [1/", "eval step 1 "):
-        write(log, iter(lambda text=text: text * 1000, None), 5)
+        write(log, iter(lambda text=text: text * 1000, None), 1)
         measure(f"one line of {text!r}", log)
         measure("  with own patterns", log, "--target", str(target))
 

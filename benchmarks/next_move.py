@@ -10,14 +10,14 @@ import time
 from dataclasses import replace
 
 from autotune import search
+from autotune.core.curve import MOST_POINTS, Curve
+from autotune.core.decisions import Explore
+from autotune.core.problem import Budget, Problem
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.space import Choices, Range, Subset
+from autotune.core.trial import Cost, Ending, History, Outcome, Plan, Purpose, Trial
 from autotune.study.sampling import sample
-from autotune.values.curve import MOST_POINTS, Curve
-from autotune.values.moves import Explore
-from autotune.values.problem import Budget, Problem
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.space import Choices, Range, Subset
-from autotune.values.trial import Cost, Ending, History, Outcome, Plan, Purpose, Trial
 
 OPS = Subset(tuple(f"op{i}" for i in range(640)))
 START = Recipe({"amp_level": "O2", "fp32_ops": (), "lr": 1e-3, "decay": 0.1})

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from autotune import search
-from autotune.values import findings
-from autotune.values.findings import Finding
-from autotune.values.problem import Budget, Problem
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.space import Choices, Subset
-from autotune.values.trial import Cost, Ending, Outcome, Plan, Probe, Purpose, Suspect
-from benchmarks.simulation import simulate
+from autotune.core import findings
+from autotune.core.findings import Finding
+from autotune.core.problem import Budget, Problem
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.space import Choices, Subset
+from autotune.core.trial import Cost, Ending, Outcome, Plan, Probe, Purpose, Suspect
+from benchmarks.simulation import Study, simulate
 
 STEPS, FAULT_AT = 1000, 40
 REFERENCE = Reference("accuracy", "max", (80.0,), 1.0)
@@ -38,10 +38,12 @@ def _probe(names: tuple[str, ...], culprits: list[str], kind: str, dice: random.
     bystanders = dice.sample([name for name in names if name not in culprits], 3)
     blamed = bystanders if kind == "wrong" else dice.sample([*culprits, bystanders[0]], len(culprits) + 1)
     rest = (Suspect(name, 0.0, "") for name in names if name not in blamed)
-    return Probe((*(Suspect(name, 2.0, "overflows") for name in blamed), *rest))
+    return Probe((*(Suspect(name, 2.0, "overflows") for name in blamed), *rest), faulty=tuple(blamed))
 
 
-def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, probe: str | None = None) -> Found:
+def study_of(
+    count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, probe: str | None = None
+) -> tuple[Problem, Study, list[str]]:
     """The first run and the confirming ones are never flipped: a seed that diverges there is a real failure."""
     dice, names = random.Random(seed), tuple(f"op{i}" for i in range(count))
     needed = dice.sample(names, culprits)
@@ -63,9 +65,13 @@ def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, pro
     space = {"amp_level": Choices(("O0", "O2")), "fp32_ops": Subset((), auto=True) if probe else Subset(names)}
     start = Recipe({"amp_level": "O2", "fp32_ops": ()})
     problem = Problem(REFERENCE, start, space, Budget(trials=100), seed=seed, steps=STEPS)
-    study = simulate(problem, train)
+    return problem, simulate(problem, train), needed
+
+
+def hunt(count: int, seed: int, *, culprits: int = 2, flipped: float = 0.05, probe: str | None = None) -> Found:
+    problem, study, needed = study_of(count, seed, culprits=culprits, flipped=flipped, probe=probe)
     searching = [trial for trial in study.history if trial.plan.purpose not in (Purpose.BASELINE, Purpose.CONFIRM)]
-    changes = study.verdict.recipe.changes_from(start)
+    changes = study.verdict.recipe.changes_from(problem.start)
     return Found(
         study.verdict.kind == "recovered" and list(changes) == ["fp32_ops"] and set(changes["fp32_ops"]) == set(needed),
         len(searching),

@@ -17,7 +17,7 @@ from benchmarks.replay.scenarios import all_scenarios
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=6)
     args = parser.parse_args()
     jobs = [(s, seed) for s in all_scenarios() if s.group == "broken" for seed in range(args.seeds)]
     print("| Workers | Wall time, in full runs | Device time, in full runs | Found | Leanest |\n" + "| --- " * 5 + "|")

@@ -2,7 +2,7 @@
 
     python -m benchmarks.scale
 
-Fills a study with made-up trials of 2,000 points that all miss, through the real ledger. Then, in a fresh process, it
+Fills a study with made-up trials of 2,000 points that all miss, through the real store. Then, in a fresh process, it
 resumes the study and chooses further trials.
 """
 
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,22 +24,22 @@ from tests.support.project import AUTOTUNE, Project
 SIZES = (50, 500)
 STEPS = 200_000
 OPS = [f"Op{n}" for n in range(16)]
+UNTIL_EXIT = ExitStack()
 
 
 def open_session(folder):
     from autotune.driver.options import Options
-    from autotune.driver.session import Session
+    from autotune.driver.session import open_session as opened
     from autotune.report.live import Silent
     from autotune.target import load_target
 
     target, options = load_target(folder / "target.yaml"), Options(out=folder / "run")
-    options.out.mkdir(exist_ok=True)
-    return Session(target, options.folder(target), options, Silent(), comparable=True)
+    return UNTIL_EXIT.enter_context(opened(target, options, Silent(), comparable=True))
 
 
 def missed(rng):
-    from autotune.values.curve import Curve
-    from autotune.values.trial import Cost, Ending, Outcome
+    from autotune.core.curve import Curve
+    from autotune.core.trial import Cost, Ending, Outcome
 
     steps, metric = range(100, STEPS + 1, 100), rng.uniform(0.5, 0.8)
     loss = tuple((step, (0.3 + 2 * math.exp(-6 * step / STEPS)) * rng.gauss(1, 0.02)) for step in steps)
@@ -47,15 +48,15 @@ def missed(rng):
 
 
 def fill(folder, trials):
-    from autotune.values.trial import Plan, Purpose
+    from autotune.core.trial import Plan, Purpose
 
     session, rng = open_session(folder), random.Random(trials)
-    while (number := len(session.ledger.trials)) < trials:
+    while (number := len(session.store.trials)) < trials:
         changes = {"lr": 10 ** rng.uniform(-4, 0), "fp32_ops": [op for op in OPS if rng.random() < 0.3]}
         plan = Plan(session.problem.start | changes, 0, Purpose.EXPLORE, "A sampler's choice.")
-        session.ledger.begin(plan if number else Plan(session.problem.start, 0, Purpose.BASELINE, "Your config."))
-        session.ledger.end(number, missed(rng))
-        session.ledger.annotate_trial(number, session.target.config.text)
+        session.store.begin(plan if number else Plan(session.problem.start, 0, Purpose.BASELINE, "Your config."))
+        session.store.end(number, missed(rng))
+        session.store.annotate_trial(number, session.target.config.text)
 
 
 def measure(folder):
@@ -65,8 +66,8 @@ def measure(folder):
     resumed = time.perf_counter() - began
 
     from autotune import search
+    from autotune.core.decisions import Explore
     from autotune.study.sampling import sample
-    from autotune.values.moves import Explore
 
     choosing, rng = [], random.Random(0)
     for _ in range(5):
@@ -75,9 +76,9 @@ def measure(folder):
         plan = move.plan
         if isinstance(move, Explore):
             plan = replace(plan, recipe=sample(move, session.problem, session.history))
-        number = session.ledger.begin(plan).number
+        number = session.store.begin(plan).number
         choosing.append(time.perf_counter() - began)
-        session.ledger.end(number, missed(rng))
+        session.store.end(number, missed(rng))
     session.write_report()
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps([resumed, statistics.median(choosing), max(choosing), megabytes]))

@@ -7,32 +7,32 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from autotune import divergence, search
-from autotune.values.curve import CurveRecorder
-from autotune.values.events import Event
-from autotune.values.moves import Explore, Verdict, Wait
-from autotune.values.problem import Problem
-from autotune.values.trial import Cost, Ending, History, Outcome, Plan, Trial
+from autotune.core.curve import CurveRecorder
+from autotune.core.decisions import Explore, Verdict, Wait
+from autotune.core.events import Event
+from autotune.core.problem import Problem
+from autotune.core.trial import Cost, Ending, History, Outcome, Plan, Trial
 
 Trainer = Callable[[Plan], Outcome]  # a step takes one second
 
 
-def watched(events: Iterable[Event], problem: Problem, plan: Plan) -> Outcome:
+def watched(events: Iterable[Event], problem: Problem, until: int | None, *, stop_if_behind: bool) -> Outcome:
     """What a worker would make of a run that reports these events."""
-    watch = divergence.Watch(problem.reference, steps=problem.steps, stop_if_behind=plan.stop_if_behind)
+    detector = divergence.Detector(problem.reference, steps=problem.steps, stop_if_behind=stop_if_behind)
     recorder, ending, step = CurveRecorder(problem.reference.metric), Ending.FINISHED, 0
     for event in events:
         at = getattr(event, "step", step)
-        if plan.until and step >= plan.until and at > step:
+        if until and step >= until and at > step:
             ending = Ending.CUT_SHORT
             break
         step = at
         recorder.feed(event)
-        if watch.feed(event):
+        if detector.feed(event):
             ending = Ending.DIVERGED
             break
     curve = recorder.curve()
     score = divergence.score(curve, problem.reference) if ending is Ending.FINISHED else None
-    return Outcome(ending, score, watch.findings, Cost(step, step, problem.devices), curve)
+    return Outcome(ending, score, detector.findings, Cost(step, step, problem.devices), curve)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How many good runs the stopping rule ends, and how much it saves on bad ones: python -m benchmarks.stops
 
 A winner ends within the tolerance; a loser ends beyond twice the tolerance. Up to 300 of each are drawn from a table.
+The tables are the recorded ones, and those that `python -m benchmarks.small_models` has trained.
 """
 
 from __future__ import annotations
@@ -11,18 +12,29 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 
-from autotune.divergence import Watch, behind
-from autotune.values.events import Event, Loss, Metric
-from autotune.values.reference import Reference
+from autotune.core.events import Event, Loss, Metric
+from autotune.core.reference import Reference
+from autotune.divergence import Detector, behind
 from benchmarks.replay.recording import STEPS, WARMUPS, recordings
-from benchmarks.replay.scenarios import Scenario, curve_of, events_of, scenarios_of
+from benchmarks.replay.scenarios import Scenario, curve_of, events_of, sound_port
 
 SAMPLE = 300
-MOST_WINNERS_STOPPED = 0.01  # what a choice of margins may cost on the models that it is chosen on
+SMALL_MODELS = Path("runs/small-models")
+MOST_WINNERS_STOPPED = 0.015  # what a choice of margins may cost on the models that it is chosen on
+OTHER_MARGINS = {  # each is tried in place of the product's
+    "lag": (0.65, 0.85),
+    "catch_up": (0.3, 0.5),
+    "first": (0.2, 0.6),
+    "time_left": (1.0, 3.0),
+    "setbacks": (3.0, 5.0),
+    "speed_up": (2.0, 4.0),
+}
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,8 @@ class Sample:
     losers: list[list[Event]]
 
     @property
-    def name(self) -> str:
-        return self.scenario.recording.name
+    def model(self) -> str:
+        return self.scenario.recording.name.removesuffix("-saturating")
 
 
 @dataclass(frozen=True)
@@ -81,65 +93,83 @@ def measure(sample: Sample, setting: Setting) -> tuple[float, float]:
     reference = setting.reference(sample.scenario)
 
     def saved(events: list[Event]) -> float:
-        watch = Watch(reference, steps=setting.steps)
-        stop = next(filter(None, map(watch.feed, filter(setting.is_printed, events))), None)
+        detector = Detector(reference, steps=setting.steps)
+        stop = next(filter(None, map(detector.feed, filter(setting.is_printed, events))), None)
         return 1 - stop.step / STEPS if stop else 0.0
 
     return float(np.mean([saved(run) > 0 for run in sample.winners])), float(np.mean(list(map(saved, sample.losers))))
 
 
-def show(label: str, figures: np.ndarray) -> None:
-    stopped, saved = figures
+def by_model(samples: list[Sample], setting: Setting) -> dict[str, np.ndarray]:
+    groups = itertools.groupby(samples, key=lambda sample: sample.model)
+    return {model: np.mean([measure(sample, setting) for sample in group], 0) for model, group in groups}
+
+
+def show(label: str, *rows: np.ndarray) -> None:
+    stopped, saved = np.mean(rows, 0)
     print(f"{label:34} winners stopped {stopped:5.1%}   losers' steps saved {saved:5.1%}", flush=True)
 
 
-def leave_one_model_out(samples: list[Sample]) -> None:
-    """Choose the margins on three models, and score them on the fourth."""
-    grid = [behind.Margins(4.0, *rest) for rest in itertools.product((0.15, 0.25), (0.35, 0.5, 0.65), (2.5, 3.5))]
-    # The other rules have no margins to choose, and judging the loss takes most of the time.
-    setting, figures = Setting(is_printed=lambda event: isinstance(event, Metric)), []
+def show_each(figures: dict[str, np.ndarray]) -> None:
+    for model, row in figures.items():
+        show(model, row)
+    show("mean", *figures.values())
+
+
+def leave_one_model_out(samples: list[Sample]) -> dict[str, np.ndarray]:
+    """Each model's figures, under the margins that do best on all the others."""
+    changes = [{name: value} for name, values in OTHER_MARGINS.items() for value in values]
+    grid = [behind.MARGINS, *(replace(behind.MARGINS, **change) for change in changes)]
+    # The rules for the loss have no fitted margins, and take most of the time.
+    metric_only = Setting(is_printed=lambda event: isinstance(event, Metric))
+    tuning = {}
     for margins in grid:
         with patch.object(behind, "MARGINS", margins):
-            figures.append([measure(sample, setting) for sample in samples])
-    models = np.array([sample.name.removesuffix("-saturating") for sample in samples])
-    held_out = []
-    for model in dict.fromkeys(models):
-        stopped, saved = np.array(figures)[:, models != model].mean(1).T
-        margins = grid[int(np.argmax(np.where(stopped <= MOST_WINNERS_STOPPED, saved, -stopped)))]
+            tuning[margins] = by_model(samples, metric_only)
+
+    def merit(margins: behind.Margins, left_out: str) -> float:
+        stopped, saved = np.mean([row for model, row in tuning[margins].items() if model != left_out], 0)
+        return float(saved if stopped <= MOST_WINNERS_STOPPED else -stopped)
+
+    figures = {}
+    for model in tuning[grid[0]]:
+        margins = max(grid, key=partial(merit, left_out=model))
+        print(f"without {model}: {margins}")
         with patch.object(behind, "MARGINS", margins):
-            held_out.append(np.mean([measure(s, Setting()) for s in samples if s.name.startswith(model)], 0))
-        show(f"{model}, unseen", held_out[-1])
-        print(f"    with {margins}")
-    show("mean", np.mean(held_out, 0))
+            figures |= by_model([sample for sample in samples if sample.model == model], Setting())
+    return figures
 
 
 def cost_per_point() -> None:
     for count in (10_000, 100_000, 1_000_000):
         noise = np.random.default_rng(0).lognormal(0, 0.1, count).tolist()
         events = [Loss(step, 5 / math.log(step + 2) * factor) for step, factor in enumerate(noise, 1)]
-        watch, start = Watch(steps=count), time.process_time()
-        stops = sum(watch.feed(event) is not None for event in events)
+        detector, start = Detector(steps=count), time.process_time()
+        stops = sum(detector.feed(event) is not None for event in events)
         print(f"{count:9,} points: {(time.process_time() - start) / count * 1e6:.1f} µs of CPU each, {stops} stops")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="?", choices=["tables", "settings", "unseen", "speed"], default="tables")
-    what = parser.parse_args().what
-    if what == "speed":
+    choices = ["tables", "settings", "unseen", "test", "speed"]
+    parser.add_argument("what", nargs="?", choices=choices, default="tables")
+    parser.add_argument("--sample", type=int, default=SAMPLE, help="winners, and losers, drawn from each table")
+    args = parser.parse_args()
+    if args.what == "speed":
         cost_per_point()
         return
-    samples = [draw(scenarios_of(recording)[0]) for recording in recordings()]
-    if what == "unseen":
-        leave_one_model_out(samples)
-    elif what == "settings":
+    trained = recordings(SMALL_MODELS / ("test" if args.what == "test" else "tuning"))
+    if not trained:
+        parser.error(f"{SMALL_MODELS} has no tables. Run `python -m benchmarks.small_models` first.")
+    tables = trained if args.what == "test" else (*recordings(), *trained)
+    samples = [draw(sound_port(recording), args.sample) for recording in tables]
+    if args.what == "unseen":
+        show_each(leave_one_model_out(samples))
+    elif args.what == "settings":
         for label, setting in SETTINGS.items():
-            show(label, np.mean([measure(sample, setting) for sample in samples], 0))
+            show(label, *by_model(samples, setting).values())
     else:
-        figures = np.array([measure(sample, Setting()) for sample in samples])
-        for sample, row in zip(samples, figures, strict=True):
-            show(sample.name, row)
-        show("mean", figures.mean(0))
+        show_each(by_model(samples, Setting()))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ metadata:
   annotations:
     ray.io/overwrite-container-cmd: "true" # KubeRay's shell is no login shell, so CANN is sourced by hand below
 spec:
+  rayVersion: "2.60.0" # below 2.53, or left out, KubeRay probes with wget, which the image may lack
   headGroupSpec:
     rayStartParams:
       num-cpus: "0" # the head runs the driver, and no trial
@@ -57,7 +58,10 @@ spec:
             - name: ray
               image: autotune:latest
               command: [/bin/bash, -c, --]
-              args: ['source /usr/local/Ascend/ascend-toolkit/set_env.sh && eval "$KUBERAY_GEN_RAY_START_CMD"']
+              args:
+                - >-
+                  { source /usr/local/Ascend/cann/set_env.sh || source /usr/local/Ascend/ascend-toolkit/set_env.sh; }
+                  && eval "$KUBERAY_GEN_RAY_START_CMD"
               env: *env
               resources:
                 limits:

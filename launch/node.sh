@@ -16,7 +16,9 @@ esac
 
 ray=$(command -v "${RAY:-ray}") || fail "cannot find ${RAY:-ray}. Set RAY to the ray program that was installed with autotune."
 
-cann_env=${CANN_ENV:-/usr/local/Ascend/ascend-toolkit/set_env.sh}
+cann_env=/usr/local/Ascend/cann/set_env.sh
+[[ -r $cann_env ]] || cann_env=/usr/local/Ascend/ascend-toolkit/set_env.sh # where older releases put it
+cann_env=${CANN_ENV:-$cann_env}
 if [[ $cann_env != none ]]; then
   [[ -r $cann_env ]] || fail "cannot read $cann_env. Set CANN_ENV to CANN's set_env.sh, or to none on a node without cards."
   source_cann() { # in a function, so that it sees none of our arguments

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +9,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """MindSpore adds to it, and later tests would depend on their order."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture

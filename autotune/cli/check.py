@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,26 +11,41 @@ from typing import Annotated
 import typer
 
 from autotune.cli.options import Json
+from autotune.core.errors import BrokenSetupError
 
 
 def check(
     path: Annotated[Path, typer.Argument(metavar="TARGET", help="A target file.")], as_json: Json = False
 ) -> None:
-    """Validate a target, and compare the port's config with the reference's. Uses no device; exits 1 on a mismatch."""
-    from autotune import preflight
+    """Validate a target, and compare the port's config with the reference's. Uses no device.
+
+    Exits 1 on a mismatch, and 3 if the command cannot start.
+    """
+    from autotune import audit, preflight
+    from autotune.engines.devices import this_machine
     from autotune.target import load_target
 
     target = load_target(path)
-    found = preflight.examine(target)
-    notes = (*target.notes, *preflight.cautions(target), *found.notes)
+    if target.reference_setup.record:
+        from autotune import compare  # NumPy is slow to import
+
+        compare.read_recording(target.reference_setup.record)
+    facts = audit.Facts(target.problem(), target.tried, target.value_is_logged, tuple(target.file.accept))
+    audit.require_premises(facts, path)
+    found, problems = preflight.examine(target), preflight.start_problems(target)
+    notes = (*target.notes, *preflight.cautions(target), *audit.warnings(facts), *found.notes)
+    # Without the cards, this is not the machine that will run the trials.
+    runs_elsewhere = bool(problems) and target.request.device not in this_machine().resources
     if as_json:
-        findings = [asdict(mismatch) for mismatch in found.mismatches]
-        print(json.dumps({"findings": findings, "same": found.same, "not_compared": found.unknown, "notes": notes}))
+        report = {"findings": [asdict(mismatch) for mismatch in found.mismatches], "same": found.same}
+        print(json.dumps(report | {"not_compared": found.unknown, "notes": notes, "problems": problems}))
     else:
         count = len(found.mismatches)
         agreed = "No mismatch." if target.reference_setup.config else "It has no reference.config to compare with."
         summary = {0: agreed, 1: "1 mismatch:"}.get(count, f"{count} mismatches:")
-        print(f"{path} is valid. {summary}")
+        if problems:
+            print(f"{path} cannot start on this machine:", *problems, sep="\n  ")
+        print(summary if problems else f"{path} is valid. {summary}")
         for mismatch in found.mismatches:
             print(f"  {mismatch.kind}: {mismatch.evidence}")
         lists = {"The same in both": found.same, "Not compared": found.unknown, "Searching": tuple(target.space)}
@@ -38,5 +54,14 @@ def check(
                 print(f"{heading}: {', '.join(items)}.")
         for note in notes:
             print(f"Note: {note}")
+        print("Next:", _next_step(shlex.quote(str(path)), bool(found.mismatches or problems), runs_elsewhere))
     if found.mismatches:
         raise typer.Exit(1)
+    if problems and not runs_elsewhere:
+        raise typer.Exit(BrokenSetupError.exit_code)
+
+
+def _next_step(path: str, has_faults: bool, runs_elsewhere: bool) -> str:
+    if runs_elsewhere:
+        return f"this machine has no such cards, so ask those that have: autotune doctor {path} --address HOST:PORT"
+    return f"put that right, then autotune check {path}" if has_faults else f"autotune run {path}"

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune.cli.options import Json
-from autotune.values.errors import BadInputError
+from autotune.core.errors import BadInputError
 
 if TYPE_CHECKING:
-    from autotune.diagnosis.record import Case, Diagnosis
-    from autotune.diagnosis.standard import Standard
+    from autotune.diagnosis.context import Context
+    from autotune.diagnosis.result import DiagnosedLog, Diagnosis
 
 _STOP, _INTERRUPTED = 1, 130
 
@@ -32,72 +32,74 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Say what went wrong in existing logs. Exits 1 if any run should be stopped."""
-    from autotune.diagnosis.standard import load_standard
+    from autotune.diagnosis.context import load_context
 
     if follow and len(logs) > 1:
         raise BadInputError("--follow takes one log. Name the one that prints the loss.")
-    standard = load_standard(reference or [], target)
-    raise typer.Exit(_follow(logs[0], standard, as_json) if follow else _read_all(logs, standard, as_json))
+    context = load_context(reference or [], target)
+    raise typer.Exit(_follow(logs[0], context, as_json) if follow else _read_all(logs, context, as_json))
 
 
-def _read_all(logs: list[str], standard: "Standard", as_json: bool) -> int:
-    from autotune.diagnosis.cases import read_case
-    from autotune.diagnosis.record import Diagnosis
-    from autotune.diagnosis.spread import Run, Spread, spread_of
-    from autotune.diagnosis.wording import spread_text
+def _read_all(logs: list[str], context: "Context", as_json: bool) -> int:
+    from autotune.diagnosis.inputs import read_log
+    from autotune.diagnosis.result import Diagnosis
+    from autotune.diagnosis.spread import RunResult, Spread, spread_of
+    from autotune.diagnosis.text import spread_text
 
     status = 0
-    runs: list[Run] = []
+    runs: list[RunResult] = []
     spread: Spread | None = None
     for log in logs:
         try:
-            case = read_case(log, standard, keep_values=as_json)
+            result = read_log(log, context, keep_values=as_json)
         except BadInputError as error:
             status = error.exit_code
             _warn(str(error))
             if as_json:
                 _print_json(Diagnosis(log, error=str(error)))
             continue
-        runs += case.runs
-        so_far = spread_of(runs, standard.reference) if case.runs else None
+        runs += result.runs
+        so_far = spread_of(runs, context.reference) if result.runs else None
         spread = so_far or spread
-        case = dataclasses.replace(case, diagnosis=dataclasses.replace(case.diagnosis, spread=so_far))
-        status = max(status, _show(case, standard, as_json))
+        result = dataclasses.replace(result, diagnosis=dataclasses.replace(result.diagnosis, spread=so_far))
+        status = max(status, _show(result, context, as_json))
     if spread and not as_json:
         typer.echo(spread_text(spread))
+    if status == _STOP and not as_json:
+        typer.echo("Next, see what half precision does to the model: autotune probe -- YOUR COMMAND")
     return status
 
 
-def _follow(log: str, standard: "Standard", as_json: bool) -> int:
-    from autotune.diagnosis.cases import Follower
+def _follow(log: str, context: "Context", as_json: bool) -> int:
+    from autotune.diagnosis.inputs import Follower
 
-    follower = Follower(log, standard, _warn, keep_values=as_json)
+    follower = Follower(log, context, _warn, keep_values=as_json)
     if sys.stderr.isatty():
         _warn(f"watching {log}. Ctrl-C ends the watch, not the job.")
-    status = _show(follower.case(), standard, as_json)
+    status = _show(follower.result(), context, as_json)
     return _INTERRUPTED if follower.was_interrupted else status
 
 
-def _show(case: "Case", standard: "Standard", as_json: bool) -> int:
-    from autotune.diagnosis.wording import body, headline
+def _show(result: "DiagnosedLog", context: "Context", as_json: bool) -> int:
+    from autotune.diagnosis.text import body, headline
 
-    should_stop = case.diagnosis.stop_at is not None
+    should_stop = result.diagnosis.stop_at is not None
     if as_json:
-        _print_json(case.diagnosis)
+        _print_json(result.diagnosis)
     else:
-        typer.secho(headline(case), bold=True, fg="red" if should_stop else None)
-        typer.echo(body(case, standard) + "\n")
+        typer.secho(headline(result, context), bold=True, fg="red" if should_stop else None)
+        typer.echo(body(result, context) + "\n")
     return _STOP if should_stop else 0
 
 
 def _print_json(diagnosis: "Diagnosis") -> None:
-    from autotune.diagnosis.record import json_pieces
+    from autotune.diagnosis.result import json_pieces
 
     sys.stdout.writelines(json_pieces(diagnosis))
     print(flush=True)
 
 
 def _warn(message: str) -> None:
-    from autotune.diagnosis.wording import printable
+    from autotune.diagnosis.text import printable
 
     typer.echo(f"autotune: {printable(message)}", err=True)

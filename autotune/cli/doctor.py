@@ -10,7 +10,7 @@ import typer
 from autotune.cli.options import Address, Engine, Json, Resources, parse_resources
 
 if TYPE_CHECKING:
-    from autotune.values.spec import NodeFacts, TrialSpec
+    from autotune.core.spec import NodeFacts
 
 
 def doctor(
@@ -24,11 +24,14 @@ def doctor(
 
     Exits 3 if the target cannot run, or cannot on one of the nodes that would be given its trials.
     """
+    from autotune.core.errors import BrokenSetupError
+    from autotune.driver.options import Options
     from autotune.engines import open_engine
-    from autotune.values.errors import BrokenSetupError
+    from autotune.target import load_target, render_baseline
 
     declared = parse_resources(resources)
-    spec = _first_trial(target) if target else None
+    loaded = load_target(target) if target else None
+    spec = render_baseline(loaded, 0, Options().folder(loaded).trial(0)) if loaded else None
     at_once, problems = None, []
     with open_engine(engine, address=address, resources=declared) as opened:
         nodes = opened.inspect(spec)
@@ -45,15 +48,6 @@ def doctor(
         verdict = f"{target} can run, {at_once} at a time." if is_ok else f"{target or 'A study'} cannot run here."
         print("\n\n".join([*map(_described, nodes), *problems, *([verdict] if target or not is_ok else [])]))
     raise typer.Exit(0 if is_ok else BrokenSetupError.exit_code)
-
-
-def _first_trial(path: Path) -> "TrialSpec":
-    from autotune.driver.options import Options
-    from autotune.target import load_target, render_trial
-    from autotune.values.trial import Plan, Purpose
-
-    target = load_target(path)
-    return render_trial(target, 0, Plan(target.start, None, Purpose.BASELINE, ""), Options().folder(target).trial(0))
 
 
 def _described(node: "NodeFacts") -> str:

@@ -12,7 +12,8 @@ import typer
 from autotune.cli.options import Folder, Storage
 
 if TYPE_CHECKING:
-    from autotune.values.snapshot import Export, Snapshot
+    from autotune.core.decisions import Verdict
+    from autotune.core.snapshot import Export
 
 
 def export(
@@ -22,69 +23,106 @@ def export(
     command: Annotated[bool, typer.Option("--command", help="Print the full command line.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every form as one JSON object.")] = False,
     apply: Annotated[bool, typer.Option("--apply", help="Change your config in place.")] = False,
+    hook: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write attach's changes as a Python file for your script.")
+    ] = None,
     kit: Annotated[
         Path | None, typer.Option(metavar="DEST", help="Copy the kit and the recipe into your script's folder.")
     ] = None,
     storage: Storage = None,
 ) -> None:
     """Print the recovered config, a patch or the command line, or put the recipe into your repo."""
-    from autotune import study
-    from autotune.scaffold import handover
-    from autotune.values.errors import BadInputError
-    from autotune.values.layout import RunFolder
+    from autotune import export, study
+    from autotune.core.errors import BadInputError
+    from autotune.core.layout import RunFolder
 
     if patch + command + as_json > 1:
         raise BadInputError("give only one of --patch, --command and --json; --json holds the other two.")
     if patch and output:
         raise BadInputError("--output writes the config. To keep the patch, redirect it: --patch > fix.patch")
-    snapshot = study.read_snapshot(folder, storage)
-    answer = _answer(snapshot)
-    _write(answer, output, apply, kit)
+    snapshot, files = study.read_snapshot(folder, storage), RunFolder(folder)
+    stored, verdict = passing_export(snapshot.export, snapshot.verdict), snapshot.verdict
+    if stored is None:
+        say(f"Nothing to export: no recipe has {'recovered the reference' if verdict else 'passed yet'}.")
+        raise typer.Exit(1)
+    if apply:
+        export.require_own_config(stored, files)
+    answer = export.open_export(stored, files)
+    if export.has_placeholders(answer):
+        say("Your config has changed since the study, so its secrets are left as <secret N>.")
+    _write(answer, output, apply, hook, kit)
     if as_json:
-        print(json.dumps(_as_json(snapshot, answer)))
+        print(json.dumps(_as_json(answer, verdict)))
     elif command:
-        line = handover.command_for(answer, output, RunFolder(folder).best)
-        _say(f"Run it in {answer.workdir}" + ("." if line else ", after `autotune export --apply` or `git apply`."))
-        _print(f"{line or answer.command}\n")
+        _print_command(answer, export.command_for(answer, output, files.best))
     elif patch:
         _print(answer.patch)
         if not answer.patch:
-            _say("No config value changes, so the patch is empty.")
-    elif not (output or apply or kit):
+            say("No config value changes, so the patch is empty.")
+    elif not (output or apply or hook or kit):
         _print(answer.best)
-    if answer.elsewhere and not (command or as_json or kit):
-        _say("\n  ".join(("The recipe also changes how training is started (see --command):", *answer.elsewhere)))
+    if not (command or as_json):
+        _say_what_is_left(answer, has_hook=bool(hook), has_kit=bool(kit), has_config=bool(apply or output or patch))
 
 
-def _answer(snapshot: Snapshot) -> Export:
-    kind = snapshot.verdict.kind if snapshot.verdict else None
-    if snapshot.export is None or kind == "not-recovered":
-        _say(f"Nothing to export: no recipe has {'recovered the reference' if kind else 'passed yet'}.")
-        raise typer.Exit(1)
+def passing_export(export: Export | None, verdict: Verdict | None) -> Export | None:
+    """Warns if it is not confirmed, or not on the whole run."""
+    kind = verdict.kind if verdict else "unfinished"
+    if export is None or kind == "not-recovered":
+        return None
     if kind != "recovered":
-        _say(f"This recipe is not confirmed: the study is {kind or 'unfinished'}.")
-    return snapshot.export
+        say(f"This recipe is not confirmed: the study is {kind}.")
+    if export.coverage:
+        say(export.coverage)
+    return export
 
 
-def _write(answer: Export, output: Path | None, apply: bool, kit: Path | None) -> None:
-    from autotune.scaffold import handover
+def _write(answer: Export, output: Path | None, apply: bool, hook: Path | None, kit: Path | None) -> None:
+    from autotune import export
 
     if output:
-        handover.write_best(answer, output)
-        _say(f"Wrote {output}.")
+        export.write_best(answer, output)
+        say(f"Wrote {output}.")
     if apply:
-        changed = handover.apply(answer)
+        changed = export.apply(answer)
         unchanged = "Your config holds the recipe already." if answer.patch else "Your config needs no change."
-        _say(f"Changed {changed}." if changed else unchanged)
+        say(f"Changed {changed}." if changed else unchanged)
+    if hook:
+        export.write_hook(answer, hook)
+        script = answer.script or "your training script"
+        say(f"Wrote {hook}. Make `import {hook.stem}` the first import of {script}, after any from `__future__`.")
+        _say_unless_beside_script(answer, hook.parent)
     if kit:
-        _say(f"Wrote {handover.put_kit(answer, kit)}, with the recipe in its recipe.json.")
-        if answer.script and Path(answer.script).resolve().parent != kit.resolve():
-            _say(f"That is not beside {answer.script}, so put {kit} on its PYTHONPATH.")
+        say(f"Wrote {export.put_kit(answer, kit)}, with the changes in its recipe.json.")
+        say("For every other knob your script's own value holds, which must be the one in trial.start.")
+        _say_unless_beside_script(answer, kit)
 
 
-def _as_json(snapshot: Snapshot, answer: Export) -> dict[str, object]:
+def _say_unless_beside_script(answer: Export, folder: Path) -> None:
+    if answer.script and Path(answer.script).resolve().parent != folder.resolve():
+        say(f"That is not beside {answer.script}, so put {folder.resolve()} on its PYTHONPATH.")
+
+
+def _say_what_is_left(answer: Export, *, has_hook: bool, has_kit: bool, has_config: bool) -> None:
+    if (has_hook or has_kit) and answer.patch and not has_config:
+        say("The recipe also changes your config: see --patch, or --apply.")
+    done = [option for option, is_written in (("--hook", has_hook), ("--kit", has_kit)) if is_written]
+    if left := [line for line in answer.elsewhere if not any(f"(autotune export {option}" in line for option in done)]:
+        say("\n  ".join(("The recipe also changes how training is started (see --command):", *left)))
+
+
+def _print_command(answer: Export, line: str | None) -> None:
+    say(f"Run it in {answer.workdir}" + ("." if line else ", after `autotune export --apply` or `git apply`."))
+    if answer.secret_names:
+        say(f"It takes these secrets from your shell: {', '.join(answer.secret_names)}.")
+    if answer.uses_kit:
+        say("Your script imports autotune_kit, from PYTHONPATH or from the copy that `autotune export --kit` makes.")
+    _print(f"{line or answer.command}\n")
+
+
+def _as_json(answer: Export, verdict: Verdict | None) -> dict[str, object]:
     return {
-        "verdict": snapshot.verdict.kind if snapshot.verdict else None,
+        "verdict": verdict.kind if verdict else None,
         "recipe": answer.recipe.to_json(),
         "best": answer.best,
         "patch": answer.patch,
@@ -92,6 +130,7 @@ def _as_json(snapshot: Snapshot, answer: Export) -> dict[str, object]:
         "elsewhere": answer.elsewhere,
         "config": answer.config_path,
         "workdir": answer.workdir,
+        "window": answer.window,
     }
 
 
@@ -101,5 +140,5 @@ def _print(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr)

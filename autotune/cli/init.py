@@ -12,19 +12,26 @@ from autotune.cli.options import parse_resources
 
 
 def init(
-    config: Annotated[Path | None, typer.Argument(metavar="CONFIG", help="The config that misses on Ascend.")] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [-- COMMAND]", help="Your training command, or only the config that it reads."
+        ),
+    ] = None,
     reference: Annotated[
         list[Path] | None, typer.Option(metavar="LOG", help="The GPU run's log. Repeat it for several seeds.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "--out", "-o", help="Default: target.yaml, or a folder for a demo.")
     ] = None,
-    command: Annotated[str | None, typer.Option(help="How you start training. Default: the stack's way.")] = None,
-    workdir: Annotated[Path | None, typer.Option(help="Where it starts. Default: the script's folder.")] = None,
-    resources: Annotated[
-        list[str] | None, typer.Option(metavar="NPU=8", help="What one trial needs. Default: detected.")
+    command: Annotated[str | None, typer.Option(help="The command as one text, in place of -- COMMAND.")] = None,
+    workdir: Annotated[
+        Path | None, typer.Option(help="Where it starts. Default: here, or the script's folder.")
     ] = None,
-    stack: Annotated[str | None, typer.Option(help="The training repo. Default: recognised from CONFIG.")] = None,
+    resources: Annotated[
+        list[str] | None, typer.Option(metavar="NPU=8", help="What one trial needs. Default: from the command.")
+    ] = None,
+    stack: Annotated[str | None, typer.Option(help="The training repo. Default: recognised.")] = None,
     metric: Annotated[str | None, typer.Option(help="Default: the log's main metric.")] = None,
     mode: Annotated[str | None, typer.Option(metavar="max|min", help="Default: by the metric's name.")] = None,
     value: Annotated[
@@ -34,18 +41,19 @@ def init(
     tolerance: Annotated[str | None, typer.Option(help="Such as 0.3 or 0.5%. Default: a guess from the log.")] = None,
     reference_config: Annotated[Path | None, typer.Option(help="The GPU run's config, for `check`.")] = None,
     reference_devices: Annotated[int | None, typer.Option(help="How many devices the GPU run used.")] = None,
-    name: Annotated[str | None, typer.Option(help="Names the run folder. Default: CONFIG's name.")] = None,
+    name: Annotated[str | None, typer.Option(help="Names the run folder. Default: the config's name.")] = None,
     demo: Annotated[str | None, typer.Option(metavar="NAME", help="Copy out a demo, such as downsampler.")] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the target file's JSON Schema.")] = False,
 ) -> None:
-    """Write a commented target file from a training config and a reference log, or copy out a demo."""
+    """Write a commented target file from your training command and a reference log, or copy out a demo."""
+    from autotune.core.errors import BadInputError
     from autotune.scaffold.demos import copy_demo
-    from autotune.scaffold.first_target import Written, write_target
-    from autotune.scaffold.wishes import Wishes
+    from autotune.scaffold.options import InitOptions, config_and_command
+    from autotune.scaffold.template import Written, write_target
     from autotune.target.schema import json_schema
-    from autotune.values.errors import BadInputError
 
-    wishes = Wishes(
+    config, words = config_and_command(arguments or (), command)
+    options = InitOptions(
         config=config,
         logs=reference or (),
         reference_config=reference_config,
@@ -56,7 +64,7 @@ def init(
         values=value or (),
         tolerance=tolerance,
         stack=stack,
-        command=command,
+        command=tuple(words),
         workdir=workdir,
         resources=parse_resources(resources),
         name=name,
@@ -64,12 +72,12 @@ def init(
     if schema:
         print(json_schema(), end="")
         return
-    if demo and wishes != Wishes():
+    if demo and options != InitOptions():
         raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
     if demo:
         path, written = copy_demo(demo, output), Written()
     else:
         path = output or Path("target.yaml")
-        written = write_target(wishes, path)
-    print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in written.said), sep="\n")
+        written = write_target(options, path)
+    print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in written.notes), sep="\n")
     print("Next:", "autotune run" if written.is_ready else "edit it, then autotune check", shlex.quote(str(path)))

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from autotune import __version__
-from autotune.cli import check, diagnose, doctor, export, init, look, run
-from autotune.values.errors import AutotuneError
+from autotune.cli import check, compare, diagnose, doctor, exec, export, init, inspect, probe, record, run
+from autotune.core.errors import AutotuneError, BadInputError
+from autotune.core.secrets import redact, secrets_in_text
 
 app = typer.Typer(
     help="Find the smallest change to a training config that recovers a reference run's accuracy.",
@@ -21,10 +22,14 @@ app.command()(init.init)
 app.command()(check.check)
 app.command()(run.run)
 app.command()(diagnose.diagnose)
-app.command()(look.status)
-app.command()(look.report)
+app.command()(record.record)
+app.command()(compare.compare)
+app.command()(probe.probe)
+app.command()(inspect.status)
+app.command()(inspect.report)
 app.command()(export.export)
-app.command()(look.dashboard)
+app.command("exec")(exec.execute)
+app.command()(inspect.dashboard)
 app.command()(doctor.doctor)
 
 
@@ -45,5 +50,14 @@ def main() -> None:
     try:
         app(prog_name="autotune")
     except AutotuneError as error:
-        print(f"autotune: {error}", file=sys.stderr)
+        message = str(error)  # it may quote a line of the user's file
+        print(f"autotune: {redact(message, secrets_in_text(message))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except UnicodeEncodeError as error:  # Python's own exit status, 1, would read as a verdict
+        text = error.object[error.start : error.end]
+        print(
+            f"autotune: this locale's encoding, {error.encoding}, cannot hold {text!a}. "
+            "Set PYTHONUTF8=1, and run the same command again.",
+            file=sys.stderr,
+        )
+        sys.exit(BadInputError.exit_code)

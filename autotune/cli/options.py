@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from autotune.values.errors import BadInputError
+from autotune.core.errors import BadInputError
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, such as runs/NAME.")]
+Command = Annotated[list[str], typer.Argument(metavar="-- CMD", help="Your training command, as you would type it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 Engine = Annotated[Literal["ray", "local"], typer.Option(help="Where trials run; local needs no Ray.")]
 Address = Annotated[

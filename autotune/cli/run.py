@@ -21,7 +21,7 @@ def run(
         int | None, typer.Option(metavar="N", help="Trials at once, at most.  [default: as many as fit]")
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="N", help="The search's seed, and the trials' first.  [default: 0]")
+        int | None, typer.Option(metavar="N", help="The search's seed. Fresh seeds follow it.  [default: 0]")
     ] = None,
     engine: Engine = "ray",
     address: Address = None,

@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.configs.splice import splice
 from autotune.configs.tree import BOM, Steps, parse_tree, read_text
-from autotune.values.errors import BadInputError
+from autotune.core.errors import BadInputError
 
 MOST_FILES = 64  # a config and all its bases
 

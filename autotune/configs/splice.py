@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from autotune.configs.tree import Node, Steps, parse_tree, scalar
-from autotune.values.errors import BadInputError
+from autotune.core.errors import BadInputError
 
 _MOST_EDITS = 1000
 _Edit = tuple[int, int, str]  # start, end, new text

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from autotune.values.errors import BadInputError
+from autotune.core.errors import BadInputError
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000  # with every alias expanded

@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import median
 
 from autotune import divergence
-from autotune.diagnosis.exact import ExactLoss, at_shared_steps
-from autotune.diagnosis.standard import Standard
-from autotune.values.curve import Curve, Points
+from autotune.core.curve import Curve, Points
+from autotune.diagnosis.context import Context
+from autotune.diagnosis.raw_loss import RawLoss, at_shared_steps
 
 # The usual acceptance limits for a port to Ascend, as shares of the reference's loss.
 FIRST_STEP_LIMIT = 0.005
@@ -18,7 +18,7 @@ MEAN_LIMIT = 0.01
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReferenceComparison:
     """The loss errors are shares of the reference's loss, and None where the logs have no steps in common."""
 
     first_error: float | None = None
@@ -32,25 +32,25 @@ class Comparison:
     noise: float | None = None  # the most by which the metrics differ, if they keep crossing and end within that
 
 
-def compare(curve: Curve, exact: ExactLoss, standard: Standard) -> Comparison | None:
-    reference = standard.reference
+def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceComparison | None:
+    reference = context.reference
     if reference is None:
         return None
     pairs = [(curve, theirs) for theirs in reference.curves]
-    for index, their_loss in enumerate(standard.exact_losses):
-        pairs[index] = at_shared_steps(curve, exact, reference.curves[index], their_loss)
+    for index, their_loss in enumerate(context.raw_losses):
+        pairs[index] = at_shared_steps(curve, raw_loss, reference.curves[index], their_loss)
     errors = filter(None, (divergence.loss_error(*pair) for pair in pairs))
     error = min(errors, key=lambda error: error.mean, default=None)  # the closest is the one on the same seed
-    value = divergence.score(curve, reference) if standard.metric else None
-    return Comparison(
+    value = divergence.score(curve, reference) if context.metric else None
+    return ReferenceComparison(
         first_error=error.first if error else None,
         mean_error=error.mean if error else None,
         within_limits=error.first <= FIRST_STEP_LIMIT and error.mean <= MEAN_LIMIT if error else None,
         parts_at=error.parts_at if error else None,
-        metric="mean loss error" if reference.take == "curve" else standard.metric,
+        metric="mean loss error" if reference.take == "curve" else context.metric,
         value=value,
-        reference_value=reference.value if standard.metric else None,
-        within_tolerance=reference.is_met_by(value) if standard.is_stated and value is not None else None,
+        reference_value=reference.value if context.metric else None,
+        within_tolerance=reference.is_met_by(value) if context.is_stated and value is not None else None,
         noise=_noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None,
     )
 

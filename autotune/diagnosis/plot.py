@@ -6,7 +6,7 @@ import math
 
 import plotille
 
-from autotune.values.curve import Points
+from autotune.core.curve import Points
 
 _WIDTH, _HEIGHT, _MARGIN = 60, 8, 10
 _LOG_SCALE_FROM = 100  # times between the lowest value and the highest

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune import divergence
-from autotune.diagnosis.standard import Standard, main_metric, points_of
-from autotune.divergence.trace import mean
-from autotune.sources import Survey
-from autotune.values.curve import Curve, Points
-from autotune.values.reference import Reference
+from autotune.core.curve import Curve, Points
+from autotune.core.reference import Reference
+from autotune.diagnosis.context import Context
+from autotune.divergence.stats import mean
+from autotune.readers import Survey
 
 DEVIATIONS = 2  # a gap of more standard deviations than this is not noise
 _SAME_LENGTH = 0.9
@@ -19,7 +19,7 @@ _FINAL_LOSS = "the final loss"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     format: str | None
     measure: str
     result: float
@@ -40,11 +40,11 @@ class Spread:
     exceeds_spread: bool | None = None
 
 
-def run_of(survey: Survey, standard: Standard) -> Run | None:
+def run_of(survey: Survey, context: Context) -> RunResult | None:
     """A run's result: the reference's metric, else its own main one, else its final loss."""
-    reference = standard.reference
-    metric = standard.metric if reference else main_metric(list(survey.metrics))
-    points = points_of(survey, metric)
+    reference = context.reference
+    metric = context.metric if reference else survey.main_metric
+    points = survey.points_of(metric)
     if metric and points:
         result = divergence.score(Curve(metric=points), reference) if reference else points[-1][1]
         measure = metric
@@ -52,10 +52,10 @@ def run_of(survey: Survey, standard: Standard) -> Run | None:
         points, measure, result = survey.curve.loss, _FINAL_LOSS, _final_loss(survey.curve.loss)
     if result is None or not math.isfinite(result):
         return None
-    return Run(survey.format, measure, result, points[-1][0], points)
+    return RunResult(survey.format, measure, result, points[-1][0], points)
 
 
-def spread_of(runs: Sequence[Run], reference: Reference | None) -> Spread | None:
+def spread_of(runs: Sequence[RunResult], reference: Reference | None) -> Spread | None:
     """Over the last run and those like it: of its format, with its measure, and about as long."""
     alike = [run for run in runs if _are_alike(run, runs[-1])]
     if len(alike) < 2:
@@ -79,12 +79,12 @@ def spread_of(runs: Sequence[Run], reference: Reference | None) -> Spread | None
     )
 
 
-def _are_alike(one: Run, other: Run) -> bool:
+def _are_alike(one: RunResult, other: RunResult) -> bool:
     shorter, longer = sorted((one.last_step, other.last_step))
     return (one.format, one.measure) == (other.format, other.measure) and shorter >= _SAME_LENGTH * longer
 
 
-def _results_of(reference: Reference, like: Run) -> list[float]:
+def _results_of(reference: Reference, like: RunResult) -> list[float]:
     if like.measure != _FINAL_LOSS:
         return list(reference.values)
     so_far = [tuple(point for point in curve.loss if point[0] <= like.last_step) for curve in reference.curves]

@@ -4,7 +4,33 @@ This package knows no log format, recipe or study, and touches no file, clock or
 a saved log and a benchmark get the same answer. It never looks ahead of the event that it is given.
 """
 
-from autotune.divergence.compare import LossError, loss_error, mode_of, reference_of, score
-from autotune.divergence.watch import Watch
+from autotune.divergence.detector import Detector
+from autotune.divergence.loss_difference import LossError, loss_error
+from autotune.divergence.reference_curves import events_of
+from autotune.divergence.replay import replay
+from autotune.divergence.score import (
+    is_whole,
+    lacks_final_evaluation,
+    mode_of,
+    reference_of,
+    score,
+    scored,
+    was_improving,
+    with_metric,
+)
 
-__all__ = ["LossError", "Watch", "loss_error", "mode_of", "reference_of", "score"]
+__all__ = [
+    "Detector",
+    "LossError",
+    "events_of",
+    "is_whole",
+    "lacks_final_evaluation",
+    "loss_error",
+    "mode_of",
+    "reference_of",
+    "replay",
+    "score",
+    "scored",
+    "was_improving",
+    "with_metric",
+]

@@ -1,132 +1,106 @@
-"""Signs that a healthy-looking run will miss: it trails the reference's curves, or gains too slowly to arrive.
-
-Runs are aligned by the fraction of training done. A metric is read as its gap to the reference's result, on a log
-scale, so that "twice as far to go" means the same early and late, and for any metric.
-"""
+"""Signs in the metric that a healthy-looking run will miss: it trails the reference's runs, or gains too slowly."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass
-from itertools import accumulate
-from statistics import median
 
-from autotune.divergence.trace import Trace, jitter, lower_quartile, mean
-from autotune.values.curve import Curve, Points
-from autotune.values.findings import BEHIND_REFERENCE, Finding
-from autotune.values.reference import Reference
+from autotune.core.findings import BEHIND_REFERENCE, Finding
+from autotune.core.reference import Reference
+from autotune.divergence.length import SLOW_START
+from autotune.divergence.reference_curves import CUSHION, ReferenceCurves, Series, log_gap
+from autotune.divergence.stats import mean
 
-_SAME_TIME = 0.002  # of a run: two logs may number one evaluation a step apart
+_WARM_UP = 0.05  # of a run: until then the warm-up decides who leads
+_LEVEL = math.log((1 + CUSHION) / CUSHION)  # a run that stays this far behind ends just at the tolerance
+_MOST_KEPT = 256  # evaluations
 
 
 @dataclass(frozen=True)
 class Margins:
-    """How far behind is too far, as the log of a ratio of gaps. `benchmarks/stops.py` checks them on unseen models."""
+    """The thresholds that are fitted to recorded runs. `benchmarks/stops.py` fits them without each model in turn."""
 
-    cushion: float = 4.0  # tolerances added to each gap, since a ratio of small gaps is all noise
-    at_end: float = 0.25
-    per_run_left: float = 0.5  # another schedule may be behind early and catch up
-    noise: float = 3.5  # standard errors
+    lag: float = 0.75  # a run is compared with the reference at this share of its training: it may start later
+    catch_up: float = 0.4  # the log gap that another schedule may make up over a whole run
+    first: float = 0.4  # and by which it may trail at its first evaluation, which may fall in a longer warm-up
+    time_left: float = 2.0  # tolerances that any run may close in each stretch as long as it has trained so far
+    setbacks: float = 4.0  # a run that jumps about gains this many of its mean setbacks as its learning rate decays
+    speed_up: float = 3.0  # learning slows down, so this multiple of the recent pace is a generous forecast
 
 
 MARGINS = Margins()
 
 
-def _log_gap(reference: Reference, shortfall: float) -> float:
-    return math.log(max(shortfall, 0) / reference.tolerance + MARGINS.cushion)
+class MetricProgress:
+    """Judges a run by the better of its last two evaluations, so that one bad evaluation costs it nothing."""
 
+    def __init__(self, reference: Reference, curves: ReferenceCurves) -> None:
+        self._reference, self._curves = reference, curves
+        self._history: deque[tuple[float, float]] = deque(maxlen=_MOST_KEPT)  # fraction, shortfall
+        self._count, self._setbacks, self._lead = 0, 0.0, 0.0
+        self._latest = self._best = self._worst = self._judged = math.nan
+        self.compared_at = -1  # the step of the latest evaluation that the reference's runs could be compared with
+        self.is_level = False  # whether that one kept up with them
 
-@dataclass(frozen=True)
-class _Series:
-    fractions: tuple[float, ...]
-    values: tuple[float, ...]
+    def feed(self, step: int, steps: int, value: float) -> Finding | None:
+        reference, fraction = self._reference, step / steps
+        shortfall = reference.shortfall
+        previous, self._latest = self._latest, value
+        self._best = min(value, self._best, key=shortfall)
+        self._worst = max(value, self._worst, key=shortfall) if self._count else value
+        self._judged = self._best if reference.take == "best" else min(value, previous, key=shortfall)
+        self._setbacks += max(self._gap(value) - self._gap(previous), 0)
+        self._count += 1
+        if not self._history or fraction - self._history[-1][0] >= 1 / _MOST_KEPT:
+            self._history.append((fraction, shortfall(value)))
+        position = self._curves.position(step, steps)
+        return self._trailing(step, fraction, position) or self._too_slow(step, fraction, position)
 
-    @classmethod
-    def of(cls, points: Points, curve: Curve) -> _Series:
-        length = max(curve.steps or 0, curve.last_step, 1)
-        finite = [(step / length, value) for step, value in points if math.isfinite(value)]
-        return cls(tuple(at for at, _ in finite), tuple(value for _, value in finite))
+    def _gap(self, value: float) -> float:
+        return log_gap(self._reference, self._reference.shortfall(value))
 
-    def between(self, start: float, end: float) -> tuple[float, ...]:
-        """The values in this stretch, or else the last one before it."""
-        stop = bisect_right(self.fractions, end + _SAME_TIME)
-        return self.values[max(min(bisect_left(self.fractions, start), stop - 1), 0) : stop]
+    def _lagged_gap(self, run: Series, position: float) -> float:
+        """The run's widest gap over the stretch by which ours may lag."""
+        start = position * MARGINS.lag
+        return log_gap(self._reference, max(run.at(start), *run.between(start, position)))
 
-
-class Pace:
-    """Where the reference's runs stood at each fraction of their training."""
-
-    def __init__(self, reference: Reference) -> None:
-        self.steps = max((curve.steps or curve.last_step for curve in reference.curves), default=0) or None
-        self.losses = [_Series.of(curve.loss, curve) for curve in reference.curves]
-        self.losses = [series for series in self.losses if len(series.values) >= 3]
-        metrics = [series for curve in reference.curves if (series := _Series.of(curve.metric, curve)).values]
-        best = max if reference.mode == "max" else min
-        self.bests = [_Series(series.fractions, tuple(accumulate(series.values, best))) for series in metrics]
-        # Logs that end above the stated value set a pace that a run need not keep.
-        self.surplus = max(0.0, -mean([reference.shortfall(series.values[-1]) for series in metrics] or [0]))
-        gaps = [[_log_gap(reference, reference.shortfall(v) + self.surplus) for v in s.values] for s in metrics]
-        self.noise = mean([jitter(series) for series in gaps if len(series) >= 4] or [0.2])
-
-
-class MetricRace:
-    """Judges a run by its best evaluation so far, so that one bad evaluation costs it nothing."""
-
-    _TRUSTED = 12  # evaluations: neighbours share their luck, so more of them tell little more
-
-    def __init__(self, reference: Reference, pace: Pace) -> None:
-        self._reference, self._pace = reference, pace
-        self._recent: deque[tuple[float, float]] = deque(maxlen=256)  # fraction, shortfall
-        self._gaps: deque[float] = deque(maxlen=self._TRUSTED)
-        self._best = math.nan
-        self._least, self._most = math.inf, -math.inf
-        self.has_compared = False
-
-    def feed(self, step: int, fraction: float, value: float) -> Finding | None:
-        shortfall = self._reference.shortfall(value)
-        if shortfall < self._least:
-            self._best, self._least = value, shortfall
-        self._most = max(self._most, shortfall)
-        self._gaps.append(_log_gap(self._reference, shortfall))
-        if not self._recent or fraction - self._recent[-1][0] >= 1 / 256:
-            self._recent.append((fraction, shortfall))
-        return self._trailing(step, fraction) or self._too_slow(step, fraction, shortfall)
-
-    def _trailing(self, step: int, fraction: float) -> Finding | None:
-        reference, pace = self._reference, self._pace
-        # Skipped steps delay a schedule, so a drop in the learning rate may come a little late.
-        theirs = [values[0] for series in pace.bests if (values := series.between(fraction - 0.03, fraction))]
-        self.has_compared |= bool(theirs)
-        if not theirs or fraction < 0.05:
+    def _trailing(self, step: int, fraction: float, position: float) -> Finding | None:
+        reference, curves = self._reference, self._curves
+        theirs = [self._lagged_gap(run, position) for run in curves.shortfalls if run.between(position, position)]
+        if not theirs:
             return None
-        gaps = [_log_gap(reference, reference.shortfall(value) + pace.surplus) for value in theirs]
-        # A run that jumps about has more to gain as its learning rate decays. The reference's noise is the prior.
-        bends = max(len(self._gaps) - 2, 0)
-        noise = (bends * jitter(list(self._gaps)) + 2 * pace.noise) / (bends + 2)
-        margin = MARGINS.at_end + MARGINS.per_run_left * (1 - fraction)
-        margin += MARGINS.noise * noise / math.sqrt(len(self._gaps))
-        if _log_gap(reference, self._least) <= max(mean(gaps) + margin, max(gaps) + margin / 2):
+        ours = self._gap(self._judged)
+        self.compared_at, self.is_level = step, ours - mean(theirs) <= _LEVEL
+        # A run that has led them all has a higher learning rate, which then holds it back until it decays.
+        fastest = min(left for run in curves.shortfalls for left in run.between(position, position))
+        self._lead = max(self._lead, log_gap(reference, fastest) - ours)
+        setback = (self._setbacks + 2 * curves.setback) / (self._count + 1)  # the reference's counts as two of ours
+        margin = _LEVEL + MARGINS.catch_up * (1 - fraction) + MARGINS.setbacks * setback + self._lead
+        if self._count == 1 and fraction < SLOW_START:
+            margin += MARGINS.first
+        # A reference that is done early leaves time to spare, and its small gap is no standard for a slower start.
+        left = reference.shortfall(self._judged) / reference.tolerance
+        has_time = left * fraction <= MARGINS.time_left * (1 - fraction)
+        if fraction < _WARM_UP or has_time or ours <= max(mean(theirs) + margin, *theirs):
             return None
-        so_far, final = f"{mean(theirs):.4g}", f"{reference.value:.4g}"
+        reached = mean([values[0] for run in curves.metrics if (values := run.between(position, position))])
+        so_far, final = f"{reached:.4g}", f"{reference.value:.4g}"
         evidence = (
-            f"At {fraction:.0%} of training the best {reference.metric} is {self._best:.4g}, "
+            f"At {fraction:.0%} of training {reference.metric} is {self._judged:.4g}, "
             f"where the reference had reached {so_far}{'' if so_far == final else f' on its way to {final}'}."
         )
         return Finding(BEHIND_REFERENCE, step, evidence)
 
-    def _too_slow(self, step: int, fraction: float, shortfall: float) -> Finding | None:
-        """Learning slows down, so three times the recent pace, kept up to the end, is a generous forecast."""
-        if fraction < 0.25 or len(self._recent) < 3:
+    def _too_slow(self, step: int, fraction: float, position: float) -> Finding | None:
+        if len(self._history) < 3 or fraction < max(SLOW_START, self._history[-1][0]):
             return None
         reference = self._reference
-        window = max(3, sum(at >= 0.7 * fraction for at, _ in self._recent))
-        recent = list(self._recent)[-window:]
-        since, shortfalls = recent[0][0], [shortfall, *(value for _, value in recent)]
+        recent = list(self._history)[-max(3, sum(at >= MARGINS.lag * fraction for at, _ in self._history)) :]
+        since, shortfalls = recent[0][0], [reference.shortfall(self._latest), *(value for _, value in recent)]
         moved = max(shortfalls) - min(shortfalls)
-        forecast = 3 * moved * (1 - fraction) / (fraction - since) + self._late_gain(fraction)
-        if self._least - forecast <= 2 * reference.tolerance:
+        gain = MARGINS.speed_up * moved * (1 - fraction) / (fraction - since) + self._late_gain(position)
+        if reference.shortfall(self._best) - gain <= reference.tolerance:
             return None
         evidence = (
             f"At {fraction:.0%} of training the best {reference.metric} is {self._best:.4g} and it has moved by "
@@ -134,34 +108,10 @@ class MetricRace:
         )
         return Finding(BEHIND_REFERENCE, step, evidence)
 
-    def _late_gain(self, fraction: float) -> float:
+    def _late_gain(self, position: float) -> float:
         """What a drop in the learning rate might still bring to a run on a plateau."""
-        reference = self._reference
-        theirs = [values[0] for series in self._pace.bests if (values := series.between(fraction - 0.03, fraction))]
+        # Skipped steps delay a schedule, so the drop may come a little late.
+        theirs = [left for run in self._curves.shortfalls for left in run.between(position - _WARM_UP, position)]
         if theirs:
-            return max(0.0, *(reference.shortfall(value) + self._pace.surplus for value in theirs))
-        return max(self._most - self._least, abs(reference.value) / 10)
-
-
-def loss_behind(trace: Trace, fraction: float, pace: Pace) -> Finding | None:
-    """The loss is clearly above where every reference run was with a quarter of the training."""
-    if len(trace.levels) < 6 or not pace.losses or fraction < 0.1:
-        return None
-    recent = trace.levels[-max(4, len(trace.levels) // 3) :]
-    ours, bars, levels = lower_quartile(recent), [], []
-    for series in pace.losses:
-        stretch = series.between(fraction / 4, fraction)
-        if len(stretch) < 3:
-            return None
-        # A loss that was higher from its first step is defined otherwise: summed over ranks, or smoothed.
-        offset = max(0.0, trace.first - series.values[0]) if trace.from_the_start else 0.0
-        levels.append(median(stretch[-max(3, len(stretch) // 3) :]))
-        highest = max(median(stretch[: max(3, len(stretch) // 8)]), levels[-1])
-        bars.append(highest + offset + 4 * jitter(stretch) + abs(highest) / 10)
-    if ours <= max(bars):
-        return None
-    evidence = (
-        f"The loss is about {median(recent):.4g} at step {trace.steps[-1]}, "
-        f"far behind the reference's {mean(levels):.4g} at the same point of training."
-    )
-    return Finding(BEHIND_REFERENCE, trace.steps[-1], evidence)
+            return max(0.0, *theirs)
+        return max(abs(self._worst - self._best), abs(self._reference.value) / 10)

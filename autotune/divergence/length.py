@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 LONG_PHASE = 2000  # steps: a usual warm-up, and the usual window of a dynamic loss scale
+SLOW_START = 0.25  # of a short run
+
+
+def begins_late(first: int, second: int | None) -> bool:
+    """Whether a log whose first reports have these steps is an excerpt, or a run that resumed from a checkpoint."""
+    return first > max(2 * ((second or first) - first), 50)
 
 
 def patience(steps: int | None, share: float) -> float:

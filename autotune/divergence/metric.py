@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
+from autotune.core import findings
+from autotune.core.findings import Finding
+from autotune.core.reference import Mode
 from autotune.divergence.length import is_under_way, patience
-from autotune.divergence.trace import Trace
-from autotune.values import findings
-from autotune.values.findings import Finding
-from autotune.values.reference import Mode
+from autotune.divergence.smoothed_loss import SmoothedLoss
 
 _FROZEN_AFTER = 5  # evaluations
 
 
-class MetricSigns:
+class MetricHealth:
     """`mode` is None where nobody knows which way is better, and `goal` where there is no reference."""
 
     def __init__(self, name: str, mode: Mode | None, goal: float | None) -> None:
@@ -34,7 +34,7 @@ class MetricSigns:
         before = f", after a best of {self._best:.4g}" if self._count else ""
         return Finding(findings.NON_FINITE, step, f"{self.name} is {value} at step {step}{before}.")
 
-    def feed(self, step: int, value: float, steps: int | None, loss: Trace) -> Finding | None:
+    def feed(self, step: int, value: float, steps: int | None, loss: SmoothedLoss) -> Finding | None:
         self._same = self._same + 1 if value == self.latest else 1
         self.step, self.latest, self._non_finite = step, value, 0
         self._count += 1
@@ -65,7 +65,7 @@ class MetricSigns:
         evidence = f"{self.name} collapsed from {best:.4g} to {value:.4g} for {self._collapsed} evaluations in a row."
         return Finding(findings.METRIC_COLLAPSE, self.step, evidence)
 
-    def _frozen(self, steps: int | None, loss: Trace) -> Finding | None:
+    def _frozen(self, steps: int | None, loss: SmoothedLoss) -> Finding | None:
         if self._same < _FROZEN_AFTER or not is_under_way(steps, self.step, self._count) or self._has_converged(loss):
             return None
         if self.latest == 0 and not self._is_past_slow_start(steps):
@@ -73,7 +73,7 @@ class MetricSigns:
         evidence = f"{self.name} has been exactly {self.latest:.4g} for {self._same} evaluations in a row."
         return Finding(findings.FROZEN_METRIC, self.step, evidence)
 
-    def _has_converged(self, loss: Trace) -> bool:
+    def _has_converged(self, loss: SmoothedLoss) -> bool:
         """A metric also stops moving once it has learnt all that it can, or while it waits for a lower rate."""
         value = self.latest
         if self._mode != "max":
@@ -91,7 +91,7 @@ class MetricSigns:
             return self._count >= 2 * _FROZEN_AFTER
         return self._count >= _FROZEN_AFTER and self.step >= patience(steps, 0.4)
 
-    def _at_chance(self, steps: int | None, loss: Trace) -> Finding | None:
+    def _at_chance(self, steps: int | None, loss: SmoothedLoss) -> Finding | None:
         """An untrained classifier's loss is ln(classes), which tells us what chance is."""
         if self._mode != "max" or not loss.from_the_start or not 2 <= loss.first <= 12:
             return None

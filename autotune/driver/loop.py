@@ -5,31 +5,32 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from autotune import search, worker
-from autotune.driver import machines, resume
-from autotune.driver.health import Health, blameless_crashes
+from autotune import audit, search
+from autotune.core.decisions import Explore, Verdict, Wait
+from autotune.core.findings import STOCK_PRUNER, Finding
+from autotune.core.secrets import redact
+from autotune.core.spec import Ended, Progress
+from autotune.core.trial import Ending, Outcome, Plan, Purpose
+from autotune.driver import attempts, cost, health, machines, resume
 from autotune.driver.session import Session
 from autotune.engines import Engine
 from autotune.report.live import View
 from autotune.study.sampling import sample
 from autotune.target import render_trial
-from autotune.values.findings import STOCK_PRUNER, Finding
-from autotune.values.moves import Explore, Verdict, Wait
-from autotune.values.spec import Ended, Progress
-from autotune.values.trial import Cost, Ending, Outcome, Plan, Purpose
 
 _POLL_SECONDS = 1.0  # also how often we look for trials that were failed in the dashboard
+_MOST_WATCHED = 1000  # files
 
 
 class Loop:
     def __init__(self, session: Session, engine: Engine, view: View, parallel: int | None) -> None:
         self._session, self._engine, self._view = session, engine, view
-        self._ledger, self._parallel = session.ledger, parallel
-        self._health = Health(session.target, session.folder)
+        self._store, self._parallel = session.store, parallel
         self._configs: dict[int, str | None] = {}  # of the running trials
         self._cancelled: set[int] = set()
         self._pruned: dict[int, Finding] = {}
         self._looked_outside = time.monotonic()
+        self._has_said_reading = False
 
     def run(self) -> Verdict:
         while True:
@@ -45,6 +46,9 @@ class Loop:
         slots = machines.fit_parallel(session, self._engine, self._parallel)
         while len(self._configs) < slots:
             move = search.next_move(session.problem, session.history)
+            if isinstance(move, Verdict) and not self._configs and not session.has_own_result:
+                # `tried` cannot show that the command works.
+                move = search.next_move(session.problem, self._store.trials)
             if isinstance(move, Verdict):
                 self._cancel(*self._configs)  # the search is asked again once they have ended
                 return move
@@ -61,14 +65,18 @@ class Loop:
     def _start(self, plan: Plan) -> None:
         session = self._session
         plan = plan if session.comparable else replace(plan, stop_if_behind=False)
-        number = self._ledger.begin(plan).number
+        number = self._store.begin(plan).number
         spec = render_trial(session.target, number, plan, session.folder.trial(number))
-        earlier = resume.unevaluated(plan, self._ledger.trials)
-        if earlier and earlier.outcome:
-            spec = replace(spec, unevaluated=(session.folder.trial(earlier.number).path, earlier.outcome))
-        self._engine.start(spec)
-        self._configs[number] = worker.redact(spec.files[spec.config_name]) if spec.config_name else None
-        self._ledger.annotate_trial(number, self._configs[number])
+        spec = attempts.taking_over(spec, attempts.earlier_attempts(plan, self._store.trials), session.folder)
+        written = (path for t in reversed(self._store.trials) if t.outcome for path in t.outcome.files.written)
+        watched = tuple(dict.fromkeys(written))[:_MOST_WATCHED]
+        self._engine.start(
+            replace(
+                spec, written_before=watched, runs_alone=session.manifest.problem.parallel == 1 and not self._configs
+            )
+        )
+        self._configs[number] = redact(spec.files[spec.config_name], spec.secrets) if spec.config_name else None
+        self._store.annotate_trial(number, self._configs[number])
         self._view.update(session.snapshot())
 
     def _cancel(self, *numbers: int) -> None:
@@ -86,21 +94,24 @@ class Loop:
                 elif news.number in self._configs:
                     self._note(news)
             if time.monotonic() - self._looked_outside >= _POLL_SECONDS:
-                self._cancel(*filter(self._ledger.was_ended_outside, self._configs))
+                self._cancel(*filter(self._store.was_ended_outside, self._configs))
                 self._looked_outside = time.monotonic()
         for news in ended:  # all are stored before any can end the study
             self._record(news.number, news.outcome)
+        self._session.observe()
         self._session.publish()
-        self._ledger.annotate_study(self._session.snapshot())
+        self._store.annotate_study(self._session.snapshot())
         for news in ended:
             self._check(news.number)
 
     def _note(self, progress: Progress) -> None:
         self._view.progress(progress)
-        number, moved_on = progress.number, self._ledger.report(progress)
+        if self._session.target.awaits_start:
+            self._session.warn_of_unsupported(progress.unsupported)
+        number, moved_on = progress.number, self._store.report(progress)
         if not (moved_on and self._session.target.pruner) or number in self._cancelled:
             return
-        if self._ledger[number].plan.purpose is not Purpose.CONFIRM and self._ledger.is_below_median(number):
+        if self._store[number].plan.purpose is not Purpose.CONFIRM and self._store.is_below_median(number):
             evidence = "Optuna's median pruner: its best loss so far is worse than the finished trials' median"
             self._pruned[number] = Finding(STOCK_PRUNER, progress.step, evidence)
             self._cancel(number)
@@ -109,26 +120,30 @@ class Loop:
         if number in self._pruned and outcome.ending is Ending.CANCELLED:
             findings = (self._pruned.pop(number), *outcome.findings)
             outcome = replace(outcome, ending=Ending.DIVERGED, findings=findings, fault=None, detail="")
-        outcome = self._health.sorted_outcome(self._ledger[number].plan, outcome, self._ledger.trials)
-        earlier = resume.unevaluated(self._ledger[number].plan, self._ledger.trials) if outcome.inherited else None
-        self._ledger.end(number, outcome)
-        if earlier and earlier.outcome:
-            handed_on = resume.not_counted(earlier.outcome, f"it was not evaluated, and trial {number} took it over")
-            self._session.correct(earlier.number, replace(handed_on, cost=Cost()))
-        self._ledger.annotate_trial(number, self._configs.pop(number))
+        outcome = health.attributed(self._store[number].plan, outcome, self._store.trials)
+        self._session.end(number, outcome)
+        self._store.annotate_trial(number, self._configs.pop(number))
 
     def _check(self, number: int) -> None:
-        trial, session = self._ledger[number], self._session
-        assert trial.outcome is not None
-        self._health.require_working_machines(trial, trial.outcome)
-        self._health.require_readable_log(trial, trial.outcome, self._ledger.trials)
+        trial, session = self._store[number], self._session
+        health.require_working_machines(trial, self._store.trials, session.target, session.folder)
+        health.require_readable_log(trial, self._store.trials, session.target, session.folder)
         self._require_working_command(at_the_end=False)
-        session.warn(*self._health.idle_patterns(self._ledger.trials))
+        if number == 0 and cost.logged_run_hours(session.target) is None:  # only now is a run's pace known
+            for notice in cost.long_study_notice(session.target, session.problem, session.history):
+                self._view.say(notice)
+        if trial.outcome and trial.outcome.ending is Ending.FINISHED and not self._has_said_reading:
+            self._has_said_reading = True  # a run that was ended early may not have shown its metric
+            if trial.outcome.reading:
+                self._view.say(trial.outcome.reading)
+        facts = session.facts()
+        session.require_premises(facts)
+        session.warn(*health.unused_patterns(self._store.trials, session.target), *audit.warnings(facts))
 
     def _require_working_command(self, *, at_the_end: bool) -> None:
-        crashes = blameless_crashes(self._ledger.trials, at_the_end=at_the_end)
-        for trial in crashes:
+        failures = health.failures_of_the_setup(self._store.trials, at_the_end=at_the_end)
+        for trial in failures:
             assert trial.outcome is not None
             self._session.correct(trial.number, resume.not_counted(trial.outcome, trial.outcome.detail))
-        if crashes:
-            raise self._health.broken("the training command fails whatever the recipe", crashes[-1])
+        if failures:
+            raise health.broken("the training command fails whatever the recipe", failures[-1], self._session.folder)

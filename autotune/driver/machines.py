@@ -4,27 +4,36 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from autotune import audit
+from autotune.core.errors import BrokenSetupError
+from autotune.core.spec import NodeFacts
 from autotune.driver.session import Session
 from autotune.engines import Engine
-from autotune.target import render_trial
-from autotune.values.errors import BrokenSetupError
-from autotune.values.spec import NodeFacts
-from autotune.values.trial import Plan, Purpose
+from autotune.target import render_baseline
 
 
 def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> int:
     """The trials to run at once. Nodes come and go, so it is asked before each start."""
     room = engine.capacity(session.target.request)
     slots = min(wanted or room, room)
-    if slots != session.problem.parallel:
+    if slots > 1 and (shared := _shared_file(session)):
+        session.warn(f"trials run one at a time, since they share a file: {shared}. Send it to {{out}} to lift that.")
+        slots = 1
+    if slots != session.manifest.problem.parallel:
         session.amend(problem=replace(session.manifest.problem, parallel=slots))
     return slots
 
 
+def _shared_file(session: Session) -> str | None:
+    if keys := session.target.shared_outputs:
+        return f"{keys[0]} lies outside {{out}}"
+    path = audit.checkpoint_read_back(session.facts())
+    return path and f"the trainer writes and reads {path}"
+
+
 def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
     """Also records their versions, and warns of any that differ from when the study began."""
-    plan = Plan(session.problem.start, None, Purpose.BASELINE, "")
-    nodes = engine.inspect(render_trial(session.target, 0, plan, session.folder.trial(0)))
+    nodes = engine.inspect(render_baseline(session.target, 0, session.folder.trial(0)))
     first = {node.name: node for node in session.manifest.nodes}
     for node in nodes:
         before = first.setdefault(node.name, node).versions

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from autotune.core.errors import BadInputError
+from autotune.core.layout import RunFolder
 from autotune.engines import require_valid_choice
 from autotune.target import Target
-from autotune.values.errors import BadInputError
-from autotune.values.layout import RunFolder
 
 EngineName = Literal["ray", "local"]
 

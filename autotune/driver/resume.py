@@ -1,59 +1,202 @@
-"""What a study may carry over from an earlier driver."""
+"""What an earlier study's trials are worth under today's target. It reads their files, and writes nothing."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
-from autotune import divergence, sources, worker
-from autotune.study.facts import written_outcome
-from autotune.target import Target
-from autotune.values.errors import BadInputError
-from autotune.values.layout import RunFolder, TrialFolder
-from autotune.values.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
+from autotune import audit, divergence, readers
+from autotune.core.errors import BadInputError
+from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER
+from autotune.core.layout import RunFolder, TrialFolder
+from autotune.core.recipe import SEED
+from autotune.core.reference import Reference
+from autotune.core.serialize import to_json
+from autotune.core.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Trial
+from autotune.driver.options import Options
+from autotune.study.manifest import Manifest
+from autotune.study.trial_attrs import written_outcome
+from autotune.target import Target, with_observed
+from autotune.target.fingerprint import Effect, edits, effect_of, fingerprint
+from autotune.target.source_files import code_digests
 
-_METRIC_LABELS = ("reference.metric", "trial.log.metric", "trial.evaluate.command", "trial.evaluate.metric")
-_KNOB_LABELS = ("trial.knobs.", "trial.start.")
 _MOST_DIFF_LINES = 30
+_NOT_CONTINUED = (Fault.SETUP, Fault.EVALUATION)
+_SEED_BINDING = f"trial.knobs.{SEED}"
 
 
-def identity_of(target: Target) -> dict[str, str]:
-    identity = {**target.identity, "trial.log.metric": target.patterns.metric or ""}
-    if target.evaluation:
-        identity["trial.evaluate.command"] = worker.redact(" ".join(target.evaluation.argv))
-        identity["trial.evaluate.metric"] = target.evaluation.metric
-    return identity
+@dataclass(frozen=True)
+class Resumed:
+    target: Target  # with what attach has seen of its script
+    manifest: Manifest  # with today's problem
+    facts: audit.Facts  # all of its trials have ended
+    corrections: Mapping[int, Outcome]  # the outcomes that differ from the stored ones
 
 
-def _edits(now: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
-    edited = (label for label in {**before, **now} if before.get(label, "") != now.get(label, ""))
-    return [label for label in edited if label in before or not label.startswith(_KNOB_LABELS)]  # knobs may be added
+def reconcile(before: Manifest, stored: History, target: Target, options: Options, folder: RunFolder) -> Resumed:
+    """Raises BadInputError for an edit that changes what the trials mean, and for a broken premise."""
+    ended = [(trial, trial.outcome or left_by_last_driver(folder.trial(trial.number), target)) for trial in stored]
+    edited = edits(before.identity, target)
+    trained = [(trial, outcome) for trial, outcome in ended if outcome.ending in TRAINED]
+    if refused := {label: texts for label, texts in edited.items() if _is_refused(label, target, before, trained)}:
+        _refuse(target, folder, refused)
+    finished = [outcome for trial, outcome in trained if outcome.ending is Ending.FINISHED]
+    is_longer = target.steps != before.problem.steps and not target.reference.window
+    if is_longer and not all(_has_length(run, target.steps) for run in finished):
+        _refuse(target, folder, {"trial.steps": (str(before.problem.steps or ""), str(target.steps))})
+
+    code = code_digests(target)
+    is_recoded = bool(before.code) and code != before.code and not trained  # later on, the audit asks the user
+    change = _Change(target, before, edited, is_recoded, any(run.metric is not None for run in finished))
+    trials = tuple(replace(t, outcome=change.judge(t, outcome, folder.trial(t.number))) for t, outcome in ended)
+    target = with_observed(target, trials)
+    seed = before.problem.seed if options.seed is None else options.seed
+    problem = target.problem(seed, options.parallel or before.problem.parallel)
+    manifest = replace(
+        before,
+        name=target.name,
+        identity=fingerprint(target),
+        code=before.code if before.code and trained else code,
+        problem=problem,
+        tried=tuple(map(problem.normalized, target.tried)),
+        verdict=None,
+        warnings=(),
+    )
+    trials = tuple(map(problem.normalized, trials))
+    facts = facts_of(target, manifest, trials, code)
+    audit.require_premises(facts, target.path)
+    changed = ((old, new.outcome) for old, new in zip(stored, trials, strict=True) if new.outcome is not old.outcome)
+    return Resumed(target, manifest, facts, {trial.number: outcome for trial, outcome in changed if outcome})
 
 
-def edits_to_training(target: Target, before: Mapping[str, str]) -> list[str]:
-    return [label for label in _edits(identity_of(target), before) if label not in _METRIC_LABELS]
+def facts_of(target: Target, manifest: Manifest, trials: History, code: Mapping[str, str]) -> audit.Facts:
+    accepted = tuple(target.file.accept)
+    return audit.Facts(manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, manifest.code, code)
 
 
-def require_same_job(target: Target, before: Mapping[str, str], trials: History, folder: RunFolder) -> None:
-    """An edit is refused only when it would change the meaning of what a trial taught us."""
-    outcomes = [t.outcome or left_by_last_driver(folder.trial(t.number), target) for t in trials]
-    if not any(outcome.ending in TRAINED for outcome in outcomes):
-        return
-    now, scored = identity_of(target), any(outcome.metric is not None for outcome in outcomes)
-    edited = _edits(now, before) if scored else edits_to_training(target, before)
-    if edited:
-        differences = "\n".join(_difference(label, before.get(label, ""), now.get(label, "")) for label in edited)
-        raise BadInputError(
-            f"{target.path} has changed since the study in {folder.path} began, so its trials no longer apply:\n"
-            f"{differences}\nUndo the edit to resume, or start a new study with another --out."
+def _is_refused(label: str, target: Target, before: Manifest, trained: Collection[tuple[Trial, Outcome]]) -> bool:
+    effect, knob = effect_of(label), label.split(".", 2)[-1]
+    if effect is Effect.REFUSE_ONCE_SCORED:
+        return any(outcome.metric is not None and not outcome.missing_patterns for _, outcome in trained)
+    if effect is not Effect.REFUSE or label == _SEED_BINDING:  # a seed that does nothing is mended there
+        return False
+    if label not in before.identity and label.startswith(("trial.knobs.", "trial.start.")):
+        # A new knob is free at the value that the trials ran with.
+        start, own = before.problem.start.get(knob), target.own.get(knob)
+        is_moved = label.startswith("trial.start.") and target.file.trial.start[knob] not in (own, start)
+        return any(is_moved or trial.plan.recipe.get(knob) != start for trial, _ in trained)
+    return bool(trained)
+
+
+def _has_length(outcome: Outcome, steps: int | None) -> bool:
+    return not outcome.counts_steps or divergence.is_whole(outcome.curve, steps)
+
+
+def _refuse(target: Target, folder: RunFolder, edited: Mapping[str, tuple[str, str]]) -> NoReturn:
+    lines = [f"{target.path} has changed since the study in {folder.path} began, so its trials no longer apply:"]
+    for label, (before, now) in edited.items():
+        diff = list(difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm=""))[2:]
+        lines += [f"  {label}:", *[f"    {line}" for line in diff if not line.startswith("@@")][:_MOST_DIFF_LINES]]
+    raise BadInputError("\n".join([*lines, "Undo the edit to resume, or start a new study with another --out."]))
+
+
+@dataclass(frozen=True)
+class _Change:
+    """The edits that were let through."""
+
+    target: Target
+    before: Manifest
+    labels: Collection[str]
+    is_recoded: bool
+    has_scores: bool
+
+    def judge(self, trial: Trial, outcome: Outcome, files: TrialFolder) -> Outcome:
+        """The very same object where nothing changes."""
+        if reason := self._why_outdated(trial, outcome):
+            return not_counted(outcome, f"{reason}, so it runs again")
+        if outcome.ending is not Ending.FINISHED:
+            return outcome
+        if (outcome.is_unread and not self.has_scores) or self._has(Effect.REFUSE_ONCE_SCORED):
+            return self._read_again(outcome, files)
+        if not (outcome.curve.loss or outcome.curve.metric):  # people delete trial folders
+            needs_curve = _scoring_of(self.before.problem.reference) != _scoring_of(self.target.reference)
+            return not_counted(outcome, "its curve is gone, and cannot be scored anew") if needs_curve else outcome
+        rescored = self._scored(outcome)
+        return outcome if (rescored.metric, rescored.detail) == (outcome.metric, outcome.detail) else rescored
+
+    def _has(self, effect: Effect) -> bool:
+        return any(effect_of(label) is effect for label in self.labels)
+
+    @property
+    def _has_new_loss_pattern(self) -> bool:
+        return "trial.log.loss" in self.labels or "trial.log.step" in self.labels
+
+    def _why_outdated(self, trial: Trial, outcome: Outcome) -> str | None:
+        if outcome.fault is Fault.USER and self.before.verdict:  # which said that running again retries it
+            return "you ended it"
+        if outcome.ending is Ending.INVALID or outcome.fault is Fault.EVALUATION:
+            limits = (
+                self.is_recoded,
+                "trial.hang_minutes" in self.labels,
+                self.before.problem.steps != self.target.steps,
+            )
+            if self._has(Effect.REFUSE) or (outcome.ending is Ending.INVALID and any(limits)):
+                return "it failed before the target was edited"
+        if outcome.ending not in TRAINED:  # its checkpoints must not be taken over by another job
+            is_edited = self._has(Effect.REFUSE) or "trial.from_checkpoint.args" in self.labels or self.is_recoded
+            has_checkpoints = outcome.ending is Ending.INFRASTRUCTURE and outcome.fault not in _NOT_CONTINUED
+            return "it was interrupted before the target was edited" if is_edited and has_checkpoints else None
+        if trial.plan.seed is not None and _SEED_BINDING in self.labels:
+            return "its seed went elsewhere"
+        if (trial.plan.from_checkpoint or self.target.reference.window) and "trial.from_checkpoint.args" in self.labels:
+            return "it started from another checkpoint"
+        if outcome.ending is not Ending.FINISHED and self._has_new_loss_pattern:
+            return "its loss was read by another pattern"
+        if outcome.ending is Ending.DIVERGED and outcome.findings and not self._would_stop_again(outcome):
+            return "it would not be stopped today"
+        return None
+
+    def _would_stop_again(self, outcome: Outcome) -> bool:
+        kind = outcome.findings[0].kind
+        if kind == STOCK_PRUNER:
+            return self.target.pruner is not None
+        if (to_json(self.before.problem.reference), self.before.problem.steps) == (
+            to_json(self.target.reference),
+            self.target.steps,
+        ):
+            return True
+        then, now = (
+            divergence.replay(outcome.curve, p.reference, steps=p.steps) for p in (self.before.problem, self.target)
         )
+        # A stop that the stored curve does not show either way came from the log, and owes nothing to the reference.
+        return now.stopped or not (then.stopped or kind == BEHIND_REFERENCE)
+
+    def _scored(self, outcome: Outcome) -> Outcome:
+        target = self.target
+        if target.evaluation and outcome.metric is None:
+            return outcome
+        return divergence.scored(outcome, target.reference, target.steps, by_evaluation=bool(target.evaluation))
+
+    def _read_again(self, outcome: Outcome, files: TrialFolder) -> Outcome:
+        if self.target.evaluation:
+            return replace(not_counted(outcome, "it is evaluated again"), fault=Fault.EVALUATION)
+        try:
+            curve = readers.read_curve(files.log, metric=self.target.reference.metric, patterns=self.target.patterns)
+        except BadInputError:
+            return not_counted(outcome, "its log could not be read again")
+        if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # the loss came from the process
+            curve = divergence.with_metric(outcome.curve, curve.metric)
+        read = self._scored(replace(outcome, curve=curve, unmatched=()))
+        return not_counted(outcome, "its metric could not be read") if read.is_unread else read
 
 
-def _difference(label: str, before: str, now: str) -> str:
-    lines = list(difflib.unified_diff(before.splitlines(), now.splitlines(), n=0, lineterm=""))[2:]
-    shown = [line for line in lines if not line.startswith("@@")][:_MOST_DIFF_LINES]
-    return "\n".join([f"  {label}:", *(f"    {line}" for line in shown)])
+def _scoring_of(reference: Reference) -> object:
+    """The part of the reference that a score depends on."""
+    if reference.take == "curve":
+        return [to_json(curve) for curve in reference.curves]
+    return reference.mode if reference.take == "best" else None
 
 
 def left_by_last_driver(files: TrialFolder, target: Target) -> Outcome:
@@ -62,7 +205,7 @@ def left_by_last_driver(files: TrialFolder, target: Target) -> Outcome:
     if written and written.ending in TRAINED:
         return written
     seen = written or Outcome(Ending.INFRASTRUCTURE, cost=_cost_by_file_times(files, target))
-    fault = Fault.EVALUATION if seen.fault is Fault.EVALUATION else Fault.INTERRUPTED  # its training can be taken over
+    fault = seen.fault if seen.fault in (Fault.EVALUATION, Fault.CHECKPOINT) else Fault.INTERRUPTED
     return replace(seen, ending=Ending.INFRASTRUCTURE, fault=fault, detail="interrupted, so it runs again")
 
 
@@ -73,23 +216,5 @@ def _cost_by_file_times(files: TrialFolder, target: Target) -> Cost:
     return Cost(seconds=max(seconds, 0), devices=target.request.devices)
 
 
-def rescored(outcome: Outcome, files: TrialFolder, target: Target) -> Outcome:
-    """A full run whose metric we could not read is read again, as the target now says, before it is given up."""
-    try:
-        curve = sources.read_curve(files.log, metric=target.reference.metric, patterns=target.patterns)
-        metric = divergence.score(curve, target.reference)
-    except BadInputError:
-        metric = None
-    if metric is None:
-        return not_counted(outcome, "its metric could not be read")
-    return replace(outcome, metric=metric, curve=curve, unmatched=())
-
-
-def unevaluated(plan: Plan, trials: History) -> Trial | None:
-    """The latest attempt at this very run that trained to the end, but whose evaluation failed."""
-    same = (t for t in reversed(trials) if (t.plan.recipe, t.plan.seed) == (plan.recipe, plan.seed))
-    return next((t for t in same if t.outcome and t.outcome.fault is Fault.EVALUATION), None)
-
-
 def not_counted(outcome: Outcome, detail: str) -> Outcome:
-    return replace(outcome, ending=Ending.INFRASTRUCTURE, fault=Fault.SETUP, detail=detail)
+    return replace(outcome, ending=Ending.INFRASTRUCTURE, metric=None, fault=Fault.SETUP, detail=detail)

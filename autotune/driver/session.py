@@ -1,145 +1,220 @@
-"""One driver's hold on a run folder: the ledger, the manifest and the files that users read."""
+"""One driver's hold on a run folder: the store, the manifest and the files that users read."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune import search, worker
-from autotune.driver import resume
+from autotune import audit, search, worker
+from autotune.core.comparison import with_comparison
+from autotune.core.decisions import Verdict
+from autotune.core.errors import BadInputError
+from autotune.core.files import write_atomically
+from autotune.core.layout import FORMAT, RunFolder
+from autotune.core.problem import Problem
+from autotune.core.recipe import Recipe
+from autotune.core.secrets import redact
+from autotune.core.snapshot import Snapshot
+from autotune.core.trial import TRAINED, Ending, History, Outcome
+from autotune.driver import attempts, resume
 from autotune.driver.options import Options
-from autotune.report.export import export
+from autotune.export import build_export, with_secrets
 from autotune.report.html import page
 from autotune.report.live import View
 from autotune.report.result import result_of
 from autotune.study import storage
-from autotune.study.ledger import Ledger, create_study
+from autotune.study.lock import sole_driver
 from autotune.study.manifest import Manifest, load_manifest
-from autotune.target import Target
-from autotune.values.errors import BadInputError
-from autotune.values.layout import FORMAT, RunFolder
-from autotune.values.moves import Verdict
-from autotune.values.problem import Problem
-from autotune.values.recipe import Recipe
-from autotune.values.snapshot import Snapshot
-from autotune.values.stored import write_atomically
-from autotune.values.trial import Ending, Fault, History, Outcome
+from autotune.study.trial_store import TrialStore, create_study
+from autotune.target import Target, with_observed
+from autotune.target.fingerprint import fingerprint
+from autotune.target.source_files import code_digests
 
 
-class Session:
-    """Opening one needs the folder's lock."""
-
-    def __init__(self, target: Target, folder: RunFolder, options: Options, view: View, *, comparable: bool) -> None:
-        """`comparable`: whether a step here means what it does on the reference's curves."""
-        self.target, self.folder, self._view, self.comparable = target, folder, view, comparable
+@contextmanager
+def open_session(target: Target, options: Options, view: View, *, comparable: bool) -> Iterator[Session]:
+    """Takes the folder's lock. A study that exists is changed only once it is known that it can go on."""
+    folder = options.folder(target)
+    if not folder.manifest.exists():  # a mistake must leave no folder behind
+        audit.require_premises(resume.facts_of(target, new_manifest(target, options), (), {}), target.path)
+    with storage.storage_faults(folder), sole_driver(folder), ExitStack() as stack:
         if folder.manifest.exists():
             before = load_manifest(folder)
             opened = storage.storage_for(folder, before, options.storage)
+            stack.callback(storage.close, opened)
         else:
-            _require_no_other_study(folder)
-            if list(folder.path.iterdir()) == [folder.lock]:  # it is ours alone, and often inside the user's repo
-                write_atomically(folder.gitignore, "*\n")
+            _claim(folder)
+            before = new_manifest(target, options)
             opened = storage.open_storage(folder, options.storage)
-            before = _new_manifest(target, options, storage.unused_name(opened, target.name))
+            stack.callback(storage.close, opened)
+            before = replace(before, study_name=storage.unused_name(opened, target.name))
             before.save(folder)
         if not folder.trial(0).path.parent.exists():  # the first driver may have died before making the study
             create_study(opened, before.study_name)
-        seed = before.problem.seed if options.seed is None else options.seed
-        problem = target.problem(seed, options.parallel or before.problem.parallel)
-        self.manifest = replace(before, name=target.name, problem=problem, tried=target.tried, verdict=None)
-        self.ledger = Ledger(opened, folder, self.manifest)
+        store = TrialStore(opened, folder, before)
         worker.sweep(folder.path)
-        resume.require_same_job(target, before.identity, self.ledger.trials, folder)
-        folder.result.unlink(missing_ok=True)
-        self.settle_unended()
-        self._carry_over(edited=bool(resume.edits_to_training(target, before.identity)))
-        self.amend(identity=resume.identity_of(target), warnings=())
+        resumed = resume.reconcile(before, store.trials, target, options, folder)
+        session = Session(resumed.target, folder, resumed.manifest, store, view, comparable)
+        session.take_up(resumed.corrections)
+        yield session
+
+
+@dataclass
+class Session:
+    target: Target
+    folder: RunFolder
+    manifest: Manifest
+    store: TrialStore
+    view: View
+    comparable: bool  # whether a step here means what it does on the reference's curves
 
     @property
     def problem(self) -> Problem:
-        """As the search sees it."""
-        problem = self.manifest.problem
-        return problem if self.comparable else replace(problem, reference=replace(problem.reference, curves=()))
+        return searched_problem(self.facts(), comparable=self.comparable)
+
+    def facts(self) -> audit.Facts:
+        """The code is read only at the start and the end: an edit while trials run must not cancel them."""
+        return resume.facts_of(self.target, self.manifest, self.store.trials, self.manifest.code)
+
+    def require_premises(self, facts: audit.Facts) -> None:
+        try:
+            audit.require_premises(facts, self.target.path)
+        except BadInputError as error:
+            self.amend(broken_premise=redact(str(error), self.target.secrets))
+            raise
+
+    def audited(self, verdict: Verdict) -> Verdict:
+        facts = replace(self.facts(), code_now=code_digests(self.target))
+        self.warn(*audit.warnings(facts))
+        return audit.audited(facts, verdict)
 
     @property
     def history(self) -> History:
-        return self.manifest.tried + self.ledger.trials
+        return self.manifest.tried + self.store.trials
+
+    @property
+    def has_own_result(self) -> bool:
+        return any(t.outcome and t.outcome.ending in (*TRAINED, Ending.INVALID) for t in self.store.trials)
 
     def snapshot(self, *, live: bool = True) -> Snapshot:
-        return self.manifest.snapshot(self.folder, self.ledger.trials, live=live, progress=())
+        return self.manifest.snapshot(self.folder, self.store.trials, live=live, progress=())
 
     def amend(self, **changes: Any) -> None:
         self.manifest = replace(self.manifest, **changes)
         self.manifest.save(self.folder)
 
     def warn(self, *warnings: str) -> None:
-        new = tuple(dict.fromkeys(warning for warning in warnings if warning not in self.manifest.warnings))
+        masked = (redact(warning, self.target.secrets) for warning in warnings)
+        new = tuple(dict.fromkeys(warning for warning in masked if warning not in self.manifest.warnings))
         for warning in new:
-            self._view.say(f"warning: {warning}")
+            self.view.say(f"warning: {warning}")
         if new:
             self.amend(warnings=self.manifest.warnings + new)
 
+    def observe(self) -> None:
+        """Takes up what attach has seen of the script."""
+        target, before = with_observed(self.target, self.store.trials), self.manifest.problem
+        if target != self.target:
+            self.target, problem = target, target.problem(before.seed, before.parallel)
+            self.store.adopt(problem)
+            self.amend(problem=problem, tried=tuple(map(problem.normalized, target.tried)))
+            self.warn_of_unsupported(target.unsupported)
+
+    def warn_of_unsupported(self, reasons: Mapping[str, str]) -> None:
+        for reason in dict.fromkeys(reasons.values()):
+            if knobs := [knob for knob in self.target.wiring.in_process if reasons.get(knob) == reason]:
+                self.warn(f"attach cannot apply {', '.join(knobs)}, so the search goes on without: {reason}")
+
     def correct(self, number: int, outcome: Outcome) -> None:
-        self.ledger.correct(number, outcome)
+        self.store.correct(number, outcome)
         self.amend(corrections={**self.manifest.corrections, number: outcome})
+
+    def end(self, number: int, outcome: Outcome) -> None:
+        if taken_over := self._end(number, outcome):
+            self.amend(corrections={**self.manifest.corrections, **taken_over})
+
+    def _end(self, number: int, outcome: Outcome) -> dict[int, Outcome]:
+        """Returns the corrections that the manifest must store: the attempts whose cost this trial now includes."""
+        earlier = attempts.earlier_attempts(self.store[number].plan, self.store.trials)
+        self.store.end(number, outcome)
+        taken_over = dict(attempts.taken_over(number, outcome, earlier))
+        for attempt in taken_over.items():
+            self.store.correct(*attempt)
+        return taken_over
 
     def settle_unended(self) -> None:
         """For trials whose processes are gone but whose ending no driver heard."""
-        for trial in self.ledger.trials:
+        for trial in self.store.trials:
             if trial.outcome is None:
-                self.ledger.end(trial.number, resume.left_by_last_driver(self.folder.trial(trial.number), self.target))
+                self.end(trial.number, resume.left_by_last_driver(self.folder.trial(trial.number), self.target))
 
-    def _carry_over(self, *, edited: bool) -> None:
-        ended = [(trial.number, trial.outcome) for trial in self.ledger.trials if trial.outcome]
-        scored = any(outcome.metric is not None for _, outcome in ended)
-        for number, outcome in ended:
-            if outcome.is_unread and not scored:
-                self.correct(number, resume.rescored(outcome, self.folder.trial(number), self.target))
-            elif edited and (outcome.ending is Ending.INVALID or outcome.fault is Fault.EVALUATION):
-                self.correct(number, resume.not_counted(outcome, "it failed before the target was edited"))
+    def take_up(self, corrections: Mapping[int, Outcome]) -> None:
+        """Stores what `reconcile` decided. The corrections and the target that they follow from are one write."""
+        self.folder.result.unlink(missing_ok=True)
+        self.store.adopt(self.manifest.problem)
+        ended = {number: outcome for number, outcome in corrections.items() if self.store[number].outcome}
+        for number, outcome in ended.items():
+            self.store.correct(number, outcome)
+        for number in sorted(corrections.keys() - ended.keys()):
+            ended |= self._end(number, corrections[number])
+        self.amend(corrections={**self.manifest.corrections, **ended}, broken_premise=None)
+        self.warn_of_unsupported(self.target.unsupported)
 
     def publish(self) -> None:
         """Bring best.yaml and the view up to date with the history."""
-        self._export(search.leader(self.problem, self.history))
-        self._view.update(self.snapshot())
+        self._export(None if self.manifest.broken_premise else search.leader(self.problem, self.history))
+        self.view.update(self.snapshot())
 
     def _export(self, recipe: Recipe | None) -> None:
-        exported = None if recipe is None else export(self.target, recipe)
+        exported = None if recipe is None else build_export(self.target, recipe, self.folder.path)
         if exported is None:
             self.folder.best.unlink(missing_ok=True)
         elif exported != self.manifest.export or not self.folder.best.exists():
-            write_atomically(self.folder.best, exported.best)
+            config = self.target.config
+            write_atomically(self.folder.best, with_secrets(exported, [config.text] if config else []).best)
         if exported != self.manifest.export:
             self.amend(export=exported)
 
     def finish(self, verdict: Verdict) -> Snapshot:
-        self._export(None if verdict.kind == "not-recovered" else verdict.recipe)
-        self.amend(verdict=verdict)
+        self._export(verdict.recipe if verdict.has_answer else None)
+        self.amend(verdict=(verdict := with_comparison(self.audited(verdict), self.manifest.comparison)))
         snapshot = self.write_report()
         write_atomically(self.folder.result, result_of(snapshot, verdict).to_json())
         return snapshot
 
     def write_report(self) -> Snapshot:
         snapshot = self.snapshot(live=False)
-        self.ledger.annotate_study(snapshot)
+        self.store.annotate_study(snapshot)
         write_atomically(self.folder.report, page(snapshot))
         return snapshot
 
 
-def _require_no_other_study(folder: RunFolder) -> None:
+def searched_problem(facts: audit.Facts, *, comparable: bool) -> Problem:
+    """As the search sees it. Seeds that change nothing are not worth more runs."""
+    problem = facts.problem
+    reference = problem.reference if comparable else replace(problem.reference, curves=())
+    return replace(problem, reference=reference, has_seed_knob=problem.has_seed_knob and not audit.ignored_seed(facts))
+
+
+def _claim(folder: RunFolder) -> None:
     if any(path.exists() for path in (folder.trial(0).path.parent, folder.best, folder.result, folder.report)):
         raise BadInputError(
             f"{folder.path} holds files that a study would overwrite, but no {folder.manifest.name}. "
             "Choose another --out, or restore that file to resume."
         )
+    if list(folder.path.iterdir()) == [folder.lock]:  # it is ours alone, and often inside the user's repo
+        write_atomically(folder.gitignore, "*\n")
 
 
-def _new_manifest(target: Target, options: Options, study_name: str) -> Manifest:
+def new_manifest(target: Target, options: Options) -> Manifest:
     return Manifest(
         format=FORMAT,
         name=target.name,
-        study_name=study_name,
+        study_name=target.name,
         storage=storage.without_password(options.storage) if options.storage else None,
-        identity=resume.identity_of(target),
+        identity=fingerprint(target),
         problem=target.problem(options.seed or 0, 1),
+        tried=target.tried,
     )

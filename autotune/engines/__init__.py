@@ -1,7 +1,7 @@
 """Where trials run: on Ray, embedded or joined, or on this machine alone.
 
 An engine places, starts and ends trials. It knows nothing of the search or the study, and never retries.
-Ray is imported only under `cluster/`, which runs in processes of its own and never in the driver's.
+Ray is imported only under `ray/`, which runs in processes of its own and never in the driver's.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
+from autotune.core.errors import BadInputError
 from autotune.engines.devices import this_machine
 from autotune.engines.engine import Engine
 from autotune.engines.local import LocalEngine
-from autotune.values.errors import BadInputError
 
 __all__ = ["Engine", "open_engine", "require_valid_choice"]
 
@@ -36,6 +36,6 @@ def open_engine(
     require_valid_choice(kind, address, resources)
     if kind == "local":
         return LocalEngine(this_machine(resources))
-    from autotune.engines.on_ray import RayEngine
+    from autotune.engines.ray.engine import RayEngine
 
     return RayEngine(address or this_machine(resources))

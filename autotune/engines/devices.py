@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 
+from autotune.core.errors import BadInputError
+from autotune.core.spec import MASKS
 from autotune.engines.nodes import Cards, Node
-from autotune.values.errors import BadInputError
-from autotune.values.spec import MASKS
 
 _DEVICE_FILES = Path("/dev")
 _MOST = 4096  # of one kind on one machine

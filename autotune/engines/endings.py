@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from autotune.values.trial import Ending, Fault, Outcome
-from autotune.worker.endings import failed
+from autotune.core.trial import Ending, Fault, Outcome
+from autotune.worker.outcomes import failed
 from autotune.worker.training import cause_of
 
 WAITING = "waiting for devices"

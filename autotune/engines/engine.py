@@ -6,16 +6,16 @@ import queue
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, suppress
 
-from autotune.values.spec import Ended, NodeFacts, Progress, Request, TrialSpec
+from autotune.core.spec import Ended, NodeFacts, Progress, Request, TrialSpec
 
-News = Progress | Ended
+Message = Progress | Ended
 
 
 class Engine(AbstractContextManager["Engine"], ABC):
     """Used from one thread. Every trial that is started gets exactly one `Ended`, and no news after it."""
 
     def __init__(self) -> None:
-        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
     @abstractmethod
     def capacity(self, request: Request) -> int:
@@ -35,16 +35,23 @@ class Engine(AbstractContextManager["Engine"], ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Cancel every trial and wait. `poll` still gives their endings."""
+        """Cancel every trial and wait. `poll` still gives their endings.
 
-    def poll(self, timeout: float) -> list[News]:
+        Called again after an interruption, it waits only for this machine's processes.
+        """
+
+    def poll(self, timeout: float) -> list[Message]:
         """All news so far, as soon as there is any."""
         news = []
         with suppress(queue.Empty):
-            news.append(self._news.get(timeout=timeout))
+            news.append(self._messages.get(timeout=timeout))
             while True:
-                news.append(self._news.get_nowait())
+                news.append(self._messages.get_nowait())
         return news
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        try:
+            self.close()
+        except KeyboardInterrupt:  # a second Ctrl-C must not return the prompt while trainers are on their cards
+            self.close()
+            raise

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
+from autotune.core.errors import BrokenSetupError
+from autotune.core.spec import Ended, NodeFacts, Progress, Request, TrialSpec
+from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import nodes
 from autotune.engines.endings import WAITING, always_ending, broken
 from autotune.engines.engine import Engine
 from autotune.engines.nodes import Cards, Node
-from autotune.values.errors import BrokenSetupError
-from autotune.values.spec import Ended, NodeFacts, Progress, Request, TrialSpec
-from autotune.values.trial import Ending, Fault, Outcome
 from autotune.worker import Placement, inspect_node, run_trial
 
 
@@ -39,7 +39,7 @@ class LocalEngine(Engine):
         with self._changed:
             self._cancels[spec.number] = threading.Event()
             try:
-                threading.Thread(target=self._see_through, args=(spec,), daemon=True).start()
+                threading.Thread(target=self._run_to_end, args=(spec,), daemon=True).start()
             except BaseException:  # as Ctrl-C can: `close` must not wait for a thread that never ran
                 self._cancels.pop(spec.number).set()
                 raise
@@ -56,12 +56,12 @@ class LocalEngine(Engine):
                 self.cancel(number)
             self._changed.wait_for(lambda: not self._cancels)
 
-    def _see_through(self, spec: TrialSpec) -> None:
+    def _run_to_end(self, spec: TrialSpec) -> None:
         outcome = always_ending(lambda: self._run(spec))
         with self._changed:
             self._granted.pop(spec.number, None)
             self._cancels.pop(spec.number, None)
-            self._news.put(Ended(spec.number, outcome))
+            self._messages.put(Ended(spec.number, outcome))
             self._changed.notify_all()
 
     def _run(self, spec: TrialSpec) -> Outcome:
@@ -72,13 +72,13 @@ class LocalEngine(Engine):
         with self._changed:
             cancel = self._cancels[spec.number]
             if self._room_for(spec.request) is None:
-                self._news.put(Progress(spec.number, note=WAITING))
+                self._messages.put(Progress(spec.number, note=WAITING))
             while (cards := self._room_for(spec.request)) is None and not cancel.is_set():
                 self._changed.wait()
             if cards is None or cancel.is_set():
                 return Outcome(Ending.CANCELLED)
             self._granted[spec.number] = (spec.request, cards)
-        return run_trial(spec, self._news.put, cancel.is_set, Placement(self._node.name, cards))
+        return run_trial(spec, self._messages.put, cancel.is_set, Placement(self._node.name, cards))
 
     def _room_for(self, request: Request) -> Cards | None:
         left = dict(self._node.resources)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from autotune.values.errors import BrokenSetupError
-from autotune.values.spec import MASKS, Request
+from autotune.core.errors import BrokenSetupError
+from autotune.core.spec import MASKS, Request
 
 Cards = tuple[str, ...]  # as a mask names them: numbers, or a GPU's UUID
 

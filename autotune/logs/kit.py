@@ -1,28 +1,67 @@
-"""The JSON lines that the kit writes from inside a trainer."""
+"""The JSON lines that the kit and attach write from inside a trainer."""
 
 from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 from typing import Any
 
-from autotune.values.events import Event, Length, Loss, LossScale, Metric, Overflows
-from autotune.values.trial import Probe, Suspect
+from autotune.core.attach import AttachReport, InForce, Observed
+from autotune.core.events import Event, Length, Loss, LossScale, Metric, Overflows
+from autotune.core.serialize import from_json
+from autotune.core.trial import Probe, Suspect
+
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+
+
+def kit_record(line: str) -> dict[str, Any]:
+    """Empty if the line is torn."""
+    try:
+        record = json.loads(line)
+    except _MALFORMED:
+        return {}
+    return record if isinstance(record, dict) else {}
 
 
 def read_kit_line(line: str, metric: str, *, step: int = 0) -> list[Event] | Probe:
     """One line's events, or none if it is torn. `step` is for a line that has no step of its own."""
+    record = kit_record(line)
     try:
-        record = json.loads(line)
         return _probe(record["probe"]) if "probe" in record else _events(record, metric, step)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+    except _MALFORMED:
         return []
 
 
+def read_attach_line(line: str, report: AttachReport) -> AttachReport:
+    """The report, with what this line adds to it."""
+    try:
+        match kit_record(line):
+            case {"attached": process}:
+                return replace(report, started=True, imported=report.imported or process["framework"])
+            case {"observed": facts}:
+                return replace(report, observed=report.observed or from_json(Observed, json.dumps(facts)))
+            case {"in_force": facts}:
+                return replace(report, in_force=from_json(InForce, json.dumps(facts)))
+            case {"unsupported": {"knobs": knobs, "reason": reason}}:
+                return replace(report, unsupported={**dict.fromkeys(knobs, str(reason)), **report.unsupported})
+            case {"error": {"message": message}}:
+                return replace(report, error=report.error or str(message))
+            case {"detached": {"reason": reason}}:
+                return replace(report, detached=report.detached or str(reason))
+    except _MALFORMED:
+        pass
+    return report
+
+
 def _probe(probe: dict[str, Any]) -> Probe:
-    ranking = (Suspect(str(op["name"]), float(op["score"]), str(op.get("evidence", ""))) for op in probe["ranking"])
-    scale = probe.get("loss_scale")
-    return Probe(tuple(ranking), None if scale is None else float(scale))
+    classes = probe.get("modules") or {}
+    ranking = (
+        Suspect(str(op["name"]), float(op["score"]), str(op.get("evidence", "")), str(classes.get(op["name"], "")))
+        for op in probe["ranking"]
+    )
+    suited, needed = (None if probe.get(key) is None else float(probe[key]) for key in ("loss_scale", "needed_scale"))
+    return Probe(tuple(ranking), suited, needed, tuple(str(each["module"]) for each in probe.get("suspects", ())))
 
 
 def _events(record: dict[str, Any], metric: str, step: int) -> list[Event]:

@@ -17,10 +17,10 @@ _LAST_NUMBER = re.compile(rf"(?P<label>[^\d\n]{{0,12}}?)(?P<number>{_NUMBER})\Z"
 def clean(text: str) -> str:
     for stray in _STRAY:
         text = text.replace(stray, "")
-    return _ESCAPE.sub("", text)
+    return _ESCAPE.sub("", text).replace("\xa0", " ")
 
 
-class Lines:
+class LineBuffer:
     def __init__(self, cut: Callable[[str], int]) -> None:
         """`cut` says where to divide an overlong line, so that no record is halved."""
         self._cut = cut

@@ -1,4 +1,4 @@
-"""The user's own regular expressions, which win over a known format for the fields that they name."""
+"""The user's own regular expressions, which win over our own reading for the roles that they name."""
 
 from __future__ import annotations
 
@@ -6,26 +6,30 @@ import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from autotune.core.errors import BadInputError
+from autotune.core.events import LogPatterns
+from autotune.logs.best import is_best_so_far
 from autotune.logs.lines import LONGEST_LINE
 from autotune.logs.prefix import LAUNCHER
-from autotune.logs.rules import NUMBER
-from autotune.values.errors import BadInputError
-from autotune.values.events import LogPatterns
 
 if TYPE_CHECKING:
     import regex
 
+ONLY_THE_LATEST = "A best score so far counts only if you put `best` in the pattern"
 _PATIENCE = 0.2  # CPU seconds for one pattern on one line
 _FORGIVEN = 2
 
+NUMBER = (
+    r"[-+]?(?:(?:\d{1,310}(?:\.\d{0,50})?|\.\d{1,50})(?:[eE][-+]?\d{1,3})?(?!\.?\d)"  # never part of a number
+    r"|(?i:nan|inf(?:inity)?)(?!(?!epoch|xx)[a-z]))"  # nor of a word, unless a lost line break joined them
+)
 _CAPTURED = re.compile(rf"[\s'\"\[(]{{0,20}}(?:[\w.]{{1,16}}\()?({NUMBER})")
 _FLAGS = {"True": "1", "true": "1", "False": "0", "false": "0"}
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}(?!\d)")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_EPOCH = re.compile(r"[Ee](?<![A-Za-z].)[Pp](?:och|OCH)?\W{0,6}(\d{1,9})")
 _MOST_TRIES = 5e6
 
 
@@ -60,8 +64,9 @@ class UserPattern:
             raise BadInputError(f"{key}: '{text}' is not a regular expression: {error}") from None
         if not self._regex.groups:
             raise BadInputError(f"{key}: '{text}' has no group. Put the number in parentheses, as in 'loss (\\S+)'")
-        self.has_matched = False
+        self.has_matched = self.has_scored = False
         self.timeouts = 0
+        self._asks_for_best = bool(re.search(r"(?i)(?<!!)best|highest|lowest|(?<![a-z])m(?:ax|in)[ _\\]", text))
         self._anchored = text.startswith("^")
         self._harmless, self._longest = _harmless_length(text), LONGEST_LINE
         self._search_quickly = _quicker(text) or self._regex.search
@@ -71,7 +76,8 @@ class UserPattern:
         match = self._search_quickly(line, start) if len(line) <= self._harmless else self._search_in_time(line, start)
         if match is None:
             tag = LAUNCHER.match(line) if self._anchored and not start else None
-            return self.find(line[tag.end() :]) if tag and not LAUNCHER.match(line, tag.end()) else None
+            found = self.find(line[tag.end() :]) if tag and not LAUNCHER.match(line, tag.end()) else None
+            return (found[0], found[1] + tag.end(), found[2] + tag.end()) if found and tag else None
         text = match[1] or next((group for group in match.groups() if group), "")
         if not text.replace(".", "", 1).isdecimal():
             text = _FLAGS.get(text.rstrip(",;"), text)
@@ -93,45 +99,79 @@ class UserPattern:
                 self._longest = len(line) // 2
             return None
 
+    def find_all(self, line: str, start: int = 0) -> Iterator[tuple[str, int, int]]:
+        while (found := self.find(line, start)) and found[2] > start:
+            yield found
+            start = found[2]
+
+    def score_in(self, line: str) -> str | None:
+        """The first number that is not a best score so far, unless the pattern itself asks for the best."""
+        line = line[:LONGEST_LINE]
+        for text, start, end in self.find_all(line):
+            place = line.rfind(text, start, end)
+            if self._asks_for_best or not is_best_so_far(line[: end if place < 0 else place]):
+                self.has_scored = True
+                return text
+        return None
+
     def number_in(self, line: str) -> float | None:
-        found = self.find(line[:LONGEST_LINE])
-        return float(found[0]) if found else None
+        score = self.score_in(line)
+        return None if score is None else float(score)
 
 
-def _count(text: str) -> str | None:
-    if text.isdecimal() and len(text) < 16:
-        return text
-    return str(int(value)) if 0 <= (value := float(text)) < 1e15 else None
-
-
-class UserRecords:
+class UserPatterns:
     """Reads each line with all of the user's patterns."""
 
     def __init__(self, patterns: LogPatterns) -> None:
         texts = dataclasses.asdict(patterns)
-        self.patterns = {key: UserPattern(text, f"trial.log.{key}") for key, text in texts.items() if text is not None}
-        self._step: int | None = None  # the latest printed, which may be on a line of its own
-        self._printed_epoch: str | None = None
-        self._first: tuple[int, float] | None = None
-        self._last = (0, 0.0)
-        self._has_loss = False
-        self._guessed_epoch = self._records_in_epoch = 0
+        self._by_key = {key: UserPattern(text, f"trial.log.{key}") for key, text in texts.items() if text is not None}
+        self._by_role = {key.removeprefix("loss_"): pattern for key, pattern in self._by_key.items()}
+        self.roles = tuple(self._by_role)
+        self.loss = self._by_role.get("loss")
+        self._step: str | None = None  # the latest printed, which may be on a line of its own
 
-    def records_in(self, line: str) -> list[tuple[str, dict[str, str | None]]]:
-        """The line, or each piece of it, with its fields."""
-        if not line:
-            return []
-        fields, repeats = self._read(line)
-        return [(piece, self._read(piece)[0]) for piece in self._split(line)] if repeats else [(line, fields)]
+    @property
+    def unmatched(self) -> tuple[str, ...]:
+        found = {key: each.has_scored if key == "metric" else each.has_matched for key, each in self._by_key.items()}
+        return tuple(key for key, is_found in found.items() if not is_found)
+
+    @property
+    def have_matched(self) -> bool:
+        return len(self.unmatched) < len(self.roles)
+
+    @property
+    def notes(self) -> list[str]:
+        only_best = f"matched no latest score. {ONLY_THE_LATEST}."
+        slow = "took too long on some lines, which it passed over. Simplify its repeats."
+        notes = [(key, only_best if self._by_key[key].has_matched else "matched no line.") for key in self.unmatched]
+        notes += [(key, slow) for key, pattern in self._by_key.items() if pattern.timeouts]
+        return [f"trial.log.{key} {note}" for key, note in notes]
+
+    def read(self, line: str) -> list[tuple[str, dict[str, str]]]:
+        """The line, or each piece of it, with its numbers by role."""
+        values, repeats = self._read(line)
+        return [(piece, self._read(piece)[0]) for piece in self._split(line)] if repeats else [(line, values)]
+
+    def overrule(self, values: dict[str, str], own: dict[str, str]) -> None:
+        """Puts what the patterns found in place of what was read by its name."""
+        step, had_loss = values.get("step"), "loss" in values
+        for role in self.roles:
+            values.pop(role, None)
+        values |= own
+        if "step" in self._by_role:
+            self._step = own.get("step", self._step)
+            if self._step and (had_loss or "loss" in own):
+                values["step"] = self._step
+            if step != values.get("step"):
+                values.pop("of", None)
 
     def _split(self, line: str) -> list[str]:
         """A line holds several records if the step and the loss both come again and again in it."""
-        step, loss = self.patterns.get("step"), self.patterns.get("loss")
+        step = self._by_role.get("step")
         starts: list[int] = []
         end = 0
-        while loss and (found := loss.find(line, end)) and found[2] > end:
-            position = step.find(line, end) if step else None
-            if position is None:
+        while self.loss and step and (found := self.loss.find(line, end)) and found[2] > end:
+            if (position := step.find(line, end)) is None:
                 break
             starts.append(min(found[1], position[1]))
             end = max(found[2], position[2])
@@ -139,46 +179,14 @@ class UserRecords:
             return [line]
         return [line[start:stop] for start, stop in zip([0, *starts[1:]], [*starts[1:], None], strict=True)]
 
-    def _read(self, line: str) -> tuple[dict[str, str | None], bool]:
-        """The first record's fields, and whether the line may hold another."""
-        fields: dict[str, str | None] = {}
+    def _read(self, line: str) -> tuple[dict[str, str], bool]:
+        """The first record's numbers, and whether the line may hold another."""
+        values = {}
         repeats = False
-        for key, pattern in self.patterns.items():
-            if found := pattern.find(line):
-                if key == "loss":
-                    fields[key], repeats = found[0], pattern.find(line, found[2]) is not None
-                elif key in ("step", "overflows"):
-                    fields[key] = _count(found[0])
-                else:
-                    fields["scale" if key == "loss_scale" else key] = found[0]
-        return fields, repeats
-
-    def locate(self, fields: dict[str, str | None], line: str) -> None:
-        """Gives a training record the latest step, and an epoch if that step may start again with each."""
-        if "step" not in self.patterns:
-            return
-        if step := fields.pop("step", None):
-            self._step = int(step)
-        if epoch := _EPOCH.search(line):
-            self._printed_epoch = epoch[1]
-        loss = fields.get("loss")
-        if self._step is None or not (loss or (step and fields)):
-            return
-        if loss:
-            self._has_loss = True
-            if not self._printed_epoch:
-                self._guess_epoch(self._step, float(loss))
-        elif self._has_loss:
-            return
-        fields["step"], fields["epoch"] = str(self._step), self._printed_epoch or str(self._guessed_epoch)
-
-    def _guess_epoch(self, step: int, loss: float) -> None:
-        """Where no epoch is printed, steps that start again with the loss carrying on are a new epoch."""
-        first_step, first_loss = self._first = self._first or (step, loss)
-        last_step, last_loss = self._last
-        if step <= first_step < last_step and self._records_in_epoch > 2:
-            carries_on = not math.isfinite(loss) or abs(loss - last_loss) <= abs(loss - first_loss)
-            self._guessed_epoch = self._guessed_epoch + 1 if carries_on else 0
-            self._records_in_epoch = 0
-        self._records_in_epoch += step != last_step
-        self._last = step, loss
+        for role, pattern in self._by_role.items():
+            found = pattern.find(line)
+            if found and (text := pattern.score_in(line) if role == "metric" else found[0]):
+                values[role] = text
+                if role == "loss" and 2 * (len(line) - found[2]) > found[2] - found[1]:  # with room for another
+                    repeats = pattern.find(line, found[2]) is not None
+        return values, repeats

@@ -6,10 +6,6 @@ import functools
 import re
 from datetime import date
 
-LONGEST_PREFIX = 200
-
-# A search that starts with a colon skips most of a line; the date before it is read once a minute.
-_SECONDS = re.compile(r":(?<=\d\d[ T]\d\d:\d\d:)(\d\d(?:\.\d{1,6})?)", re.ASCII)
 _MINUTE = re.compile(r"\d(?:\d\d\d[-/]\d)?\d[-/]?[0-3]\d[ T]\d\d:\d\d$", re.ASCII)
 _MINUTE_LENGTH = len("2024-01-31 23:59")
 # torchrun, mpirun, Ray, srun and pdsh
@@ -18,13 +14,10 @@ LAUNCHER = re.compile(
 )
 
 
-def time_in(prefix: str) -> float | None:
-    """The last time in it: in a pasted log, those before belong to earlier records."""
-    time = None
-    for seconds in _SECONDS.finditer(prefix):
-        if (minute := _minute(prefix[: seconds.start()][-_MINUTE_LENGTH:])) is not None:
-            time = minute + float(seconds[1])
-    return time
+def time_of(up_to_the_minute: str, seconds: str) -> float | None:
+    """The date is read once a minute."""
+    minute = _minute(up_to_the_minute[-_MINUTE_LENGTH:])
+    return None if minute is None else minute + float(seconds.replace(",", ""))
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,6 +34,6 @@ def _minute(text: str) -> int | None:
     return ((days * 24 + hour) * 60 + minute) * 60
 
 
-def rank_in(prefix: str) -> str | None:
-    tag = LAUNCHER.match(prefix)
+def rank_in(line: str) -> str | None:
+    tag = LAUNCHER.match(line)
     return tag[0] if tag else None

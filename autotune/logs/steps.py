@@ -4,56 +4,180 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Mapping
 
+from autotune.logs.layout import Layout, Values
 from autotune.logs.prefix import rank_in
 
 _RANK_LAG = 3  # records by which one rank's output may trail another's, where the lines do not name their rank
+_EPOCH_ROUNDING = 0.005  # Hugging Face prints two decimals
 _MOST_EPOCHS = 10_000
+_MOST_STEPS = 1e15
+
+
+def number_in(text: str) -> float:
+    return float(text.replace(",", ""))
+
+
+def count_in(text: str | None) -> int | None:
+    """None unless it is a whole number that could count steps."""
+    if text is None:
+        return None
+    if text.isdecimal() and len(text) < 16:
+        return int(text)
+    value = number_in(text)
+    return int(value) if 0 <= value < _MOST_STEPS and value.is_integer() else None
 
 
 class StepCounter:
+    """Follows the run's step, and tells a restart from a slower rank."""
+
     def __init__(self) -> None:
         self.step = 0  # of the latest record
+        self.gap = 0  # between the latest two
+        self.highest = 0
         self._front: deque[int] = deque(maxlen=_RANK_LAG)  # the highest steps so far
-        self._front_prefix = ""
-        self._offsets: dict[int, int] = {}  # by epoch, where an epoch's length is not printed
-        self._offset = self._epoch = self._within = self._gap = 0
+        self._front_line = ""
 
-    def across_epochs(self, epoch: int, step: int, regular: bool) -> int:
-        """For a log that does not say how long an epoch is, nor whether its steps start again with each.
-
-        An epoch's last steps may go unprinted, so a `regular` record is taken to come at the usual interval.
-        """
-        if epoch not in self._offsets:
-            starts_again = self._offsets and epoch > self._epoch and (step <= self._within or self._offset)
-            if len(self._offsets) == _MOST_EPOCHS:
-                del self._offsets[next(iter(self._offsets))]
-            gap = max(step, self._gap if regular else 0, 1)
-            self._offsets[epoch] = max(self._front, default=0) + gap - step if starts_again else 0
-        self._offset, self._epoch, self._within = self._offsets[epoch], epoch, step
-        return self._offset + step
-
-    def move_to(self, step: int, prefix: str) -> bool:
-        """Whether the job has started again. A step that goes back may also be a slower rank's."""
+    def move_to(self, step: int, line: str, *, after_a_pause: bool = False) -> bool:
+        """Whether the job has started again."""
         self.step, front = step, self._front
-        if front and step > front[-1]:
-            self._gap, self._front_prefix = step - front[-1], prefix
-            front.append(step)
-            return False
-        restarted = bool(front) and step < front[-1] and not self._trails(step, prefix)
-        if restarted:
+        restarted = False
+        if front and step > self.highest:
+            self.gap = step - self.highest
+        elif front:
+            restarted = after_a_pause or (step < self.highest and not self._trails(step, line))
+            if not restarted:
+                return False
             front.clear()
-            self._offsets = {epoch: offset for epoch, offset in self._offsets.items() if epoch <= self._epoch}
-        if not front:
-            front.append(step)
-            self._front_prefix = prefix
+        self.highest, self._front_line = step, line
+        front.append(step)
         return restarted
 
-    def _trails(self, step: int, prefix: str) -> bool:
-        rank, leader = rank_in(prefix), rank_in(self._front_prefix)
+    def _trails(self, step: int, line: str) -> bool:
+        rank, leader = rank_in(line), rank_in(self._front_line)
         if rank and leader:
             return rank != leader
         return step >= self._front[0]
+
+
+class Positions:
+    """From a record's epoch and step to the run's step and length. A length of 0 withdraws an earlier one."""
+
+    def __init__(self, counter: StepCounter) -> None:
+        self.stated: Mapping[str, str] = {}  # lengths from the log's header
+        self._counter = counter
+        self._first_epoch = 1
+        self._offsets: dict[int, int] = {}  # by epoch, the steps before it
+        self._offset = self._epoch = self._within = self._per_epoch = 0  # of the latest record
+        self._frame: tuple[str | None, str | None] | None = None  # its epoch and length, as printed
+        self._shift = 0  # from its printed step to the run's
+        self._extra = 0  # records beyond one an epoch, in a log with no steps
+        self._records_in_epoch = 0
+        self._first: tuple[int, float] | None = None
+        self._last_loss = math.nan
+
+    def advance(self, values: Values, loss: float) -> int | None:
+        """The usual case, at little cost: a later step of the same epoch."""
+        printed = values.get("step", "")
+        if not (printed.isdecimal() and len(printed) < 16 and (values.get("epoch"), values.get("of")) == self._frame):
+            return None
+        step = int(printed)
+        if step + self._shift <= self._counter.highest:
+            return None
+        self._within, self._last_loss = step, loss
+        self._records_in_epoch += 1
+        return step + self._shift
+
+    def locate(self, layout: Layout, values: Values, loss: float | None) -> tuple[int | None, int | None]:
+        step, length = self._locate(layout, values, loss)
+        printed = count_in(values.get("step"))
+        if step is not None and printed is not None and loss is not None:
+            self._frame, self._shift = (values.get("epoch"), values.get("of")), step - printed
+        return step, length
+
+    def _locate(self, layout: Layout, values: Values, loss: float | None) -> tuple[int | None, int | None]:
+        step, epoch, out_of = count_in(values.get("step")), count_in(values.get("epoch")), count_in(values.get("of"))
+        known, stated = layout.format, self.stated
+        if step is not None and (layout.step_is_global or (known and (epoch is None or known.steps_from_bar))):
+            return step, out_of or count_in(values.get("steps") or stated.get("steps"))
+        if epoch == 0 or (known and not known.counts_from):
+            self._first_epoch = 0
+        epochs = count_in(values.get("epochs") or stated.get("epochs"))
+        per_epoch = out_of or count_in(stated.get("per_epoch"))
+        if step is None:
+            return (None, None) if epoch is None else self._by_epoch(layout, epoch, epochs, per_epoch or 1, loss)
+        if known and per_epoch and epoch is not None:
+            step += (epoch - self._first_epoch) * per_epoch + 1 - known.counts_from
+            return step, epochs and epochs * per_epoch
+        if epoch is None or "." in values["epoch"]:
+            return self._without_epoch(layout, step, out_of, count_in(values.get("steps")), loss)
+        if not self._offsets:
+            self._offsets[epoch] = self._steps_before(layout, epoch, epochs, step, per_epoch or 0)
+        step = self._across_epochs(epoch, step, per_epoch or 0, is_regular=loss is not None)
+        runs_on = not self._offset and epoch > self._first_epoch
+        length = out_of if runs_on else (per_epoch or 0) * (epochs or 0)
+        return step, count_in(values.get("steps")) or length
+
+    def _steps_before(self, layout: Layout, epoch: int, epochs: int | None, step: int, out_of: int) -> int:
+        """Where a log begins after its first epoch, `step 440/1000` counts the run's steps unless that cannot be."""
+        earlier = max(0, epoch - self._first_epoch)
+        fits = not epochs or (earlier - 1) * out_of <= step * epochs <= (earlier + 2) * out_of
+        return 0 if layout.step_is_of_the_run and fits else earlier * out_of
+
+    def is_of_another_loop(self, values: Values) -> bool:
+        """An evaluation may print as training does, but with its own number of batches."""
+        is_same_epoch = self._per_epoch and count_in(values.get("epoch")) == self._epoch
+        return bool(is_same_epoch) and count_in(values["of"]) != self._per_epoch
+
+    def restart(self) -> None:
+        self._offsets = {epoch: offset for epoch, offset in self._offsets.items() if epoch <= self._epoch}
+
+    def _by_epoch(
+        self, layout: Layout, epoch: int, epochs: int | None, per_epoch: int, loss: float | None
+    ) -> tuple[int, int | None]:
+        if loss is not None and not layout.format:
+            is_another = self._records_in_epoch and epoch == self._epoch and loss != self._last_loss
+            self._extra = 0 if epoch < self._epoch else self._extra + bool(is_another)
+            self._epoch, self._last_loss, self._records_in_epoch = epoch, loss, 1
+        step = (epoch - self._first_epoch + 1) * per_epoch + self._extra
+        return step, 0 if self._extra else epochs and epochs * per_epoch
+
+    def _without_epoch(
+        self, layout: Layout, step: int, out_of: int | None, steps: int | None, loss: float | None
+    ) -> tuple[int, int | None]:
+        """Steps that start again with the loss carrying on are a new epoch."""
+        epoch = self._epoch
+        if loss is not None:
+            first_step, first_loss = self._first = self._first or (step, loss)
+            if step < self._within and step <= first_step + self._counter.gap and self._records_in_epoch > 1:
+                carries_on = not math.isfinite(loss) or abs(loss - self._last_loss) <= abs(loss - first_loss)
+                ended = self._within + self._counter.gap >= out_of if out_of else self._records_in_epoch > 2
+                if ended and (out_of or step <= first_step):
+                    epoch = epoch + 1 if carries_on or (not layout.step_is_of_the_run and out_of) else 0
+                self._records_in_epoch = 0 if epoch != self._epoch else self._records_in_epoch
+            self._records_in_epoch += step != self._within
+            self._last_loss = loss
+        step = self._across_epochs(epoch, step, out_of or 0, is_regular=True)
+        return step, steps or (0 if self._offset else out_of if layout.step_is_of_the_run else None)
+
+    def _across_epochs(self, epoch: int, step: int, per_epoch: int, *, is_regular: bool) -> int:
+        """For a log that does not say whether its steps start again with each epoch.
+
+        An epoch's last steps may go unprinted, so a regular record is taken to come at the usual interval.
+        """
+        if epoch not in self._offsets:
+            if not self._offsets or epoch < self._epoch or not (step <= self._within or self._offset):
+                offset = 0
+            elif self._per_epoch >= max(1, self._within):
+                offset = self._offset + (epoch - self._epoch) * self._per_epoch
+            else:
+                offset = self._counter.highest + max(step, self._counter.gap if is_regular else 0, 1) - step
+            if len(self._offsets) == _MOST_EPOCHS:
+                del self._offsets[next(iter(self._offsets))]
+            self._offsets[epoch] = offset
+        self._offset, self._epoch, self._within, self._per_epoch = self._offsets[epoch], epoch, step, per_epoch
+        return self._offset + step
 
 
 class ProgressBar:
@@ -67,9 +191,9 @@ class ProgressBar:
         self._true_step = self._interval = 0  # of the previous record
         self._step, self._epoch = 0, 0.0
 
-    def draw(self, count: int, total: int, rate: str) -> None:
+    def draw(self, count: int, total: int, rate: float) -> None:
         self._count, self._drawn_total = count, total
-        self._skips = rate.endswith("it/s") and (rate[0] == "?" or float(rate[:-4]) > 10)
+        self._skips = rate > 10
         if self._redraw_is_due:  # the bar is drawn again after each record, with that record's step
             self._interval, self._true_step = max(0, count - self._true_step), count
             self._redraw_is_due = False
@@ -79,6 +203,11 @@ class ProgressBar:
         """Steps trained so far, or 0 if the bar last drawn may be another."""
         return self._count if self._drawn_total == self.total else 0
 
+    @property
+    def hides_first_step(self) -> bool:
+        """Then only the drawing that follows the first record tells its step."""
+        return self._skips and not self._step
+
     def step_of_record(self, epoch: float | None) -> int:
         if self._drawn_total >= self._step:
             self.total = self._drawn_total or None
@@ -86,9 +215,15 @@ class ProgressBar:
             self._step = max(1, self.count or round(self._step * epoch / self._epoch))
             self._true_step, self._interval = self._step, 0
         else:
-            foreseen = min(self._true_step + self._interval, self.total or 0) if self._skips else 0
-            self._step = max(self._step + 1, self.count, foreseen)
+            self._step = max(self._step + 1, self.count, self._foreseen(epoch) if self._skips else 0)
         if epoch is not None and math.isfinite(epoch):
             self._epoch = epoch
         self._redraw_is_due = True
         return self._step
+
+    def _foreseen(self, epoch: float | None) -> int:
+        """A resumed run's first interval seems to reach back to step 0, so the epoch bounds it."""
+        step: float = min(self._true_step + self._interval, self.total or 0)
+        if self._interval == self._true_step and epoch and self._epoch > _EPOCH_ROUNDING:
+            step = min(step, self._true_step * (epoch + _EPOCH_ROUNDING) / (self._epoch - _EPOCH_ROUNDING))
+        return round(max(0, step))

@@ -1,46 +1,41 @@
-"""For a log that we cannot read: the line most like a training line, and patterns that read it."""
+"""For a log whose loss has no name that we know: the line most like a training line, and patterns that read it."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import defaultdict
 
+from autotune.logs.fields import MARK, Field, fields_in, split_at_numbers
 from autotune.logs.lines import clean
-from autotune.logs.rules import NUMBER
 
 _SHOWN = 200
-_LABELLED = re.compile(rf"(?<!\w)(?P<word>[^\W\d]\w{{0,40}})(?P<gap>[^\w\n.+-]{{1,8}})(?P<number>{NUMBER})")
-_LOSS = re.compile(r"(?i)loss(?!_?scal)|cost|objective|损失")
-_STEP = re.compile(r"(?i)step|iter|^it$|batch$|update|步|迭代")
-_DURATION = re.compile(r"(?i)(?:time|eval|epoch|step|batch|reader)[ _]cost$")
-_NOT_LOSS = re.compile(r"(?i)^lr$|rate|time|epoch|scale|speed")
+NO_LOSS = (
+    "No line looks like a training loss. If one holds it, give a pattern for it in a target file, "
+    "as in `trial: {log: {loss: 'TEXT BEFORE THE LOSS (\\S+)'}}`."
+)
 
 
-def suggest_pattern(text: str, *, loss_only: bool = False) -> str | None:
-    """With `loss_only`, nothing unless a number that comes again and again is labelled as a loss."""
-    lines = [line.strip()[:_SHOWN] for line in clean(text).splitlines() if line.strip()]
-    shapes = {line: re.sub(NUMBER, "0", line) for line in lines}
-    counts = Counter(shapes[line] for line in lines)
-    commonest = sorted(shapes, key=lambda line: -counts[shapes[line]])
-    if loss_only:
-        commonest = [line for line in commonest if counts[shapes[line]] >= 3]
-    candidates = [match for line in commonest for match in _LABELLED.finditer(line)]
-    candidates = [match for match in candidates if not _DURATION.search(match.string, 0, match.end("word"))]
-    named = [match for match in candidates if _LOSS.search(match["word"])]
-    plausible = [match for match in candidates if "." in match["number"] and not _NOT_LOSS.search(match["word"])]
-    loss = next(iter(named if loss_only else named or plausible), None)
-    if loss is None:
-        return None if loss_only or not lines else _advice(commonest[0], {"loss": r"TEXT BEFORE THE LOSS (\S+)"})
-    steps = [m for m in _LABELLED.finditer(loss.string) if _STEP.search(m["word"]) and m["number"].isdigit()]
-    step = {"step": _label(steps[0]) + r"(\d+)"} if steps else {}
-    return _advice(loss.string, step | {"loss": _label(loss) + r"(\S+)"})
+def suggest_pattern(text: str, *, least_lines: int = 1) -> str | None:
+    """For a number under an unknown name, if it behaves as a loss would: it changes, or has a step."""
+    by_template = defaultdict(list)
+    for line in clean(text).splitlines():
+        parts = split_at_numbers(line.strip()[:_SHOWN])
+        by_template[MARK.join(parts[::2])].append(parts)
+    for template, lines in sorted(by_template.items(), key=lambda each: -len(each[1])):
+        named = [each for each in fields_in(template) if each.name and isinstance(each.value, int)]
+        steps = [("step", _label(each, template) + r"(\d+)") for each in named if each.role == "step"]
+        for each in named if len(lines) >= least_lines else ():
+            first, last = (parts[2 * each.first + 1] for parts in (lines[0], lines[-1]))
+            if each.role == "unknown" and not first.isdigit() and (steps or first != last):
+                return _advice("".join(lines[0]), dict(steps[:1]) | {"loss": _label(each, template) + r"(\S+)"})
+    return None
 
 
-def _label(match: re.Match[str]) -> str:
-    word = match["word"]
-    is_ambiguous = re.search(rf"\w{word}", match.string)
-    gap = r"\s*".join(re.escape(part) for part in re.split(r"\s+", match["gap"]))
-    return (r"\b" if is_ambiguous else "") + word + gap
+def _label(field: Field, template: str) -> str:
+    word = field.name.split()[-1]
+    gap = r"\s*".join(map(re.escape, re.split(r"\s+", field.text.rpartition(word)[2].removesuffix(MARK))))
+    is_ambiguous = re.search(rf"\w{re.escape(word)}", template)
+    return (r"\b" if is_ambiguous else "") + re.escape(word) + gap
 
 
 def _advice(line: str, patterns: dict[str, str]) -> str:

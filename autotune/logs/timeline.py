@@ -2,115 +2,189 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
-from autotune.logs.prefix import time_in
-from autotune.logs.rules import Fields, Rule, results_in
-from autotune.logs.steps import ProgressBar, StepCounter
-from autotune.values.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart
+from autotune.core.events import (
+    Epoch,
+    Event,
+    GaveUp,
+    Length,
+    Loss,
+    LossScale,
+    Metric,
+    MissingLoss,
+    Overflows,
+    Restart,
+    Reward,
+    Unit,
+)
+from autotune.logs.layout import Values
+from autotune.logs.records import Record
+from autotune.logs.steps import Positions, ProgressBar, StepCounter, count_in, number_in
 
-MOST_METRICS = 500  # names in one log
-_COUNTS = {"": 1, "True": 1, "False": 0}
+_LONGEST_LAG = 120  # seconds between two ranks' reports of one step
 
 
 class Timeline:
-    def __init__(self, metric: str) -> None:
+    def __init__(self) -> None:
         self.events: list[Event] = []
-        self.stated: Fields = {}  # lengths from the log's header
-        self._metric = metric  # the name for what the user's own pattern finds
-        self._counter = StepCounter()
+        self.counter = StepCounter()
+        self.positions = Positions(self.counter)
+        self.length: int | None = None
+        self.unit: Unit = "record"  # that an event's `step` counts
+        self.has_loss = False
         self._bar = ProgressBar()
-        self._has_position = self._has_loss = self._has_step_lines = False
-        self.counts_steps = False  # rather than epochs or records
-        self._first_epoch = 1
+        self._bar_lags = False
+        self._held: Record | None = None  # until the bar shows its step
+        self._has_position = False
         self._records: Counter[str] = Counter()
-        self._length: int | None = None
         self._elapsed: float | None = None  # stands in for a time on the line
+        self.latest: Record | None = None  # with a loss
+        self._loss_step = 0  # its step
+        self._late_norm: str | None = None
+        self._printed_epoch: str | None = None
+        self._first_epoch = 1
 
-    def add(self, rule: Rule, fields: Fields, prefix: str) -> None:
+    def add_loss(self, record: Record) -> None:
         """Runs for nearly every line of a log, so it makes few calls."""
-        if "bar" in fields or "lapse" in fields:
-            self._keep_time(fields)
+        layout, values, time, line = record
+        if not self.has_loss and record is not self._held:
+            self.release_held()
+            if self._bar.hides_first_step and layout.format and layout.format.steps_from_bar and "step" not in values:
+                self._held = record
+                return
+        loss, counter, before = number_in(values["loss"]), self.counter, self.counter.step
+        if "step" not in values and self._is_printed_again(record, loss):
+            self._late_norm = values.get("norm")
             return
-        if rule.epoch_mean and self._has_step_lines:
+        if "of" in values and self.is_of_another_loop(record):
             return
-        loss, events, counter = fields.get("loss"), self.events, self._counter
-        evaluates = rule.evaluates or "metric" in fields
-        if loss or not (evaluates and self._has_loss):
-            step, length = self._position(rule, fields)
-            if step is not None:
-                if not self.counts_steps or (length and length != self._length):
-                    self._note_position(fields, length)
-                if counter.move_to(step, prefix):
-                    events.append(Restart(step))
-        if loss:
-            self._has_loss = True
-            if not self._has_position:
-                counter.step += 1
-            events.append(Loss(counter.step, float(loss), (prefix and time_in(prefix)) or self._elapsed))
-        if "overflows" in fields and (count := fields["overflows"]) is not None:
-            step = counter.step if loss else self._now("overflows")
-            events.append(Overflows(step, _COUNTS[count] if count in _COUNTS else int(count)))
-        if "scale" in fields and (scale := fields["scale"]):
-            events.append(LossScale(counter.step if loss else self._now("scale"), float(scale)))
-        if evaluates:
-            self._add_results(fields, time_in(prefix) or self._elapsed)
+        if (onward := self.positions.advance(values, loss)) is None:
+            self.move(record, loss)
+        else:
+            counter.move_to(onward, line)
+        if layout.in_bar and "step" in values and self._is_drawn_again(values, has_moved=counter.step != before):
+            return
+        if not self._has_position:
+            counter.step += 1
+        if "reward" in values:
+            self.add_reward(values)
+        norm, lr = values.get("norm") or self._late_norm, values.get("lr")
+        self.has_loss, self.latest, self._loss_step, self._late_norm = True, record, counter.step, None
+        measures = None if norm is None else number_in(norm), None if lr is None else number_in(lr)
+        self.events.append(Loss(counter.step, loss, time or self._elapsed, *measures, layout.loss_shows_progress))
+        if "overflows" in values or "scale" in values:
+            self.add_scaling(values, counter.step)
+
+    def release_held(self) -> None:
+        if self._held:
+            self.add_loss(self._held)
+            self._held = None
+
+    def is_of_another_loop(self, record: Record) -> bool:
+        values = record.values
+        is_like_training = "loss" in values and "of" in values and "step" in values and not record.layout.format
+        return is_like_training and self.positions.is_of_another_loop(values)
+
+    def add_scaling(self, values: Values, step: int | None = None) -> None:
+        if (count := count_in(values.get("overflows"))) is not None:
+            self.events.append(Overflows(self._now("overflows") if step is None else step, count))
+        if "scale" in values:
+            self.events.append(LossScale(self._now("scale") if step is None else step, number_in(values["scale"])))
+
+    def add_reward(self, values: Values) -> None:
+        self.events.append(Reward(self.counter.step, number_in(values["reward"])))
+
+    def add_missing_loss(self) -> None:
+        self.events.append(MissingLoss(self.counter.step))
+
+    def add_metric(self, name: str, value: float, time: float | None, step: int | None = None) -> None:
+        self.events.append(Metric(step or self._now(name), name, value, time or self._elapsed))
+
+    def _add_epoch(self, values: Values) -> None:
+        self._printed_epoch = values["epoch"]
+        epoch = count_in(self._printed_epoch)
+        self._first_epoch = 0 if epoch == 0 else self._first_epoch
+        if epoch is not None and "." not in self._printed_epoch:
+            epochs = count_in(values.get("epochs") or self.positions.stated.get("epochs"))
+            self.events.append(Epoch(self.counter.step, epoch + 1 - self._first_epoch, epochs))
 
     def give_up(self, kind: str, line: str) -> None:
         self.events.append(GaveUp(self._now("ending"), kind, line))
 
-    def _add_results(self, fields: Fields, time: float | None) -> None:
-        own = fields.get("metric")
-        for name, value in [(self._metric, float(own))] if own else results_in(fields):
-            if name in self._records or len(self._records) < MOST_METRICS:
-                self.events.append(Metric(self._now(name), name, value, time))
-
-    def _keep_time(self, fields: Fields) -> None:
-        if lapse := fields.get("lapse"):
-            self._elapsed = (self._elapsed or 0.0) + float(lapse) / 1000
+    def move(self, record: Record, loss: float | None = None) -> None:
+        """To the record's position, if it has one."""
+        layout, values, time, line = record
+        if "step" not in values and (
+            "." in values.get("epoch", "") or (layout.format and layout.format.steps_from_bar)
+        ):
+            if loss is None:
+                return
+            epoch = number_in(values["epoch"]) if "epoch" in values else None
+            step: int | None = self._bar.step_of_record(epoch)
+            length = self._bar.total
+            unit: Unit = "step" if length else "record"
+        else:
+            step, length = self.positions.locate(layout, values, loss)
+            by_epoch: Unit = "record" if length == 0 else "epoch"
+            unit = "step" if "step" in values or "per_epoch" in self.positions.stated else by_epoch
+        if step is None:
             return
-        count, total, elapsed, rate = (fields.get(key) or "0" for key in ("bar", "total", "elapsed", "rate"))
-        self._bar.draw(int(count), int(total), rate)
-        if self._bar.total in (None, int(total)):
-            self._elapsed = sum(int(part) * 60**i for i, part in enumerate(reversed(elapsed.split(":"))))
+        self._has_position = True
+        if values.get("epoch", self._printed_epoch) != self._printed_epoch:
+            self._add_epoch(values)
+        if self.unit != "step":
+            self.unit = unit
+        if length is not None and length != (self.length or 0):
+            self.length = length
+            self.events.append(Length(length))
+        previous = self.latest and self.latest.time
+        after_a_pause = bool(
+            time and previous and time - previous > _LONGEST_LAG and loss is not None and "step" in values
+        )
+        if self.counter.move_to(step, line, after_a_pause=after_a_pause):
+            self.positions.restart()
+            self.events.append(Restart(step))
+
+    def keep_time(self, values: Values) -> None:
+        """From a progress bar or an epoch's time, which stand in for a clock."""
+        if "lapse" in values:
+            self._elapsed = (self._elapsed or 0.0) + number_in(values["lapse"]) / 1000
+            return
+        total, rate = count_in(values["steps"]) or 0, values.get("rate", "0" if "period" in values else "inf")
+        drawing = count_in(values["bar"]) or 0, total, number_in(rate)
+        self._bar.draw(*drawing)
+        if self._held:
+            self.release_held()
+            self._bar.draw(*drawing)
+        if self._bar.total in (None, total):
+            minutes = number_in(values.get("hours", "0")) * 60 + number_in(values["minutes"])
+            self._elapsed = minutes * 60 + number_in(values["seconds"])
+
+    def _is_drawn_again(self, values: Values, *, has_moved: bool) -> bool:
+        """Many bars are drawn twice in a step, at first with the loss of the step before."""
+        if self.latest is None:
+            return False
+        is_new = values["loss"] != self.latest.values["loss"]
+        self._bar_lags |= is_new and not has_moved
+        is_second = not has_moved and values["step"] != values.get("of")  # a full bar is drawn once more to close it
+        is_due = self.counter.step != self._loss_step and (is_second if self._bar_lags else has_moved)
+        return not (is_new or is_due)
+
+    def _is_printed_again(self, record: Record, loss: float) -> bool:
+        """By a second callback, with other names beside it and perhaps other rounding."""
+        previous = self.latest
+        if previous is None or previous.layout.all_names == record.layout.all_names:
+            return False
+        earlier = number_in(previous.values["loss"])
+        epoch, earlier_epoch = (number_in(each.values.get("epoch", "0")) for each in (record, previous))
+        is_same_loss = math.isclose(loss, earlier, rel_tol=1e-3) or (math.isnan(loss) and math.isnan(earlier))
+        return is_same_loss and math.isclose(epoch, earlier_epoch, abs_tol=0.005)
 
     def _now(self, series: str) -> int:
         """The latest step; in a log that has shown none, the record's number in its series."""
         self._records[series] += 1
-        if self._has_position or self._has_loss:
-            return max(self._counter.step, self._bar.count)
+        if self._has_position or self.has_loss:
+            return max(self.counter.step, self._bar.count)
         return self._records[series]
-
-    def _note_position(self, fields: Fields, length: int | None) -> None:
-        if not self.counts_steps:
-            self._has_position = True
-            self.counts_steps = bool(fields.get("step") or self.stated.get("per_epoch") or self._bar.total)
-        if length and length != self._length:
-            self._length = length
-            self.events.append(Length(length))
-
-    def _position(self, rule: Rule, fields: Fields) -> tuple[int | None, int | None]:
-        """The record's step, and the run's length, as far as the record tells them."""
-        stated = self.stated
-        step, epoch = fields.get("step"), fields.get("epoch")
-        if not epoch:
-            if step:
-                return int(step), int(fields.get("total") or stated.get("total") or 0)
-            if "fraction" in fields:
-                fraction = fields["fraction"]
-                return self._bar.step_of_record(float(fraction) if fraction else None), self._bar.total
-            return None, None
-        number = int(epoch)
-        if not (number and rule.counts_from):
-            self._first_epoch = 0
-        printed = fields.get("per_epoch") or stated.get("per_epoch")
-        per_epoch = int(printed) if printed else 0
-        if step:
-            self._has_step_lines = True
-            if not per_epoch:
-                return self._counter.across_epochs(number, int(step), not rule.gave_up), None
-        earlier = number - self._first_epoch
-        epochs = int(fields.get("epochs") or stated.get("epochs") or 0)
-        if step:
-            return earlier * per_epoch + int(step) + 1 - rule.counts_from, epochs * per_epoch
-        return (earlier + 1) * (per_epoch or 1), epochs * (per_epoch or 1)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from importlib import resources
+from pathlib import Path
 
 import jinja2
+from rich.text import Text
 
 from autotune import search
-from autotune.report import charts, wording
-from autotune.report.evidence import op_evidence
+from autotune.core.layout import RunFolder
+from autotune.core.recipe import FP32_OPS, show_changes, show_value
+from autotune.core.secrets import redact
+from autotune.core.snapshot import Snapshot
+from autotune.core.space import names_in
+from autotune.report import charts, commands, wording
+from autotune.report.fp32_ops import op_evidence
+from autotune.report.module_tree import module_tree, probed_trial
 from autotune.report.result import cautions_of, confirming_runs, cost_of
-from autotune.values.recipe import FP32_OPS, show_changes, show_value
-from autotune.values.snapshot import Snapshot
-from autotune.values.trial import Probe
+from autotune.report.running import running_trials
 
-_MOST_SUSPECTS = 15
+_MOST_LOG_CHARS = 4000
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("autotune.report", "page"),
     autoescape=True,
@@ -25,34 +32,40 @@ _TEMPLATES = jinja2.Environment(
 
 
 def page(snapshot: Snapshot) -> str:
-    probe, verdict = _latest_probe(snapshot), snapshot.verdict
-    pinned = snapshot.export.recipe.get(FP32_OPS) if snapshot.export else ()
+    verdict, answer, probed = snapshot.verdict, commands.answer_of(snapshot), probed_trial(snapshot.history)
+    probe = probed.outcome.probe if probed and probed.outcome else None
     return _TEMPLATES.get_template("report.html").render(
         snapshot=snapshot,
         problem=snapshot.problem,
         reference=snapshot.problem.reference,
         verdict=verdict,
+        written=datetime.now().astimezone(),
         wording=wording,
         show_value=show_value,
         show_changes=show_changes,
+        log_text=_log_text,
+        files=RunFolder(Path()),  # relative, so that links survive a move of the run folder
         trials={trial.number: trial for trial in snapshot.history},
+        running=running_trials(snapshot),
         changes=wording.changes(snapshot),
         diff=_diff_lines(snapshot),
         cautions=cautions_of(snapshot),
         known=() if verdict else search.known(snapshot.problem, snapshot.history),
+        to_apply=commands.to_apply(answer, snapshot.folder) if answer else (),
+        to_repeat=commands.to_repeat(snapshot, answer),
         confirming=confirming_runs(snapshot),
         cost=cost_of(snapshot),
-        probe=probe,
-        suspects=probe.ranking[:_MOST_SUSPECTS] if probe else (),
-        pinned=pinned if isinstance(pinned, tuple) else (),
+        probed=probed,
+        tree=probe and module_tree(probe, names_in(answer.recipe.get(FP32_OPS)) if answer else ()),
         ops=op_evidence(snapshot, probe),
         charts=charts.data(snapshot),
         plotly=resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8"),
     )
 
 
-def _latest_probe(snapshot: Snapshot) -> Probe | None:
-    return next((t.outcome.probe for t in reversed(snapshot.history) if t.outcome and t.outcome.probe), None)
+def _log_text(tail: str) -> str:
+    """Without a terminal's colour codes."""
+    return redact(Text.from_ansi(tail).plain if "\x1b" in tail else tail)[-_MOST_LOG_CHARS:]
 
 
 def _diff_lines(snapshot: Snapshot) -> list[tuple[str, str]]:

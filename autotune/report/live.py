@@ -13,12 +13,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from autotune.core.recipe import show_changes
+from autotune.core.snapshot import Snapshot
+from autotune.core.spec import Progress
+from autotune.core.trial import Trial
 from autotune.report import wording
 from autotune.report.terminal import plain_console
-from autotune.values.recipe import show_changes
-from autotune.values.snapshot import Snapshot
-from autotune.values.spec import Progress
-from autotune.values.trial import Trial
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 14
@@ -43,14 +43,14 @@ class Silent:
         pass
 
 
-class Lines:
+class LineView:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._ended: dict[int, bool] | None = None
         self._notes: dict[int, str] = {}
 
     def update(self, snapshot: Snapshot) -> None:
-        if self._ended is not None:  # a resumed study's past is not news
+        if self._ended is not None:  # trials from before a resume are not announced
             for trial in snapshot.history:
                 if self._ended.get(trial.number) != (trial.outcome is not None):
                     self._announce(trial, snapshot)
@@ -83,7 +83,7 @@ def sparkline(values: Sequence[float]) -> str:
     )
 
 
-class LiveTable(Lines):
+class TableView(LineView):
     """Rich redraws it from another thread, so each field is replaced whole, never edited."""
 
     def __init__(self, console: Console) -> None:
@@ -138,8 +138,8 @@ class LiveTable(Lines):
 def live_view(*, stderr: bool) -> Iterator[View]:
     console = plain_console(stderr=stderr)
     if not console.is_terminal or console.is_dumb_terminal:
-        yield Lines(console)
+        yield LineView(console)
         return
-    table = LiveTable(console)
+    table = TableView(console)
     with Live(table, console=console, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False):
         yield table

@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from autotune.core.recipe import show_value
+from autotune.core.snapshot import Snapshot
 from autotune.report import wording
-from autotune.report.result import cautions_of, confirming_runs, cost_of
-from autotune.values.recipe import show_value
-from autotune.values.snapshot import Snapshot
+from autotune.report.result import cautions_of, confirming_runs, cost_of, differences_of
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
 
 
 def escape(text: str) -> str:
-    return _MARKUP.sub(lambda match: "\\" + match[0], " ".join(text.split()))
+    """Code in backticks stays code, unless it holds what could end a table's cell or begin HTML."""
+    parts = wording.code_spans(" ".join(text.split()))
+    return "".join(
+        f"`{part}`" if i % 2 and not re.search("[|<]", part) else _MARKUP.sub(r"\\\g<0>", part)
+        for i, part in enumerate(parts)
+    )
 
 
 def fenced(text: str, language: str) -> str:
@@ -34,7 +39,7 @@ def _section(title: str, items: Iterable[str]) -> str:
 
 def summary(snapshot: Snapshot) -> str:
     reference, verdict = snapshot.problem.reference, snapshot.verdict
-    parts = [f"## {wording.standing(snapshot)}: {escape(snapshot.name)}", escape(wording.summary(snapshot))]
+    parts = [f"## {wording.headline(snapshot)}: {escape(snapshot.name)}", escape(wording.summary(snapshot))]
     if changes := wording.changes(snapshot):
         rows = ((c.knob, show_value(c.before), show_value(c.after), c.why) for c in changes)
         parts += [f"**{wording.changes_title(snapshot)}**", _table(("Knob", "From", "To", "Why"), rows)]
@@ -42,6 +47,7 @@ def summary(snapshot: Snapshot) -> str:
         seeds = ((str(run.trial), wording.seed(run.seed), wording.number(run.metric)) for run in runs)
         parts += ["**Confirming runs**", _table(("Trial", "On", reference.metric), seeds)]
     parts += [
+        _section("Differences from the reference", differences_of(snapshot)),
         _section("Cautions", cautions_of(snapshot)),
         _section("Ruled out", verdict.ruled_out if verdict else ()),
         _section("What to do next", verdict.next_steps if verdict else ()),

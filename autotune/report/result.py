@@ -10,14 +10,15 @@ from os import PathLike
 from pathlib import Path
 
 from autotune import search
-from autotune.values.errors import BadInputError
-from autotune.values.layout import FORMAT, RunFolder, require_known_format
-from autotune.values.moves import Change, Verdict, VerdictKind
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Mode, Take
-from autotune.values.snapshot import Snapshot
-from autotune.values.stored import from_json, to_json
-from autotune.values.trial import Ending, step_seconds_of
+from autotune.core.comparison import PortComparison
+from autotune.core.decisions import Change, Verdict, VerdictKind
+from autotune.core.errors import BadInputError
+from autotune.core.layout import FORMAT, RunFolder, require_known_format
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Mode, Take
+from autotune.core.serialize import from_json, to_json
+from autotune.core.snapshot import Snapshot
+from autotune.core.trial import Ending, step_seconds_of
 
 _CHANGE_KEYS = {"before": "from", "after": "to"}  # `from` cannot be the name of a field
 
@@ -73,6 +74,8 @@ class Result:
     ruled_out: tuple[str, ...]
     next_steps: tuple[str, ...]
     versions: Mapping[str, Mapping[str, str]]  # by node
+    window: tuple[int, int] | None = None  # the only steps that the verdict covers
+    comparison: PortComparison | None = None  # with reference.record
 
     def to_json(self) -> str:
         data = json.loads(to_json(self))
@@ -112,11 +115,17 @@ def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
         ruled_out=verdict.ruled_out,
         next_steps=verdict.next_steps,
         versions={node.name: dict(node.versions) for node in snapshot.nodes},
+        comparison=snapshot.comparison,
+        window=reference.window,
     )
 
 
 def cautions_of(snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(dict.fromkeys((snapshot.verdict.cautions if snapshot.verdict else ()) + snapshot.warnings))
+
+
+def differences_of(snapshot: Snapshot) -> tuple[str, ...]:
+    return tuple(map(str, snapshot.comparison.findings)) if snapshot.comparison else ()
 
 
 def confirming_runs(snapshot: Snapshot) -> tuple[ConfirmingRun, ...]:

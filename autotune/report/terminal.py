@@ -13,12 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 from autotune import search
-from autotune.report import wording
-from autotune.report.result import cautions_of, confirming_runs, cost_of, finite
-from autotune.values.layout import FORMAT, RunFolder
-from autotune.values.recipe import show_changes
-from autotune.values.snapshot import Snapshot
-from autotune.values.spec import Progress
+from autotune.core.layout import FORMAT, RunFolder
+from autotune.core.recipe import show_changes
+from autotune.core.serialize import to_json
+from autotune.core.snapshot import Snapshot
+from autotune.core.trial import Outcome
+from autotune.report import commands, wording
+from autotune.report.result import cautions_of, confirming_runs, cost_of, differences_of, finite
+from autotune.report.running import running_trials
 
 _STYLES = {"Recovered": "bold green", "Inconclusive": "bold yellow", "Not recovered": "bold red"}
 _LABEL_WIDTH = 11
@@ -29,7 +31,7 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def short_path(path: Path) -> str:
+def _short_path(path: Path) -> str:
     relative = os.path.relpath(path)
     return str(path) if relative.startswith("..") else relative
 
@@ -48,18 +50,23 @@ def _print_rows(console: Console, rows: dict[str, Iterable[str | None]]) -> None
 
 
 def _print_headline(console: Console, snapshot: Snapshot) -> None:
-    word = wording.standing(snapshot)
+    word = wording.headline(snapshot)
     console.print(
         Text.assemble((f"{word}.", _STYLES.get(word, "bold")), " ", wording.summary(snapshot)), soft_wrap=True
     )
+
+
+def _to_apply(snapshot: Snapshot) -> list[str]:
+    answer = commands.answer_of(snapshot) if snapshot.verdict and snapshot.verdict.kind == "recovered" else None
+    return [command.line for command in commands.to_apply(answer, snapshot.folder, _short_path)] if answer else []
 
 
 def print_verdict(snapshot: Snapshot) -> None:
     console, folder, verdict = plain_console(), RunFolder(snapshot.folder), snapshot.verdict
     _print_headline(console, snapshot)
     runs = (f"{wording.number(run.metric)} ({wording.seed(run.seed)})" for run in confirming_runs(snapshot))
-    label = "Closest" if verdict and verdict.kind == "not-recovered" else "Change"
-    files = (short_path(path) for path in (folder.best, folder.report) if path.exists())
+    label = "Closest" if verdict and not verdict.has_answer else "Change"
+    files = (_short_path(path) for path in (folder.best, folder.report) if path.exists())
     _print_rows(
         console,
         {
@@ -67,19 +74,15 @@ def print_verdict(snapshot: Snapshot) -> None:
             "Reference": [wording.goal(snapshot.problem.reference)],
             "Confirming": [", ".join(runs)],
             "Speed": [wording.speed(snapshot)],
+            "Differs": differences_of(snapshot),
             "Caution": cautions_of(snapshot),
             "Ruled out": verdict.ruled_out if verdict else (),
             "Next": verdict.next_steps if verdict else (),
+            "Apply": _to_apply(snapshot),
             "Cost": [wording.cost(cost_of(snapshot))],
             "Files": [", ".join(files)],
         },
     )
-
-
-def _at(progress: Progress) -> str:
-    if not progress.loss:
-        return "no loss yet"
-    return f"step {progress.step}{f' of {progress.steps}' if progress.steps else ''}, loss {progress.loss[-1][1]:.4g}"
 
 
 def print_status(snapshot: Snapshot) -> None:
@@ -88,11 +91,10 @@ def print_status(snapshot: Snapshot) -> None:
         _print_rows(plain_console(), {"Budget": [f"{wording.budget_left(snapshot)} left"]})
         return
     console, problem = plain_console(), snapshot.problem
-    plans = {trial.number: trial.plan for trial in snapshot.history}
     running = (
-        f"trial {p.number} ({plans[p.number].purpose.value}), "
-        f"{show_changes(plans[p.number].recipe, problem.start)}: {_at(p)}"
-        for p in snapshot.progress
+        f"trial {run.trial.number} ({run.trial.plan.purpose.value}), "
+        f"{show_changes(run.trial.plan.recipe, problem.start)}: {run.position}"
+        for run in running_trials(snapshot)
     )
     _print_headline(console, snapshot)
     _print_rows(
@@ -100,12 +102,22 @@ def print_status(snapshot: Snapshot) -> None:
         {
             "Reference": [wording.goal(problem.reference)],
             "Running" if snapshot.live else "Cut off": running,
-            "Known": search.known(problem, snapshot.history),
+            "Known": _known(snapshot),
+            "Differs": differences_of(snapshot),
             "Caution": cautions_of(snapshot),
             "Cost": [wording.cost(cost_of(snapshot))],
             "Budget": [f"{wording.budget_left(snapshot)} left"],
         },
     )
+
+
+def _known(snapshot: Snapshot) -> tuple[str, ...]:
+    return () if snapshot.broken_premise else search.known(snapshot.problem, snapshot.history)
+
+
+def _in_force(outcome: Outcome | None) -> object:
+    proof = outcome.attach.in_force if outcome and outcome.attach else None
+    return json.loads(to_json(proof)) if proof else None
 
 
 def status_json(snapshot: Snapshot) -> str:
@@ -121,6 +133,7 @@ def status_json(snapshot: Snapshot) -> str:
             "ending": trial.outcome.ending.value if trial.outcome else None,
             "metric": finite(trial.outcome.metric) if trial.outcome else None,
             "reason": trial.outcome.reason if trial.outcome else "",
+            "in_force": _in_force(trial.outcome),
         }
         for trial in snapshot.history
     ]
@@ -129,7 +142,7 @@ def status_json(snapshot: Snapshot) -> str:
         "name": snapshot.name,
         "running": snapshot.live,
         "verdict": snapshot.verdict.kind if snapshot.verdict else None,
-        "known": search.known(problem, snapshot.history),
+        "known": _known(snapshot),
         "cautions": cautions_of(snapshot),
         "cost": asdict(cost_of(snapshot)),
         "budget": asdict(problem.budget),

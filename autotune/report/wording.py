@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
+from autotune.core.attach import InForce
+from autotune.core.decisions import Change
+from autotune.core.durations import show_duration
+from autotune.core.recipe import show_value
+from autotune.core.reference import Reference
+from autotune.core.snapshot import Snapshot
+from autotune.core.trial import Ending, Trial, is_timed_well
 from autotune.report.result import StudyCost, cost_of, step_time
-from autotune.values.moves import Change
-from autotune.values.recipe import show_value
-from autotune.values.reference import Reference
-from autotune.values.snapshot import Snapshot
-from autotune.values.trial import Ending, Trial, is_timed_well
 
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
 _ENDINGS = {
@@ -19,7 +23,7 @@ _ENDINGS = {
 }
 
 
-def standing(snapshot: Snapshot) -> str:
+def headline(snapshot: Snapshot) -> str:
     if snapshot.verdict:
         return _VERDICTS[snapshot.verdict.kind]
     return "Running" if snapshot.live else "Unfinished"
@@ -28,6 +32,8 @@ def standing(snapshot: Snapshot) -> str:
 def summary(snapshot: Snapshot) -> str:
     if snapshot.verdict:
         return snapshot.verdict.summary
+    if snapshot.broken_premise:
+        return f"The study was stopped. {snapshot.broken_premise}"
     return "No verdict yet." if snapshot.live else "No verdict yet: the same `autotune run` command resumes the study."
 
 
@@ -42,9 +48,9 @@ def changes(snapshot: Snapshot) -> tuple[Change, ...]:
 def changes_title(snapshot: Snapshot) -> str:
     if snapshot.verdict is None:
         return "Passed so far, unconfirmed"
-    return {"recovered": "The change", "inconclusive": "The change, unconfirmed"}.get(
-        snapshot.verdict.kind, "The closest recipe"
-    )
+    if not snapshot.verdict.has_answer:
+        return "The closest recipe"
+    return "The change" if snapshot.verdict.kind == "recovered" else "The change, unconfirmed"
 
 
 def change(change: Change) -> str:
@@ -65,7 +71,8 @@ def count(n: int, noun: str) -> str:
 
 def goal(reference: Reference) -> str:
     if reference.take == "curve":
-        return f"mean loss error of {reference.tolerance:.2%} or less against the reference's curve"
+        steps = "" if reference.window is None else " on steps {} to {}".format(*reference.window)
+        return f"mean loss error of {reference.tolerance:.2%} or less against the reference's curve{steps}"
     return f"{reference.metric} {number(reference.value)}, tolerance {number(reference.tolerance)}"
 
 
@@ -91,10 +98,29 @@ def ending(trial: Trial, reference: Reference) -> str:
     return f"{word}: {outcome.reason}" if outcome.reason else word
 
 
+def in_force(seen: InForce) -> dict[str, str]:
+    """What attach saw a trial's knobs do, by label."""
+    lr = "" if seen.lr is None else number(seen.lr)
+    facts = {
+        "amp_level": seen.amp_level or "",
+        "fp32_ops": ", ".join(f"{path or 'the model'} ran in {dtype}" for path, dtype in seen.pins.items() if dtype),
+        "loss_scale": "" if seen.loss_scale is None else show_value(seen.loss_scale),
+        "lr": lr if seen.script_lr in (None, seen.lr) else f"{lr}, where the script set {number(seen.script_lr)}",
+        "seed": f"shifted in {count(seen.seed_calls, 'seeding call')}" if seen.seed_calls else "",
+        "first weights": f"digest {seen.weights}" if seen.weights else "",
+        "first batch": f"digest {seen.batch}" if seen.batch else "",
+    }
+    facts |= {knob: f"did not take effect: {why}" for knob, why in seen.not_applied.items()}
+    return {label: text for label, text in facts.items() if text}
+
+
+def code_spans(text: str) -> list[str]:
+    """Plain text, and what stood between backticks, by turns."""
+    return re.split(r"`([^`]+)`", text)
+
+
 def device_time(hours: float) -> str:
-    if hours >= 1:
-        return f"{hours:,.1f} device-hours"
-    return f"{hours * 60:.1f} device-minutes" if hours * 60 >= 1 else count(round(hours * 3600), "device-second")
+    return show_duration(hours * 3600, of_devices=True)
 
 
 def cost(spent: StudyCost) -> str:
@@ -113,12 +139,14 @@ def budget_left(snapshot: Snapshot) -> str:
 
 
 def speed(snapshot: Snapshot) -> str | None:
-    """What the change costs in step time."""
-    if not snapshot.verdict or not snapshot.verdict.changes or snapshot.verdict.kind == "not-recovered":
+    """What the change costs in step time, if both it and the user's config ran for long enough to tell."""
+    verdict = snapshot.verdict
+    if not verdict or not verdict.changes or not verdict.has_answer:
         return None
-    times = step_time(snapshot, snapshot.verdict.recipe)
-    if times.yours is None or times.recipe is None:
+    times = step_time(snapshot, verdict.recipe)
+    is_reliable = all(is_timed_well(snapshot.history, recipe) for recipe in (snapshot.problem.start, verdict.recipe))
+    if times.yours is None or times.recipe is None or not is_reliable:
         return None
-    doubt = "" if is_timed_well(snapshot.history, snapshot.problem.start) else ", timed too briefly to rely on"
-    change = f"{times.recipe / times.yours - 1:+.0%}{doubt}"
+    percent = round(100 * (times.recipe / times.yours - 1))
+    change = f"{percent:+d}%" if percent else "the same"
     return f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({change})"

@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 
 from autotune import configs
-from autotune.scaffold.handover import LEFT_BEHIND, writing
-from autotune.target.source import suggest
-from autotune.values.errors import BadInputError
-from autotune.values.layout import bundled
+from autotune.core.errors import BadInputError
+from autotune.core.files import writing
+from autotune.core.layout import bundled
+from autotune.target.located_yaml import suggest
 
 _TARGET = "target.yaml"
+_LEFT_BEHIND = shutil.ignore_patterns("__pycache__", "runs", ".*")
 
 
 def copy_demo(name: str, place: Path | None) -> Path:
@@ -32,7 +33,7 @@ def copy_demo(name: str, place: Path | None) -> Path:
         if demo.is_file():
             return shutil.copyfile(demo, place)
         # Plain copies: an installed package's files may be read-only.
-        shutil.copytree(demo, place, ignore=LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        shutil.copytree(demo, place, ignore=_LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
         _use_our_python(place / _TARGET)
     return place / _TARGET
 

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune import divergence, sources
+from autotune import divergence, readers
 from autotune.configs.tree import scalar
-from autotune.scaffold.wishes import Wishes
-from autotune.target.source import suggest
-from autotune.values.curve import Points
-from autotune.values.errors import BadInputError
+from autotune.core.curve import Points
+from autotune.core.errors import BadInputError
+from autotune.scaffold.options import InitOptions
+from autotune.target.located_yaml import suggest
 
 LEAST_SHARE = 0.005  # of the value: about what seeds move a converged ImageNet run
 CURVE_TOLERANCE = "2%"
 
 _ADVISES_PATTERNS = "trial:"  # advice to edit the target file is of use only once there is one
-_HEADLINE_METRICS = (r"top.?1(?!\d)|@1(?!\d)", r"hmean|f.?score|f1", r"acc|map|iou|ssim|psnr|bleu|rouge", r"loss|ppl")
 
 
 @dataclass(frozen=True)
-class Bar:
+class ReferenceDraft:
     """What a trial will have to reach. `None` is left for the user to fill in."""
 
     metric: str | None
@@ -34,44 +32,56 @@ class Bar:
     why_tolerance: str
     log_format: str | None = None
     unread: str = ""  # why the logs need patterns, and which
+    notes: tuple[str, ...] = ()
+
+    @property
+    def blanks(self) -> list[str]:
+        missing = [key for key, given in (("metric", self.metric), ("value", self.values)) if not given]
+        return [] if self.take == "curve" else missing
+
+    def filled_in(self) -> ReferenceDraft:
+        """With stand-ins, so that the rest of the file can be checked."""
+        if not (self.blanks or self.unread):
+            return self
+        return replace(self, metric=self.metric or "metric", values=self.values or (1,), take="last")
 
 
-def find_bar(wishes: Wishes) -> Bar:
-    if not all(map(math.isfinite, wishes.values)):
+def draft_reference(options: InitOptions) -> ReferenceDraft:
+    if not all(map(math.isfinite, options.values)):
         raise BadInputError("--value: give a finite number.")
     try:
-        surveys = [sources.survey(log, metric=wishes.metric) for log in wishes.logs]
+        surveys = [readers.survey(log, metric=options.metric) for log in options.logs]
     except BadInputError as error:
         if _ADVISES_PATTERNS not in str(error):
             raise
-        return replace(find_bar(replace(wishes, logs=())), unread=str(error))
+        return replace(draft_reference(replace(options, logs=())), unread=str(error))
     names = list(surveys[0].metrics) if surveys else []
     log_format = surveys[0].format if surveys else None
-    given = None if wishes.tolerance is None else scalar(wishes.tolerance)
-    if wishes.take == "curve" or (surveys and not (names or wishes.metric or wishes.values)):
-        why = "mean error against the reference's loss"
-        return Bar("loss", "min", "curve", (), CURVE_TOLERANCE if given is None else given, why, log_format)
-    metric = wishes.metric or _headline(names)
-    mode = wishes.mode or divergence.mode_of(metric or "") or "max"
+    notes = surveys[0].notes if surveys else ()
+    given = None if options.tolerance is None else scalar(options.tolerance)
+    if options.take == "curve" or (surveys and not (names or options.metric or options.values)):
+        tolerance, why = CURVE_TOLERANCE if given is None else given, "mean error against the reference's loss"
+        return ReferenceDraft("loss", "min", "curve", (), tolerance, why, log_format, notes=notes)
+    metric = options.metric or readers.main_metric(names)
+    mode = options.mode or divergence.mode_of(metric or "") or "max"
     runs = [survey.metrics.get(metric or "") or survey.curve.metric for survey in surveys]
-    values = tuple(wishes.values)
+    values = tuple(options.values)
     if not values:
-        for log, points in zip(wishes.logs, runs, strict=True):
+        for log, points in zip(options.logs, runs, strict=True):
             if not points or not math.isfinite(points[-1][1]):
                 fix = suggest(metric, [name for name in names if name != metric]) or "Give its result with --value."
                 raise BadInputError(f"{log} ends with no finite '{metric}'. {fix}")
         best = max if mode == "max" else min
         values = tuple(
-            best(value for _, value in points if math.isfinite(value)) if wishes.take == "best" else points[-1][1]
+            best(value for _, value in points if math.isfinite(value)) if options.take == "best" else points[-1][1]
             for points in runs
         )
+    if given is None and values and not any(values):
+        raise BadInputError(
+            "the reference's value is 0, of which no share can be taken. Give --tolerance in its units."
+        )
     tolerance, why = _tolerance(values, runs) if given is None else (given, "how much worse still counts")
-    return Bar(metric, mode, wishes.take, values, tolerance, why, log_format)
-
-
-def _headline(names: Sequence[str]) -> str | None:
-    likely = (name for pattern in _HEADLINE_METRICS for name in names if re.search(pattern, name, re.IGNORECASE))
-    return next(likely, next(iter(names), None))
+    return ReferenceDraft(metric, mode, options.take, values, tolerance, why, log_format, notes=notes)
 
 
 def _tolerance(values: Sequence[float], runs: Sequence[Points]) -> tuple[object, str]:

@@ -4,8 +4,8 @@ Nothing here touches a file, a clock or a process, or knows of Optuna. No state 
 so resuming a study is asking again.
 """
 
-from autotune.search.briefing import known, outline, warnings
 from autotune.search.cost import Spent, spent
-from autotune.search.moves import answered, leader, next_move
+from autotune.search.next_move import answered, leader, next_move
+from autotune.search.summary import known, least_hours, outline, warnings
 
-__all__ = ["Spent", "answered", "known", "leader", "next_move", "outline", "spent", "warnings"]
+__all__ = ["Spent", "answered", "known", "leader", "least_hours", "next_move", "outline", "spent", "warnings"]

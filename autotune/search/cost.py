@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from autotune.values.problem import Problem
-from autotune.values.trial import Ending, History, Plan, Purpose, Trial
+from autotune.core.problem import Problem
+from autotune.core.trial import Ending, History, Plan, Purpose, Trial
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Spent:
     full_runs_saved: float  # by ending runs early
 
 
-def _whole_runs(history: History) -> list[Trial]:
+def _full_runs(history: History) -> list[Trial]:
     return [t for t in history if t.outcome and t.outcome.ending is Ending.FINISHED and not t.plan.from_checkpoint]
 
 
@@ -28,9 +28,17 @@ def full_length(problem: Problem, history: History) -> int | None:
     """The steps of a full run: as the target file says, else as the trials have shown."""
     if problem.steps:
         return problem.steps
+    if problem.reference.window:  # no trial shows it
+        return max((curve.steps or curve.last_step for curve in problem.reference.curves), default=None)
     stated = (t.outcome.curve.steps or 0 for t in history if t.outcome)
-    reached = (t.outcome.curve.last_step for t in _whole_runs(history) if t.outcome)
+    reached = (t.outcome.curve.last_step for t in _full_runs(history) if t.outcome)
     return max(stated, default=0) or max(reached, default=0) or None
+
+
+def trial_share(problem: Problem, history: History) -> float:
+    """The part of a full run that a trial trains if nothing ends it: all of it, or the reference's window."""
+    window, length = problem.reference.window, full_length(problem, history)
+    return (window[1] - window[0]) / length if window and length else 1.0
 
 
 def spent(problem: Problem, history: History) -> Spent:
@@ -39,32 +47,41 @@ def spent(problem: Problem, history: History) -> Spent:
     ended = [(t.plan, t.outcome) for t in ours if t.outcome]
     lengths = [curve.last_step for curve in problem.reference.curves] + [o.cost.steps for _, o in ended]
     length = full_length(problem, history) or max([1, *lengths])
-    runs = saved = 0.0
+    runs, saved, unstopped = 0.0, 0.0, trial_share(problem, history)
     for plan, outcome in ended:
-        whole = outcome.ending is Ending.FINISHED and not plan.from_checkpoint
-        share = 1.0 if whole else min(1.0, outcome.cost.steps / length)
+        is_full_run = outcome.ending is Ending.FINISHED and not (plan.from_checkpoint or problem.reference.window)
+        share = 1.0 if is_full_run else min(1.0, outcome.cost.steps / length)
         runs += share
         if outcome.ending in (Ending.DIVERGED, Ending.CUT_SHORT):
-            saved += 1 - share
+            saved += max(0.0, unstopped - share)
     trials = len(ours) - sum(outcome.ending is Ending.INFRASTRUCTURE for _, outcome in ended)
     return Spent(trials, runs, math.fsum(outcome.cost.device_hours for _, outcome in ended), saved)
 
 
 def full_run_hours(problem: Problem, history: History) -> float | None:
-    """The device-hours of one full run, from whole runs if there are any, else from the pace of partial ones."""
-    whole = [t.outcome.cost.device_hours for t in _whole_runs(history) if t.outcome and t.outcome.cost.seconds]
-    if whole:
-        return fmean(whole)
+    """The device-hours of a trial that runs to its end: from such trials, else from the pace of partial ones."""
+    hours = [t.outcome.cost.device_hours for t in _full_runs(history) if t.outcome and t.outcome.cost.seconds]
+    if hours:
+        return fmean(hours)
     length = full_length(problem, history)
     costs = [t.outcome.cost for t in history if t.outcome and t.outcome.cost.steps and t.outcome.cost.seconds]
     if not costs or not length:
         return None
     longest = max(costs, key=lambda cost: cost.steps)
     step_seconds = longest.step_seconds or longest.seconds / longest.steps
-    return (longest.seconds + step_seconds * max(0, length - longest.steps)) * longest.devices / 3600
+    return (
+        (longest.seconds + step_seconds * max(0, length * trial_share(problem, history) - longest.steps))
+        * longest.devices
+        / 3600
+    )
 
 
-class Purse:
+def show_runs(problem: Problem, count: int) -> str:
+    runs = f"run{'s' * (count != 1)}"
+    return f"{count} {runs} of the window" if problem.reference.window else f"{count} full {runs}"
+
+
+class RemainingBudget:
     """The budget that is left once the running trials have had their share."""
 
     def __init__(self, problem: Problem, history: History) -> None:

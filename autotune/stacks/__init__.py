@@ -5,23 +5,26 @@ A stack is handed a job and hands back values or edits. It writes no file and kn
 
 from __future__ import annotations
 
+import re
+import shlex
 from pathlib import Path
 
 from autotune import configs
-from autotune.stacks import flag_script, prototxt
-from autotune.stacks.caffe import CAFFE, NVCAFFE
-from autotune.stacks.flags import drop_flag, flag_values, get_flag, has_flag, quoted_command, set_flag
-from autotune.stacks.huggingface import HUGGINGFACE
+from autotune.configs import flag_script, prototxt
+from autotune.configs.flags import drop_flag, flag_values, get_flag, has_flag, quoted_command, set_flag
+from autotune.core.errors import BadInputError
 from autotune.stacks.job import Edits, Job
-from autotune.stacks.megatron import MEGATRON
-from autotune.stacks.mindcv import MINDCV
-from autotune.stacks.mindformers import MINDFORMERS
-from autotune.stacks.mindocr import MINDOCR
-from autotune.stacks.mindyolo import MINDYOLO
-from autotune.stacks.modelzoo import MODELZOO
+from autotune.stacks.launchers import training_command
+from autotune.stacks.repos.caffe import CAFFE, NVCAFFE
+from autotune.stacks.repos.huggingface import HUGGINGFACE
+from autotune.stacks.repos.megatron import MEGATRON
+from autotune.stacks.repos.mindcv import MINDCV
+from autotune.stacks.repos.mindformers import MINDFORMERS
+from autotune.stacks.repos.mindocr import MINDOCR
+from autotune.stacks.repos.mindyolo import MINDYOLO
+from autotune.stacks.repos.modelzoo import MODELZOO
+from autotune.stacks.repos.timm import TIMM
 from autotune.stacks.stack import Stack
-from autotune.stacks.timm import TIMM
-from autotune.values.errors import BadInputError
 
 __all__ = [
     "NAMES",
@@ -36,10 +39,13 @@ __all__ = [
     "load_config",
     "quoted_command",
     "recognise",
+    "recognise_job",
     "set_flag",
+    "training_command",
 ]
 
-_KIT = Stack(name="kit", command="python train.py", in_trainer=True)
+_CERTAIN = 6  # two of a stack's own keys, or one and three that it shares with others
+_KIT = Stack(name="kit", command="python train.py", in_trainer=True, can_attach=False)
 _STACKS = {
     stack.name: stack
     for stack in (MINDCV, MINDYOLO, MINDOCR, MINDFORMERS, MODELZOO, MEGATRON, HUGGINGFACE, TIMM, CAFFE, NVCAFFE, _KIT)
@@ -58,15 +64,26 @@ def load_config(path: Path, stack: Stack | None = None) -> configs.Config:
     config = configs.load(path, base_key=stack.base_key if stack else None)
     if path.suffix.lower() in prototxt.SUFFIXES:
         return prototxt.read(config)
-    if path.suffix.lower() == ".sh" and stack in (None, MEGATRON):
+    if path.suffix.lower() == ".sh":
         return flag_script.read(config)
     return config
 
 
 def recognise(config: configs.Config, *, prefer: Stack | None = None) -> Stack | None:
-    """The stack whose telltale keys the config has most of. One alone proves little, unless it names a base file."""
-    for stack in _STACKS.values():
-        if stack.base_key and stack.base_key in config:
-            return stack
-    best = max(_STACKS.values(), key=lambda stack: (stack.likeness(config), stack is prefer))
-    return best if best.likeness(config) > 3 else None
+    """The stack whose keys the config has most of, if it has enough to be no other repo's."""
+    best = max(_STACKS.values(), key=lambda stack: (stack.match_score(config), stack is prefer))
+    has_own_key = any(key in config for key in best.signature)
+    return best if has_own_key and best.match_score(config) >= _CERTAIN else None
+
+
+def recognise_job(job: Job) -> Stack | None:
+    """By the config, or with none by the trainer's flags. Many scripts copy a stack's flags, so the code decides."""
+    training = training_command(job)
+    config = job.config or flag_script.read(configs.Config(Path("command.sh"), shlex.join(training.trainer_args)))
+    code, by_keys = training.code(job.workdir), recognise(config)
+    if by_keys and not by_keys.code_marker and not training.is_known_program:
+        return by_keys
+    if code is None:  # a config's keys are its own, and flags may be anyone's
+        return None if isinstance(config, flag_script.FlagScript) else by_keys
+    marked = (stack for stack in (by_keys, *_STACKS.values()) if stack and re.search(stack.code_marker or "(?!)", code))
+    return next((stack for stack in marked if stack.match_score(config) > 1), None)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from autotune.configs import Config
+from autotune.configs import Config
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,7 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     devices: float = 1  # on all nodes
     workdir: Path = field(default_factory=Path)
+    keeps_resume: bool = False  # its trials are meant to begin at the checkpoint that it resumes from
 
 
 @dataclass(frozen=True)

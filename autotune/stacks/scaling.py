@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autotune.stacks.knobs import Knob, Obstacle, no_obstacle
-from autotune.stacks.settings import Settings, as_number
-from autotune.values.recipe import DYNAMIC, LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, Recipe, Value, show_value
+from autotune.core.recipe import DYNAMIC, LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, Recipe, Value, show_value
+from autotune.stacks.knob_types import Knob, WhyNot, always_available
+from autotune.stacks.resolved_args import ResolvedArgs, as_number
 
 NO_SCALE = "none"
 USUAL_START = 65536  # a fixed scale is a poor start: from 1, it takes 16 windows to get here
@@ -52,27 +52,27 @@ def _tidy(value: object) -> int | float | None:
 
 
 def scale_knobs(
-    read: Callable[[Settings], Policy | None],
-    write: Callable[[Settings, Policy], None],
+    read: Callable[[ResolvedArgs], Policy | None],
+    write: Callable[[ResolvedArgs, Policy], None],
     *,
     start: bool = True,
     window: bool = True,
-    obstacle: Obstacle = no_obstacle,
+    why_not: WhyNot = always_available,
 ) -> dict[str, Knob]:
     """`loss_scale`, and its start and window where the repo has them. Any of them writes the whole policy."""
 
-    def values(settings: Settings) -> dict[str, Value]:
-        policy = read(settings)
+    def values(args: ResolvedArgs) -> dict[str, Value]:
+        policy = read(args)
         if isinstance(policy, Dynamic):
             return {LOSS_SCALE: DYNAMIC, LOSS_SCALE_START: _tidy(policy.start), LOSS_SCALE_WINDOW: _tidy(policy.window)}
         return {LOSS_SCALE: _tidy(policy.scale) if policy else None}
 
-    def write_policy(settings: Settings, value: Value, recipe: Recipe) -> None:
+    def write_policy(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         if policy := policy_of(recipe):
-            write(settings, policy)
+            write(args, policy)
 
     def knob(name: str) -> Knob:
-        return Knob(lambda settings: values(settings).get(name), write_policy, obstacle)
+        return Knob(lambda args: values(args).get(name), write_policy, why_not)
 
     offered = {LOSS_SCALE: True, LOSS_SCALE_START: start, LOSS_SCALE_WINDOW: window}
     return {name: knob(name) for name, is_offered in offered.items() if is_offered}

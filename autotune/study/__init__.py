@@ -3,6 +3,6 @@
 It stores facts and knows nothing of engines, or of what the search will make of them.
 """
 
-from autotune.study.reading import read_snapshot
+from autotune.study.snapshot import read_snapshot
 
 __all__ = ["read_snapshot"]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from autotune.values.errors import BadInputError
-from autotune.values.layout import RunFolder
+from autotune.core.errors import BadInputError
+from autotune.core.layout import RunFolder
 
 _READER_WAIT = 0.3  # `status` holds the lock for an instant to see whether it is free
 

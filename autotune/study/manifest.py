@@ -6,14 +6,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from autotune.values.errors import BadInputError
-from autotune.values.layout import RunFolder, require_known_format
-from autotune.values.moves import Verdict
-from autotune.values.problem import Problem
-from autotune.values.snapshot import Export, Snapshot
-from autotune.values.spec import NodeFacts, Progress
-from autotune.values.stored import from_json, to_json, write_atomically
-from autotune.values.trial import History, Outcome
+from autotune.core.comparison import PortComparison
+from autotune.core.decisions import Verdict
+from autotune.core.errors import BadInputError
+from autotune.core.files import write_atomically
+from autotune.core.layout import RunFolder, require_known_format
+from autotune.core.problem import Problem
+from autotune.core.serialize import from_json, to_json
+from autotune.core.snapshot import Export, Snapshot
+from autotune.core.spec import NodeFacts, Progress
+from autotune.core.trial import History, Outcome
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Manifest:
     name: str
     study_name: str
     storage: str | None  # without its password; None is the folder's study.db
-    identity: Mapping[str, str]  # what may not change between resumes
+    identity: Mapping[str, str]  # the target's fingerprint
     problem: Problem
     tried: History = ()
     corrections: Mapping[int, Outcome] = field(default_factory=dict)  # Optuna cannot change a finished trial
@@ -30,9 +32,15 @@ class Manifest:
     export: Export | None = None
     warnings: tuple[str, ...] = ()
     nodes: tuple[NodeFacts, ...] = ()
+    code: Mapping[str, str] = field(default_factory=dict)  # a digest of each file that the first trial ran
+    comparison: PortComparison | None = None
+    recording: str | None = None  # the digest of reference.record
+    broken_premise: str | None = None  # why the latest driver stopped the study
 
     def save(self, folder: RunFolder) -> None:
-        write_atomically(folder.manifest, to_json(self, exclude={"problem": {"forbids"}}))
+        write_atomically(
+            folder.manifest, to_json(self, exclude={"problem": {"forbids"}, "corrections": {"__all__": {"curve"}}})
+        )
 
     def snapshot(self, folder: RunFolder, trials: History, *, live: bool, progress: tuple[Progress, ...]) -> Snapshot:
         return Snapshot(
@@ -46,6 +54,8 @@ class Manifest:
             nodes=self.nodes,
             progress=progress,
             live=live,
+            comparison=self.comparison,
+            broken_premise=self.broken_premise,
         )
 
 

@@ -1,28 +1,55 @@
-"""What optuna-dashboard shows beside the study and each trial."""
+"""What optuna-dashboard shows beside the study and each trial. Whatever people have written there is kept."""
 
 from __future__ import annotations
 
-import optuna
-from optuna_dashboard import save_note
+import re
+import zlib
 
+import optuna
+from optuna_dashboard import get_note, save_note
+
+from autotune.core.layout import RunFolder
+from autotune.core.problem import Problem
+from autotune.core.recipe import show_changes
+from autotune.core.snapshot import Snapshot
+from autotune.core.trial import Trial
 from autotune.report import markdown, wording
-from autotune.values.layout import RunFolder
-from autotune.values.problem import Problem
-from autotune.values.recipe import show_changes
-from autotune.values.snapshot import Snapshot
-from autotune.values.trial import Trial
 
 _MOST_CONFIG_CHARS = 20_000
+# Our text lies between two lines that Markdown does not show. The first has its checksum, which reveals an edit.
+_MARKED = re.compile(
+    r"\[//\]: # \(autotune (?P<checksum>\w+)\)\s*(?P<text>.*?)\s*\[//\]: # \(end of autotune\)", re.DOTALL
+)
+_UNMARKED = re.compile(  # as the first release wrote a study's note
+    r"^## (?:Recovered|Inconclusive|Not recovered|Running|Unfinished): .*?smallest change that recovers it\.",
+    re.DOTALL | re.MULTILINE,
+)
 
 
 def save(subject: optuna.Study | optuna.Trial, note: str) -> None:
-    save_note(subject, note)
+    before, note = get_note(subject), note.strip()
+    ours = f"[//]: # (autotune {_checksum(note)})\n\n{note}\n\n[//]: # (end of autotune)"
+    after = f"{ours}\n\n{_written_by_people(before)}"
+    if after != before:  # each save makes the dashboard refuse an edit that is under way
+        save_note(subject, after)
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(''.join(text.split()).encode(errors='replace')):08x}"
+
+
+def _written_by_people(note: str) -> str:
+    """Text of ours that someone has edited is theirs from then on."""
+    if not _MARKED.search(note):
+        return _UNMARKED.sub("", note).strip()
+    return _MARKED.sub(lambda part: "" if _checksum(part["text"]) == part["checksum"] else part["text"], note).strip()
 
 
 def of_study(snapshot: Snapshot) -> str:
     return (
         markdown.summary(snapshot) + "\nOptuna's best trial is the one with the least shortfall from the reference. "
-        "It is not the answer, which is the smallest change that recovers it.\n"
+        "It is not the answer, which is the smallest change that recovers it. Nor do Optuna's importances count "
+        "the trials that were stopped: the evidence for each change is in `report.html`."
     )
 
 

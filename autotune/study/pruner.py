@@ -10,8 +10,8 @@ from optuna.pruners import BasePruner
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial
 
-from autotune.divergence import Watch
-from autotune.values.events import Loss, Metric
+from autotune.core.events import Loss, Metric
+from autotune.divergence import Detector
 
 _MOST_TRIALS = 256  # followed at once; one that was forgotten is simply read again from its start
 
@@ -41,7 +41,7 @@ class DivergencePruner(BasePruner):
         if direction not in (None, "minimize", "maximize"):
             raise ValueError(f"direction must be 'minimize' or 'maximize', not {direction!r}.")
         self._steps, self._direction, self._skipped_steps = steps, direction, skipped_steps
-        self._readings: dict[object, _Reading] = {}
+        self._states: dict[object, _TrialState] = {}
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         return self.reason(study, trial) is not None
@@ -50,26 +50,26 @@ class DivergencePruner(BasePruner):
         """One sentence on why the trial should be, or was, pruned; None if it should not."""
         values = trial.intermediate_values
         key = (study.study_name, trial.number, trial.datetime_start)
-        reading = self._readings.pop(key, None)
-        fresh = sorted(step for step in values if reading is None or step > reading.step)
-        if reading is None or reading.count + len(fresh) != len(values):  # or steps were reported out of order
+        state = self._states.pop(key, None)
+        fresh = sorted(step for step in values if state is None or step > state.step)
+        if state is None or state.count + len(fresh) != len(values):  # or steps were reported out of order
             maximizing = (
                 self._direction == "maximize" if self._direction else study.direction == StudyDirection.MAXIMIZE
             )
-            reading, fresh = _Reading(self._steps, maximizing, self._skipped_steps), sorted(values)
+            state, fresh = _TrialState(self._steps, maximizing, self._skipped_steps), sorted(values)
         for step in fresh:
-            reading.feed(step, values[step])
-        for stale in list(self._readings)[:-_MOST_TRIALS]:
-            self._readings.pop(stale, None)
-        self._readings[key] = reading
-        return reading.reason
+            state.feed(step, values[step])
+        for stale in list(self._states)[:-_MOST_TRIALS]:
+            self._states.pop(stale, None)
+        self._states[key] = state
+        return state.reason
 
 
-class _Reading:
+class _TrialState:
     """What one trial has reported so far, so that each value is judged once."""
 
     def __init__(self, steps: int | None, maximizing: bool, skipped_steps: bool) -> None:
-        self._watch = Watch(steps=steps)
+        self._detector = Detector(steps=steps)
         self._maximizing, self._skipped_steps = maximizing, skipped_steps
         self._has_moved = False  # from 0, which gives no scale to judge by
         self.step, self.count = -1, 0
@@ -87,7 +87,7 @@ class _Reading:
             return None
         # An error rate or a score of exactly 0 is a measurement, which a trainer's loss of 0 is not.
         loss = (-value if self._maximizing else value) or sys.float_info.min
-        if found := self._watch.feed(Loss(step, loss)):
+        if found := self._detector.feed(Loss(step, loss)):
             return f"Reading the negated value as a loss: {found.evidence}" if self._maximizing else found.evidence
-        found = self._watch.feed(Metric(step, "The score", value)) if self._maximizing else None
+        found = self._detector.feed(Metric(step, "The score", value)) if self._maximizing else None
         return found.evidence if found else None

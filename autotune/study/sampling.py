@@ -10,11 +10,11 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from autotune.values.moves import Explore
-from autotune.values.problem import Problem
-from autotune.values.recipe import Recipe, Scalar, Value, show_value
-from autotune.values.space import Choices, Range, Space, Subset
-from autotune.values.trial import Ending, History, Outcome
+from autotune.core.decisions import Explore
+from autotune.core.problem import Problem
+from autotune.core.recipe import Recipe, Scalar, Value, show_value
+from autotune.core.space import Choices, Range, Space, Subset, names_in
+from autotune.core.trial import Ending, History, Outcome
 
 Params = dict[str, Any]
 Distributions = dict[str, BaseDistribution]
@@ -65,7 +65,7 @@ def _view(recipe: Recipe, space: Space, distributions: Distributions) -> tuple[P
     for knob, dimension in space.items():
         value = recipe.get(knob)
         if isinstance(dimension, Subset):
-            pins = set(value) if isinstance(value, tuple) else set()
+            pins = set(names_in(value))
             params |= {f"{knob}.{name}": name in pins for name in dimension.subset_of}
         elif _holds(distributions[knob], _label(value)):
             params[knob] = _label(value)
@@ -77,11 +77,11 @@ def params_of(recipe: Recipe, problem: Problem) -> tuple[Params, Distributions]:
     counted = [
         k for k, d in problem.space.items() if isinstance(d, Subset) and not 0 < len(d.subset_of) <= _MOST_SWITCHES
     ]
-    space = {knob: dimension for knob, dimension in problem.space.items() if knob not in counted}
+    unseen = [knob for knob in problem.attached if problem.awaits_start and recipe.get(knob) is None]
+    space = {knob: dimension for knob, dimension in problem.space.items() if knob not in (*counted, *unseen)}
     params, distributions = _view(recipe, space, _distributions(space, problem.start, widen=True))
     for knob in counted:
-        pins = recipe.get(knob)
-        count = len(pins) if isinstance(pins, tuple) else 0
+        count = len(names_in(recipe.get(knob)))
         params[f"{knob}.count"], distributions[f"{knob}.count"] = count, IntDistribution(0, max(count, 1))
     return params, distributions
 
@@ -102,7 +102,7 @@ def _recipe(params: Mapping[str, Any], explore: Explore, start: Recipe) -> Recip
     return explore.plan.recipe | values
 
 
-def _badness(outcome: Outcome, problem: Problem) -> float | None:
+def _penalty(outcome: Outcome, problem: Problem) -> float | None:
     """TPE reads only the order: finished runs by their shortfall, then the others by how soon they ended."""
     if outcome.ending not in (Ending.FINISHED, Ending.DIVERGED, Ending.INVALID):
         return None
@@ -125,7 +125,7 @@ def sample(explore: Explore, problem: Problem, history: History) -> Recipe:
     draws = [(study.sampler, _DRAWS[1])]
     if problem.sampler != "random":
         for trial in history:
-            if trial.outcome and (value := _badness(trial.outcome, problem)) is not None:
+            if trial.outcome and (value := _penalty(trial.outcome, problem)) is not None:
                 params, held = _view(trial.plan.recipe, explore.space, distributions)
                 study.add_trial(optuna.trial.create_trial(params=params, distributions=held, value=value))
         startup = _RANDOM_START if problem.sampler == "tpe" else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import optuna
@@ -14,11 +14,13 @@ from optuna.storages import BaseStorage, RDBStorage
 from sqlalchemy import URL, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
+from autotune.core.errors import BadInputError, BrokenSetupError
+from autotune.core.layout import RunFolder
 from autotune.study.manifest import Manifest
-from autotune.values.errors import BadInputError, BrokenSetupError
-from autotune.values.layout import RunFolder
 
+_NO_RECORD = "Record does not exist."  # Optuna's words
 _URL_FORM = "postgresql://USER:PASSWORD@HOST/DATABASE"
+CREATED_AS = "created_as"  # a study's user attr, which the dashboard keeps when it renames the study
 
 
 def _parsed(url: str) -> URL:
@@ -94,9 +96,15 @@ def storage_for(folder: RunFolder, manifest: Manifest, url: str | None) -> BaseS
     return open_storage(folder, url or manifest.storage)
 
 
+def original_names(storage: BaseStorage) -> dict[str, str]:
+    """The name that each study was created with, to the one that it has now."""
+    names = [(s.user_attrs.get(CREATED_AS, s.study_name), s.study_name) for s in storage.get_all_studies()]
+    return dict(names) | {first: now for first, now in names if first == now}  # not a copy, while the original is there
+
+
 def unused_name(storage: BaseStorage, name: str) -> str:
     """A database can be shared by run folders whose targets have the same name."""
-    taken = set(optuna.get_all_study_names(storage))
+    taken = {*optuna.get_all_study_names(storage), *original_names(storage)}
     candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)
 
@@ -117,3 +125,20 @@ def storage_faults(folder: RunFolder) -> Iterator[None]:
             f"cannot read or save the study in {folder.path}: {_cause(error)}. "
             "Finished trials are kept: mend this, then run the same command again."
         ) from None
+    except KeyError as error:
+        if error.args != (_NO_RECORD,):
+            raise
+        raise BrokenSetupError(
+            f"the study of {folder.path} was renamed or deleted while it was in use. "
+            "If it was renamed, finished trials are kept: run the same command again."
+        ) from None
+
+
+def close(storage: BaseStorage) -> None:
+    """Leaves study.db whole by itself, so that a copy of that one file holds every trial."""
+    backend: Any = getattr(storage, "_backend", storage)  # behind Optuna's cache
+    engine = backend.engine
+    if engine.dialect.name == "sqlite":
+        with suppress(SQLAlchemyError), engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(FULL)")
+    engine.dispose()

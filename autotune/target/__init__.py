@@ -3,9 +3,19 @@
 Nothing here knows how recipes are chosen or where trials run, and nothing here writes a file.
 """
 
-from autotune.target.loading import load_reading, load_target
-from autotune.target.references import Reading
-from autotune.target.render import render_trial
+from autotune.target.loading import load_log_spec, load_target
+from autotune.target.observed import with_observed
+from autotune.target.references import LogSpec
+from autotune.target.render import render_baseline, render_trial
 from autotune.target.target import ReferenceSetup, Target
 
-__all__ = ["Reading", "ReferenceSetup", "Target", "load_reading", "load_target", "render_trial"]
+__all__ = [
+    "LogSpec",
+    "ReferenceSetup",
+    "Target",
+    "load_log_spec",
+    "load_target",
+    "render_baseline",
+    "render_trial",
+    "with_observed",
+]

@@ -6,12 +6,10 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from autotune.stacks import flags
-from autotune.values.placeholders import fill
+from autotune.configs import flags
+from autotune.core.placeholders import fill
 
 Argv = tuple[str, ...]
-
-QUOTED = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")""", re.DOTALL)  # as a shell sees it
 
 
 def _groups(args: Sequence[str]) -> list[Argv]:
@@ -84,4 +82,4 @@ def _fill_script(script: str, values: Mapping[str, object]) -> str:
         '"': {name: re.sub(r'["$`\\]', r"\\\g<0>", str(value)) for name, value in values.items()},
     }
     bare = {name: shlex.quote(str(value)) for name, value in values.items()}
-    return "".join(fill(part, by_quote.get(part[:1], bare)) for part in QUOTED.split(script))
+    return "".join(fill(part, by_quote.get(part[:1], bare)) for part in flags.QUOTED.split(script))

@@ -7,10 +7,10 @@ import re
 import shlex
 from collections.abc import Collection, Iterable
 
+from autotune.configs.flags import QUOTED
 from autotune.configs.tree import Steps
-from autotune.target.arguments import QUOTED
-from autotune.target.source import Source, nearest, suggest
-from autotune.values.placeholders import PLACEHOLDER, PLACEHOLDERS
+from autotune.core.placeholders import PLACEHOLDER, PLACEHOLDERS
+from autotune.target.located_yaml import LocatedYaml, nearest, suggest
 
 IN_COMMANDS = tuple(name for name in PLACEHOLDERS if name != "checkpoint")
 IN_VALUES = ("dir", "out")
@@ -21,7 +21,9 @@ _SNIPPET = re.compile(r"""[\s()'";]""")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
 
-def split_words(source: Source, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS) -> list[str]:
+def split_words(
+    source: LocatedYaml, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS
+) -> list[str]:
     """A list is taken word for word; text is split as a shell would split it."""
     if isinstance(written, list):
         words, quoted = written, ""
@@ -42,7 +44,7 @@ def split_words(source: Source, at: Steps, written: str | list[str], known: Coll
 
 
 def split_command(
-    source: Source, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS
+    source: LocatedYaml, at: Steps, written: str | list[str], known: Collection[str] = IN_COMMANDS
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """The arguments, and the variables that are set in front of them."""
     words, env = list(split_words(source, at, written, known)), {}
@@ -54,7 +56,7 @@ def split_command(
     return tuple(words), env
 
 
-def _refuse_shell_syntax(source: Source, at: Steps, unquoted: str) -> None:
+def _refuse_shell_syntax(source: LocatedYaml, at: Steps, unquoted: str) -> None:
     if operator := _OPERATOR.search(unquoted):
         raise source.error(
             at,
@@ -65,7 +67,9 @@ def _refuse_shell_syntax(source: Source, at: Steps, unquoted: str) -> None:
         source.note(at, f"{variable[0]} reaches the command as it is written, since no shell expands it.")
 
 
-def check_placeholders(source: Source, at: Steps, text: str, known: Collection[str], *, quoted: bool = False) -> None:
+def check_placeholders(
+    source: LocatedYaml, at: Steps, text: str, known: Collection[str], *, quoted: bool = False
+) -> None:
     """In quoted text, braces may be a shell's or Python's own, so only a likely slip is pointed out."""
     for name in PLACEHOLDER.findall(text):
         if name in known:
@@ -88,7 +92,7 @@ def mentions(name: str, texts: Iterable[object]) -> bool:
     return any(name in PLACEHOLDER.findall(str(text)) for text in texts)
 
 
-def cleanup_glob(source: Source, at: Steps, glob: str) -> str:
+def cleanup_glob(source: LocatedYaml, at: Steps, glob: str) -> str:
     """Always `{out}/...`. The worker guards against links."""
     inside = re.sub(r"^(\{out\}|\{dir\}/out)(/|$)", "", glob) or "*"
     if inside.startswith(("/", "~")) or ".." in inside.split("/") or PLACEHOLDER.search(inside):

@@ -5,22 +5,23 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from autotune import divergence, sources
+from autotune import divergence, readers
 from autotune.configs.tree import Steps
+from autotune.core.curve import Curve, is_measured
+from autotune.core.errors import BadInputError
+from autotune.core.events import LogPatterns
+from autotune.core.findings import NON_FINITE, Finding
+from autotune.core.reference import EARLY_STOP, FINAL_EVALUATION, Reference
+from autotune.core.trial import Cost, Ending, Outcome
+from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import ReferenceSection, TargetSection, TriedSection
-from autotune.target.source import Source, suggest
-from autotune.values.curve import Curve
-from autotune.values.errors import BadInputError
-from autotune.values.events import Event, LogPatterns, Loss, LossScale, Metric, Overflows
-from autotune.values.findings import NON_FINITE, Finding
-from autotune.values.reference import Reference
-from autotune.values.trial import Cost, Ending, Outcome
 
-_WHOLE_RUN = 0.9  # of the steps: a log's last line may fall an interval short of the end
+_WIDEST_PLAIN_TOLERANCE = 0.25  # one in the metric's units, left over in the file, would let any loss pass
+_FEWEST_IN_A_WINDOW = 4
 
 
 @dataclass(frozen=True)
-class Reading:
+class LogSpec:
     """All that it takes to judge a log."""
 
     reference: Reference
@@ -29,7 +30,7 @@ class Reading:
     steps: int | None
 
 
-def read_reference(source: Source, file: TargetSection, log_format: str | None) -> Reading:
+def read_reference(source: LocatedYaml, file: TargetSection, log_format: str | None) -> LogSpec:
     section = file.reference
     patterns = LogPatterns(**file.trial.log.model_dump(exclude={"files"}))
     curves = tuple(
@@ -39,18 +40,30 @@ def read_reference(source: Source, file: TargetSection, log_format: str | None) 
         reference = _by_curve(source, section, curves)
     else:
         reference = _by_metric(source, section, curves, bool(patterns.metric))
+        ends_without = any(divergence.lacks_final_evaluation(c) and divergence.is_whole(c, c.steps) for c in curves)
+        ends_early = any(not divergence.is_whole(c, c.steps) and _ends_on_a_plateau(c, reference) for c in curves)
+        reference = replace(
+            reference,
+            needs_final_evaluation=not (ends_without or FINAL_EVALUATION in file.accept),
+            may_stop_early=ends_early or EARLY_STOP in file.accept,
+        )
     if patterns.loss and curves and not any(curve.loss for curve in curves):
         source.note(("trial", "log", "loss"), "matches no line of reference.log. Check that it matches your trainer's.")
-    return Reading(reference, patterns, log_format, file.trial.steps)
+    return LogSpec(reference, patterns, log_format, file.trial.steps)
+
+
+def _ends_on_a_plateau(curve: Curve, reference: Reference) -> bool:
+    """As a run that stopped by design does, and a log that was cut off seldom does."""
+    return curve.ends_with_evaluation and not divergence.was_improving(curve, reference)
 
 
 def _read_log(
-    source: Source, at: Steps, log: str, section: ReferenceSection, patterns: LogPatterns, metric: str | None
+    source: LocatedYaml, at: Steps, log: str, section: ReferenceSection, patterns: LogPatterns, metric: str | None
 ) -> Curve:
     path = source.existing(at, log)
     columns = section.columns.model_dump(exclude_none=True) if section.columns else None
     try:
-        curve = sources.read_curve(path, metric=metric, patterns=patterns, columns=columns)
+        curve = readers.read_curve(path, metric=metric, patterns=patterns, columns=columns)
     except BadInputError as error:
         raise source.error(at, str(error)) from None
     if not curve.loss and not curve.metric:
@@ -58,20 +71,46 @@ def _read_log(
     return curve
 
 
-def _by_curve(source: Source, section: ReferenceSection, curves: tuple[Curve, ...]) -> Reference:
+def _by_curve(source: LocatedYaml, section: ReferenceSection, curves: tuple[Curve, ...]) -> Reference:
     if not curves or not all(curve.loss for curve in curves):
         raise source.error(("reference", "log"), "take: curve needs the reference's log, with its loss in it.")
+    at = ("reference", "log")
+    if curves[1:]:
+        fix = "Keep the log of the run whose seed and data order the port repeats."
+        raise source.error(at, f"take: curve compares with one log, and there are {len(curves)}. {fix}")
+    if not any(is_measured(value) for _, value in curves[0].loss):
+        fix = "Check trial.log.loss or reference.columns, or give another log."
+        raise source.error(at, f"its loss is 0 or not finite throughout, so no error can be measured. {fix}")
     if any(section.value):
         source.note(("reference", "value"), "is not used, since take: curve scores the error against the log's loss.")
-    return Reference(section.metric or "loss", "min", (0.0,), _tolerance(section, 1.0), "curve", curves)
+    if section.window:
+        _check_window(source, section, section.window, curves[0])
+    return Reference(section.metric or "loss", "min", (0.0,), _tolerance(section, 1.0), "curve", curves, section.window)
 
 
-def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, ...], has_pattern: bool) -> Reference:
+def _check_window(source: LocatedYaml, section: ReferenceSection, window: tuple[int, int], curve: Curve) -> None:
+    if not isinstance(section.tolerance, str) and section.tolerance >= _WIDEST_PLAIN_TOLERANCE:
+        fix = f"Write it as a percentage, such as 3%, or {100 * section.tolerance:g}% if you mean that much."
+        raise source.error(("reference", "tolerance"), f"is a share of the loss under reference.window. {fix}")
+    steps = [step for step, value in curve.loss if is_measured(value)]
+    spacing = (steps[-1] - steps[0]) / max(1, len(steps) - 1)
+    inside = sum(window[0] <= step <= window[1] for step in steps)
+    if window[0] < steps[0] - spacing or window[1] > steps[-1] + spacing or inside < _FEWEST_IN_A_WINDOW:
+        raise source.error(
+            ("reference", "window"),
+            f"needs {_FEWEST_IN_A_WINDOW} or more of the reference's losses, from end to end. reference.log has one "
+            f"about every {spacing:.0f} steps from {steps[0]} to {steps[-1]}. Choose a window inside that.",
+        )
+
+
+def _by_metric(
+    source: LocatedYaml, section: ReferenceSection, curves: tuple[Curve, ...], has_pattern: bool
+) -> Reference:
     if section.metric is None:
         raise source.error(("reference", "metric"), "is missing. Add the metric's name, as the log prints it.")
     if section.mode is None:
         raise source.error(("reference", "mode"), "is missing. Add max if higher is better, or min.")
-    draft = Reference(section.metric, section.mode, (0.0,), 1.0, section.take, curves)
+    draft = Reference(section.metric, section.mode, (0.0,), 1.0, section.take, curves, needs_final_evaluation=False)
     scores = [divergence.score(curve, draft) for curve in curves]
     logged = [score for score in scores if score is not None and math.isfinite(score)]
     if not section.value:
@@ -89,13 +128,15 @@ def _by_metric(source: Source, section: ReferenceSection, curves: tuple[Curve, .
     return reference
 
 
-def _require_scores(source: Source, section: ReferenceSection, scores: list[float | None], has_pattern: bool) -> None:
+def _require_scores(
+    source: LocatedYaml, section: ReferenceSection, scores: list[float | None], has_pattern: bool
+) -> None:
     if not scores:
         raise source.error(("reference", "value"), "is missing. Add what the reference reached, or reference.log.")
     for log, score in zip(section.log, scores, strict=True):
         if score is None or not math.isfinite(score):
             try:
-                others = [name for name in sources.survey(source.locate(log)).metrics if name != section.metric]
+                others = [name for name in readers.survey(source.locate(log)).metrics if name != section.metric]
             except BadInputError:
                 others = []
             pattern = "mend trial.log.metric" if has_pattern else "a pattern as trial.log.metric"
@@ -108,22 +149,21 @@ def _tolerance(section: ReferenceSection, whole: float) -> float:
     return abs(whole) * float(written[:-1]) / 100 if isinstance(written, str) else float(written)
 
 
-def tried_outcome(source: Source, at: Steps, tried: TriedSection, file: TargetSection, reading: Reading) -> Outcome:
+def tried_outcome(
+    source: LocatedYaml, at: Steps, tried: TriedSection, file: TargetSection, log_spec: LogSpec
+) -> Outcome:
     """What a trial that printed this log would have come to. It cost the study nothing."""
-    reference = reading.reference
+    reference = log_spec.reference
     if tried.log is None and tried.value is None:
         raise source.error(at, "says nothing of how the run went. Add its log, or the value that it reached.")
     curve = Curve()
     if tried.log is not None:
-        curve = _read_log(source, (*at, "log"), tried.log, file.reference, reading.patterns, reference.metric)
-    steps = reading.steps or curve.steps
-    watch = divergence.Watch(reference, steps=steps, stop_if_behind=False)
-    stopped = any(watch.feed(event) for event in _events(curve, reference.metric))
-    findings = watch.findings
-    full = steps or min((other.last_step for other in reference.curves), default=0)
-    score = tried.value
-    if score is None and curve.last_step >= _WHOLE_RUN * full:
-        score = divergence.score(curve, reference)
+        curve = _read_log(source, (*at, "log"), tried.log, file.reference, log_spec.patterns, reference.metric)
+    steps = log_spec.steps or curve.steps
+    replayed = divergence.replay(curve, reference, steps=steps, stop_if_behind=False)
+    stopped, findings, score = replayed.stopped, replayed.findings, tried.value
+    if score is None and divergence.is_whole(curve, steps or min((c.last_step for c in reference.curves), default=0)):
+        score = divergence.score(curve, reference, steps)
     facts = Outcome(Ending.CUT_SHORT, findings=findings, cost=Cost(steps=curve.last_step), curve=curve)
     if stopped and not reference.is_met_by(score):
         return replace(facts, ending=Ending.DIVERGED)
@@ -131,13 +171,3 @@ def tried_outcome(source: Source, at: Steps, tried: TriedSection, file: TargetSe
         finding = Finding(NON_FINITE, curve.last_step, f"your run ended at {score}")
         return replace(facts, ending=Ending.DIVERGED, findings=(finding, *findings))
     return facts if score is None else replace(facts, ending=Ending.FINISHED, metric=score)
-
-
-def _events(curve: Curve, metric: str) -> list[Event]:
-    events: list[Loss | Metric | Overflows | LossScale] = [
-        *(Overflows(step, round(count)) for step, count in curve.overflows),
-        *(LossScale(step, scale) for step, scale in curve.loss_scale),
-        *(Loss(step, loss) for step, loss in curve.loss),
-        *(Metric(step, metric, value) for step, value in curve.metric),
-    ]
-    return list(sorted(events, key=lambda event: event.step))  # noqa: C413

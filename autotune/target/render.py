@@ -1,65 +1,148 @@
-"""A plan, rendered into all that a worker needs to run it."""
+"""A recipe, rendered into the job that means it. Trials and the export share this, so they cannot differ."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.configs.flag_script import FlagScript
+from autotune.core.layout import TrialFolder
+from autotune.core.placeholders import fill
+from autotune.core.recipe import SEED, Recipe
+from autotune.core.reference import WINDOW_START
+from autotune.core.spec import Resumption, TrialSpec
+from autotune.core.trial import Plan, Purpose
+from autotune.stacks import script_copy
+from autotune.stacks.stack import Resume
 from autotune.target.arguments import add_args, fill_command
+from autotune.target.bindings import Draft
 from autotune.target.target import Target
-from autotune.values.layout import TrialFolder
-from autotune.values.placeholders import fill
-from autotune.values.recipe import SEED
-from autotune.values.spec import TrialSpec
-from autotune.values.trial import Plan
+
+KIT_RECIPE = "AUTOTUNE_RECIPE"
 
 
-def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -> TrialSpec:
-    folder = TrialFolder(folder.path.absolute())
-    trial, config = target.file.trial, target.config
-    paths = {"dir": folder.path, "out": folder.out}
-    draft = target.trial_job(plan.recipe, plan.seed)
-    if plan.from_checkpoint:
+def render_job(target: Target, recipe: Recipe, seed: int | None = None, *, isolated: bool = False) -> Draft:
+    """Only a trial is `isolated`: its output goes to `{out}`, and it resumes from nothing."""
+    wiring, values = target.wiring, target.overrides(recipe)
+    if not isolated:  # a path that only sends output aside stays out of the config. A flag may be required
+        values = {knob: value for knob, value in values.items() if knob in recipe or _has_no_key(target, knob)}
+    seeded = {} if seed is None else {SEED: seed}
+    draft = wiring.write(values | seeded, isolated=isolated)
+    if isolated or (wiring.by_kit and values):  # in a trial any script may ask the kit, and for any knob
+        asked = {**target.file.trial.start, **recipe, **seeded} if isolated else values
+        draft.kit_recipe = {k: value for k, value in asked.items() if value is not None and k not in wiring.attached}
+    return draft
+
+
+def _has_no_key(target: Target, knob: str) -> bool:
+    binding = target.wiring.bindings.get(knob)
+    return target.wiring.by_kit if binding is None else not binding.keys
+
+
+def variables_of(draft: Draft, placeholders: Mapping[str, object]) -> dict[str, str]:
+    env: dict[str, str] = filled(draft.env, placeholders)
+    if draft.kit_recipe is not None:
+        env[KIT_RECIPE] = json.dumps(filled(draft.kit_recipe, placeholders))
+    return env
+
+
+@dataclass(frozen=True)
+class _TrialJob:
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    files: dict[str, str]
+    config_name: str | None
+    placeholders: dict[str, object]
+
+
+def _trial_draft(target: Target, plan: Plan) -> Draft:
+    draft = render_job(target, plan.recipe, plan.seed, isolated=True)
+    if plan.from_checkpoint or target.reference.window:
         draft.argv = add_args(draft.argv, target.checkpoint_args)
+    return draft
+
+
+def _render_files(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> _TrialJob:
+    trial, config = target.file.trial, target.config
+    # The worker fills in which checkpoint, once it has looked.
+    paths = {"dir": folder.path, "out": folder.out, "checkpoint": folder.out / "{checkpoint}"}
+    if isinstance(config, FlagScript):
+        config = script_copy.isolated(config, target.job, None if trial.log.files else folder.out)
+        draft.env = script_copy.VARIABLES | draft.env
     files, config_name = {}, None
     if config:
         config_name = _config_name(config.path.name, folder)
         files[config_name] = config.rewrite(filled(draft.keys, paths), relocated=True)
-    recipe = {**trial.start, **plan.recipe, **({} if plan.seed is None else {SEED: plan.seed})}
-    seed = {SEED: target.own_seed if plan.seed is None else plan.seed}
-    env = filled(draft.env, seed) | {
-        "AUTOTUNE_RECIPE": json.dumps(filled({k: v for k, v in recipe.items() if v is not None}, paths))
-    }
+    known: dict[str, object] = {SEED: target.own_seed if plan.seed is None else plan.seed, **paths}
+    env = variables_of(draft, known)
     if plan.probe:
         env["AUTOTUNE_PROBE"] = "1"
-    known = {**seed, **paths}
     if config and config_name:  # a file that we cannot read may name others by relative path, so it stays in place
         known["config"] = folder.path / config_name if config.has_keys else config.path
+    argv = fill_command(draft.argv, known)
+    del known["checkpoint"]
+    return _TrialJob(argv, env, files, config_name, known)
+
+
+def _resumption(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> Resumption | None:
+    stack = target.stack
+    if target.resume:
+        preset, draft.argv = Resume(target.resume[0], {}), add_args(draft.argv, target.resume[1])
+    elif stack and stack.resume:
+        edits = stack.resumed(replace(target.job, argv=draft.argv, env=draft.env), draft.keys)
+        if edits is None:
+            return None
+        preset = stack.resume
+        draft.take(edits)
+    else:
+        return None
+    job = _render_files(target, plan, folder, draft)
+    return Resumption(
+        preset.checkpoint, job.argv, job.env, job.files, shared_state=preset.shared_state, last_line=preset.last_line
+    )
+
+
+def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -> TrialSpec:
+    folder, trial = TrialFolder(folder.path.absolute()), target.file.trial
+    draft = _trial_draft(target, plan)
+    resume = _resumption(target, plan, folder, deepcopy(draft))
+    job = _render_files(target, plan, folder, draft)
     evaluation = target.evaluation
     return TrialSpec(
         number=number,
         plan=plan,
         folder=folder.path,
-        argv=fill_command(draft.argv, known),
+        argv=job.argv,
         workdir=target.workdir,
         reference=target.reference,
         request=target.request,
-        env=env,
-        files=files,
-        config_name=config_name,
+        env=job.env,
+        files=job.files,
+        config_name=job.config_name,
         steps=target.steps,
         patterns=target.patterns,
         log_format=target.log_format,
         log_files=tuple(trial.log.files),
         wait_for_all=trial.wait == "all",
-        evaluation=evaluation and replace(evaluation, argv=fill_command(evaluation.argv, known)),
+        evaluation=evaluation and replace(evaluation, argv=fill_command(evaluation.argv, job.placeholders)),
         refusals=target.stack.refusals if target.stack else (),
         cleanup=target.cleanup,
         min_free_gb=target.file.budget.min_free_gb,
         hang_minutes=trial.hang_minutes,
+        resume=resume,
+        must_continue=bool(target.reference.window) and WINDOW_START not in target.file.accept,
+        secrets=target.secrets,
+        attach=Recipe(draft.attached) if trial.attach else None,
+        needs_hooks=target.awaits_start and all(knob in target.wiring.attached for knob in target.space),
     )
+
+
+def render_baseline(target: Target, number: int, folder: TrialFolder) -> TrialSpec:
+    """The user's job as it is, for a look at it before any trial."""
+    return render_trial(target, number, Plan(target.start, None, Purpose.BASELINE, ""), folder)
 
 
 def _config_name(name: str, folder: TrialFolder) -> str:

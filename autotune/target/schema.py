@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from autotune import stacks
 from autotune.configs.tree import scalar
+from autotune.core.errors import BadInputError
 from autotune.logs import UserPattern
-from autotune.values.errors import BadInputError
 
 T = TypeVar("T")
 
@@ -72,6 +72,12 @@ def _matching(pattern: str, fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _ascending(window: tuple[int, int]) -> tuple[int, int]:
+    if window[0] >= window[1]:
+        raise ValueError("should be [FROM, TO], with the earlier step first")
+    return window
+
+
 def _words(value: Any) -> Any:
     if not all(isinstance(word, str) for word in _listed(value)):
         raise ValueError("should be one line of text, or a list of words. Quote a word that begins with '{'")
@@ -92,8 +98,9 @@ Words = Annotated[Any, AfterValidator(_words), WithJsonSchema(_TEXTS | {"items":
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Step = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Flag = Annotated[str, _matching(r"--?[^\s=-][^\s=]*", "write the flag alone, with its dashes, such as --lr")]
+Flag = Annotated[str, _matching(r"(--?|\+{0,2})[^\s=+-][^\s=]*", "write the name alone, such as --lr or optim.lr")]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name is letters, digits and '_'")]
 Variables = dict[Variable, Annotated[str, WithJsonSchema({"type": _SCALARS})]]
 KnobValue = Annotated[Any, AfterValidator(_knob_value), WithJsonSchema({"type": [*_SCALARS, "array"]})]
@@ -135,10 +142,18 @@ class ReferenceSection(Section):
     )
     log: Texts = _key("The reference run's logs: text, CSV, trainer_state.json or TensorBoard.", [])
     take: Word[Literal["last", "best", "curve"]] = _key("Which value is scored, on both sides.", "last")
+    window: Annotated[tuple[Step, Step], AfterValidator(_ascending)] | None = _key(
+        "[FROM, TO]: judge the loss between these steps only, in trials that start from your checkpoint."
+    )
     columns: Columns | None = _key("Columns of a CSV file, or tags of a TensorBoard file.")
     config: Text | None = _key("The reference run's config, for `autotune check`.")
     stack: StackName | None = _key("The repo that the reference run used.")
     devices: Count | None = _key("How many devices the reference run used.")
+    record: Text | None = _key("What `autotune record` wrote: the port is compared with it before the first trial.")
+
+    @model_validator(mode="after")
+    def _window_scores_the_curve(self) -> ReferenceSection:
+        return self.model_copy(update={"take": "curve"}) if self.window else self
 
 
 class Setting(Section):
@@ -149,7 +164,7 @@ class Setting(Section):
 
 class KnobSection(Section):
     key: Text | None = _key("A dotted key of trial.config.")
-    flag: Flag | None = _key("A flag of trial.command, such as --lr.")
+    flag: Flag | None = _key("A flag of trial.command, such as --lr, or optim.lr for the word optim.lr=0.1.")
     env: Variable | None = _key("An environment variable.")
     values: dict[Any, Setting] = _key("What each choice sets, in place of key, flag or env.", {})
 
@@ -171,7 +186,12 @@ class EvaluateSection(Section):
 
 class CheckpointSection(Section):
     args: Words = Field(description="Arguments that start the trainer from your checkpoint.")
-    until: Count = Field(description="The step at which such a trial ends.")
+    until: Count | None = _key("The step at which such a trial ends. Needed unless there is a reference.window.")
+
+
+class ResumeSection(Section):
+    checkpoint: Text = Field(description="A glob inside {out}; {checkpoint} is its newest match.")
+    args: Words = Field(description="Arguments that make the trainer go on from {checkpoint}.")
 
 
 class TrialSection(Section):
@@ -181,6 +201,7 @@ class TrialSection(Section):
     resources: dict[str, Positive] = _key("NPU, GPU or CPU, for each node.", {"CPU": 1})
     nodes: Count = _key("The command runs once on each of this many nodes.", 1)
     stack: StackName | None = _key("Presets knobs and log, and knows invalid combinations.")
+    attach: bool = _key("Apply the knobs that nothing else binds inside the trainer's process.", False)
     steps: Count | None = _key("The length of a full run.")
     knobs: dict[Text, KnobSection] = _key("Where each knob's value goes.", {})
     start: dict[Text, KnobValue] = _key("Starting values that no config file holds.", {})
@@ -189,6 +210,7 @@ class TrialSection(Section):
     wait: Word[Literal["command", "all"]] = _key("With all, a trial ends when its last process does.", "command")
     evaluate: EvaluateSection | None = _key("For a trainer that does not evaluate.")
     from_checkpoint: CheckpointSection | None = _key("Rejects recipes without replaying the start of a long run.")
+    resume: ResumeSection | None = _key("Lets an interrupted trial go on from its own checkpoint. Stacks preset it.")
     cleanup: Texts = _key("Globs inside {out} to delete from losing trials.", [])
     hang_minutes: Positive | None = _key("Silence that counts as a hang. Default: judged by the run's own pace.")
 
@@ -249,6 +271,7 @@ class TargetSection(Section):
     sampler: Word[Literal["guided", "tpe", "random"]] = "guided"
     pruner: Word[Literal["median"]] | None = _key("A stock Optuna pruner, to work beside ours.")
     tried: list[TriedSection] = _key("Runs that you have already paid for. They steer, and never confirm.", [])
+    accept: Texts = _key("Checks that do not apply to this job, by the names that their messages give.", [])
 
 
 def json_schema() -> str:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.configs.tree import Steps
+from autotune.core.layout import bundled
+from autotune.core.recipe import FP32_OPS, LR, LR_FACTOR, SEED, Value, number, show_value
+from autotune.core.space import Choices, Dimension, Range, Subset
 from autotune.stacks import Stack
-from autotune.target.knobs import Wiring, same
+from autotune.target.bindings import Wiring, same
+from autotune.target.check_bindings import check_value, require_knob, why_unreachable
+from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import DimensionSection, SpaceSection
-from autotune.target.source import Source, suggest
-from autotune.target.wiring import check_value, require_knob, why_unreachable
-from autotune.values.layout import bundled
-from autotune.values.recipe import SEED, Value, show_value
-from autotune.values.space import Choices, Dimension, Range, Subset
 
 
 @dataclass(frozen=True)
 class WrittenSpace:
-    source: Source
+    source: LocatedYaml
     at: Steps
     dimensions: Mapping[str, DimensionSection]
     is_menu: bool = False  # a named space offers more than any one job can set
@@ -33,32 +33,51 @@ class WrittenSpace:
         }
 
 
-def find_space(source: Source, search: object, stack: Stack | None) -> WrittenSpace:
+def find_space(source: LocatedYaml, search: object, stack: Stack | None, *, attach: bool) -> WrittenSpace:
     if search is not None and not isinstance(search, str):
         return WrittenSpace(source, ("search",), source.validated(SpaceSection, search, ("search",)))
     named = {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
     if search is None:
+        if attach and (stack is None or stack.search_space not in named):
+            return WrittenSpace(source, ("search",), {}, is_menu=True)
         if stack is None or (stack.search_space not in named and stack.knobs):
             raise source.error(("search",), f"is missing. List the values to try, or name one of {', '.join(named)}.")
         if stack.search_space not in named:
             return WrittenSpace(source, ("search",), {}, is_menu=True)
-        return _from_file(Source(named[stack.search_space]), is_menu=True)
+        return _from_file(LocatedYaml(named[stack.search_space]), is_menu=True)
     if os.path.isfile(source.locate(search)):  # noqa: PTH113
-        return _from_file(Source(source.locate(search)), is_menu=False)
+        return _from_file(LocatedYaml(source.locate(search)), is_menu=False)
     name = search.removeprefix("search_spaces/").removesuffix(".yaml")
     if name not in named:
         raise source.error(("search",), f"'{search}' is neither a file nor a named space. {suggest(name, named)}")
-    return _from_file(Source(named[name]), is_menu=True)
+    return _from_file(LocatedYaml(named[name]), is_menu=True)
 
 
-def _from_file(source: Source, *, is_menu: bool) -> WrittenSpace:
+def _from_file(source: LocatedYaml, *, is_menu: bool) -> WrittenSpace:
     wrapped = isinstance(source.data, dict) and list(source.data) == ["search"]
     at, data = (("search",), source.data["search"]) if wrapped else ((), source.data)
     return WrittenSpace(source, at, source.validated(SpaceSection, data, at), is_menu)
 
 
+def default_space(
+    target: LocatedYaml, of_stack: WrittenSpace, wiring: Wiring, start: Mapping[str, Value]
+) -> dict[str, Dimension]:
+    """Under attach: the stack's space, and each knob that attach knows and that the stack leaves out."""
+    written = _from_file(LocatedYaml(bundled("search_spaces") / "attach.yaml"), is_menu=True)
+    bound = {knob: section for knob, section in written.dimensions.items() if knob in wiring.bindings}
+    attached = {knob: section for knob, section in written.dimensions.items() if knob in wiring.attached}
+    merged = replace(written, dimensions={**bound, **of_stack.dimensions, **attached})
+    space = build_space(target, merged, wiring, start)
+    if LR in space and LR_FACTOR in attached:
+        del space[LR_FACTOR]
+    if wiring.shares_pins:
+        listed = space.get(FP32_OPS)
+        space[FP32_OPS] = Subset(listed.subset_of if isinstance(listed, Subset) else (), auto=True)
+    return space
+
+
 def build_space(
-    target: Source, written: WrittenSpace, wiring: Wiring, start: Mapping[str, Value]
+    target: LocatedYaml, written: WrittenSpace, wiring: Wiring, start: Mapping[str, Value]
 ) -> dict[str, Dimension]:
     space = {}
     for knob, section in written.dimensions.items():
@@ -78,6 +97,8 @@ def build_space(
                 raise written.source.error(at, f"trial.knobs.{knob} has only listed values, so give it choices.")
         for choice in dimension.choices if isinstance(dimension, Choices) else ():
             check_value(written.source, (*at, "choices"), wiring, knob, choice)
+        for end in (dimension.low, dimension.high) if isinstance(dimension, Range) else ():
+            check_value(written.source, at, wiring, knob, end)
         space[knob] = dimension
     if not space and not written.is_menu:
         raise written.source.error(written.at, "the search space is empty. Add a knob, as in lr: {choices: [...]}.")
@@ -95,10 +116,10 @@ def _why_left_out(wiring: Wiring, knob: str, section: DimensionSection, start: V
 
 
 def _is_positive(value: Value) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+    return (number(value) or 0) > 0
 
 
-def _dimension(source: Source, at: Steps, section: DimensionSection, start: Value) -> Dimension:
+def _dimension(source: LocatedYaml, at: Steps, section: DimensionSection, start: Value) -> Dimension:
     given = section.model_fields_set
     kinds = [given & keys for keys in ({"choices"}, {"subset_of"}, {"low", "high", "log", "integer"})]
     if sum(map(bool, kinds)) != 1:
@@ -124,7 +145,7 @@ def _times(factor: float, unit: float) -> float:
     return round(product) if isinstance(unit, int) and product.is_integer() else product
 
 
-def _choices(source: Source, at: Steps, choices: list[Value], start: Value, unit: float | None) -> Choices:
+def _choices(source: LocatedYaml, at: Steps, choices: list[Value], start: Value, unit: float | None) -> Choices:
     if not choices:
         raise source.error((*at, "choices"), "is empty. List the values to try, or remove the knob.")
     if unit is not None:
@@ -133,7 +154,7 @@ def _choices(source: Source, at: Steps, choices: list[Value], start: Value, unit
     return Choices(tuple(start if same(choice, start) and choice != start else choice for choice in distinct))
 
 
-def _range(source: Source, at: Steps, section: DimensionSection, start: Value, unit: float | None) -> Range:
+def _range(source: LocatedYaml, at: Steps, section: DimensionSection, start: Value, unit: float | None) -> Range:
     low, high = section.low, section.high
     if low is None or high is None:
         raise source.error(at, f"a range needs both low and high. Add {'low' if low is None else 'high'}.")

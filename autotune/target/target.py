@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from autotune import divergence
 from autotune.configs import Config
+from autotune.core.attach import Observed
+from autotune.core.events import LogPatterns
+from autotune.core.problem import Budget, Problem
+from autotune.core.recipe import SEED, Recipe, Value
+from autotune.core.reference import SAME_SEED, Reference
+from autotune.core.secrets import secrets_in, secrets_in_text
+from autotune.core.space import Space, Subset
+from autotune.core.spec import Evaluation, Request
+from autotune.core.trial import History
 from autotune.stacks import Job, Stack
-from autotune.target.commands import mentions
-from autotune.target.knobs import Draft, Wiring
-from autotune.target.references import Reading
+from autotune.target.bindings import Wiring
+from autotune.target.references import LogSpec
 from autotune.target.schema import TargetSection
-from autotune.values.events import LogPatterns
-from autotune.values.problem import Budget, Problem
-from autotune.values.recipe import SEED, Recipe, Value
-from autotune.values.reference import Reference
-from autotune.values.secrets import secrets_in
-from autotune.values.space import Space, Subset
-from autotune.values.spec import Evaluation, Request
-from autotune.values.trial import History
-
-_SECRET = re.compile(r"(token|secret|passw(or)?d|credentials?|(api|access|private)[_-]?key|_[as]k)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class ReferenceSetup:
     config: Config | None = None
     stack: Stack | None = None
     devices: int | None = None
+    record: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Target:
     path: Path
     name: str
     file: TargetSection  # as written
-    reading: Reading
+    log_spec: LogSpec
     reference_setup: ReferenceSetup
     wiring: Wiring
     own: Mapping[str, Value]  # what the user's job holds, before `trial.start`
@@ -48,24 +49,28 @@ class Target:
     tried: History = ()
     evaluation: Evaluation | None = None
     checkpoint_args: tuple[str, ...] = ()
+    resume: tuple[str, tuple[str, ...]] | None = None  # the glob and the arguments of `trial.resume`
     cleanup: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    observed: Observed | None = None
+    awaits_start: bool = False  # no run has yet shown attach the script's own values
+    unsupported: Mapping[str, str] = field(default_factory=dict)  # the knobs that attach cannot apply to it, and why
 
     @property
     def reference(self) -> Reference:
-        return self.reading.reference
+        return self.log_spec.reference
 
     @property
     def patterns(self) -> LogPatterns:
-        return self.reading.patterns
+        return self.log_spec.patterns
 
     @property
     def log_format(self) -> str | None:
-        return self.reading.log_format
+        return self.log_spec.log_format
 
     @property
     def steps(self) -> int | None:
-        return self.reading.steps
+        return self.log_spec.steps
 
     @property
     def job(self) -> Job:
@@ -97,17 +102,23 @@ class Target:
 
     @property
     def has_seed_knob(self) -> bool:
-        return self.wiring.reaches(SEED) or mentions(SEED, [*self.argv, *self.job.env.values()])
+        if self.reference.window and SAME_SEED in self.file.accept:
+            return False
+        return (self.wiring.reaches(SEED) and SEED not in self.unsupported) or self.wiring.has_seed_placeholder
 
     @property
-    def own_seed(self) -> Value:
+    def own_seed(self) -> int:
         """What `{seed}` stands for when a run keeps the user's seed."""
         seed = self.file.trial.start.get(SEED, self.own.get(SEED))
-        return seed if isinstance(seed, int) else 0
+        # Some trainers refuse 0. Attach shifts the script's seeds by this much, and a curve was recorded with 0.
+        return (
+            seed if isinstance(seed, int) else int(SEED not in self.wiring.attached and self.reference.take != "curve")
+        )
 
     @property
     def uses_kit(self) -> bool:
-        return self.wiring.by_kit or any(isinstance(kind, Subset) and kind.auto for kind in self.space.values())
+        is_probed = any(isinstance(kind, Subset) and kind.auto for kind in self.space.values())
+        return self.wiring.by_kit or (is_probed and not self.wiring.attach)
 
     def problem(self, seed: int = 0, parallel: int = 1) -> Problem:
         checkpoint = self.file.trial.from_checkpoint
@@ -120,57 +131,43 @@ class Target:
             sampler=self.file.sampler,
             seed=seed,
             has_seed_knob=self.has_seed_knob,
+            own_seed=self.own_seed,
             steps=self.steps,
             devices=self.request.devices,
-            checkpoint_until=checkpoint.until if checkpoint else None,
+            checkpoint_until=checkpoint.until if checkpoint and not self.reference.window else None,
             parallel=parallel,
+            attached=self.wiring.attached,
+            awaits_start=self.awaits_start,
             forbids=self.forbids,
         )
 
     def forbids(self, recipe: Recipe) -> str | None:
-        return self.wiring.forbids(self.departures(recipe)) if recipe.changes_from(self.start) else None
+        return self.wiring.forbids(self.overrides(recipe)) if recipe.changes_from(self.start) else None
 
-    def departures(self, recipe: Recipe) -> dict[str, Value]:
+    def overrides(self, recipe: Recipe) -> dict[str, Value]:
         """What has to be written for the user's job to mean this recipe: its changes, and `trial.start`'s."""
         values = {**self.file.trial.start, **recipe}
         return {knob: value for knob, value in values.items() if value != self.own.get(knob)}
 
-    def trial_job(self, recipe: Recipe, seed: int | None) -> Draft:
-        seeded = {} if seed is None else {SEED: seed}
-        return self.wiring.write(self.departures(recipe) | seeded, isolated=True)
+    @cached_property
+    def secrets(self) -> dict[str, str]:
+        """Those typed into the target file or the config, each with the name of a variable that could hold it."""
+        commands = (self.argv, self.evaluation.argv if self.evaluation else (), self.checkpoint_args)
+        config = [self.config.text, *(f'{k}: "{v}"' for k, v in self.config.leaves().items())] if self.config else []
+        return secrets_in_text("\n".join([*map(" ".join, commands), *config])) | secrets_in(self.job.env)
 
     @property
-    def identity(self) -> dict[str, str]:
-        """All that makes earlier trials meaningless when it is edited. Comments and layout do not count."""
-        trial = self.file.trial
-        words = [
-            "***" if _SECRET.search(before) and before.startswith("-") else _without_secret(*word.partition("="))
-            for before, word in zip(("", *self.argv), self.argv, strict=False)
-        ]
-        entries: dict[str, object] = {
-            "reference.metric": self.reference.metric,
-            "reference.take": self.reference.take,
-            "trial.command": " ".join(words),
-            "trial.config": _meaning(self.config),
-            "trial.stack": trial.stack or "",
-            "trial.resources": f"{self.request.devices:g} {self.request.device}",
-            "trial.env": "\n".join(_variable(name, text) for name, text in sorted(self.job.env.items())),
-        }
-        entries |= {f"trial.knobs.{knob}": at.model_dump(exclude_defaults=True) for knob, at in trial.knobs.items()}
-        entries |= {f"trial.start.{knob}": value for knob, value in trial.start.items()}
-        return {label: _URL_PASSWORD.sub("***@", str(text)) for label, text in entries.items()}
+    def value_is_logged(self) -> bool:
+        """Whether the goal is what the reference's logs end with. `init` copies it from there."""
+        reference = replace(self.reference, needs_final_evaluation=False)
+        scores = [divergence.score(curve, reference) for curve in reference.curves if reference.take != "curve"]
+        return bool(scores) and all(
+            any(score and math.isclose(value, score, rel_tol=1e-4) for score in scores) for value in reference.values
+        )
 
-
-def _without_secret(name: str, separator: str, value: object) -> str:
-    return f"{name}{separator}{'***' if separator and _SECRET.search(name) else value}"
-
-
-def _variable(name: str, text: str) -> str:
-    """A URL keeps its host, whose edit still counts."""
-    return f"{name}=***" if name in secrets_in({name: text}).values() else _without_secret(name, "=", text)
-
-
-def _meaning(config: Config | None) -> str:
-    if config is None or config.is_opaque:
-        return config.text if config else ""
-    return "\n".join(sorted(_without_secret(key, ": ", value) for key, value in config.leaves().items()))
+    @property
+    def shared_outputs(self) -> list[str]:
+        """The keys that read what a trial wrote from a place that is not the trial's own."""
+        checkpoint = self.evaluation.checkpoint if self.evaluation else None
+        globs = {"trial.log.files": self.file.trial.log.files, "trial.evaluate.checkpoint": [checkpoint or "{out}"]}
+        return [key for key, texts in globs.items() if not all(re.search(r"\{(out|dir)\}", text) for text in texts)]

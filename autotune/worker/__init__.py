@@ -3,12 +3,25 @@
 It may not know of the study, the search, the target file or the engine: a spec comes in, and an outcome goes out.
 """
 
-from autotune.worker.endings import combine
-from autotune.worker.facts import inspect_node
 from autotune.worker.folder import clean_up
-from autotune.worker.leftovers import sweep
+from autotune.worker.foreground import run_in_foreground
+from autotune.worker.node_info import inspect_node, start_problems
+from autotune.worker.one_off import AttachedRun, run_attached
+from autotune.worker.orphans import sweep
+from autotune.worker.outcomes import combine
 from autotune.worker.placement import Placement, lease_ports
-from autotune.worker.secrets import redact
 from autotune.worker.trial import run_trial
 
-__all__ = ["Placement", "clean_up", "combine", "inspect_node", "lease_ports", "redact", "run_trial", "sweep"]
+__all__ = [
+    "AttachedRun",
+    "Placement",
+    "clean_up",
+    "combine",
+    "inspect_node",
+    "lease_ports",
+    "run_attached",
+    "run_in_foreground",
+    "run_trial",
+    "start_problems",
+    "sweep",
+]

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from autotune.values.placeholders import fill
-from autotune.values.spec import MASKS, TrialSpec
+from autotune.core.layout import KIT
+from autotune.core.placeholders import fill
+from autotune.core.spec import MASKS, TrialSpec
 from autotune.worker.folder import NodeFolder
-from autotune.worker.leftovers import environment_of
+from autotune.worker.orphans import environment_of
 from autotune.worker.placement import HCCL_PORTS, Placement
 
-KIT = Path(__file__).resolve().parents[1] / "kit"
+_SITECUSTOMIZE_FOLDER = KIT / "autotune_kit" / "_attach" / "site"
 
 # MindSpore's cache misses some changes to a script, so a shared one could hand a trial another recipe's graph.
 _CACHES = ("MS_COMPILER_CACHE_PATH", "ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
 _SET_BY_RAY = ("OMP_NUM_THREADS", "PYTHONBREAKPOINT", "SPT_NOENV")
 # Left by whatever started this node. A trainer would take itself for that rank, and keep quiet.
 _OUTER_RANK = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+# Likewise, but these count the whole node's cards, which a trial's mask renumbers.
+_OUTER_CARDS = ("DEVICE_ID", "RANK_SIZE", "RANK_TABLE_FILE")
 
 
 def raylet_pid() -> int | None:
@@ -35,7 +39,7 @@ def inherited(place: Placement) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if not name.startswith("RAY_") and (name not in _OUTER_RANK or value == "0")
+        if not name.startswith("RAY_") and name not in _OUTER_CARDS and (name not in _OUTER_RANK or value == "0")
     }
 
 
@@ -59,13 +63,29 @@ def variables(spec: TrialSpec, place: Placement, port: int, base: Mapping[str, s
     env = {"PYTHONUNBUFFERED": "1", "HCCL_IF_BASE_PORT": str(port - HCCL_PORTS)}
     if base.get("HCCL_HOST_SOCKET_PORT_RANGE", "auto") != "auto":  # it would override the base port
         env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{port - HCCL_PORTS}-{port - 1}"
-    env.update(dict.fromkeys(_CACHES, str(folder.cache)))
+    env |= cache_variables(folder)
     if spec.request.device == "CPU":
         env.update(dict.fromkeys(MASKS.values(), ""))
     values = placeholders(spec, place, port)
     env.update({name: fill(value, values) for name, value in spec.env.items()})
     if place.cards and spec.request.device in MASKS:
         env[MASKS[spec.request.device]] = ",".join(place.ascending_cards)
-    # Extended, never replaced: CANN's Python packages are on the node's.
-    paths = (str(KIT), env.get("PYTHONPATH"), base.get("PYTHONPATH"))
-    return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "AUTOTUNE_EVENTS": str(folder.events)}
+    if spec.request.device == "NPU" and values["devices"] == 1:  # on several cards, the launcher numbers its ranks
+        env["DEVICE_ID"] = "0"
+    paths = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), base.get("PYTHONPATH"))))
+    request = spec.replay if spec.attach is None else {"knobs": spec.attach.to_json()}
+    return env | kit_variables({"PYTHONPATH": paths}, request, folder.events)
+
+
+def cache_variables(folder: NodeFolder) -> dict[str, str]:
+    return dict.fromkeys(_CACHES, str(folder.cache))
+
+
+def kit_variables(base: Mapping[str, str], request: Mapping[str, object] | None, events: Path | None) -> dict[str, str]:
+    """What lets any trainer import the kit, and write to `events`. With a `request`, attach gets into its process."""
+    env = {"AUTOTUNE_EVENTS": str(events)} if events else {}
+    paths = [str(KIT), base.get("PYTHONPATH")]  # extended, never replaced: CANN's Python packages are on the node's
+    if request is not None:
+        env["AUTOTUNE_ATTACH"] = json.dumps(request)
+        paths.insert(0, str(_SITECUSTOMIZE_FOLDER))
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import logs
-from autotune.values.layout import TrialFolder
-from autotune.values.placeholders import fill
-from autotune.values.spec import Evaluation, TrialSpec
-from autotune.values.trial import Ending, Fault, Outcome
-from autotune.worker import endings, failures
+from autotune.core.layout import TrialFolder
+from autotune.core.placeholders import fill
+from autotune.core.spec import Evaluation, TrialSpec
+from autotune.core.trial import Ending, Fault, Outcome
+from autotune.worker import failures, outcomes
 from autotune.worker.failures import Cause
-from autotune.worker.folder import matches
-from autotune.worker.guarded import Command, Guarded
-from autotune.worker.pace import Pace
+from autotune.worker.folder import dated_matches, newest
+from autotune.worker.supervised import Command, Supervised
 from autotune.worker.tails import end_of
 from autotune.worker.training import LINGER_SECONDS, cause_of_abort, poll_seconds
+from autotune.worker.watchdog import Watchdog
 
 ATTEMPTS = 3
 _PAUSE_SHARE = 0.002  # of the training's time, between attempts: a minute is worth waiting after days
@@ -46,7 +46,7 @@ def evaluate(
         resume_at = time.monotonic() + bool(attempt) * min(_LONGEST_PAUSE_SECONDS, _PAUSE_SHARE * trained.cost.seconds)
         while time.monotonic() < resume_at and not cancelled():
             time.sleep(0.01)
-        checkpoint = _newest(checkpoints(spec, values) - stale)
+        checkpoint = newest(checkpoints(spec, values) - stale)
         if evaluation.checkpoint and not checkpoint:
             problem = (
                 f"the trial wrote nothing that matches trial.evaluate.checkpoint, {fill(evaluation.checkpoint, values)}"
@@ -61,7 +61,7 @@ def evaluate(
         if cancelled():
             return replace(trained, ending=Ending.CANCELLED, fault=Fault.EVALUATION)
         problem = result
-    return endings.failed(Cause(Fault.EVALUATION, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
+    return outcomes.failed(Cause(Fault.EVALUATION, f"the evaluation failed {ATTEMPTS} times: {problem}"), trained)
 
 
 def take_over(spec: TrialSpec, values: Mapping[str, object]) -> Outcome | None:
@@ -77,7 +77,7 @@ def take_over(spec: TrialSpec, values: Mapping[str, object]) -> Outcome | None:
         own.out.mkdir()
         return None
     shutil.copyfile(earlier.log, own.log)
-    return replace(outcome, ending=Ending.FINISHED, fault=None, detail="", inherited=True)
+    return replace(outcome, ending=Ending.FINISHED, fault=None, detail="", inherited=True, checkpoint=None)
 
 
 def _are_inside(found: set[tuple[int, Path]], out: Path) -> bool:
@@ -86,38 +86,31 @@ def _are_inside(found: set[tuple[int, Path]], out: Path) -> bool:
 
 
 def checkpoints(spec: TrialSpec, values: Mapping[str, object]) -> set[tuple[int, Path]]:
-    """Each match, with when it was last written. A checkpoint may be a folder."""
     glob = spec.evaluation and spec.evaluation.checkpoint
-    found = (path for path in (matches(glob, values, spec.workdir) if glob else ()) if path.exists())
-    return {(max(part.stat().st_mtime_ns for part in (path, *path.glob("*")) if part.exists()), path) for path in found}
-
-
-def _newest(found: set[tuple[int, Path]]) -> Path | None:
-    # Of files written within one tick of the clock, epoch 10 comes after epoch 9.
-    return max((written, len(path.name), path) for written, path in found)[-1] if found else None
+    return dated_matches(glob, values, spec.workdir) if glob else set()
 
 
 def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]) -> float | str:
     """The score, or what went wrong."""
     start = command.log.stat().st_size if command.log.exists() else 0
     began = time.monotonic()
-    pace = Pace(began, hang_minutes=spec.hang_minutes, alone=True)
-    with Guarded(command) as guarded:
-        while not guarded.gone and not guarded.exit_code and (guarded.exit_code is None or spec.wait_for_all):
-            if guarded.wait(poll_seconds(time.monotonic() - began)):
-                pace.hear(time.monotonic(), 0)
-            if cancelled() or pace.hangs(time.monotonic(), guarded.cpu_seconds):
+    watchdog = Watchdog(began, hang_minutes=spec.hang_minutes, alone=True)
+    with Supervised(command) as supervised:
+        while not supervised.gone and not supervised.exit_code and (supervised.exit_code is None or spec.wait_for_all):
+            if supervised.wait(poll_seconds(time.monotonic() - began)):
+                watchdog.hear(time.monotonic(), 0)
+            if cancelled() or watchdog.hangs(time.monotonic(), supervised.cpu_seconds):
                 return "it hung"
         linger_until = time.monotonic() + LINGER_SECONDS
-        while not guarded.gone and time.monotonic() < linger_until:
-            guarded.wait(0.01)
-    if cause := cause_of_abort(guarded):
+        while not supervised.gone and time.monotonic() < linger_until:
+            supervised.wait(0.01)
+    if cause := cause_of_abort(supervised):
         return cause.line
-    if guarded.exit_code is None:
+    if supervised.exit_code is None:
         return "it was ended from outside"
     text = end_of(command.log, _READ_BYTES, start=start)
-    if guarded.exit_code:
-        return failures.sort_exit(guarded.exit_code, failures.lines_of(text)[-1000:], trained=False).line
+    if supervised.exit_code:
+        return failures.classify_exit(supervised.exit_code, failures.lines_of(text)[-1000:], trained=False).line
     numbers = map(logs.UserPattern(evaluation.metric).number_in, reversed(text.splitlines()))
-    missing = f"trial.evaluate.metric, '{evaluation.metric}', finds no number in its output"
+    missing = f"trial.evaluate.metric, '{evaluation.metric}', finds no number in its output. {logs.ONLY_THE_LATEST}"
     return next((number for number in numbers if number is not None), missing)

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.values.trial import Fault
+from autotune.core.trial import Fault
 
 _LONGEST_LINE = 1000
 
@@ -63,6 +63,11 @@ _FIRST_EXIT = re.compile(
 _KILLED = _any(r"Signal 9 \(SIGKILL\) received", r"Received (?:15|Signals\.SIGTERM) death signal")
 _PEER_TIMEOUT = _any(r"\bEI0002\b|\bEI0006\b|\bEI0015\b|Watchdog caught collective operation timeout", _codes(507046))
 _EXCEPTION = re.compile(r"(?:^|\]:? ?)[\w.]*(?:Error|Exception)(?::|$)|: error: ")
+# An event, and not a setting or a count of patience. Hugging Face says nothing, but sums up a loop that ended in order.
+_EARLY_STOP = _any(
+    r"(?i:early[ -]stop(?:ping|ped)?\b(?!\W*(?:counter|patience)|\s*[:=])|stopp(?:ed|ing)(?: training)? early)",
+    r"(?i:(?:no improvement|not improve).{0,200}\bstop)|'train_runtime': ",
+)
 # What a launcher or a surviving rank raises because another rank failed.
 _ECHO = _any(
     r"ChildFailedError|Distributed job exited with exception|CalledProcessError|SignalException|BrokenPipeError",
@@ -83,10 +88,10 @@ def lines_of(text: str) -> list[str]:
     return [line[:_LONGEST_LINE].rstrip() for line in text.splitlines() if line.strip()]
 
 
-def nan_complaint(lines: Sequence[str]) -> str | None:
+def nan_message(lines: Sequence[str]) -> str | None:
     """The line in which a trainer says that it ends because its loss is not finite."""
-    last_words = [*filter(_EXCEPTION.search, lines), *lines[-5:]]
-    return _last(_NAN_LOSS, last_words)
+    last_message = [*filter(_EXCEPTION.search, lines), *lines[-5:]]
+    return _last(_NAN_LOSS, last_message)
 
 
 def signature(lines: Sequence[str], *, refusals: Sequence[str] = (), trained: bool) -> Cause | None:
@@ -102,6 +107,10 @@ def exception(lines: Sequence[str]) -> str | None:
     return _last(_EXCEPTION, [line for line in lines if not _ECHO.search(line) and not _PEER_TIMEOUT.search(line)])
 
 
+def announces_early_stop(lines: Sequence[str]) -> bool:
+    return _last(_EARLY_STOP, lines) is not None
+
+
 def ends_in_traceback(lines: Sequence[str]) -> bool:
     """Python also prints harmless ones as it shuts down, and says that it ignores them."""
     starts = [index for index, line in enumerate(lines) if "Traceback (most recent call last)" in line]
@@ -110,7 +119,7 @@ def ends_in_traceback(lines: Sequence[str]) -> bool:
     return exception(lines[max(starts[-1], len(lines) - 3) :]) is not None
 
 
-def sort_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = (), trained: bool) -> Cause:
+def classify_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = (), trained: bool) -> Cause:
     if known := signature(lines, refusals=refusals, trained=trained):
         return known
     raised = exception(lines)
@@ -123,9 +132,9 @@ def sort_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = (), 
         return Cause(Fault.LOST, line)
     if not raised and (line := _last(_PEER_TIMEOUT, lines)):
         return Cause(Fault.HANG, line)
-    last_words = raised or (first and first[0]) or (lines[-1].strip() if lines else "it printed nothing")
+    last_message = raised or (first and first[0]) or (lines[-1].strip() if lines else "it printed nothing")
     cannot_run = code in (126, 127) and not trained  # as a shell reports it
-    return Cause(Fault.SETUP if cannot_run else Fault.CRASH, f"the command {describe_exit(code)}: {last_words}")
+    return Cause(Fault.SETUP if cannot_run else Fault.CRASH, f"the command {describe_exit(code)}: {last_message}")
 
 
 def describe_exit(code: int) -> str:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.values.layout import TrialFolder
-from autotune.values.placeholders import fill
-from autotune.values.spec import TrialSpec
-from autotune.values.trial import Ending, Fault, Outcome
-from autotune.worker.leftovers import TRIAL_MARKER
+from autotune.core.layout import TrialFolder
+from autotune.core.placeholders import fill
+from autotune.core.secrets import shell_word
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import Ending, Fault, Outcome
+from autotune.worker.orphans import TRIAL_MARKER
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class NodeFolder:
         return self._own(TrialFolder(self.path).events)
 
     @property
+    def earlier_curve(self) -> Path:
+        """Of the interrupted attempts that this trial goes on from."""
+        return self._own(self.path / "earlier-curve.json")
+
+    @property
     def cache(self) -> Path:
         return self._own(self.path / "compile-cache")
 
@@ -63,8 +68,18 @@ def prepare(spec: TrialSpec, folder: NodeFolder) -> None:
         shutil.rmtree(folder.out, ignore_errors=True)
     for made in (folder.out, folder.cache):
         made.mkdir(parents=True, exist_ok=True)
-    for stale in (folder.log, folder.events, folder.evaluation_log, TrialFolder(folder.path).outcome):
+    for stale in (
+        folder.log,
+        folder.events,
+        folder.evaluation_log,
+        folder.earlier_curve,
+        TrialFolder(folder.path).outcome,
+    ):
         stale.unlink(missing_ok=True)
+    write_files(spec, folder)
+
+
+def write_files(spec: TrialSpec, folder: NodeFolder) -> None:
     for name, text in spec.files.items():
         path = folder.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,24 +95,16 @@ def write_script(
     lines = [
         "#!/bin/sh",
         "set -eu",
-        f"mkdir -p {_quoted(str(cache), secrets)}",
-        f"cd {_quoted(str(workdir), secrets)}",
+        f"mkdir -p {shell_word(str(cache), secrets)}",
+        f"cd {shell_word(str(workdir), secrets)}",
         "exec env \\",
         f"  {TRIAL_MARKER}=by-hand \\",  # so that the kit ignores an exported recipe, as it did in the trial
-        *(f"  {shlex.quote(name)}={_quoted(value, secrets)} \\" for name, value in env.items()),
+        *(f"  {shlex.quote(name)}={shell_word(value, secrets)} \\" for name, value in env.items()),
         # `env` would take a program with "=" in its path for one more variable.
-        "  " + " ".join(_quoted(word, secrets) for word in (*(["nice", "-n0"] if "=" in argv[0] else []), *argv)),
+        "  " + " ".join(shell_word(word, secrets) for word in (*(["nice", "-n0"] if "=" in argv[0] else []), *argv)),
     ]
     path.write_bytes(os.fsencode("\n".join(lines) + "\n"))
     path.chmod(0o755)
-
-
-def _quoted(word: str, secrets: Mapping[str, str]) -> str:
-    found = sorted((secret for secret in secrets if secret in word), key=len, reverse=True)
-    if not found:
-        return shlex.quote(word)
-    parts = filter(None, re.split(f"({'|'.join(map(re.escape, found))})", word))
-    return "".join(f'"${{{secrets[part]}}}"' if part in secrets else shlex.quote(part) for part in parts)
 
 
 def matches(pattern: str, values: Mapping[str, object], root: Path) -> list[Path]:
@@ -106,11 +113,24 @@ def matches(pattern: str, values: Mapping[str, object], root: Path) -> list[Path
     return sorted(root / name for name in glob.glob(filled, root_dir=root, recursive=True))  # noqa: PTH207
 
 
+def dated_matches(pattern: str, values: Mapping[str, object], root: Path) -> set[tuple[int, Path]]:
+    """Each match, with when it was last written. A checkpoint may be a folder."""
+    found = (path for path in matches(pattern, values, root) if path.exists())
+    return {(max(part.stat().st_mtime_ns for part in (path, *path.glob("*")) if part.exists()), path) for path in found}
+
+
+def newest(found: set[tuple[int, Path]]) -> Path | None:
+    # Of files written within one tick of the clock, epoch 10 comes after epoch 9.
+    return max((written, len(path.name), path) for written, path in found)[-1] if found else None
+
+
 def clean_up(spec: TrialSpec, outcome: Outcome) -> None:
     """Deletes what `trial.cleanup` names from a losing trial's `{out}`, and nothing outside it."""
     unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
     if unscored or outcome.fault is Fault.EVALUATION or spec.reference.is_met_by(outcome.metric):
         return  # after a broken evaluation or pattern, the checkpoint is all that is left of the run
+    if spec.keeps_checkpoints and outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
+        return
     out = TrialFolder(spec.folder.resolve()).out  # itself unresolved: a trainer may have made it a link
     for pattern in spec.cleanup:
         for path in matches(pattern, {"dir": out.parent, "out": out}, out):

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune.values.errors import BrokenSetupError
+from autotune.core.errors import BrokenSetupError
 
 HCCL_PORTS = 32
 # Above Ray's worker ports, and below torchrun's default, Kubernetes' node ports and the ephemeral range.

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from autotune.worker.guardian import Masker
+from autotune.worker.supervisor import Masker
 
 _CHUNK_BYTES = 1 << 18
 _ANCHOR_BYTES = 256

@@ -7,25 +7,29 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from autotune.values.spec import Progress, TrialSpec
-from autotune.values.trial import Cost, Fault, Outcome
-from autotune.worker import endings, failures
-from autotune.worker.endings import Exit
+from autotune import audit
+from autotune.core.curve import Curve
+from autotune.core.spec import Progress, TrialSpec
+from autotune.core.trial import Cost, Ending, Fault, Outcome
+from autotune.worker import attach, failures, outcomes
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, matches
-from autotune.worker.guarded import Command, Guarded
-from autotune.worker.pace import Pace
-from autotune.worker.reading import Reading
+from autotune.worker.monitor import TrialMonitor
+from autotune.worker.outcomes import Exit
+from autotune.worker.supervised import Command, Supervised
 from autotune.worker.tails import LogFiles, Tail, end_of
+from autotune.worker.watchdog import Watchdog
 
 _PROGRESS_SECONDS = 0.25
 _PROGRESS_POINTS = 100
 LINGER_SECONDS = 1.0  # for a `tee` or a tracker's service to finish after the launcher
 _SORTED_BYTES = 1 << 17  # of each log
+_MOST_EVENT_CHUNKS = 16  # at a time, so that a flood of them cannot keep a trial from being ended
 _MOST_LOGS = 64
 _HELPERS_ENDS = (-signal.SIGTERM, -signal.SIGPIPE, -signal.SIGHUP, -signal.SIGINT)  # a script ends its own `tail -f`
 
@@ -35,11 +39,11 @@ def poll_seconds(elapsed: float) -> float:
     return min(0.2, max(0.01, elapsed / 1000))
 
 
-def cause_of_abort(guarded: Guarded) -> Cause | None:
-    if guarded.cannot_start:
-        return Cause(Fault.SETUP, f"cannot start {guarded.cannot_start}")
-    if guarded.log_errno is not None:
-        return cause_of(OSError(guarded.log_errno, os.strerror(guarded.log_errno)))
+def cause_of_abort(supervised: Supervised) -> Cause | None:
+    if supervised.cannot_start:
+        return Cause(Fault.SETUP, f"cannot start {supervised.cannot_start}")
+    if supervised.log_errno is not None:
+        return cause_of(OSError(supervised.log_errno, os.strerror(supervised.log_errno)))
     return None
 
 
@@ -59,100 +63,135 @@ class Training:
         command: Command,
         values: Mapping[str, object],
         emit: Callable[[Progress], None],
+        earlier: Curve | None = None,
     ) -> None:
         self._spec, self._folder, self._command, self._values, self._emit = spec, folder, command, values, emit
         self._began = self._emitted = self._looked = time.monotonic()
-        self._reading = Reading(spec)
-        self._pace = Pace(self._began, hang_minutes=spec.hang_minutes, alone=spec.request.nodes == 1)
+        self._monitor = TrialMonitor(spec, earlier)
+        self._is_resumed = earlier is not None
+        self._watchdog = Watchdog(self._began, hang_minutes=spec.hang_minutes, alone=spec.request.nodes == 1)
         self._console, self._events = Tail(folder.log), Tail(folder.events)
         self._files = LogFiles(self._find_logs, folder.log, command.secrets)
         self._returned: tuple[float, int] | None = None  # when the launcher did, and at which step
-        self._bereft_checked = 0.0
+        self._dead_rank_checked = 0.0
         self._reported_step = 0
 
     def run(self, cancelled: Callable[[], bool]) -> Outcome:
         self._emit(Progress(self._spec.number, steps=self._spec.steps))
-        with Guarded(self._command) as guarded:
-            how = self._watch(guarded, cancelled)
+        with Supervised(self._command) as supervised:
+            how = self._watch(supervised, cancelled)
         seconds = time.monotonic() - self._began
         how = self._read_the_rest(how)
-        how = replace(how, cause=how.cause or cause_of_abort(guarded))
-        if how == Exit(left_running=True) and self._returned and self._reading.step > self._returned[1]:
-            how = Exit(cause=endings.RETURNED_EARLY)
-        lines = self._last_lines() if endings.needs_logs(self._reading, how) else []
-        outcome = endings.judge(self._spec, self._reading, how, lines)
+        how = replace(how, cause=how.cause or cause_of_abort(supervised))
+        if how == Exit(left_running=True) and self._returned and self._monitor.step > self._returned[1]:
+            how = Exit(cause=outcomes.RETURNED_EARLY)
+        lines = self._last_lines() if outcomes.needs_logs(self._monitor, how) else []
+        outcome = outcomes.judge(self._spec, self._monitor, how, lines)
+        if cause := self._wrong_start() or self._unreadable_checkpoint(outcome):
+            outcome = outcomes.failed(cause, outcome)
         self._report()
-        return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._pace.step_seconds))
+        return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds))
 
-    def _watch(self, guarded: Guarded, cancelled: Callable[[], bool]) -> Exit:
+    def _watch(self, supervised: Supervised, cancelled: Callable[[], bool]) -> Exit:
         behind = False
-        while not guarded.gone:
-            printed = guarded.wait(0 if behind else poll_seconds(time.monotonic() - self._began))
+        while not supervised.gone:
+            printed = supervised.wait(0 if behind else poll_seconds(time.monotonic() - self._began))
             try:
                 behind = self._read()
             except OSError as error:
                 return Exit(cause=cause_of(error))
             now = time.monotonic()
             if printed or behind:
-                self._pace.hear(now, self._reading.step, self._reading.kit_time)
-            if self._reading.stop or cause_of_abort(guarded):
+                self._watchdog.hear(now, self._monitor.step, self._monitor.kit_time)
+            if self._monitor.stop or cause_of_abort(supervised):
                 return Exit()
-            if not guarded.gone and (
-                how := Exit(cancelled=True) if cancelled() else self._why_end(guarded, now, behind)
+            if not supervised.gone and (
+                how := Exit(cancelled=True) if cancelled() else self._why_end(supervised, now, behind)
             ):
                 return how
             if (
-                self._reading.news or self._reading.step != self._reported_step
+                self._monitor.news or self._monitor.step != self._reported_step
             ) and now - self._emitted >= _PROGRESS_SECONDS:
                 self._report()
-        if guarded.exit_code is None:
-            return Exit(cause=Cause(Fault.LOST, "the trial's guardian or its node was ended from outside"))
-        return Exit(guarded.exit_code, self._rank_code(guarded))
+        if supervised.exit_code is None:
+            return Exit(cause=Cause(Fault.LOST, "the trial's supervisor or its node was ended from outside"))
+        return Exit(supervised.exit_code, self._rank_code(supervised))
 
-    def _why_end(self, guarded: Guarded, now: float, behind: bool) -> Exit | None:
-        if guarded.exit_code:
-            return Exit(guarded.exit_code)
-        if guarded.exit_code == 0 and not self._spec.wait_for_all:
+    def _why_end(self, supervised: Supervised, now: float, behind: bool) -> Exit | None:
+        if supervised.exit_code:
+            return Exit(supervised.exit_code)
+        if cause := self._wrong_start():
+            return Exit(cause=cause)
+        report = self._monitor.attach
+        if report and (cause := attach.cause_while_running(self._spec, report, self._monitor.logged_losses)):
+            return Exit(cause=cause)
+        if supervised.exit_code == 0 and not self._spec.wait_for_all:
             if not behind:
-                self._returned = self._returned or (now, self._reading.step)
+                self._returned = self._returned or (now, self._monitor.step)
             if self._returned and now - self._returned[0] > LINGER_SECONDS:
                 return Exit(left_running=True)
-        if self._pace.hangs(now, guarded.cpu_seconds):
-            minutes = self._pace.silence(now) / 60
-            return Exit(cause=Cause(Fault.HANG, f"no output for {minutes:.3g} minutes, at step {self._reading.step}"))
+        if self._watchdog.hangs(now, supervised.cpu_seconds):
+            minutes = self._watchdog.silence(now) / 60
+            return Exit(cause=Cause(Fault.HANG, f"no output for {minutes:.3g} minutes, at step {self._monitor.step}"))
         # No launcher is left to end the peers of a rank that died in the background.
-        if (code := self._rank_code(guarded)) and self._pace.has_stalled(now) and now - self._bereft_checked > 60:
-            self._bereft_checked = now
+        if (
+            (code := self._rank_code(supervised))
+            and self._watchdog.is_stalled(now)
+            and now - self._dead_rank_checked > 60
+        ):
+            self._dead_rank_checked = now
             if code < 0 or failures.exception(self._last_lines()):
                 return Exit(code)
         return None
 
-    def _rank_code(self, guarded: Guarded) -> int:
-        if guarded.exit_code != 0:
+    def _wrong_start(self) -> Cause | None:
+        window, monitor = self._spec.reference.window, self._monitor
+        why = (
+            window
+            and self._spec.must_continue
+            and audit.why_not_continued(window, monitor.first_losses, monitor.attach)
+        )
+        return Cause(Fault.SETUP, why) if why else None
+
+    def _unreadable_checkpoint(self, outcome: Outcome) -> Cause | None:
+        if (
+            self._is_resumed
+            and self._monitor.first_step is None
+            and outcome.ending in (Ending.FINISHED, Ending.INVALID)
+        ):
+            return Cause(
+                Fault.CHECKPOINT, f"it could not go on from its checkpoint: {outcome.detail or 'it trained nothing'}"
+            )
+        return None
+
+    def _rank_code(self, supervised: Supervised) -> int:
+        if supervised.exit_code != 0:
             return 0
-        return next((code for code in guarded.failed_ranks if code not in _HELPERS_ENDS), 0)
+        return next((code for code in supervised.failed_ranks if code not in _HELPERS_ENDS), 0)
 
     def _read(self, *, final: bool = False) -> bool:
         """Whether there was anything new."""
-        data = self._events.read()  # first, since it outranks the console
-        self._reading.feed_kit(self._events.decode(data))
-        news = bool(data)
+        # A metric in the log takes the kit's latest step, so the kit's lines are read last and fed first.
+        texts = self._read_logs(final=final)
+        events = b"".join(islice(iter(self._events.read, b""), _MOST_EVENT_CHUNKS))
+        self._monitor.feed_kit(self._events.decode(events))
+        for source, text in texts:
+            self._monitor.feed(source, text)
+        return bool(events or texts)
+
+    def _read_logs(self, *, final: bool) -> list[tuple[Hashable, str]]:
         if not self._spec.log_files:
-            if data := self._console.read():
-                self._reading.feed("console", self._console.decode(data))
-            return news or bool(data)
+            data = self._console.read()
+            return [("console", self._console.decode(data))] if data else []
         now = time.monotonic()
         if final or now - self._looked > 5 * poll_seconds(now - self._began):
             self._looked = now
             self._files.look_for_more()
-        for path, text in self._files.read(final=final):
-            self._reading.feed(path, text)
-            news = True
-        return news
+        return list(self._files.read(final=final))
 
     def _read_the_rest(self, how: Exit) -> Exit:
         # A flood that we have fallen behind must not hold the cards of a trial that is already decided.
-        may_skip = (how.cancelled or self._reading.stop) and not self._spec.log_files
+        may_skip = (how.cancelled or self._monitor.stop) and not self._spec.log_files
         deadline = time.monotonic() + LINGER_SECONDS if may_skip else math.inf
         try:
             while self._read(final=True) and time.monotonic() < deadline:
@@ -160,7 +199,7 @@ class Training:
             self._files.close()
         except OSError as error:
             how = replace(how, cause=cause_of(error))
-        self._reading.close(exited_cleanly=how == Exit())
+        self._monitor.close(exited_cleanly=how == Exit())
         return how
 
     def _find_logs(self) -> list[Path]:
@@ -173,17 +212,16 @@ class Training:
         return [line for path in paths for line in failures.lines_of(end_of(path, _SORTED_BYTES))]
 
     def _steps_trained(self) -> int:
-        reading, loss = self._reading, self._reading.curve.loss
-        if self._spec.plan.from_checkpoint and len(loss) > 1:
-            return reading.step - max(0, 2 * loss[0][0] - loss[1][0])
-        return reading.step
+        monitor, began = self._monitor, 0
+        if (self._spec.plan.from_checkpoint or self._spec.reference.window) and len(monitor.first_losses) > 1:
+            began = max(0, 2 * monitor.first_losses[0][0] - monitor.first_losses[1][0])
+        return monitor.step - began + monitor.steps_repeated
 
     def _report(self) -> None:
-        reading = self._reading
-        points, reading.news = reading.news, []
+        monitor = self._monitor
+        points, monitor.news = monitor.news, []
         stride = -(-len(points) // _PROGRESS_POINTS) or 1
         thinned = tuple(points[::-stride][::-1])
-        self._emitted, self._reported_step = time.monotonic(), reading.step
-        self._emit(
-            Progress(self._spec.number, reading.step, reading.steps or self._spec.steps, thinned, reading.metric)
-        )
+        self._emitted, self._reported_step = time.monotonic(), monitor.step
+        steps, unsupported = monitor.steps or self._spec.steps, monitor.attach.unsupported if monitor.attach else {}
+        self._emit(Progress(self._spec.number, monitor.step, steps, thinned, monitor.metric, unsupported=unsupported))

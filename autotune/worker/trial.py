@@ -11,20 +11,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from autotune.values.errors import BrokenSetupError
-from autotune.values.layout import TrialFolder
-from autotune.values.placeholders import fill
-from autotune.values.secrets import secrets_in
-from autotune.values.spec import Progress, TrialSpec
-from autotune.values.stored import to_json, write_atomically
-from autotune.values.trial import Ending, Fault, Outcome
-from autotune.worker import endings, environment, placement
+from autotune.core.errors import BrokenSetupError
+from autotune.core.files import write_atomically
+from autotune.core.layout import TrialFolder
+from autotune.core.placeholders import fill
+from autotune.core.secrets import redact, secrets_in
+from autotune.core.serialize import to_json
+from autotune.core.spec import Progress, TrialSpec
+from autotune.core.trial import Ending, Fault, Outcome
+from autotune.worker import environment, placement
 from autotune.worker.evaluation import checkpoints, evaluate, take_over
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
-from autotune.worker.guarded import Command
+from autotune.worker.outcomes import failed, scored, with_attach_checked
 from autotune.worker.placement import Placement, PortLease
-from autotune.worker.secrets import redact
+from autotune.worker.resumption import continued
+from autotune.worker.shared_files import FileWatcher
+from autotune.worker.supervised import Command
 from autotune.worker.tails import end_of
 from autotune.worker.training import Training, cause_of, poll_seconds
 
@@ -48,11 +51,11 @@ def run_trial(
     try:
         outcome = trial.run()
     except OSError as error:
-        outcome = endings.failed(cause_of(error))
+        outcome = failed(cause_of(error))
     except BrokenSetupError as error:
-        outcome = endings.failed(Cause(Fault.BUSY, str(error)))
+        outcome = failed(Cause(Fault.BUSY, str(error)))
     alone = spec.request.nodes == 1
-    outcome = trial.labelled(endings.scored(spec, outcome) if alone else outcome)
+    outcome = trial.labelled(scored(spec, with_attach_checked(spec, outcome)) if alone else outcome)
     shutil.rmtree(trial.folder.cache, ignore_errors=True)
     if alone:
         # The caller gets the outcome either way, and on a full disk the clean-up makes room for the record.
@@ -88,22 +91,23 @@ class _Trial:
         with contextlib.closing(cards):
             ports = self._ports()
             if not ports:
-                return endings.failed(Cause(Fault.BUSY, f"another trial on {place.node} has port {place.port}"))
+                return failed(Cause(Fault.BUSY, f"another trial on {place.node} has port {place.port}"))
             with contextlib.closing(ports):
                 return self._train_and_evaluate(ports.port, [*cards.descriptors, *ports.descriptors])
 
     def labelled(self, outcome: Outcome) -> Outcome:
         """With its node, its devices and, if there is something to explain, the end of its log. No secret is left."""
-        secret_env = {**(self._place.environ or {}), **self._spec.env}
+        secrets = {**self._spec.secrets, **secrets_in(self._place.environ or {}, self._spec.env)}
         unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
-        explain = outcome.fault or outcome.unmatched or unscored
+        stopped = outcome.ending in (Ending.DIVERGED, Ending.CANCELLED)
+        explain = outcome.fault or outcome.unmatched or unscored or stopped
         tail = end_of(self._last_log, _TAIL_BYTES).splitlines()[-_TAIL_LINES:] if explain else []
         return replace(
             outcome,
             cost=replace(outcome.cost, devices=self._spec.request.devices),
-            detail=redact(outcome.detail, secret_env),
-            findings=tuple(replace(found, evidence=redact(found.evidence, secret_env)) for found in outcome.findings),
-            log_tail=redact("\n".join(tail), secret_env),
+            detail=redact(outcome.detail, secrets),
+            findings=tuple(replace(found, evidence=redact(found.evidence, secrets)) for found in outcome.findings),
+            log_tail=redact("\n".join(tail), secrets),
             nodes=(self._place.node,),
         )
 
@@ -127,17 +131,29 @@ class _Trial:
     def _train_and_evaluate(self, port: int, leases: list[int]) -> Outcome:
         spec, folder = self._spec, self.folder
         values = environment.placeholders(spec, self._place, port)
-        ours = environment.variables(spec, self._place, port, self._inherited)
-        env = {**self._inherited, **ours, "PWD": str(spec.workdir)}
-
-        def command(argv: list[str], script: Path, log: Path) -> Command:
-            write_script(script, argv, spec.workdir, ours, secrets_in(os.environ, env), folder.cache)
-            self._last_log = log
-            return Command(argv, spec.workdir, env, log, leases)
-
         stale = checkpoints(spec, values)
-        training = command([fill(word, values) for word in spec.argv], folder.command, folder.log)
-        outcome = take_over(spec, values) or Training(spec, folder, training, values, self._emit).run(self._cancelled)
+
+        def command(spec: TrialSpec, argv: list[str], script: Path, log: Path) -> Command:
+            ours = environment.variables(spec, self._place, port, self._inherited)
+            env = {**self._inherited, **ours, "PWD": str(spec.workdir)}
+            write_script(
+                script, argv, spec.workdir, ours, {**spec.secrets, **secrets_in(os.environ, env)}, folder.cache
+            )
+            self._last_log = log
+            return Command(argv, spec.workdir, env, log, leases, spec.secrets)
+
+        outcome = take_over(spec, values)
+        earlier = None if outcome else continued(spec, folder, values)
+        job = earlier.spec if earlier else spec
+        if earlier:
+            self._emit(Progress(spec.number, steps=spec.steps, note="goes on from its checkpoint"))
+        training = command(job, [fill(word, values) for word in job.argv], folder.command, folder.log)
+        if outcome is None:
+            began = folder.command.stat().st_mtime  # by the clock that stamps files
+            with contextlib.closing(FileWatcher(spec)) as watcher:
+                trainer = Training(job, folder, training, values, self._emit, earlier.curve if earlier else None)
+                outcome = replace(trainer.run(self._cancelled), files=watcher.file_use(began))
+            outcome = earlier.with_earlier(outcome) if earlier else outcome
         if (
             not spec.evaluation
             or outcome.ending is not Ending.FINISHED
@@ -152,7 +168,7 @@ class _Trial:
             outcome,
             values,
             stale,
-            lambda argv: command(argv, folder.evaluation_command, folder.evaluation_log),
+            lambda argv: command(spec, argv, folder.evaluation_command, folder.evaluation_log),
             self._cancelled,
         )
         return replace(outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began))

@@ -23,7 +23,7 @@ ENDLESS_WORK = {"sampler": "random", "search": {"lr": {"low": 1e-3, "high": 1.0,
 
 def watch(study, cluster, enough):
     """Runs the study until `enough()`. Returns when each trial's last process was first seen to have gone."""
-    driver, gone = study.edit(ENDLESS_WORK).drive(cluster, NODES), {}
+    driver, gone = study.edit(ENDLESS_WORK).drive(cluster=cluster, parallel=NODES), {}
     try:
         while not enough():
             assert driver.poll() is None, study.said()

@@ -16,13 +16,17 @@ class Study(Project):
 
     def __init__(self, path, cards, **config):
         super().__init__(path, **config)
-        self.edit({"trial.command": f"{TRAINER} {{config}}", "trial.resources": {"NPU": cards}})
+        self.edit({"trial.command": f"{TRAINER} {{config}} {{out}}", "trial.resources": {"NPU": cards}})
+        if config.get("checkpoints"):
+            self.edit({"trial.resume": {"checkpoint": "{out}/*.ckpt", "args": "{checkpoint}"}})
 
-    def drive(self, cluster, parallel):
+    def drive(self, *options, cluster=None, engine="ray", parallel):
         """Starts a driver, or resumes."""
-        arguments = self.arguments("--address", cluster.address, engine="ray", parallel=parallel)
+        options += ("--address", cluster.address) if cluster else ()
+        command = [*AUTOTUNE, *self.arguments(*options, engine=engine, parallel=parallel)]
+        env = os.environ | (cluster.variables if cluster else {})
         with (self.path / "driver.log").open("ab") as log:
-            return subprocess.Popen([*AUTOTUNE, *arguments], env=os.environ | cluster.variables, stdout=log, stderr=log)
+            return subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
 
     def said(self):
         return (self.path / "driver.log").read_text()

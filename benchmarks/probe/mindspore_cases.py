@@ -1,21 +1,14 @@
 """Textbook formulas on data of an everyday scale, each among sound layers. No value is planted."""
 
-import io
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
-from importlib import import_module
-from unittest import mock
 
 import mindspore as ms
 import numpy as np
-import yaml
 from autotune_kit.mindspore import prepare
 from mindspore import Tensor, nn, ops
 
-from autotune.values.layout import bundled
 from benchmarks.probe.case import BATCH, STEPS, WIDTH, Case
 
 
@@ -60,14 +53,7 @@ def train(fragile: Callable[[], dict[str, nn.Cell]], offset: float = 0.0) -> Non
         training.step(Tensor(signal + offset), Tensor(signal))
 
 
-def downsampler() -> None:
-    folder = bundled("targets") / "downsampler"
-    with mock.patch.object(sys, "path", [str(folder), *sys.path]), redirect_stdout(io.StringIO()):
-        import_module("train").train({**yaml.safe_load((folder / "config.yaml").read_bytes()), "steps": STEPS})
-
-
 CASES = [
     Case("an unguarded exp", "MindSpore", partial(train, lambda: {"stem": nn.Dense(WIDTH, WIDTH), "gate": Gate()})),
     Case("a variance", "MindSpore", partial(train, lambda: {"standardise": Standardise()}, offset=37.0)),
-    Case("the demo's MS-SSIM", "MindSpore", downsampler),
 ]

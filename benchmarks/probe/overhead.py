@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from autotune_kit import mindspore as mindspore_kit
 from autotune_kit import torch as torch_kit
-from autotune_kit._probe import FIRST_STEPS
+from autotune_kit._settings import FIRST_STEPS
 
 STEP_SECONDS = 0.05
 DEPTH, WIDTH = 12, 64

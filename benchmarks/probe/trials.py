@@ -14,10 +14,10 @@ from pathlib import Path
 import yaml
 
 import autotune
+from autotune.core.layout import RunFolder, bundled
+from autotune.core.recipe import show_changes
+from autotune.core.trial import Purpose
 from autotune.study import read_snapshot
-from autotune.values.layout import RunFolder, bundled
-from autotune.values.recipe import show_changes
-from autotune.values.trial import Purpose
 
 
 def search(folder: Path, seed: int, candidates: list[str] | None) -> list[str]:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
-from autotune.values.recipe import Recipe
+from autotune.core.recipe import Recipe
 from benchmarks.replay.recording import LOG_EVERY, SCALES, STEPS, WARMUPS
 from benchmarks.replay.scenarios import Scenario
 from benchmarks.replay.scoring import Played, Score, score
@@ -19,9 +19,9 @@ from benchmarks.replay.scoring import Played, Score, score
 _ROOT = Path(__file__).parents[2]
 
 
-def _lay_out(scenario: Scenario, folder: Path, pace: float) -> Path:
+def _lay_out(scenario: Scenario, seed: int, folder: Path, pace: float) -> Path:
     recording = scenario.recording
-    (folder / "config.yaml").write_text(yaml.safe_dump(scenario.start.to_json() | {"seed": 0}))
+    (folder / "config.yaml").write_text(yaml.safe_dump(scenario.start.to_json() | {"seed": seed}))
     logs = {f"gpu-{i}.log": "".join(run.text(recording.metric)) for i, run in enumerate(scenario.logs)}
     for name, text in logs.items():
         (folder / name).write_text(text)
@@ -68,7 +68,15 @@ def score_installed(scenario: Scenario, seed: int, pace: float = 0.03) -> Score:
     """`pace` is the seconds between log lines: a slow kill is charged for the lines that it lets through."""
     with TemporaryDirectory() as name:
         folder = Path(name)
-        command = [sys.executable, "-m", "autotune", "run", _lay_out(scenario, folder, pace), "--out", folder / "out"]
+        command = [
+            sys.executable,
+            "-m",
+            "autotune",
+            "run",
+            _lay_out(scenario, seed, folder, pace),
+            "--out",
+            folder / "out",
+        ]
         options = ["--engine", "local", "--parallel", "1", "--seed", str(seed), "--json"]
         done = subprocess.run([*command, *options], capture_output=True, text=True, check=False)
         if done.returncode > 1:

@@ -9,12 +9,12 @@ from itertools import combinations
 
 import numpy as np
 
-from autotune.values.curve import Curve, CurveRecorder
-from autotune.values.events import Event, Loss, LossScale, Metric, Overflows
-from autotune.values.problem import Budget, Problem
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.space import Choices, Subset
+from autotune.core.curve import Curve, CurveRecorder
+from autotune.core.events import Event, Loss, LossScale, Metric, Overflows
+from autotune.core.problem import Budget, Problem
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.space import Choices, Subset
 from benchmarks.replay.recording import SCALES, STEPS, WARMUPS, Playback, Recording, recordings
 
 ROOM_TO_SPARE = 0.5  # tolerances
@@ -37,7 +37,7 @@ def curve_of(run: Playback, metric: str) -> Curve:
     return recorder.curve()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scenario:
     recording: Recording
     kind: str
@@ -88,7 +88,7 @@ class Scenario:
             "lr": Choices(self.recording.lrs),
             "warmup": Choices(WARMUPS),
         }
-        return Problem(self.reference, self.start, space, Budget(trials=60), seed=seed, steps=STEPS)
+        return Problem(self.reference, self.start, space, Budget(trials=60), seed=seed, own_seed=seed, steps=STEPS)
 
 
 def _fails_reliably(scenario: Scenario) -> bool:
@@ -97,7 +97,7 @@ def _fails_reliably(scenario: Scenario) -> bool:
     return bool(misses.mean() > 1.5 and np.mean(misses <= 1) <= 0.5)
 
 
-def _sound_port(recording: Recording) -> Scenario:
+def sound_port(recording: Recording) -> Scenario:
     """The reference is three fp32 runs of the best schedule; the tolerance is three of its standard deviations."""
     finals = recording.arrays["reference_metric"][..., -1].astype(float)
     pick = np.nanargmax if recording.mode == "max" else np.nanargmin
@@ -111,7 +111,7 @@ def _sound_port(recording: Recording) -> Scenario:
 
 
 def scenarios_of(recording: Recording) -> list[Scenario]:
-    sound = _sound_port(recording)
+    sound = sound_port(recording)
     mistakes = {  # of each kind, the first that really fails is used
         "unscaled": [{"loss_scale": 1}],
         "overscaled": [{"amp_level": level, "loss_scale": 16384} for level in ("O2", "O3")],

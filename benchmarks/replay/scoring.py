@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from autotune.values.recipe import Recipe
+from autotune.core.recipe import Recipe
 from benchmarks.replay.recording import STEPS, Cell
 from benchmarks.replay.scenarios import Scenario
 
@@ -17,7 +17,7 @@ FRESH_SEEDS = 3
 @dataclass(frozen=True)
 class Played:
     cell: Cell
-    seed: int
+    seed: int | None
     steps: int
 
 

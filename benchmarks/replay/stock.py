@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 import optuna
 
-from autotune.values.recipe import Recipe
+from autotune.core.recipe import Recipe
 from benchmarks.replay.recording import EVALUATE_EVERY, SCALES, STEPS, WARMUPS, recorded_seed
 from benchmarks.replay.scenarios import Scenario
 from benchmarks.replay.scoring import FRESH_SEEDS, Played, Score, score

@@ -1,63 +1,62 @@
-"""Trains the down-sampler: `python train.py --config config.yaml`."""
+"""Trains the down-sampler, as it was ported to Ascend: the GPU's settings, at O2 with a dynamic loss scale."""
 
 import argparse
-from pathlib import Path
 
-import autotune_kit
 import mindspore as ms
 import numpy as np
-import yaml
-from autotune_kit.mindspore import configure_ascend, prepare
-from mindspore import nn
+from mindspore import amp, nn, ops
 from model import MARGIN, Reconstruction
 from photos import load_crops
 
-EVALUATE_EVERY = 50
+CHANNELS, CROP, BATCH = 8, 20, 16
+PEAK_RATE, WARMUP, CLIP_NORM = 0.08, 25, 0.2
 
 
-def train(config: dict) -> None:
-    ms.set_seed(config["seed"])
-    steps, size = config["steps"], config["crop"]
-    crops, validation = load_crops(size + 2 * MARGIN, training=2048, validation=192)
-    network = Reconstruction(config["channels"])
-    judge = Reconstruction(config["channels"])  # never converted, so that every recipe is scored in fp32
+def train(steps: int, amp_level: str) -> None:
+    crops, validation = load_crops(CROP + 2 * MARGIN, training=2048, validation=192)
+    network = amp.auto_mixed_precision(Reconstruction(CHANNELS), amp_level)
+    done = np.arange(steps)
+    rates = PEAK_RATE * np.minimum((done + 1) / WARMUP, 1) * (1 + np.cos(np.pi * done / steps)) / 2
+    optimizer = nn.Adam(network.trainable_params(), rates.tolist(), beta1=0.7, beta2=0.99)
+    scaler = amp.DynamicLossScaler(1024, 2, 1000)
 
-    rates = nn.cosine_decay_lr(0.0, float(config["lr"]), steps, step_per_epoch=1, decay_epoch=steps)
-    optimizer = nn.Adam(network.trainable_params(), rates, beta1=0.7, beta2=0.99)
-    knobs = {
-        name: config[name]
-        for name in ("amp_level", "fp32_ops", "loss_scale", "loss_scale_start", "warmup", "clip_norm")
-    }
-    training = prepare(network, optimizer, **knobs, steps=steps, report_every=1)
+    def scaled_loss(batch: ms.Tensor) -> ms.Tensor:
+        return scaler.scale(network(batch))
 
-    batches = np.random.default_rng(config["seed"]).integers(len(crops), size=(steps, config["batch_size"]))
-    for step, batch in enumerate(batches, start=1):
-        loss = training.step(ms.Tensor(crops[batch]))
-        print(f"step {step}/{steps} loss {float(loss):.5f}", flush=True)
-        if step % EVALUATE_EVERY == 0 or step == steps:
-            ms.load_param_into_net(judge, network.parameters_dict())
-            similarity = 1 - float(judge(ms.Tensor(validation)))
-            print(f"step {step}/{steps} ms_ssim {similarity:.5f}", flush=True)
-            autotune_kit.report(step=step, metric=similarity)
+    gradient = ms.value_and_grad(scaled_loss, None, optimizer.parameters)
+
+    @ms.jit
+    def train_step(batch: ms.Tensor) -> ms.Tensor:
+        loss, gradients = gradient(batch)
+        loss, gradients = scaler.unscale(loss), scaler.unscale(gradients)
+        is_finite = amp.all_finite(gradients)
+        if is_finite:
+            optimizer(ops.clip_by_global_norm(gradients, CLIP_NORM))
+        scaler.adjust(is_finite)
+        return loss
+
+    for step, batch in enumerate(np.random.default_rng(0).integers(len(crops), size=(steps, BATCH)), start=1):
+        print(f"step {step}/{steps} loss {float(train_step(ms.Tensor(crops[batch]))):.5f}", flush=True)
+
+    judge = Reconstruction(CHANNELS)  # in fp32
+    ms.load_param_into_net(judge, network.parameters_dict())
+    print(f"step {steps}/{steps} ms_ssim {1 - float(judge(ms.Tensor(validation))):.5f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, default=Path(__file__).with_name("config.yaml"))
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as amp_level=O0 or device=Ascend")
+    parser.add_argument("--device", default="CPU", choices=["CPU", "Ascend"])
+    parser.add_argument("--amp-level", default="O2")
+    parser.add_argument("--steps", type=int, default=160)
+    parser.add_argument("--seed", type=int, default=2)
     arguments = parser.parse_args()
-    config = yaml.safe_load(arguments.config.read_bytes())
-    for key, _, value in (override.partition("=") for override in arguments.overrides):
-        if key not in config:
-            parser.error(f"the config has no key {key!r}")
-        config[key] = yaml.safe_load(value)
 
-    ms.set_device(config["device"])
-    configure_ascend()
-    if config["device"] == "CPU":  # handing such small operators to other threads costs more than they do
+    ms.set_device(arguments.device)
+    if arguments.device == "CPU":  # handing such small operators to other threads costs more than they do
         ms.runtime.launch_blocking()
         ms.device_context.cpu.op_tuning.threads_num(1)
-    train(config)
+    ms.set_seed(arguments.seed)
+    train(arguments.steps, arguments.amp_level)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,10 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import autotune
-from autotune.cli.main import app
-from autotune.sources.text import follow_file
+from autotune.readers.text import follow_file
+from tests.diagnosis.commands import answers, command, saved, words
 from tests.logs.corpus import CAPTURED, NAMES, SAMPLES, expected_of, text_of
 
 TARGET = r"""
@@ -24,28 +23,8 @@ trial:
 """
 
 
-def command(*arguments, input=None):
-    result = CliRunner().invoke(app, ["diagnose", *map(str, arguments)], input=input, catch_exceptions=False)
-    return result.exit_code, result.stdout, result.stderr
-
-
-def words(*arguments):
-    status, output, _ = command(*arguments)
-    return status, " ".join(output.split())
-
-
-def answers(*arguments, input=None):
-    status, output, _ = command("--json", *arguments, input=input)
-    return status, [json.loads(line, parse_constant=pytest.fail) for line in output.splitlines()]
-
-
 def sample(name):
     return SAMPLES / f"{name}.log"
-
-
-def saved(path, text):
-    path.write_text(text)
-    return path
 
 
 def mindcv(path, *, every=10, result=70.0, factor=lambda step: 1):
@@ -73,7 +52,7 @@ def test_a_frozen_metric_is_called_by_the_fifth_validation():
     assert diagnosis.stop_at <= 5
     assert diagnosis.saving.of_seconds == 9 * 3600 + 41 * 60 + 11  # 12:36:04 to 22:17:15
     assert diagnosis.saving.seconds >= 7 * 3600 + 59 * 60 + 6  # from 14:18:09
-    assert "of the 9 h 41 min logged" in words(diagnosis.log)[1]
+    assert "of the 9.7 hours logged" in words(diagnosis.log)[1]
 
 
 def test_nvcaffe_is_far_behind_caffe_and_the_configs_come_first():
@@ -90,7 +69,7 @@ def test_one_seed_twice_is_noise_of_a_stated_size(tmp_path):
     for arguments in ([both], [first, second], [first, "--reference", second], [second, "--reference", first]):
         status, text = words(*arguments)
         assert status == 0
-        assert all(part in text for part in ("no divergence", "run-to-run noise", "0.0193", "0.0464")), text
+        assert all(part in text for part in ("no reason to stop it", "run-to-run noise", "0.0193", "0.0464")), text
 
 
 @pytest.mark.parametrize("options", [[], ["--reference", CAPTURED / "reference.log"]])
@@ -134,7 +113,7 @@ def test_the_gap_is_set_against_the_runs_own_spread(tmp_path, results, exceeds):
 def test_a_reference_with_another_metric_does_not_hide_a_frozen_one():
     diagnosis = autotune.diagnose(sample("mindcv_frozen_accuracy_pasted"), reference=[sample("modelzoo_resnet")])
     assert diagnosis.findings[0].kind == "frozen-metric"
-    assert "The reference's acc is not in this log" in diagnosis.notes[0]
+    assert "The reference's acc is not in this log" in diagnosis.notes[-1]
 
 
 def test_a_target_gives_patterns_and_tolerance(tmp_path):
@@ -172,7 +151,7 @@ def test_a_known_format_with_nothing_to_judge_says_so(tmp_path):
 
 
 def test_a_time_cost_is_not_taken_for_an_unread_loss():
-    assert autotune.diagnose(sample("mxnet_module_no_loss")).notes == ()
+    assert autotune.diagnose(sample("mxnet_module_no_loss")).notes == ("No loss was read.",)
 
 
 def test_a_trainer_that_gave_up_has_no_rest_of_the_run_to_save():
@@ -206,8 +185,8 @@ def test_standard_input_and_the_python_function_agree():
 
 
 def test_a_loss_that_was_not_recognised_is_pointed_out(tmp_path):
-    text = "Gradient overflow. Skipping step\n" + "batch 5 loss=0.5\n" * 3
-    assert r"loss: 'loss=(\S+)'" in autotune.diagnose(saved(tmp_path / "a.log", text)).notes[0]
+    text = "batch 5 L=0.5\n" * 3
+    assert r"loss: 'L=(\S+)'" in autotune.diagnose(saved(tmp_path / "a.log", text + "val_acc 0.5\n")).notes[-1]
 
 
 def start_following(path):
@@ -232,7 +211,7 @@ def test_follow_exits_1_while_the_job_is_still_writing(tmp_path, piped):
 
 
 def test_follow_warns_that_it_cannot_read_the_job_and_ends_on_ctrl_c(tmp_path):
-    with start_following(saved(tmp_path / "train.log", "batch 5 loss=0.5\n" * 3)) as process:
+    with start_following(saved(tmp_path / "train.log", "batch 5 L=0.5\n" * 3)) as process:
         try:
             assert b"No training loss was recognised" in process.stderr.readline()
             process.send_signal(signal.SIGINT)

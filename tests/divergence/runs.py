@@ -1,12 +1,12 @@
-"""Made-up runs, and the ways to put them before a Watch."""
+"""Made-up runs, and the ways to put them before a Detector."""
 
 import math
 import random
 
-from autotune.divergence import Watch
-from autotune.values.curve import CurveRecorder
-from autotune.values.events import Loss, Metric
-from autotune.values.reference import Reference
+from autotune.core.curve import CurveRecorder
+from autotune.core.events import Loss, Metric
+from autotune.core.reference import Reference
+from autotune.divergence import Detector
 
 
 def falling(at):
@@ -42,12 +42,12 @@ def goal(value, tolerance, *runs, mode="max", take="last"):
     return Reference("top1", mode, (value,), tolerance, take, tuple(map(curve_of, runs)))
 
 
-def watched(events, reference=None, **options):
-    watch = Watch(reference, **options)
+def judged(events, reference=None, **options):
+    detector = Detector(reference, **options)
     for event in events:
-        watch.feed(event)
-    return watch
+        detector.feed(event)
+    return detector
 
 
 def stop(events, reference=None, **options):
-    return watched(events, reference, **options).stop
+    return judged(events, reference, **options).stop

@@ -1,13 +1,14 @@
 import math
 import pickle
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.divergence import Watch
-from autotune.values.events import GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart
-from tests.divergence.runs import evaluations, falling, goal, listed, losses, merged, stop, watched
+from autotune.core.events import GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart
+from autotune.divergence import Detector
+from tests.divergence.runs import evaluations, falling, goal, judged, listed, losses, merged, stop
 
 NAN = math.nan
 
@@ -82,9 +83,9 @@ def test_a_lasting_nan_is_stopped(every, step):
 
 
 def test_a_last_nan_is_listed_without_stopping():
-    watch = watched(listed([2, 1.5, NAN]))
-    assert watch.stop is None
-    assert [finding.kind for finding in watch.findings] == ["non-finite"]
+    detector = judged(listed([2, 1.5, NAN]))
+    assert detector.stop is None
+    assert [finding.kind for finding in detector.findings] == ["non-finite"]
 
 
 @pytest.mark.parametrize("printed", [math.inf, 0.0])
@@ -114,9 +115,9 @@ def test_a_loss_that_never_falls_is_stopped(level, kind):
 
 def test_a_very_long_run_may_start_slowly():
     events = losses(lambda at: math.log(1000), every=100, noise=0.002)
-    watch = watched(events, steps=1_500_000)
-    assert watch.stop is None
-    assert [finding.kind for finding in watch.findings] == ["chance-loss"]
+    detector = judged(events, steps=1_500_000)
+    assert detector.stop is None
+    assert [finding.kind for finding in detector.findings] == ["chance-loss"]
     at_chance = evaluations([0.1, 0.09, 0.11, 0.1, 0.1, 0.09], every=3000)
     assert stop(merged(events, at_chance), steps=1_500_000).kind == "chance-loss"
 
@@ -125,14 +126,65 @@ def test_a_resumed_run_on_its_plateau_is_not_flat():
     assert stop(losses(lambda at: 0.4, 400, noise=0.005)[300:], steps=500) is None
 
 
+@pytest.mark.parametrize("first_steps", [3, 20])
+def test_a_fine_tune_that_is_flat_after_its_first_steps_is_kept(first_steps):
+    def shape(at):
+        return 0.92 + 0.2 * math.exp(-600 * at / first_steps)
+
+    for seed in range(10):
+        assert judged(losses(shape, 600, noise=0.04, seed=seed), steps=600).findings == ()
+
+
+def detector_loss(step):
+    return 0.06 + 1.5 * (step / 60) ** 2 if step < 60 else 0.5 + 1.06 * math.exp((60 - step) / 80)
+
+
+@pytest.mark.parametrize("known", ["rate", "length"])
+def test_a_loss_may_climb_through_the_warm_up_if_it_then_falls(known):
+    def run(shape):
+        events = losses(lambda at: shape(round(1000 * at)), 1000, noise=0.01)
+        if known == "length":
+            return [Length(1000), *events]
+        return [replace(loss, lr=min(loss.step, 100) / 1e5) for loss in events]
+
+    assert judged(run(detector_loss)).findings == ()
+    assert stop(run(lambda step: detector_loss(min(step, 60)))).step <= 400
+    assert stop(run(lambda step: 0.06 if step < 10 else 5)).step < 20
+
+
+@pytest.mark.parametrize("every", [1, 100])
+@pytest.mark.parametrize(
+    ("before", "classes", "noise"),
+    [
+        ([2.31, 9, 400], 10, 0),
+        ([2.31, 1.6, 1.1, 0.9, 14], 10, 0.002),
+        ([850], 1000, 0),
+        ([10.5, 8.2, 95], 32000, 0),
+        ([3.7, 60], 37, 0),
+    ],
+)
+def test_a_loss_that_explodes_and_then_sits_at_chance_is_stopped(before, classes, noise, every):
+    dead = [round(loss.value, 4) for loss in losses(lambda _: math.log(classes), 7, noise=noise)]
+    found = stop(listed(before + dead, every))
+    assert found.kind == "chance-loss"
+    assert f"ln({classes})" in found.evidence
+
+
+def test_a_healthy_loss_may_settle_near_chance_and_an_excerpt_may_not_sit_exactly_there():
+    settling = losses(lambda at: math.log(10) + 8 * math.exp(-20 * at), noise=0.002)
+    assert stop(settling) is None
+    assert stop(settling[150:]) is None
+    assert stop([Loss(step, 2.3026) for step in range(5000, 5006)]).kind == "chance-loss"
+
+
 def overflowing(count, scale):
     return merged(*([Overflows(i, 1), LossScale(i, scale(i))] for i in range(1, count + 1)))
 
 
 def test_overflows_alone_stop_nothing():
-    watch = watched(merged(losses(falling), overflowing(200, lambda i: 1024)), steps=200)
-    assert watch.stop is None
-    assert [finding.kind for finding in watch.findings] == ["overflows"]
+    detector = judged(merged(losses(falling), overflowing(200, lambda i: 1024)), steps=200)
+    assert detector.stop is None
+    assert [finding.kind for finding in detector.findings] == ["overflows"]
 
 
 @pytest.mark.parametrize("floor", [1, 0])
@@ -161,9 +213,9 @@ def test_a_restart_is_no_rise():
 
 def test_only_nan_stops_on_the_last_step():
     exploding = listed([2, 1, 1, 50, 60, 70], every=10)
-    watch = watched([Length(60), *exploding])
-    assert watch.stop is None
-    assert watch.findings[0].kind == "explosion"
+    detector = judged([Length(60), *exploding])
+    assert detector.stop is None
+    assert detector.findings[0].kind == "explosion"
     assert stop(exploding, steps=70).kind == "explosion"
     assert stop(listed([2, 1, NAN, NAN]), steps=4).kind == "non-finite"
 
@@ -175,16 +227,16 @@ def test_a_rise_is_no_fault_where_the_reference_has_it_or_the_metric_gains():
 
 
 def test_the_stop_is_returned_once_and_listed_first():
-    watch = Watch()
-    returned = [watch.feed(event) for event in [GaveUp(3, "scale-collapse", "at minimum"), *listed([NAN] * 9)]]
+    detector = Detector()
+    returned = [detector.feed(event) for event in [GaveUp(3, "scale-collapse", "at minimum"), *listed([NAN] * 9)]]
     assert [finding.kind for finding in returned if finding] == ["scale-collapse"]
-    assert [finding.kind for finding in watch.findings] == ["scale-collapse", "non-finite"]
+    assert [finding.kind for finding in detector.findings] == ["scale-collapse", "non-finite"]
 
 
 def test_memory_does_not_grow_with_the_run():
     def size(count):
         scores = evaluations([80 - 50 / i for i in range(1, count // 10)], every=10)
-        return len(pickle.dumps(watched(merged(losses(falling, count), scores), goal(80, 1), steps=count)))
+        return len(pickle.dumps(judged(merged(losses(falling, count), scores), goal(80, 1), steps=count)))
 
     assert size(30_000) < 1.5 * size(3_000)
 
@@ -208,6 +260,6 @@ REFERENCES = [None, goal(80, 1), goal(80, 1, LOGGED), goal(0, 0.01, LOGGED, mode
 def test_any_events_give_at_most_one_stop(events, in_order, reference, length):
     if in_order:
         events = sorted(events, key=lambda event: getattr(event, "step", 0))
-    watch = Watch(reference, steps=length)
-    returned = list(filter(None, map(watch.feed, events)))
-    assert returned == ([watch.findings[0]] if watch.stop else [])
+    detector = Detector(reference, steps=length)
+    returned = list(filter(None, map(detector.feed, events)))
+    assert returned == ([detector.findings[0]] if detector.stop else [])

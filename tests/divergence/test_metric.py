@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from autotune.divergence import score
-from tests.divergence.runs import curve_of, evaluations, falling, goal, losses, merged, stop, watched
+from autotune.core.events import Metric
+from autotune.divergence import loss_error
+from tests.divergence.runs import curve_of, evaluations, falling, goal, judged, losses, merged, stop
 
 LEARNING = [30, 48, 58, 64, 68, 71, 74, 76, 78, 79, 79.7, 80]
 STEP_SCHEDULE = [25, 45, 52, 54, 54.5, 54.2, 54.6, 54.4, 76, 77, 80, 80]
@@ -54,9 +55,36 @@ def test_a_run_far_behind_is_stopped_early_unless_that_is_turned_off():
     found = stop(events, LOGGED, steps=1200)
     assert found.kind == "behind-reference"
     assert found.step <= 300
-    watch = watched(events, LOGGED, steps=1200, stop_if_behind=False)
-    assert watch.stop is None
-    assert watch.findings == (found,)
+    detector = judged(events, LOGGED, steps=1200, stop_if_behind=False)
+    assert detector.stop is None
+    assert detector.findings == (found,)
+
+
+def test_a_run_that_led_at_first_may_trail_until_its_rate_decays():
+    def scores(gaps):
+        return evaluations([100 - gap / 10 for gap in gaps])
+
+    reference = goal(100, 0.1, scores([225, 145, 40, 9, 3, 2, 1, 0.4, 0.4, 0.3, 0.1, 0]))
+    high_rate = [72, 64, 58, 28, 25, 10, 7, 5, 2, 1.3, 0.8, 0.6]
+    assert stop(scores(high_rate), reference, steps=1200) is None
+    assert stop(scores([225, 145, *high_rate[2:]]), reference, steps=1200).kind == "behind-reference"
+
+
+def test_one_evaluation_in_a_longer_warm_up_is_forgiven():
+    reference = goal(86, 6, evaluations([69, 75, 78, 79, 80, 81, 83, 84, 84, 85, 86, 86]))
+    assert stop(evaluations([20, 52, 62, 73, 75, 79, 80, 82, 83, 83, 84, 84]), reference, steps=1200) is None
+    assert stop(evaluations([20, 22, 23]), reference, steps=1200).step == 200
+
+
+def test_a_reference_that_is_done_early_leaves_time_to_catch_up():
+    reference = goal(96, 2, evaluations([93, 95, 95, 95, 95, 96, 96, 96, 96, 96, 96, 96]))
+    assert stop(evaluations([58, 78, 88, 92, 94, 95, 95, 96, 96, 96, 96, 96]), reference, steps=1200) is None
+    assert stop(evaluations([58, 62, 64]), reference, steps=1200).step == 200
+
+
+def test_evaluations_out_of_order_are_no_error():
+    scores = evaluations([20, 30, 40, 50, 60])
+    assert stop([*scores, Metric(300, "top1", 41)], goal(80, 0.5), steps=1200) is None
 
 
 def test_lower_may_be_better():
@@ -65,7 +93,7 @@ def test_lower_may_be_better():
     assert stop(evaluations([101 - value for value in LEARNING]), reference, steps=1200) is None
 
 
-def test_runs_are_aligned_by_fraction_of_training():
+def test_a_run_of_another_length_that_keeps_pace_is_kept():
     assert stop(evaluations(LEARNING, every=800), LOGGED, steps=9600) is None
     assert stop(evaluations(LEARNING, every=10), LOGGED, steps=120) is None
 
@@ -92,7 +120,7 @@ def test_a_best_that_is_already_reached_is_not_thrown_away():
     assert stop(events, goal(80, 0.5), steps=1200).kind == "metric-collapse"
 
 
-def test_the_loss_speaks_only_until_the_metric_can():
+def test_a_metric_that_keeps_up_outranks_the_loss():
     reference = goal(80, 0.5, merged(losses(falling, 120, every=10), evaluations(LEARNING)))
     slow = losses(lambda at: falling(at / 30), 120, every=10)
     assert stop(slow, reference, steps=1200).kind == "behind-reference"
@@ -115,5 +143,5 @@ def test_a_curve_that_can_no_longer_match_is_stopped():
 def test_a_long_curve_matches_itself_while_it_is_still_held_in_finer_detail():
     run = losses(falling, 9000, noise=0.2)
     reference = goal(0, 0.01, run, mode="min", take="curve")
-    assert score(curve_of(run[:1500]), reference) == pytest.approx(0, abs=1e-9)
+    assert loss_error(curve_of(run[:1500]), curve_of(run)).mean == pytest.approx(0, abs=1e-9)
     assert stop(run, reference, steps=9000) is None

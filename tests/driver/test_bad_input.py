@@ -87,3 +87,10 @@ def test_a_broken_evaluation_is_mended_without_retraining(tmp_path):
     assert [entry["seed"] for entry in project.journal("start")] == [0, 1, 2, 3]
     assert project.result()["cost"]["full_runs"] == 4
     assert {run["metric"] for run in project.result()["confirming"]} == {0.91}
+
+
+def test_an_error_that_quotes_a_line_hides_its_secret(project):
+    project.config.write_text('{"lr": 0.1, "api_key": "KeyInTheConfig" oops}')
+    done = project.run()
+    assert done.returncode == 2
+    assert '"api_key": "***"' in done.stderr

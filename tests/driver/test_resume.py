@@ -57,7 +57,7 @@ def test_sigkill_at_any_moment_repeats_no_finished_trial(project):
     trials = project.study().trials
     assert all(trial.state.is_finished() for trial in trials)
     assert all(trials[n].state is TrialState.COMPLETE for n, ending in recorded.items() if ending == "finished")
-    plans = [t.user_attrs["autotune"]["plan"] for t in trials if t.state is TrialState.COMPLETE]
+    plans = [t.system_attrs["autotune"]["plan"] for t in trials if t.state is TrialState.COMPLETE]
     assert max(Counter(json.dumps([plan["recipe"], plan["seed"]]) for plan in plans).values()) == 1
     assert project.survivors() == []
 

@@ -34,7 +34,7 @@ def test_a_failing_config_is_recovered_confirmed_and_exported(tmp_path, engine):
 
     first = project.study().trials[0]
     assert first.state is TrialState.PRUNED
-    assert first.user_attrs["autotune"]["outcome"]["findings"][0]["evidence"] == first.user_attrs["reason"] != ""
+    assert first.system_attrs["autotune"]["outcome"]["findings"][0]["evidence"] == first.user_attrs["reason"] != ""
     assert 0 not in {entry["trial"] for entry in project.journal("end")}
 
 
@@ -103,7 +103,19 @@ def test_a_dry_run_counts_days_by_the_reference_logs_times(project):
     assert "4 full runs: 20.0 days" in project.edit({"reference.log": "gpu.log"}).run("--dry-run").stdout
 
 
-def test_a_seed_that_the_trainer_ignores_is_a_caution(tmp_path):
-    project = Project(tmp_path, failure="none").edit({"trial.knobs.seed": {"env": "UNREAD"}})
-    project.run()
-    assert any("The seed had no effect" in caution for caution in project.result()["cautions"])
+def test_a_job_that_stops_early_like_its_reference_is_scored_and_its_reading_is_said_once(tmp_path, capfd):
+    def log(epochs):
+        return "".join(f"Epoch {e}/50 - loss: {1 / e:.3f} - val_acc: {90 - 9 / e**3:.2f}\n" for e in range(1, epochs))
+
+    (tmp_path / "gpu.log").write_text(log(12))
+    (tmp_path / "npu.log").write_text(log(9))
+    target = {
+        "reference": {"metric": "val_acc", "mode": "max", "log": "gpu.log", "tolerance": 0.5},
+        "trial": {"command": "cat npu.log", "knobs": {"lr": {"env": "LR"}}, "env": {"LR": 1}},
+        "search": {"lr": [1, 2]},
+    }
+    (tmp_path / "target.yaml").write_text(yaml.safe_dump(target))
+    result = autotune.run(tmp_path / "target.yaml", out=tmp_path / "run", engine="local", parallel=1, progress=True)
+    assert (result.changes, result.cost.stopped_early) == ((), 0)
+    assert result.verdict != "not-recovered"
+    assert "".join(capfd.readouterr()).count("Took `loss` as the loss") == 1

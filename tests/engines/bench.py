@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from autotune.values.events import LogPatterns
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.spec import Ended, Request, TrialSpec
-from autotune.values.trial import Plan, Purpose
+from autotune.core.events import LogPatterns
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.spec import Ended, Request, TrialSpec
+from autotune.core.trial import Plan, Purpose
 from tests.support.project import wait_until
 
 _numbers = itertools.count()
@@ -102,5 +102,7 @@ class Bench:
 
 def runners_below(pid=None):
     """The Ray workers that run trials."""
-    family = psutil.Process(pid or os.getpid()).children(recursive=True)
-    return [process for process in family if "ray::Runner" in " ".join(process.as_dict(["cmdline"])["cmdline"] or ())]
+    children = psutil.Process(pid or os.getpid()).children(recursive=True)
+    return [
+        process for process in children if "ray::TrialActor" in " ".join(process.as_dict(["cmdline"])["cmdline"] or ())
+    ]

@@ -14,7 +14,6 @@ from pathlib import Path
 import psutil
 
 from tests.engines.bench import processes_with, runners_below
-from tests.support.project import is_alive
 
 # Ray's own settings take a minute to call a frozen node dead; these take about 15 s.
 QUICK_HEALTH_CHECKS = {
@@ -54,10 +53,10 @@ class ClusterNode:
 
     def everything(self):
         """Ray's processes and the trials': whatever would stop if this were a machine."""
-        family = processes_with("TEST_NODE", self._mark)
+        children = processes_with("TEST_NODE", self._mark)
         with suppress(psutil.NoSuchProcess):
-            family += psutil.Process(self.process.pid).children(recursive=True)
-        return set(family)
+            children += psutil.Process(self.process.pid).children(recursive=True)
+        return set(children)
 
     def send(self, number):
         for process in self.everything():
@@ -92,11 +91,11 @@ class Cluster:
         self._replaced.append(self.nodes[name])
         self.add(name, **options)
 
-    def strays(self):
-        """How many trial workers there are, and how many processes of any kind that a dead raylet has left."""
-        workers = [runner for node in self.nodes.values() for runner in runners_below(node.process.pid)]
-        left = [process for node in self._replaced for process in node.everything() if process.pid != node.process.pid]
-        return sum(is_alive(process.pid) for process in (*workers, *left))
+    def own_pids(self):
+        """What an idle cluster consists of: no trial's worker, and nothing that a dead raylet has left."""
+        roots = [psutil.Process(node.process.pid) for node in (*self.nodes.values(), *self._replaced)]
+        below = {child for root in roots for child in root.children(recursive=True)} - set(runners_below())
+        return {process.pid for process in (*roots, *below)}
 
     def _launch(self, name, params, hidden=None, **variables):
         env = {

@@ -1,4 +1,4 @@
-"""Stands in for `autotune run`: one trial on the embedded Ray, held until the test releases it."""
+"""Stands in for `autotune run`: one trial, held until the test releases it. Its arguments: FOLDER ENGINE."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from autotune.engines import open_engine
 from tests.engines.bench import Bench
 
 try:
-    with open_engine("ray", resources={"NPU": 8, "GPU": 1}) as engine:
+    with open_engine(sys.argv[2], resources={"NPU": 8, "GPU": 1}) as engine:
         bench = Bench(engine, Path(sys.argv[1]))
         print(bench.outcome(bench.start("held", "stubborn", NPU=2)).ending.value)
 except KeyboardInterrupt:

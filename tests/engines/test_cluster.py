@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 import autotune
+from autotune.core.errors import BadInputError, BrokenSetupError
+from autotune.core.layout import TrialFolder
+from autotune.core.serialize import from_json
+from autotune.core.spec import Request
+from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import open_engine
-from autotune.engines.on_ray import RayEngine
-from autotune.values.errors import BadInputError, BrokenSetupError
-from autotune.values.layout import TrialFolder
-from autotune.values.spec import Request
-from autotune.values.stored import from_json
-from autotune.values.trial import Ending, Fault, Outcome
+from autotune.engines.ray.engine import RayEngine
 from tests.engines.bench import Bench, runners_below
 from tests.engines.cluster import Cluster
 from tests.support.project import is_alive, wait_until
@@ -124,11 +124,11 @@ def test_a_trial_of_two_nodes_ends_on_both_together(bench):
 
 
 def test_a_dead_workers_trial_is_lost_and_its_retry_goes_elsewhere(bench, cluster):
-    bench.release(bench.start(NPU=4, nodes=2))  # a good run clears both nodes' records
+    bench.release(bench.start(NPU=4, nodes=2))  # a good run clears both nodes' health
     first = bench.start("held", "stubborn", lr=0.5, NPU=1)
-    [runner] = runners_below(cluster.nodes[node_of(bench, first)].process.pid)
+    [actor] = runners_below(cluster.nodes[node_of(bench, first)].process.pid)
 
-    runner.kill()
+    actor.kill()
 
     assert bench.outcome(first).fault is Fault.LOST
     retries = [bench.start("held", lr=0.5, NPU=2) for _ in range(2)]
@@ -139,7 +139,7 @@ def test_a_dead_workers_trial_is_lost_and_its_retry_goes_elsewhere(bench, cluste
 
 
 def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(cluster, run_folder, tmp_path):
-    with RayEngine(cluster.address, patience=15) as engine:
+    with RayEngine(cluster.address, patience=30) as engine:
         bench = Bench(engine, tmp_path, run_folder)
         holder = bench.start("held", NPU=4)
         good = node_of(bench, holder)
@@ -151,8 +151,8 @@ def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(cluster, run_
         assert engine.capacity(Request({"NPU": 4}, nodes=2)) == 1
 
         # A worker that freezes on a live node is something that Ray never notices.
-        [runner] = runners_below(cluster.nodes[good].process.pid)
-        runner.suspend()
+        [actor] = runners_below(cluster.nodes[good].process.pid)
+        actor.suspend()
         waiting = bench.start(NPU=4)
         assert bench.outcome(holder).fault is Fault.LOST
         assert bench.outcome(waiting).nodes == (good,)
@@ -184,15 +184,16 @@ def test_ctrl_c_while_ray_waits_for_a_port_that_is_not_its_own():
             [sys.executable, "-c", f"from autotune.engines import open_engine; open_engine({options})"],
             env=os.environ | {"RAY_AUTH_TOKEN": "0"},
             stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job starts with it ignored
         )
         silent.settimeout(120)
-        with silent.accept()[0], silent.accept()[0]:  # the driver's knock, then Ray
-            [keeper] = psutil.Process(driver.pid).children()
+        with silent.accept()[0], silent.accept()[0]:  # the driver's require_reachable, then Ray
+            [broker] = psutil.Process(driver.pid).children()
 
             driver.send_signal(signal.SIGINT)
 
             assert driver.communicate(timeout=120)[1].endswith(b"KeyboardInterrupt\n")
-    assert not is_alive(keeper.pid)
+    assert not is_alive(broker.pid)
 
 
 @pytest.mark.parametrize("address", ["localhost", "localhost:port", "localhost:99999", "ray://localhost:1", ":1", "["])
@@ -219,7 +220,7 @@ def test_a_dead_raylet_and_a_frozen_node_lose_their_trials_and_then_there_is_no_
     both = [bench.start("held", "stubborn", NPU=4) for _ in range(2)]
     on = {node_of(bench, number): number for number in both}
     waiting = bench.start(NPU=4)
-    [runner] = runners_below(cluster.nodes["a"].process.pid)
+    [actor] = runners_below(cluster.nodes["a"].process.pid)
 
     cluster.nodes["b"].send(signal.SIGSTOP)
     cluster.nodes["a"].raylet().kill()
@@ -228,7 +229,7 @@ def test_a_dead_raylet_and_a_frozen_node_lose_their_trials_and_then_there_is_no_
     assert bench.outcome(waiting).fault is Fault.SETUP
     with pytest.raises(BrokenSetupError, match=r"(?s)needs 4 NPU on one node.*head: nothing"):
         bench.engine.capacity(WHOLE_NODE)
-    wait_until(lambda: not any(map(is_alive, [runner.pid, *bench.seen(on["a"])["pids"]])))
+    wait_until(lambda: not any(map(is_alive, [actor.pid, *bench.seen(on["a"])["pids"]])))
     cluster.nodes["b"].send(signal.SIGCONT)
     wait_until(lambda: not any(map(is_alive, bench.seen(on["b"])["pids"])))
 

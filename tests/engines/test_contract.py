@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.core.errors import BrokenSetupError
+from autotune.core.layout import TrialFolder
+from autotune.core.serialize import from_json
+from autotune.core.spec import Request
+from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import open_engine
-from autotune.values.errors import BrokenSetupError
-from autotune.values.layout import TrialFolder
-from autotune.values.spec import Request
-from autotune.values.stored import from_json
-from autotune.values.trial import Ending, Fault, Outcome
 from tests.engines.bench import Bench
 from tests.support.project import is_alive, wait_until
 
@@ -20,18 +20,13 @@ RESOURCES = {"CPU": 2, "NPU": 8, "GPU": 2}
 
 
 @pytest.fixture(scope="module", params=["local", "ray"])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def engine(kind):
+def engine(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
         patch.delenv("OMP_NUM_THREADS", raising=False)
         patch.setenv("CUDA_VISIBLE_DEVICES", "10,9,3")
         patch.setenv("https_proxy", "http://127.0.0.1:9")
-        with open_engine(kind, address=None, resources=RESOURCES) as engine:
+        with open_engine(request.param, address=None, resources=RESOURCES) as engine:
             yield engine
 
 
@@ -148,10 +143,10 @@ def test_a_command_that_cannot_start_is_a_broken_setup(bench):
     assert bench.outcome(bench.submit(spec)).fault is Fault.SETUP
 
 
-def test_leaving_the_engine_ends_running_and_waiting_trials(kind, tmp_path):
-    with pytest.raises(KeyboardInterrupt), open_engine(kind, address=None, resources={"CPU": 1}) as engine:
-        bench = Bench(engine, tmp_path)
-        running = bench.start("held", "stubborn")
+def test_leaving_the_engine_ends_running_and_waiting_trials(bench):
+    """The last test, since it closes the engine that they share."""
+    with pytest.raises(KeyboardInterrupt), bench.engine:
+        running = bench.start("held", "stubborn", CPU=2)
         pids = bench.seen(running)["pids"]
         waiting = bench.start()
         bench.await_note(waiting)

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -12,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from autotune.core.trial import Ending, Fault
 from autotune.engines import open_engine
-from autotune.values.trial import Ending, Fault
 from tests.engines.bench import Bench, processes_with, runners_below
 from tests.support.project import is_alive, wait_until
 
@@ -29,13 +30,13 @@ STRANGER = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0", "RAY_ENABLE_WINDOWS
 
 
 class Driver:
-    def __init__(self, folder, wrapper=(), temp="/tmp", **variables):
+    def __init__(self, folder, wrapper=(), kind="ray", temp="/tmp", **variables):
         self.folder, self.home = folder, folder / "home"
         self.home.mkdir()
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         self.env = {**env, "HOME": str(self.home), "TMPDIR": str(temp), "TEST_MARK": str(folder), **variables}
         self.process = subprocess.Popen(
-            [*wrapper, sys.executable, "-m", "tests.engines.lone_driver", str(folder)],
+            [*wrapper, sys.executable, "-m", "tests.engines.lone_driver", str(folder), kind],
             cwd=ROOT,
             env=self.env,
             stdout=subprocess.PIPE,
@@ -47,11 +48,12 @@ class Driver:
         wait_until(lambda: notes.exists() or self.process.poll() is not None)
         assert notes.exists(), self.process.communicate()
         self.seen = json.loads(notes.read_text())
-        [self.gcs] = [process for process in self.family() if process.name() == "gcs_server"]
-        self.temp = Path(self.gcs.cwd())
+        self.gcs = next((process for process in self.children() if process.name() == "gcs_server"), None)
+        self.temp = self.gcs and Path(self.gcs.cwd())
 
-    def family(self):
-        return processes_with("TEST_MARK", str(self.folder))
+    def children(self):
+        """Ray's workers overwrite their environment, and a supervisor leaves the tree."""
+        return processes_with("TEST_MARK", str(self.folder)) + psutil.Process(self.process.pid).children(recursive=True)
 
 
 @pytest.fixture
@@ -86,6 +88,7 @@ def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver,
         text=True,
         timeout=120,
     )
+    children = driver.children()
     (tmp_path / "notes" / "0.go").touch()
     printed = driver.process.communicate(timeout=120)
 
@@ -98,43 +101,56 @@ def test_it_stays_on_loopback_asks_for_a_token_and_leaves_no_trace(start_driver,
     assert driver.seen["env"]["HOME"] == str(driver.home)
     assert "RAY_AUTH_TOKEN" not in driver.seen["env"]
     assert list(driver.home.iterdir()) == []
+    assert [process for process in children if is_alive(process.pid)] == []
     assert not driver.temp.exists()
 
 
-def test_ctrl_c_leaves_nothing_behind_even_with_a_long_temp_path(start_driver, tmp_path):
-    temp = tmp_path / ("a long 路径 " * 12)
+@pytest.mark.parametrize("kind", ["local", "ray"])
+def test_a_second_ctrl_c_during_shutdown_leaves_nothing_behind(start_driver, tmp_path, kind):
+    temp = tmp_path / ("too long for a socket 路径 " * 6)
     temp.mkdir()
-    driver = start_driver(temp=temp)
-    family = driver.family() + psutil.Process(driver.process.pid).children(recursive=True)
+    driver = start_driver(kind=kind, temp=temp)
+    children, supervisor = driver.children(), psutil.Process(driver.seen["supervisor"])
+    supervisor.suspend()  # so that the shutdown lasts until the second one
+    wait_until(lambda: supervisor.status() == psutil.STATUS_STOPPED)
 
+    with Path(f"/proc/{supervisor.pid}/fd/0").open("rb") as orders:
+        os.killpg(driver.process.pid, signal.SIGINT)
+        select.select([orders], [], [])
     os.killpg(driver.process.pid, signal.SIGINT)
+    supervisor.resume()
 
     assert driver.process.communicate(timeout=120) == ("", "")
     assert driver.process.returncode == 130
-    assert [process for process in family if is_alive(process.pid)] == []
-    assert not driver.temp.exists()
+    assert [process for process in children if process != supervisor and is_alive(process.pid)] == []
+    assert kind == "local" or not driver.temp.exists()
 
 
 def test_everything_dies_with_a_killed_driver(start_driver):
     driver = start_driver()
-    family = driver.family() + psutil.Process(driver.process.pid).children(recursive=True)
+    children = driver.children()
 
     driver.process.kill()
 
     driver.process.communicate(timeout=120)
-    wait_until(lambda: not any(is_alive(process.pid) for process in family))
+    wait_until(lambda: not any(is_alive(process.pid) for process in children))
     assert not driver.temp.exists()
 
 
-def test_a_dead_worker_or_raylet_loses_its_trial_and_the_engine_goes_on(tmp_path):
+def test_a_dead_worker_or_raylet_loses_its_trial_and_the_engine_goes_on(tmp_path, monkeypatch):
+    package = tmp_path / "package"  # on the caller's import path, as MindSpore leaves its own
+    package.mkdir()
+    for module in ("__init__", "queue"):
+        (package / f"{module}.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(package)
     with open_engine("ray", resources={"NPU": 1}) as engine:
         bench = Bench(engine, tmp_path)
-        for victim in (lambda runner: runner, psutil.Process.parent):
+        for victim in (lambda actor: actor, psutil.Process.parent):
             number = bench.start("held", "stubborn", NPU=1)
             pids = bench.seen(number)["pids"]
-            [runner] = runners_below()
+            [actor] = runners_below()
 
-            victim(runner).kill()
+            victim(actor).kill()
 
             outcome = bench.outcome(number)
             assert (outcome.ending, outcome.fault) == (Ending.INFRASTRUCTURE, Fault.LOST)

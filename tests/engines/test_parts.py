@@ -1,4 +1,4 @@
-"""The arithmetic of nodes and cards, device detection, the nodes' records and the mirror."""
+"""The arithmetic of nodes and cards, device detection, the nodes' health and the sync."""
 
 import itertools
 from pathlib import Path
@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.engines import devices, mirror, open_engine
+from autotune.core.errors import BadInputError, BrokenSetupError
+from autotune.core.recipe import Recipe
+from autotune.core.spec import Request
+from autotune.core.trial import Ending, Outcome, Plan, Purpose
+from autotune.engines import devices, open_engine
 from autotune.engines.nodes import Node, capacity, choose_cards
-from autotune.engines.records import ASIDE_SECONDS, Records
-from autotune.values.errors import BadInputError, BrokenSetupError
-from autotune.values.recipe import Recipe
-from autotune.values.spec import Request
-from autotune.values.trial import Ending, Outcome, Plan, Purpose
+from autotune.engines.ray import file_sync
+from autotune.engines.ray.node_health import ASIDE_SECONDS, NodeHealth
 
 
 def server(cards, name="node"):
@@ -83,28 +84,28 @@ def test_options_that_cannot_hold(monkeypatch, kind, address, resources, message
 
 
 def test_a_good_run_clears_a_nodes_record_and_one_set_aside_gets_one_more_chance():
-    records, plan = Records(), Plan(Recipe({}), 1, Purpose.BASELINE, "")
+    health, plan = NodeHealth(), Plan(Recipe({}), 1, Purpose.BASELINE, "")
     bad, good, cancelled = Ending.INFRASTRUCTURE, Ending.DIVERGED, Ending.CANCELLED
 
-    aside = [records.add("a", plan, Outcome(ending), 0) for ending in (bad, bad, good, bad, bad, cancelled, bad)]
+    aside = [health.add("a", plan, Outcome(ending), 0) for ending in (bad, bad, good, bad, bad, cancelled, bad)]
 
     assert aside == [False] * 6 + [True]
-    assert (records.set_aside(ASIDE_SECONDS - 1), records.set_aside(ASIDE_SECONDS)) == ({"a"}, set())
-    assert records.add("a", plan, Outcome(bad), ASIDE_SECONDS)
+    assert (health.set_aside(ASIDE_SECONDS - 1), health.set_aside(ASIDE_SECONDS)) == ({"a"}, set())
+    assert health.add("a", plan, Outcome(bad), ASIDE_SECONDS)
 
 
 @given(st.lists(st.tuples(st.binary(max_size=40), st.booleans()), min_size=1))
 def test_a_mirrored_log_equals_the_original(tmp_path_factory, writes):
     there, here = tmp_path_factory.mktemp("there"), tmp_path_factory.mktemp("here")
-    copier = mirror.Mirror(there)
+    copier = file_sync.FileSync(there)
     (there / "weights.ckpt").write_bytes(bytes(17))
     (there / "link.log").symlink_to(Path(__file__))
     with pytest.MonkeyPatch.context() as patch, (there / "train.log").open("ab", buffering=0) as log:
-        patch.setattr(mirror, "PIECE_BYTES", 16)
+        patch.setattr(file_sync, "CHUNK_BYTES", 16)
         for data, look in writes:
             log.write(data)
-            mirror.write_pieces(here, copier.pieces() if look else [])
-        while pieces := copier.pieces():
-            mirror.write_pieces(here, pieces)
+            file_sync.write_chunks(here, copier.chunks() if look else [])
+        while chunks := copier.chunks():
+            file_sync.write_chunks(here, chunks)
 
     assert {path.name: path.read_bytes() for path in here.iterdir()} == {"train.log": b"".join(d for d, _ in writes)}

@@ -1,4 +1,4 @@
-"""A trainer that sleeps. It records what it was given in NOTES/NUMBER.RANK.json, and is steered by files there."""
+"""A trainer that sleeps. It notes what it was given in NOTES/NUMBER.RANK.json, and is steered by files there."""
 
 import json
 import os
@@ -21,6 +21,7 @@ if "stubborn" in habits:  # a rank in its own session, deaf to SIGTERM
 earlier = [json.loads(path.read_text()) for path in notes.glob("*.json")]
 seen = {
     "pids": pids,
+    "supervisor": os.getppid(),
     "env": dict(os.environ),
     "master": master,
     "port": port,

@@ -20,10 +20,10 @@ from autotune_kit._trace import SAMPLE, Look, error, sample_indices
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.core.events import Loss, Metric
 from autotune.logs import read_kit_line
 from autotune.target import load_target
-from autotune.values.events import Loss, Metric
-from autotune.worker.leftovers import TRIAL_MARKER
+from autotune.worker.orphans import TRIAL_MARKER
 
 KIT = Path(autotune_kit.__file__).parent
 SCRIPT = {
@@ -99,6 +99,10 @@ def test_the_syntax_is_python_37():
         tree = ast.parse(path.read_text(), feature_version=(3, 7))
         has_functions = any(isinstance(node, ast.FunctionDef) for node in ast.walk(tree))
         assert not has_functions or "from __future__ import annotations" in path.read_text(), path
+        # `feature_version` lets `pair: tuple = 1, 2` through, which needs parentheses before 3.8.
+        values = [node.value for node in ast.walk(tree) if isinstance(node, ast.AnnAssign)]
+        tuples = [ast.get_source_segment(path.read_text(), value) for value in values if isinstance(value, ast.Tuple)]
+        assert [text for text in tuples if not text.startswith("(")] == [], path
 
 
 def test_a_non_finite_loss_is_reported_as_it_is(trial):

@@ -238,7 +238,7 @@ def test_the_listing_levels_train_and_are_probed(mode, trial, level):
 def test_the_probe_reads_the_same_on_a_device_as_on_the_host(trial):
     from autotune_kit.mindspore._subject import Twin
 
-    twin = Twin(Line(), None, SimpleNamespace(level="O2", pins=(), half=SimpleNamespace(name="fp16")))
+    twin = Twin({"": Line()}, None, ms.float16)
     values = np.random.default_rng(0).normal(size=(40, 30)).astype(np.float16)
     host, device = twin.look(ms.Tensor(values)), twin._look_on_device(ms.Tensor(values))
     assert (host.peak, host.sample.tolist()) == (device.peak, device.sample.tolist())

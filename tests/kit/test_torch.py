@@ -98,6 +98,16 @@ def test_with_no_recipe_the_training_is_the_plain_one():
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+def test_the_loss_is_found_after_the_logits():
+    class WithLogits(Line):
+        def forward(self, x):
+            return -self.weight * x.repeat(2), super().forward(x)
+
+    model = WithLogits()
+    prepare(model, sgd(model)).step(torch.ones(1))
+    assert model.weight.item() == pytest.approx(-0.1)
+
+
 def test_a_pin_that_matches_nothing_is_an_error_even_at_o0():
     with pytest.raises(RecipeError, match="are: LayerNorm"):
         prepare(Net(), None, fp32_ops=["Layernorm"])

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -117,12 +119,33 @@ def test_the_slurm_script_gives_up_when_a_node_does(tmp_path, environment):
 def test_the_scripts_and_the_container_file_pass_their_linters():
     subprocess.run(["shellcheck", LAUNCH / "node.sh", LAUNCH / "slurm.sbatch"], env={"PATH": PATH}, check=True)
     subprocess.run(["hadolint", LAUNCH / "Containerfile"], env={"PATH": PATH}, check=True)
-    copied = re.findall(r"^COPY (.*) \S+$", (LAUNCH / "Containerfile").read_text(), re.MULTILINE)
-    assert copied and [name for name in " ".join(copied).split() if not (ROOT / name).exists()] == []
+
+
+def test_the_wheel_builds_from_the_files_that_the_container_copies(tmp_path):
+    for line in re.findall(r"^COPY (.*) [^/]\S*$", (LAUNCH / "Containerfile").read_text(), re.MULTILINE):
+        for name in line.split():
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    assert {"autotune/search_spaces/mindcv.yaml", "autotune_kit/__init__.py"} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize("home", ["cann", "ascend-toolkit"])
+def test_a_node_and_a_pod_find_cann_at_either_usual_path(tmp_path, home):
+    (tmp_path / "Ascend" / home).mkdir(parents=True)
+    (tmp_path / "Ascend" / home / "set_env.sh").write_text(f"export CANN_LIBRARIES={home}\n")
+    ray = program(tmp_path / "ray", 'echo "$CANN_LIBRARIES"')
+    (workers,) = yaml.safe_load((LAUNCH / "kuberay.yaml").read_text())["spec"]["workerGroupSpecs"]
+    pod = workers["template"]["spec"]["containers"][0]["args"][0]
+    env = {"PATH": os.defpath, "HOME": str(tmp_path), "RAY": ray, "KUBERAY_GEN_RAY_START_CMD": ray}
+    for script in ((LAUNCH / "node.sh").read_text(), pod):
+        command = ["bash", "-c", script.replace("/usr/local", str(tmp_path)), "node.sh", "head"]
+        assert subprocess.run(command, env=env, capture_output=True, text=True).stdout == f"{home}\n"
 
 
 def test_the_kuberay_manifest_agrees_with_itself():
     cluster = yaml.safe_load((LAUNCH / "kuberay.yaml").read_text())["spec"]
+    assert tuple(map(int, cluster["rayVersion"].split("."))) >= (2, 53)  # or the pods need wget
     (workers,) = cluster["workerGroupSpecs"]
     (declared,) = shlex.split(workers["rayStartParams"]["resources"])
     limits = workers["template"]["spec"]["containers"][0]["resources"]["limits"]

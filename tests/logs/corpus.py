@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
+from autotune.core.events import LogPatterns, Loss, Metric
 from autotune.logs import LogReader
-from autotune.values.events import LogPatterns, Loss, Metric
 
 SAMPLES = Path(__file__).with_name("samples")
 CAPTURED = Path(__file__).with_name("captured")

@@ -5,9 +5,9 @@ import io
 import pytest
 from tqdm import tqdm
 
+from autotune.core.errors import BadInputError
+from autotune.core.events import GaveUp, Length, LossScale, Overflows
 from autotune.logs import FORMAT_NAMES, LogReader
-from autotune.values.errors import BadInputError
-from autotune.values.events import GaveUp, Length, LossScale, Overflows
 from tests.logs.corpus import losses, metrics, only, read, text_of
 
 MEGATRON = " iteration        7/     100 | consumed samples: 448 | throughput per GPU (TFLOP/s/GPU): 99.1 |"
@@ -102,7 +102,8 @@ def test_evaluation_results(text, results):
         ("ValueError: In epoch: 1 step: 3, loss is NAN or INF, training process cannot continue", "non-finite"),
         ("ValueError: loss is nan, local_norm is None, global_norm is [1.0], terminate training.", "non-finite"),
         ("[rank3]: AssertionError: Rank 3: found NaN in local forward loss calculation. Device: 3", "non-finite"),
-        (f"{MEGATRON} loss scale: 1.0 | grad norm: nan |{COUNTERS}", "non-finite"),
+        ("Loss is nan, stopping training", "non-finite"),
+        ("FloatingPointError: Minimum loss scale reached (0.0001). Your loss is probably exploding.", "scale-collapse"),
         ("Exception: Current loss scale already at minimum - cannot decrease scale anymore.", "scale-collapse"),
     ],
 )
@@ -118,7 +119,11 @@ def test_an_ending_has_its_own_step():
     "line",
     [
         "Loss scale: 1024.0(fixed)",
-        "Validation loss: 0.5",
+        "[INFO] [loss_scaler.py:183:update_scale] ready",
+        "saved to runs/epoch=3-step=400-loss=0.25.ckpt",
+        "Namespace(epoch=90, batch=16, loss=0.5, amp=True, ema=False, resume=False)",
+        '  "hidden_dropout": 0.1, "eval_ratio": 0.2, "precision": 16, "iou": 0.7',
+        "RuntimeError: CUDA error: 2",
         "RuntimeError: no more information, terminate training.",
         "Loading checkpoint shards: 100%|██████████| 2/2 [00:01<00:00,  1.50it/s]",
         "  eval_interval = 10",
@@ -127,7 +132,7 @@ def test_an_ending_has_its_own_step():
 )
 def test_lookalikes_are_not_records(line):
     reader = LogReader()
-    assert (reader.feed(line + "\n"), reader.format) == ([], None)
+    assert (reader.feed(line + "\n") + reader.close(), reader.format) == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -189,8 +194,15 @@ def test_steps_come_from_a_real_progress_bar_that_skips():
             if step % 10 == 0:
                 bar.write(str({"loss": 1 / step, "epoch": step / 40}), file=console)
     events = read(console.getvalue())
-    assert [step for step, _ in losses(events)] == [1, 20, 30, 40]  # nothing before the first record tells its step
+    assert [step for step, _ in losses(events)] == [10, 20, 30, 40]
     assert only(Length, events) == [Length(40)]
+
+
+def test_a_fast_resumed_run_is_not_taken_to_leap_ahead():
+    bar = "{0}%|#| {0}/100 [00:00<00:00, 77.0it/s]\n"
+    record = "{{'loss': 0.5, 'epoch': {1}}}\n" + bar
+    events = read(bar.format(0) + "".join(record.format(step, step / 10) for step in (41, 42, 43)))
+    assert [step for step, _ in losses(events)] == [41, 42, 43]
 
 
 def test_an_unknown_format_name_lists_the_known():

@@ -6,11 +6,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.core.errors import BadInputError
+from autotune.core.events import Length, LogPatterns, Loss, LossScale, Metric, Overflows, Restart
+from autotune.core.trial import Probe, Suspect
 from autotune.logs import LogReader, UserPattern, read_kit_line
 from autotune.logs.suggest import suggest_pattern
-from autotune.values.errors import BadInputError
-from autotune.values.events import Length, LogPatterns, Loss, LossScale, Metric, Overflows, Restart
-from autotune.values.trial import Probe, Suspect
 from tests.logs.corpus import losses, metrics, only, read, text_of
 
 OWN = {"step": r"step (\d+)", "loss": r"loss (\S+)"}
@@ -91,7 +91,7 @@ def test_a_second_attempt_is_a_restart(epoch):
 def test_a_pattern_that_backtracks_passes_over_the_line(pattern, line):
     reader = LogReader(LogPatterns(loss=pattern))
     assert reader.feed(f"{line}\n" * 1000 if len(line) < 100 else f"{line}\n") == []
-    assert reader.too_slow == ("loss",)
+    assert "trial.log.loss took too long" in reader.patterns.notes[-1]
     assert len(losses(reader.feed("7\n7 7\n"))) == 1
 
 
@@ -106,7 +106,7 @@ def test_a_mistaken_pattern_is_named(pattern, complaint):
 
 
 @pytest.mark.parametrize(
-    "line", ["it={} lr=0.1 L=0.75", "迭代 {}，损失：0.75", "loss_scale 128 | step   {} | 'train_loss': 0.75,"]
+    "line", ["it={} lr=0.1 L=0.75", "迭代 {}，目标：0.75", "loss_scale 128 | step   {} | acc 0.5 | 'J': 0.75,"]
 )
 def test_the_suggested_patterns_read_the_log(line):
     text = "version 1.2\n" + "".join(line.format(step) + "\n" for step in (5, 10))

@@ -1,14 +1,15 @@
 """Logs as people really have them."""
 
+import gc
 import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.core.events import LogPatterns, Loss, Restart
 from autotune.logs import LogReader
 from autotune.logs.lines import LONGEST_LINE
-from autotune.values.events import LogPatterns, Loss, Restart
 from tests.logs.corpus import NAMES, expected_of, losses, metrics, only, read, text_of
 
 OWN = {"step": r"step (\d+)", "loss": r"step \d+ loss (\S+)"}
@@ -67,6 +68,13 @@ def test_a_log_cut_anywhere_gives_no_wrong_number(name):
         assert found in (expected, expected[:-1])
 
 
+def test_a_line_that_has_come_often_is_read_as_it_was_at_first(monkeypatch):
+    texts = [text_of(name) for name in NAMES] + ["top1 0.5\ntop5 0.75\n" * 3]
+    at_first = [repr(read(text)) for text in texts]
+    monkeypatch.setattr("autotune.logs.records._WORTH_COMPILING", 1)
+    assert [repr(read(text)) for text in texts] == at_first
+
+
 def test_a_whole_last_line_needs_no_line_break():
     assert losses(read("step 1 loss 0.50\nstep 2 loss 0.25", **OWN)) == [(1, 0.5), (2, 0.25)]
     assert losses(read("step 1 loss 1.25e-05\nstep 2 loss 1.25", **OWN)) == [(1, 1.25e-5)]
@@ -90,6 +98,7 @@ def test_a_long_line_is_passed_in_bounded_memory(filler):
     tracemalloc.start()
     for _ in range(32):
         reader.feed(filler * (8000 // len(filler)))
+    gc.collect()
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert kept < 200_000

@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from autotune import preflight, stacks
+from autotune.cli.main import app
+from autotune.core.errors import BadInputError
 from autotune.target import load_target
-from autotune.values.errors import BadInputError
 from tests.stacks.jobs import SAMPLES
 from tests.support.project import autotune
 
@@ -57,9 +59,9 @@ def test_a_config_matches_itself(write, stack):
 
 
 def test_the_same_prototxt_is_64_in_caffe_and_8_in_nvcaffe(write):
-    done = autotune("check", write(side("nvcaffe"), side("caffe")), "--json")
+    done = CliRunner().invoke(app, ["check", str(write(side("nvcaffe"), side("caffe"))), "--json"])
     (finding,) = json.loads(done.stdout)["findings"]
-    assert (done.returncode, finding["kind"]) == (1, "global-batch")
+    assert (done.exit_code, finding["kind"]) == (1, "global-batch")
     assert "is 64 (batch_size 8 is per GPU" in finding["evidence"]
     assert "but 8 (batch_size 8 is global" in finding["evidence"]
 
@@ -178,10 +180,14 @@ def test_mindyolo_scales_weight_decay_with_the_batch(write):
         (side("mindformers", lr_schedule__warmup_ratio=0), "", "ignored-setting"),
         (side("megatron", bf16=True), "", "refused"),
         (side("huggingface", "deepspeed.json"), "--learning_rate 1e-4", "refused"),
+        (side("mindyolo", is_parallel=None), "", "not-distributed"),
+        (side("modelzoo", run_distribute=False), "", "not-distributed"),
+        (side("modelzoo", run_distribute=True, device_num=1), "", "card-count"),
+        (side("mindformers", parallel_config__pipeline_stage=2), "", "card-count"),
         (side("timm"), "--device npu", "unscaled-fp16"),
     ],
 )
-def test_a_trap_needs_no_reference_config(write, port, flags, kind):
+def test_a_pitfall_needs_no_reference_config(write, port, flags, kind):
     assert list(found(write(port, flags=flags))) == [kind]
 
 
@@ -196,15 +202,23 @@ def test_a_reference_from_an_unknown_repo_is_not_read_as_defaults(write):
     assert "not compared" in comparison.notes[0]
 
 
-def test_a_job_that_would_print_no_metric_is_pointed_out(write):
-    assert not preflight.cautions(load_target(write(side("mindcv"))))
-    assert "val_while_train" in preflight.cautions(load_target(write(side("mindcv", val_while_train=False))))[0]
+def test_what_would_waste_a_run_is_pointed_out(write):
+    def cautions(port, **options):
+        return " ".join(preflight.cautions(load_target(write(port, **options))))
+
+    assert not cautions(side("mindcv", distribute=False), cards=1)
+    assert "no launcher" in cautions(side("mindcv"), cards=1)
+    assert "val_while_train" in cautions(side("mindcv", val_while_train=False))
+    assert "run_eval" in cautions(side("modelzoo", run_eval=False))
+    assert "no metric" not in cautions(side("modelzoo")) + cautions(side("modelzoo", run_eval=True))
+    assert "do_eval" in cautions(side("mindformers"))
+    assert "does not seed the weights" in cautions(side("mindformers"))
 
 
 def test_exit_0_when_all_is_well_and_2_on_a_bad_target(write):
     path = write(side("mindcv"), side("mindcv"))
-    done = autotune("check", path)
-    assert (done.returncode, "No mismatch" in done.stdout) == (0, True)
+    done = CliRunner().invoke(app, ["check", str(path)])
+    assert (done.exit_code, "No mismatch" in done.stdout) == (0, True)
     path.write_text(path.read_text().replace("tolerance", "tolerence"))
     done = autotune("check", path, "--json")
     assert (done.returncode, done.stdout, "tolerance" in done.stderr) == (2, "", True)

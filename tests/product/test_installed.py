@@ -41,9 +41,12 @@ def test_it_searches_on_ray_with_a_named_space_and_writes_the_report(installed, 
     assert "Recovered" in (project.path / "runs" / "scripted" / "report.html").read_text()
 
 
-def test_it_copies_out_the_demo_and_has_the_kit(installed, tmp_path):
+def test_it_copies_out_the_mindspore_demo(installed, tmp_path):
     call(installed / "autotune", "init", "--demo", "downsampler", cwd=tmp_path)
-    call(installed / "autotune", "check", *tmp_path.rglob("target.yaml"), cwd=tmp_path)
+    assert "Searching:" in call(installed / "autotune", "check", *tmp_path.rglob("target.yaml"), cwd=tmp_path)
+
+
+def test_it_has_the_kit(installed, tmp_path):
     assert call(installed / "python", "-c", "import autotune_kit as k; print(k.get('lr', 3))", cwd=tmp_path) == "3\n"
 
 

@@ -45,12 +45,15 @@ def test_every_link_leads_somewhere():
 
 def test_every_command_and_option_in_the_manual_exists():
     commands, text = typer.main.get_command(app).commands, "\n".join(page.read_text() for page in PAGES)
+    text = text.replace("\\\n", "")
     mentions = re.findall(r"(?:^|`|\| )autotune (\w+) ([^`|;&#\n]*-[^`|;&#\n]*)", text, re.MULTILINE)
     mentions = [(name, rest) for name, rest in mentions if " --" in f" {rest}"]
     assert len(mentions) > 20
     for name, rest in mentions:
         known = {flag for option in commands[name].params for flag in option.opts} | {"--help"}
-        assert {word.partition("=")[0] for word in shlex.split(rest) if word.startswith("--")} <= known, (name, rest)
+        assert {
+            word.partition("=")[0] for word in shlex.split(rest.partition("-- ")[0]) if word.startswith("--")
+        } <= known, (name, rest)
 
 
 def test_every_target_file_in_the_manual_is_valid():
@@ -81,9 +84,12 @@ def test_the_walkthrough_recovers_the_mindspore_demo_on_ray(tmp_path):
     )
 
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "this run should have been stopped" in done.stdout
-    assert blocks(page, "diff")[0] in done.stdout
-    result = json.loads((tmp_path / "downsampler" / "runs" / "downsampler" / "result.json").read_text())
-    assert [change["knob"] for change in result["changes"]] == ["fp32_ops"]
-    assert subprocess.check_output(["git", "status", "--short", "runs"], cwd=tmp_path / "downsampler") == b""
-    assert result["cost"]["stopped_early"] >= 1
+    assert done.stdout.count("There is a fault.") == 2
+    assert "the loss fell, and is now rising" in done.stdout
+    assert "No difference was found" in done.stdout
+    folder = tmp_path / "downsampler"
+    result = json.loads((folder / "runs" / "downsampler" / "result.json").read_text())
+    assert [(change["knob"], change["to"]) for change in result["changes"]] == [("fp32_ops", ["msssim"])]
+    assert (result["reference"]["tolerance"], result["cost"]["stopped_early"] >= 1) == (0.01, True)
+    assert 'FP32_OPS = ["msssim"]' in (folder / "fp32_fix.py").read_text()
+    assert subprocess.check_output(["git", "status", "--short", "runs"], cwd=folder) == b""

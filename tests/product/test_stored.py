@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import autotune
+from autotune.core.layout import FORMAT
 from autotune.report.html import page
 from autotune.study import read_snapshot
-from autotune.values.layout import FORMAT
 
 STORED = Path(__file__).with_name("stored")
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import autotune
@@ -6,30 +8,29 @@ from tests.support.project import Project
 
 
 @pytest.fixture(scope="package")
-def browser():
+def shared_browser():
     with chromium() as browser:
         yield browser
 
 
-@pytest.fixture(autouse=True)
-def close_pages(browser):
-    yield
-    for context in browser.contexts:
+@pytest.fixture
+def browser(shared_browser):
+    yield shared_browser
+    for context in shared_browser.contexts:
         context.close()
 
 
 @pytest.fixture(scope="package")
-def studies(tmp_path_factory):
-    """A finished project for each verdict."""
-    edits = {
-        "recovered": {"reference.log": "gpu.log"},
-        "inconclusive": {"confirm.runs": 1},
-        "not-recovered": {"reference.value": 0.99},
-    }
-    projects = {}
-    for verdict, changes in edits.items():
-        project = projects[verdict] = Project(tmp_path_factory.mktemp(verdict)).edit(changes)
-        lines = [f"step {step} loss {0.3 + 2 * 0.94**step:.4f}" for step in range(1, 101)]
-        (project.path / "gpu.log").write_text("\n".join([*lines, "eval accuracy 0.9\n"]))
-        assert autotune.run(project.target, out=project.out, engine="local", parallel=1).verdict == verdict
-    return projects
+def recovered(tmp_path_factory):
+    """A project whose study has ended. Its trainer prints a secret."""
+    project = Project(tmp_path_factory.mktemp("report") / "my repo").edit({"trial.env": {"HUB_TOKEN": "hunter2-Zx81"}})
+    command = project.target.read_text().replace("command: ", "command: sh -c 'echo login $HUB_TOKEN; exec \"$@\"' - ")
+    project.target.write_text(command)
+    assert autotune.run(project.target, out=project.out, engine="local", parallel=1).verdict == "recovered"
+    return project
+
+
+@pytest.fixture
+def run_folder(recovered, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(recovered.out, tmp_path / "run", ignore=shutil.ignore_patterns("study.db-*"))

@@ -1,92 +1,203 @@
+import math
+import os
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from autotune.core.comparison import PortComparison, PortFinding
+from autotune.core.curve import Curve
+from autotune.core.decisions import Change
+from autotune.core.trial import Ending, Fault, Outcome, Probe, Suspect
+from autotune.report import charts, commands, wording
 from autotune.report.html import page as render
 from autotune.report.markdown import summary
-from autotune.study import read_snapshot
-from autotune.values.curve import Curve
-from autotune.values.moves import Change
-from autotune.values.trial import Ending, Fault, Outcome, Probe, Suspect
+from autotune.report.running import running_trials
+from tests.report import snapshots
 from tests.support.browser import open_report
+from tests.worker.support import path_with_our_python
 
 pytestmark = pytest.mark.xdist_group("report")
-HOSTILE = '</script><img src=x onerror="window.hacked=1"><a href="x">|</a>'
+HOSTILE = '</script><img src=x onerror="window.hacked=1">`<a href="x">|</a>`'
 
 
-@pytest.mark.parametrize(
-    ("verdict", "headline", "section"),
-    [
-        ("recovered", "Recovered", "Confirming runs"),
-        ("inconclusive", "Inconclusive", "What to do next"),
-        ("not-recovered", "Not recovered", "Ruled out"),
-    ],
-)
-def test_each_verdict_has_a_page_that_needs_no_network(browser, studies, verdict, headline, section):
-    path = studies[verdict].out / "report.html"
-    page, requests, errors = open_report(browser, path)
-    assert (requests, errors) == ([path.as_uri()], [])
-    assert page.inner_text("h1") == headline
-    assert section in page.locator("h2").all_inner_texts()
-    assert page.locator("#story tr[id]").count() == len(studies[verdict].journal("start"))
+@pytest.fixture
+def show(browser, tmp_path):
+    def opened(snapshot, **options):
+        path = tmp_path / "report.html"
+        path.write_text(render(snapshot))
+        page, requests, errors = open_report(browser, path, **options)
+        assert (requests, errors) == ([path.as_uri()], [])
+        return page
+
+    return opened
 
 
-def test_the_first_screen_has_the_diff_and_the_three_curves(browser, studies):
-    page, _, _ = open_report(browser, studies["recovered"].out / "report.html")
+def legend(page, plot):
+    return page.locator(f"{plot} .legendtext").all_text_contents()
+
+
+def test_a_real_study_shows_why_a_trial_stopped_and_gives_commands_that_work(browser, recovered):
+    path = recovered.out / "report.html"
+    page, requests, errors = open_report(browser, path, permissions=["clipboard-read", "clipboard-write"])
+    assert (requests, errors, page.inner_text("h1")) == ([path.as_uri()], [], "Recovered")
     assert "Softmax" in page.inner_text("#diff .added")
-    legend = page.locator("#loss .legendtext").all_text_contents()
-    assert [name.split(" (")[0] for name in legend] == ["Reference", "Your config", "With the change"]
-    for box in (page.locator(part).bounding_box() for part in ("#diff", "#loss", "#metric")):
-        assert box["y"] + box["height"] <= 800
+    assert page.locator("#trials tr[id]").count() == len(recovered.journal("start"))
+    assert "NaN at step 30, stopped" in legend(page, "#loss")
 
     page.click("#trial-0 button")
-    assert "stopped: non-finite" in page.text_content("#trial-0 + tr")
+    assert "loss nan" in page.inner_text("#trial-0 + tr pre")
+    log = page.get_attribute("#trial-0 + tr a[href]", "href")  # an older Plotly's buttons are anchors too
+    assert (recovered.out / log).read_text().startswith("login ***")
+    assert "hunter2" not in path.read_text()
+
+    def run_copied(section):
+        page.click(f"{section} button.copy")
+        page.locator(f"{section} button", has_text="Copied").wait_for()
+        env = os.environ | {"PATH": path_with_our_python(), "HUB_TOKEN": "mine"}
+        line = page.evaluate("navigator.clipboard.readText()")
+        return subprocess.run(line, shell=True, env=env, capture_output=True, text=True, check=True).stdout
+
+    before = recovered.config.read_text()
+    assert float(run_copied("#repeat").split()[-1]) == pytest.approx(0.9, abs=0.02)
+    assert recovered.config.read_text() == before
+    run_copied("#apply")
+    assert "Softmax" in recovered.config.read_text()
+    recovered.config.write_text(before)
 
 
-def test_plots_follow_the_colour_scheme(browser, studies):
-    page, _, _ = open_report(browser, studies["recovered"].out / "report.html", color_scheme="dark")
-    in_step = (
-        "getComputedStyle(document.querySelector('#loss .legendtext')).fill === getComputedStyle(document.body).color"
-    )
-    dark = page.evaluate("getComputedStyle(document.body).color")
-    assert page.evaluate(in_step)
-    page.emulate_media(color_scheme="light")
-    assert page.evaluate("getComputedStyle(document.body).color") != dark
-    for _ in range(200):
-        if page.evaluate(in_step):
-            break
-        page.wait_for_timeout(50)
-    assert page.evaluate(in_step)
+def test_the_page_shows_the_cause_on_a_desktop_and_on_a_phone(show):
+    page = show(snapshots.recovered())
+    names = ["Reference", "Your config (trial 0)", "With the change (trial 1)", "stopped at step 380: loss rise"]
+    assert legend(page, "#loss") == names
+    assert page.locator("#loss .js-fill").count() == 1
+    for box in (page.locator(part).bounding_box() for part in (".cautions", "#loss", "#metric")):
+        assert box["y"] + box["height"] <= 800
+    assert page.inner_text(".cautions code") == "autotune check"
+    assert "`" not in page.inner_text("main")
+
+    suspect = page.inner_text('[data-path="decoder"] [data-path="decoder.up.1"] [data-path="decoder.up.1.norm"]')
+    assert all(words in suspect for words in ("InstanceNorm2d", "breaks in half", "kept in fp32", "81,000"))
+    assert "1 other module" in page.inner_text('[data-path="decoder.up.1"]')
+    assert page.inner_text("#apply pre") == "autotune export /data/port/runs/sr --hook /data/port/precision_fix.py"
+    assert page.inner_text("#repeat pre").startswith("cd /data/port && autotune exec /data/port/runs/sr -- python")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.click("#evidence a[href='#trial-0']")
+    page.locator("#trial-0 + tr").wait_for()
+    assert page.inner_text("#trial-0 + tr pre") == "step 379 loss 1.19\nstep 380 loss 1.21"
+    page.click("#trial-1 button")
+    for seen in ("decoder.up.1.norm ran in float32", "0.05, where the script set 0.1"):
+        assert seen in page.inner_text("#trial-1 + tr dl")
+    page.locator("#loss .main-svg[width='362']").first.wait_for()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert min(cell.bounding_box()["width"] for cell in page.locator("#trial-0 td").all()) > 300
 
 
-def test_html_in_names_logs_and_paths_stays_text(browser, studies, tmp_path):
-    snapshot = read_snapshot(studies["recovered"].out)
-    probe = Probe((Suspect(HOSTILE, 1, HOSTILE),))
+def test_plots_their_hover_labels_and_saved_pictures_follow_the_colour_scheme(show):
+    page = show(snapshots.not_recovered(), color_scheme="light")
+    page.emulate_media(color_scheme="dark")
+    page.locator("#loss .legendtext[style*='fill: rgb(229, 233, 238)']").first.wait_for()
+    page.locator("#loss .point").last.hover(force=True)
+    label = page.locator("#loss .hovertext")
+    assert "fill: rgb(27, 33, 41)" in label.locator("path").get_attribute("style")
+    assert "fill: rgb(229, 233, 238)" in label.locator("text").get_attribute("style")
+    corner = """async () => {
+        const image = Object.assign(new Image(), { src: await Plotly.toImage("loss", { format: "png" }) });
+        await image.decode();
+        const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+        canvas.drawImage(image, 0, 0);
+        return [...canvas.getImageData(0, 0, 1, 1).data];
+    }"""
+    assert page.evaluate(corner) == [18, 22, 27, 255]
+
+
+def test_a_study_with_no_answer_no_reference_log_and_no_finite_loss(show):
+    differs = PortComparison((PortFinding("attribute", "head.norm", "eps is 1e-3"),), 12, ("head.cast",), ("No LR.",))
+    page = show(replace(snapshots.not_recovered(), comparison=differs))
+    assert page.inner_text(".first a[href='#comparison']") == "1 difference from the reference"
+    for words in ("12 calls", "attribute at head.norm: eps is 1e-3", "head.cast", "No LR."):
+        assert words in page.inner_text("#comparison")
+    assert (page.inner_text("h1"), page.locator("#apply").count()) == ("Not recovered", 0)
+    assert {"Ruled out", "What to do next"} <= set(page.locator("h2").all_inner_texts())
+    assert legend(page, "#loss") == ["Your config (trial 0)", "NaN at step 1, stopped"]
+    assert "no loss curve for the reference" in page.inner_text("#curves")
+    assert page.inner_text("#repeat pre") == "sh /data/port/runs/sr/trials/0/command.sh"
+
+
+def test_a_running_study_shows_its_progress_and_its_window(show):
+    page = show(snapshots.with_reference(snapshots.running(), take="curve", mode="min", values=(0,), window=(200, 400)))
+    assert page.inner_text("h1") == "Running"
+    for words in ("step 240 of 400", "about 1.3 minutes left", "Budget left", "Written"):
+        assert words in page.inner_text(".first")
+    assert "on steps 200 to 400" in page.inner_text("header")
+    assert "The steps that were judged" in legend(page, "#loss")
+    assert page.evaluate("Date.parse(document.querySelector('.first time').dateTime) <= Date.now()")
+
+
+def test_html_in_names_logs_and_paths_stays_text(show):
+    study, probe = snapshots.recovered(), Probe((Suspect(HOSTILE, 1, HOSTILE, HOSTILE),), faulty=(HOSTILE,))
     crashed = Outcome(Ending.INVALID, fault=Fault.CRASH, detail=HOSTILE, log_tail=HOSTILE, probe=probe)
-    snapshot = replace(
-        snapshot,
+    study = replace(
+        snapshots.with_reference(study, metric=HOSTILE),
         name=HOSTILE,
-        folder=tmp_path / HOSTILE,
+        folder=Path("/", HOSTILE),
         warnings=(HOSTILE,),
-        problem=replace(snapshot.problem, reference=replace(snapshot.problem.reference, metric=HOSTILE)),
-        history=(*snapshot.history, replace(snapshot.history[0], number=99, outcome=crashed)),
-        verdict=replace(snapshot.verdict, changes=(Change(HOSTILE, HOSTILE, HOSTILE, HOSTILE),)),
-        export=replace(snapshot.export, patch=f"@@\n+{HOSTILE}", command=HOSTILE),
+        history=(replace(study.history[0], number=99, outcome=crashed), *study.history),
+        verdict=replace(study.verdict, kind="inconclusive", changes=(Change(HOSTILE, HOSTILE, HOSTILE, HOSTILE),)),
+        export=replace(study.export, patch=f"@@\n+{HOSTILE}", config_path=HOSTILE, argv=(HOSTILE,)),
     )
-    (tmp_path / "report.html").write_text(render(snapshot))
-
-    page, requests, errors = open_report(browser, tmp_path / "report.html")
-
-    assert (len(requests), errors, page.evaluate("window.hacked")) == (1, [], None)
-    assert page.locator("img, svg a").count() == 0
-    assert page.text_content("#metric .ytitle") == page.text_content("#trial-99 pre") == HOSTILE
-    assert "<" not in summary(snapshot).replace(r"\<", "")
+    page = show(study)
+    assert (page.inner_text("h1"), page.evaluate("window.hacked")) == ("Inconclusive", None)
+    assert "not confirmed" in page.inner_text("#apply")
+    assert page.locator("img, svg a, a[href=x]").count() == 0
+    assert page.text_content("#metric .ytitle") == page.text_content("#trial-99 + tr pre") == HOSTILE
+    assert "<" not in summary(study).replace(r"\<", "")
 
 
-def test_a_page_of_500_long_trials_is_under_15_mb(studies):
-    snapshot = read_snapshot(studies["recovered"].out)
-    points = tuple((step * 750, 1 / (3 + step)) for step in range(2000))
-    last = snapshot.history[-1]
-    trial = replace(last, outcome=replace(last.outcome, curve=Curve(points, points)))
-    history = tuple(replace(trial, number=number) for number in range(500))
-    assert len(render(replace(snapshot, history=history)).encode()) < 15e6
+def test_smoothing_removes_noise_and_spikes_but_not_a_gap():
+    study = snapshots.recovered()
+    loss = [(step, 1 + 0.2 * (-1) ** step) for step in range(400)]
+    loss[200], loss[300] = (200, 1e30), (300, math.nan)
+    first = replace(study.history[0], outcome=Outcome(Ending.FINISHED, curve=Curve(tuple(loss))))
+    drawn = charts.data(replace(study, history=(first,)))["runs"][0]
+    assert (drawn["raw"]["y"][200], drawn["loss"]["y"][300]) == (1e30, None)
+    assert drawn["loss"]["y"][20:300] == pytest.approx([1] * 280, abs=0.05)
+    assert drawn["marks"] == [{"step": 300, "text": "NaN at step 300"}]
+
+
+def test_a_first_trials_time_left_comes_from_its_own_pace():
+    study = snapshots.running()
+    alone = replace(study, history=study.history[2:], elapsed={2: 228})
+    assert running_trials(alone)[0].seconds_left == 360
+    assert running_trials(replace(alone, live=False))[0].seconds_left is None
+
+
+def test_speed_is_given_only_when_it_was_timed_well_and_never_as_minus_zero():
+    study = snapshots.recovered()
+    slower = replace(study.history[0].outcome, cost=replace(study.history[0].outcome.cost, step_seconds=0.501))
+    history = (replace(study.history[0], outcome=slower), *study.history[1:])
+    assert wording.speed(replace(study, history=history)).endswith("(the same)")
+    brief = replace(history[0], outcome=replace(slower, cost=replace(slower.cost, steps=4)))
+    assert wording.speed(replace(study, history=(brief, *history[1:]))) is None
+
+
+def test_changes_by_flag_and_through_the_kit_have_their_commands():
+    export = replace(
+        snapshots.recovered().export,
+        attached={},
+        uses_kit=True,
+        env=(("AUTOTUNE_RECIPE", '{"loss_scale": 8}'),),
+        elsewhere=("add --warmup 5", "loss_scale: 8, through the kit (autotune export --kit)"),
+    )
+    kit, flags = commands.to_apply(export, Path("/run"))
+    assert (kit.line, flags.line) == ("autotune export /run --kit /data/port", "autotune export /run --command")
+    assert "training: add --warmup 5. " in flags.purpose
+
+
+def test_a_page_of_500_long_trials_is_under_15_mb():
+    study, points = snapshots.recovered(), tuple((step * 750, 1 / (3 + step)) for step in range(2000))
+    outcome = replace(study.history[0].outcome, curve=Curve(points, points), log_tail="a line of a log\n" * 400)
+    history = tuple(replace(study.history[0], number=number, outcome=outcome) for number in range(500))
+    assert len(render(replace(study, history=history)).encode()) < 15e6

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from autotune import preflight
 from autotune.cli.main import app
+from autotune.core.errors import BadInputError
+from autotune.core.layout import bundled
 from autotune.target import load_target
-from autotune.values.errors import BadInputError
-from autotune.values.layout import bundled
 from tests.target.project import CONFIG, MINDCV
 
 
@@ -27,11 +27,8 @@ def init(line):
 
 
 @pytest.fixture(autouse=True)
-def checkout(tmp_path, monkeypatch):
-    """The user stands beside a mindcv checkout, on a machine with no cards."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def checkout():
+    """The user stands beside a mindcv checkout."""
     Path("我的 repo/configs").mkdir(parents=True)
     Path("我的 repo/train.py").touch()
     Path("我的 repo/configs/net.yaml").write_text(MINDCV)
@@ -88,22 +85,29 @@ def test_an_unknown_repo_gets_knobs_by_their_usual_names():
     Path("config.yaml").write_text(CONFIG)
     init("config.yaml --metric val_loss --value 0.25")
     target = load_target(Path("target.yaml"))
-    assert (dict(target.start), target.has_seed_knob) == ({"amp_level": "O2", "lr": 0.001}, True)
+    assert (target.start["amp_level"], target.start["lr"], target.has_seed_knob) == ("O2", 0.001, True)
     assert (target.reference.mode, target.reference.value) == ("min", 0.25)
 
 
 @pytest.mark.parametrize("options", ["", "--take curve", "--metric score"])
-def test_a_log_of_no_known_format_still_gives_a_file_to_put_patterns_in(options):
+def test_a_log_with_no_known_names_still_gives_a_file_to_put_patterns_in(options):
     Path("config.yaml").write_text(CONFIG)
-    Path("own.log").write_text("".join(f"[it {n}/9] train_cost={1 / n:.3f}\n>> held {n / 10}\n" for n in range(1, 10)))
+    Path("own.log").write_text("".join(f"[it {n}/9] J={1 / n:.3f}\n>> held {n / 10}\n" for n in range(1, 10)))
     said = init(f"config.yaml --reference own.log {options}")
-    assert r"train_cost=(\S+)" in said
+    assert r"J=(\S+)" in said
     assert "Next: edit it" in said
     written = yaml.safe_load(Path("target.yaml").read_text())
-    written["trial"]["log"] = {"step": r"it (\d+)", "loss": r"cost=(\S+)", "metric": r"held (\S+)"}
+    written["trial"]["log"] = {"step": r"it (\d+)", "loss": r"J=(\S+)", "metric": r"held (\S+)"}
     written["reference"]["metric"] = "score"
     Path("target.yaml").write_text(yaml.dump(written))
     assert load_target(Path("target.yaml")).reference.value == (0 if "curve" in options else 0.9)
+
+
+def test_a_log_of_no_known_format_is_read_by_its_names():
+    Path("config.yaml").write_text(CONFIG)
+    Path("own.log").write_text("".join(f"it {n}/9 loss={1 / n:.3f}\nval_acc {n / 10}\n" for n in range(1, 10)))
+    assert "`it` as the step, `val_acc` as the metric" in init("config.yaml --reference own.log")
+    assert load_target(Path("target.yaml")).reference.value == 0.9
 
 
 @pytest.mark.parametrize("config", ["", "config.yaml"])
@@ -134,6 +138,7 @@ def test_with_no_reference_no_figure_is_made_up():
         (f"{NET} --reference gpu.log --metric Top_9", "Top_9.*Top_1_Accuracy"),
         (f"{NET} --reference gpu.log --tolerance wide", "not written.*reference.tolerance"),
         (f"{NET} --command 'python train.py'", "never reads the trial's config"),
+        (f"{NET} --metric err --mode min --value 0", "Give --tolerance"),
         (f"{NET} -o gpu.log", "overwrites nothing"),
         ("--demo downsampler -o '我的 repo'", "overwrites nothing"),
         ("--demo downsample", "Did you mean 'downsampler'"),

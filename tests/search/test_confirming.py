@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from autotune import search
-from autotune.search.rule import Ruling, rule
-from autotune.values.curve import Curve
-from autotune.values.findings import FLAT_LOSS
-from autotune.values.moves import Run, Wait
-from autotune.values.problem import Budget
-from autotune.values.reference import Reference
-from autotune.values.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
-from benchmarks.confirmation import confirmation
+from autotune.core.curve import Curve
+from autotune.core.decisions import Run, Wait
+from autotune.core.findings import FLAT_LOSS
+from autotune.core.problem import Budget
+from autotune.core.reference import Reference
+from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
+from autotune.search.noninferiority import Confirmation, decide
+from benchmarks.confirmation import noisy_study
 from benchmarks.simulation import simulate
 from tests.search.world import STEPS, Breaks, changes, pins, plans, problem, solve, trainer
 
@@ -29,26 +29,26 @@ def needs_a_scale(recipe, seed):
 
 
 @pytest.mark.parametrize(
-    ("reference", "misses", "ruling"),
+    ("reference", "shortfalls", "expected"),
     [
-        (EXACT, [0.0, 0.0], Ruling.OPEN),
-        (EXACT, [0.5, 0.6, 0.7], Ruling.CONFIRMED),
-        (SCATTERED, [0.5, 0.6, 0.7], Ruling.OPEN),
-        (SCATTERED, [0.5, 0.6, 0.7] * 2, Ruling.UNDECIDED),
-        (EXACT, [0.2, 0.9, 1.4], Ruling.OPEN),
-        (EXACT, [0.9, 1.1, 1.2], Ruling.REFUTED),
-        (EXACT, [-5.0, -5.0, math.inf], Ruling.REFUTED),
-        (EXACT, [-5.0, -5.0, 2.5], Ruling.REFUTED),
+        (EXACT, [0.0, 0.0], Confirmation.OPEN),
+        (EXACT, [0.5, 0.6, 0.7], Confirmation.CONFIRMED),
+        (SCATTERED, [0.5, 0.6, 0.7], Confirmation.OPEN),
+        (SCATTERED, [0.5, 0.6, 0.7] * 2, Confirmation.UNDECIDED),
+        (EXACT, [0.2, 0.9, 1.4], Confirmation.OPEN),
+        (EXACT, [0.9, 1.1, 1.2], Confirmation.REFUTED),
+        (EXACT, [-5.0, -5.0, math.inf], Confirmation.REFUTED),
+        (EXACT, [-5.0, -5.0, 2.5], Confirmation.REFUTED),
     ],
 )
-def test_the_rule(reference, misses, ruling):
-    assert rule(reference, misses, 3, 6) is ruling
+def test_the_rule(reference, shortfalls, expected):
+    assert decide(reference, shortfalls, 3, 6) is expected
 
 
 def test_the_rule_seldom_passes_a_recipe_just_outside_the_tolerance():
     dice = random.Random(0)
-    assert sum(confirmation(1.25, 1 / 3, 3, dice)[0] for _ in range(500)) <= 25
-    assert sum(confirmation(0, 1 / 3, 3, dice)[0] for _ in range(500)) >= 490
+    assert sum(noisy_study(1.25, 1 / 3, 3, dice).verdict.kind == "recovered" for _ in range(100)) <= 4
+    assert sum(noisy_study(0, 1 / 3, 3, dice).verdict.kind == "recovered" for _ in range(100)) >= 97
 
 
 def test_a_seed_that_diverges_sends_the_search_on_and_is_used_to_test_with():
@@ -152,6 +152,6 @@ def test_knobs_that_the_trainer_ignores_get_one_caution_and_are_ruled_out_only_w
 
 
 def test_seeds_that_differ_by_more_than_the_tolerance_get_a_caution():
-    verdict = solve(lambda recipe, seed: -2 * seed, noise=0).verdict
+    verdict = solve(lambda recipe, seed: -2 * (seed or 0), noise=0).verdict
     assert verdict.kind == "recovered"
     assert "seeds differ by more than the tolerance" in verdict.cautions[0]

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from autotune.values.findings import BEHIND_REFERENCE, FLAT_LOSS, SCALE_COLLAPSE
-from autotune.values.space import Choices, Range, Subset
-from autotune.values.trial import Cost, Ending, Outcome, Purpose
+from autotune.core.findings import BEHIND_REFERENCE, FLAT_LOSS, SCALE_COLLAPSE
+from autotune.core.space import Choices, Range, Subset
+from autotune.core.trial import Cost, Ending, Outcome, Purpose
 from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, tried
 
 
@@ -19,7 +19,7 @@ def test_the_symptoms_remedy_comes_before_the_control_and_is_short():
     assert changes(study) == {"loss_scale": "dynamic"}
     assert [(plan.purpose, plan.until) for plan in plans(study)[:2]] == [
         (Purpose.BASELINE, None),
-        (Purpose.REMEDY, 200),
+        (Purpose.REMEDY, 150),
     ]
     assert len(plans(study)) == 5
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import search
+from autotune.core.space import Choices, Range, Subset
+from autotune.core.trial import Ending, Purpose
 from autotune.study.sampling import params_of
-from autotune.values.space import Choices, Range, Subset
-from autotune.values.trial import Ending, Purpose
 from tests.search.world import REFUSED, SPACE, START, Breaks, plans, problem, solve
 
 KNOBS = {
@@ -36,6 +36,7 @@ def problems(draw):
         sampler=draw(st.sampled_from(["guided", "guided", "random"])),
         confirm_runs=draw(st.sampled_from([3, 3, 3, 0, 2, 4])),
         has_seed_knob=draw(st.sampled_from([True, True, False])),
+        own_seed=draw(st.integers(0, 3)),
         parallel=draw(st.sampled_from([1, 1, 3])),
         steps=draw(st.sampled_from([1000, None])),
         checkpoint_until=draw(st.sampled_from([None, None, 100])),
@@ -56,7 +57,9 @@ def test_every_search_ends_within_its_budget_with_an_honest_verdict(job, world, 
     assert search.spent(job, history).trials <= job.budget.trials
     assert search.next_move(job, history) == verdict
     assert search.outline(job, history) and isinstance(search.known(job, history), tuple)
+    assert plans(study)[0].seed is None
     for plan in plans(study):
+        assert plan.seed not in (0, job.own_seed)
         assert plan.recipe == job.start or not job.forbids(plan.recipe)
         assert plan.recipe.changes_from(job.start).keys() <= job.space.keys()
         params, distributions = params_of(plan.recipe, job)
@@ -68,5 +71,5 @@ def test_every_search_ends_within_its_budget_with_an_honest_verdict(job, world, 
             assert (run.plan.recipe, run.outcome.ending, run.plan.until) == (verdict.recipe, Ending.FINISHED, None)
             earlier = [trial.plan for trial in history[: run.number] if trial.plan.seed == run.plan.seed]
             assert all(plan.purpose is Purpose.CONFIRM and plan.recipe == verdict.recipe for plan in earlier)
-    if verdict.kind != "not-recovered":
+    if verdict.has_answer:
         assert any(t.plan.recipe == verdict.recipe and job.reference.is_met_by(t.outcome.metric) for t in history)

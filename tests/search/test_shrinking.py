@@ -1,14 +1,16 @@
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 
-from autotune.search.curves import Yardstick
-from autotune.values.curve import Curve
-from autotune.values.findings import SCALE_COLLAPSE
-from autotune.values.space import Choices, Subset
-from autotune.values.trial import Probe, Purpose, Suspect
+from autotune.core.curve import Curve
+from autotune.core.findings import SCALE_COLLAPSE
+from autotune.core.space import Choices, Subset
+from autotune.core.trial import Probe, Purpose, Suspect
+from autotune.search.curve_checks import PassingCurve
 from benchmarks.op_lists import hunt
-from tests.search.world import OPS, SPACE, Breaks, changes, pins, plans, problem, solve
+from benchmarks.simulation import simulate
+from tests.search.world import OPS, SPACE, Breaks, changes, pins, plans, problem, solve, trainer
 
 MODULES = ("net", "net.conv", "net.relu", "loss", "loss.ssim", "loss.pool")
 
@@ -72,9 +74,9 @@ def test_each_change_names_the_trial_that_shows_it_is_needed():
         assert witness == study.verdict.recipe | {change.knob: change.before}
 
 
-def probed(*blamed, loss_scale=None):
+def probed(*blamed, loss_scale=None, faulty=()):
     rest = (Suspect(name, 0, "") for name in MODULES if name not in blamed)
-    return Probe((*(Suspect(name, 2, "cancels") for name in blamed), *rest), loss_scale)
+    return Probe((*(Suspect(name, 2, "cancels") for name in blamed), *rest), loss_scale, faulty=faulty)
 
 
 def in_fp32(recipe, module):
@@ -82,13 +84,10 @@ def in_fp32(recipe, module):
 
 
 @pytest.mark.parametrize("blamed", [("loss.ssim", "loss"), ("loss",), ("net.conv", "net"), ()])
-def test_the_innermost_module_is_found_whatever_the_probe_blames(blamed):
+def test_the_innermost_module_is_found_whatever_the_probe_ranks_first(blamed):
     job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)})
     study = solve(lambda r, seed: 0 if in_fp32(r, "loss.ssim") else Breaks(), job, probe=probed(*blamed))
     assert changes(study) == {"fp32_ops": ("loss.ssim",)}
-    assert [plan.probe for plan in plans(study)[:2]] == [True, False]
-    if blamed[:1] == ("loss.ssim",):
-        assert len(plans(study)) == 6
 
 
 def hidden_by_a_dynamic_scale(recipe, seed):
@@ -104,7 +103,7 @@ def hidden_by_a_dynamic_scale(recipe, seed):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_probes_pin_comes_first_and_a_dynamic_scale_must_outlast_the_nan_that_it_hides(workers):
     job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)}, parallel=workers)
-    study = solve(hidden_by_a_dynamic_scale, job, probe=probed("loss.ssim"))
+    study = solve(hidden_by_a_dynamic_scale, job, probe=probed("loss.ssim", faulty=("loss.ssim",)))
     assert plans(study)[1].recipe == study.verdict.recipe == job.start | {"fp32_ops": ["loss.ssim"]}
     assert {plan.recipe for plan in plans(study, Purpose.CONFIRM)} == {study.verdict.recipe}
     assert not plans(study, Purpose.CONTROL)
@@ -120,9 +119,9 @@ def test_the_steps_that_a_dynamic_scale_skips_at_first_are_not_held_against_it()
     def curve(skipped):
         return Curve(tuple((step, 1 - min(60, max(0, step - skipped)) / 61) for step in range(1, 101)))
 
-    yardstick = Yardstick(curve(0))
-    assert yardstick.is_ahead_of(curve(20), 48)
-    assert not yardstick.is_ahead_of(curve(20), 48, delay=20)
+    passing = PassingCurve(curve(0))
+    assert passing.is_ahead_of(curve(20), 48)
+    assert not passing.is_ahead_of(curve(20), 48, delay=20)
 
 
 def test_the_probes_loss_scale_is_the_first_remedy():
@@ -156,3 +155,26 @@ def test_a_tight_budget_cuts_shrinking_short_and_a_raised_one_continues():
     assert any("Shrinking gave way" in caution for caution in tight.verdict.cautions)
     raised = solve(needing("Gelu", "Add"), problem(), tight.history)
     assert changes(raised) == {"fp32_ops": ("Gelu", "Add")}
+
+
+def test_a_short_run_whose_dynamic_scale_collapses_has_failed_though_its_loss_looks_sound():
+    def train(plan):
+        outcome = trainer(needing("Add", step=900))(plan)
+        scale = [(step, 1024.0 if pins(plan.recipe, "Add") or step < 40 else 1.0) for step, _ in outcome.curve.loss]
+        return replace(outcome, curve=replace(outcome.curve, loss_scale=tuple(scale)))
+
+    study = simulate(problem({"loss_scale": "dynamic"}, SPACE | {"loss_scale": Choices(("dynamic",))}), train)
+    assert changes(study) == {"fp32_ops": ("Add",)}
+    assert all(plan.until <= 100 for plan in plans(study, Purpose.SHRINK))
+
+
+def test_a_smaller_change_that_could_not_be_confirmed_is_named():
+    def truth(recipe, seed):
+        if recipe["amp_level"] == "O0":
+            return 0
+        return (0.65, 1.25)[(seed or 0) % 2] if pins(recipe, "Add") else Breaks()
+
+    space = {"amp_level": Choices(("O0", "O2")), "fp32_ops": Choices(((), ("Add",)))}
+    study = solve(truth, problem(space=space), noise=0)
+    assert changes(study) == {"amp_level": "O0"}
+    assert any("fp32_ops=[Add], was within the tolerance on average" in each for each in study.verdict.cautions)

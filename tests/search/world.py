@@ -3,13 +3,13 @@
 import random
 from dataclasses import dataclass, replace
 
-from autotune.values.curve import Curve
-from autotune.values.findings import NON_FINITE, Finding
-from autotune.values.problem import Budget, Problem
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.space import Choices, Subset
-from autotune.values.trial import Cost, Ending, Outcome, Plan, Purpose, Trial
+from autotune.core.curve import Curve
+from autotune.core.findings import NON_FINITE, Finding
+from autotune.core.problem import Budget, Problem
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.space import Choices, Subset
+from autotune.core.trial import Cost, Ending, Outcome, Plan, Purpose, Trial
 from benchmarks.simulation import simulate
 
 STEPS = 1000

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import stacks
-from autotune.values.placeholders import fill
+from autotune.core.placeholders import fill
 
 SAMPLES = Path(__file__).with_name("samples")
 

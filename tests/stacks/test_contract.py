@@ -142,13 +142,13 @@ def test_a_seed_arrives(pair):
         assert "code" in stack.why_not(job, "seed")
     else:
         seeded = applied(stack, job, edits_for(stack, job, seed=12345))
-        assert stack.bindings["seed"].read(stack.settings(seeded)) == 12345
+        assert stack.bindings["seed"].read(stack.resolve(seeded)) == 12345
 
 
 def test_isolation_moves_the_output_and_keeps_the_recipe(case, pair):
     stack, job = pair
     isolated = applied(stack, job, stack.isolate(job))
-    assert stack.settings(isolated).text(case.output).startswith(("{out}", "/trial/out"))
+    assert stack.resolve(isolated).text(case.output).startswith(("{out}", "/trial/out"))
     assert stack.read(isolated) == stack.read(job)
 
 
@@ -165,10 +165,10 @@ def test_its_config_is_recognised(name, config):
     assert stacks.recognise(stacks.load_config(SAMPLES / config), prefer=twin).name == name
 
 
-def test_a_healthy_job_has_a_batch_and_no_trap(pair):
+def test_a_healthy_job_has_a_batch_and_no_finding(pair):
     stack, job = pair
-    assert stack.meaning(stack.settings(job)).batch.value >= 8
-    assert not list(stack.traps(stack.settings(job)))
+    assert stack.setup(stack.resolve(job)).batch.value >= 8
+    assert not list(stack.findings(job))
 
 
 @pytest.mark.parametrize("name", [name for name in stacks.NAMES if name != "kit"])

@@ -1,39 +1,41 @@
-"""Hugging Face's real Trainer on a small pretrained model, rescued from an LR that wrecks it."""
+"""Hugging Face's real Trainer, with no pattern, knob or way to resume written in the target."""
 
 import json
 import shlex
+import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
-from tests.support.project import autotune
+from autotune.core.layout import TrialFolder
+from autotune.core.trial import Ending, Plan, Purpose
+from autotune.target import load_target, render_trial
+from tests.worker.support import run
 
 TRAINER = shlex.join([sys.executable, str(Path(__file__).with_name("trainer.py"))])
-FLAGS = "--max_steps 12 --logging_steps 1 --eval_strategy steps --eval_steps 12 --save_strategy no --use_cpu"
+FLAGS = "--max_steps 12 --logging_steps 1 --eval_strategy steps --eval_steps 12 --save_steps 4 --use_cpu"
 
 
-def test_the_trainer_recovers_with_no_pattern_or_knob_written(tmp_path):
-    target = {
-        "reference": {"metric": "eval_accuracy", "mode": "max", "value": 1.0, "tolerance": 0.3},
-        "trial": {
-            "command": f"{TRAINER} --learning_rate 0.5 --output_dir mine {FLAGS}",
-            "stack": "huggingface",
-            "env": {"OMP_NUM_THREADS": "1"},
-        },
-        "search": {"lr": {"choices": [0.0005]}},
-    }
-    (tmp_path / "target.yaml").write_text(yaml.safe_dump(target))
-    out = tmp_path / "run"
+def test_a_trial_takes_its_recipe_and_goes_on_from_a_checkpoint(tmp_path):
+    reference = {"metric": "eval_accuracy", "mode": "max", "value": 1.0, "tolerance": 0.1}
+    trial = {"command": f"{TRAINER} --learning_rate 5 --output_dir mine {FLAGS}", "stack": "huggingface"}
+    (tmp_path / "target.yaml").write_text(yaml.safe_dump({"reference": reference, "trial": trial}))
+    target, first = load_target(tmp_path / "target.yaml"), TrialFolder(tmp_path / "0")
+    plan = Plan(target.start | {"lr": 0.02}, 7, Purpose.TRIED, "a test")
 
-    done = autotune("run", tmp_path / "target.yaml", "--engine", "local", "--parallel", 1, "--out", out)
+    whole = run(render_trial(target, 0, plan, first))
 
-    assert done.returncode == 0, done.stdout + done.stderr
-    result = json.loads((out / "result.json").read_text())
-    assert [(change["knob"], change["to"]) for change in result["changes"]] == [("lr", 0.0005)]
-    assert "--learning_rate 0.0005" in (out / "best.yaml").read_text()
+    assert (whole.ending, whole.metric, len(whole.curve.loss)) == (Ending.FINISHED, 1.0, 12), whole.log_tail
     assert not (tmp_path / "mine").exists()
-    states = [json.loads(path.read_text()) for path in out.glob("trials/*/out/trainer_state.json")]
-    firsts = [state["log_history"][0] for state in states]
-    # The Trainer's own record: the LR arrived, and each confirming run had a seed of its own.
-    assert len({first["loss"] for first in firsts if first["learning_rate"] == 0.0005}) >= 4
+    state = json.loads((first.out / "checkpoint-12/trainer_state.json").read_text())
+    assert state["log_history"][0]["learning_rate"] == 0.02
+
+    shutil.rmtree(first.out / "checkpoint-12")
+    spec = render_trial(target, 1, plan, TrialFolder(tmp_path / "1"))
+    so_far = replace(whole.curve, loss=whole.curve.loss[:10], metric=())
+    resumed = run(replace(spec, resume=replace(spec.resume, attempts=((first.path, so_far),))))
+
+    assert (resumed.checkpoint, resumed.metric) == ("checkpoint-8", 1.0), resumed.log_tail
+    assert resumed.curve.loss == whole.curve.loss

@@ -1,5 +1,8 @@
 """What is particular to each repo: the exact keys and flags, and what it forbids."""
 
+import sys
+from dataclasses import replace
+
 import pytest
 
 from tests.stacks.jobs import applied, edits_for, job_of
@@ -61,6 +64,24 @@ def make(tmp_path):
             {"warmup": 200},
             {"lr_schedule.warmup_ratio": None, "lr_schedule.warmup_steps": 200},
         ),
+        (
+            "mindyolo",
+            {"optimizer__min_warmup_step": 1000},
+            {"warmup": 0},
+            {"optimizer.warmup_epochs": 0, "optimizer.min_warmup_step": 0},
+        ),
+        (
+            "mindformers",
+            {"train_dataset__data_loader__config__seed": 1},
+            {"seed": 5},
+            {"seed": 5, "train_dataset.data_loader.config.seed": 5},
+        ),
+        (
+            "mindformers",
+            {"use_legacy": False, "model__model_config__residual_dtype": "float16"},
+            {"fp32_ops": ("layernorm", "residual")},
+            {"model.model_config.fp32_residual_connection": True},
+        ),
         ("modelzoo", {}, {"loss_scale": "dynamic"}, {"is_dynamic_loss_scale": 1, "loss_scale": 1}),
         ("modelzoo", {}, {"loss_scale": 1024.0, "lr": 0.01}, {"loss_scale": 1024, "learning_rate": 0.01}),
         ("modelzoo", {"net_name": "resnet50", "lr_max": 0.8}, {"lr": 0.4}, {"lr_max": 0.4}),
@@ -95,6 +116,13 @@ def test_keys_written(make, stack, own, changes, keys):
         ("mindformers", {}, {"fp32_ops": ("layernorm", "residual")}, "has a dtype only for"),
         ("modelzoo", {"is_dynamic_loss_scale": None}, {"loss_scale": "dynamic"}, "only a fixed"),
         ("megatron", {}, {"amp_level": "fp32", "fp32_ops": ("residual",)}, "need fp16 or bf16"),
+        (
+            "mindformers",
+            {"model__model_config__use_flash_attention": True},
+            {"fp32_ops": ("softmax",)},
+            "its own softmax",
+        ),
+        ("megatron", {"fp16": False, "bf16": True}, {"fp32_ops": ("gradients",)}, "anyway"),
         ("megatron", {}, {"amp_level": "bf16", "loss_scale": 1024}, "only fp16"),
         ("megatron", {"fp16": False, "bf16": True, "reuse_fp32_param": True}, {"amp_level": "fp32"}, "needs bf16"),
         ("huggingface", {}, {"loss_scale_start": 1000}, "power of two"),
@@ -120,9 +148,12 @@ def test_forbidden(make, stack, own, changes, reason):
 def test_a_trial_never_resumes_and_says_so(make, stack, flags, own, resume):
     stack, job = make(stack, flags, **own)
     edits = stack.isolate(job)
-    assert stack.settings(job).is_on(resume)
-    assert not stack.settings(applied(stack, job, edits)).is_on(resume)
+    assert stack.resolve(job).is_on(resume)
+    assert not stack.resolve(applied(stack, job, edits)).is_on(resume)
     assert "from_checkpoint" in edits.notes[0]
+    into_a_window = stack.isolate(replace(job, keeps_resume=True))
+    assert stack.resolve(applied(stack, job, into_a_window)).is_on(resume)
+    assert not into_a_window.notes
 
 
 @pytest.mark.parametrize(
@@ -134,7 +165,7 @@ def test_a_trial_never_resumes_and_says_so(make, stack, flags, own, resume):
 )
 def test_weights_to_fine_tune_are_kept(make, stack, own, weights):
     stack, job = make(stack, **own)
-    assert stack.settings(applied(stack, job, stack.isolate(job))).text(weights) == "pretrained"
+    assert stack.resolve(applied(stack, job, stack.isolate(job))).text(weights) == "pretrained"
 
 
 @pytest.mark.parametrize(("iteration", "is_kept"), [("release", True), ("2000", False)])
@@ -142,6 +173,92 @@ def test_megatron_keeps_a_converted_checkpoint(make, tmp_path, iteration, is_kep
     stack, job = make("megatron", load=str(tmp_path))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text(iteration)
     assert ("load" not in stack.isolate(job).keys) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("stack", "key"), [("mindocr", "system.device_id"), ("modelzoo", "device_id"), ("mindformers", "context.device_id")]
+)
+def test_a_trial_opens_the_first_of_its_own_cards(make, stack, key):
+    stack, job = make(stack, **{key: 7})
+    assert stack.isolate(job).keys[key] == 0
+
+
+@pytest.mark.parametrize(
+    ("stack", "own", "saved", "beside", "edits"),
+    [
+        (
+            "mindcv",
+            {"pretrained": True},
+            "resnet50-3_625.ckpt",
+            ["resnet50_best.ckpt", "optim_resnet50.ckpt"],
+            {"ckpt_path": "{checkpoint}", "resume_opt": True, "pretrained": False},
+        ),
+        (
+            "huggingface",
+            {},
+            "checkpoint-500",
+            ["tmp-checkpoint-600", "runs"],
+            ("--resume_from_checkpoint", "{checkpoint}"),
+        ),
+        (
+            "megatron",
+            {"finetune": True, "no_load_rng": True, "save": "saved"},
+            "latest_checkpointed_iteration.txt",
+            ["iter_0000100"],
+            {"load": "saved", "finetune": False, "no_load_rng": False},
+        ),
+        (
+            "megatron",
+            {"no_save_rng": True, "ckpt_step": 5, "save": "saved"},
+            "saved/latest_checkpointed_iteration.txt",
+            [],
+            {"load": "saved", "ckpt_step": None, "no_load_rng": True},
+        ),
+        (
+            "mindformers",
+            {"use_legacy": False, "data_skip_steps": 10},
+            "checkpoint/iteration_00000100/common.json",
+            [],
+            {
+                "load_checkpoint": "{out}/checkpoint",
+                "load_ckpt_format": "safetensors",
+                "resume_training": True,
+                "data_skip_steps": None,
+            },
+        ),
+        (
+            "mindformers",
+            {"callbacks": [{"type": "CheckpointMonitor", "checkpoint_format": "safetensors"}]},
+            "checkpoint/rank_0/meta.json",
+            ["checkpoint/rank_0/net_rank_0-1_2.safetensors"],
+            {"load_checkpoint": "{out}/checkpoint", "load_ckpt_format": "safetensors", "resume_training": True},
+        ),
+    ],
+)
+def test_the_way_to_resume_is_preset(make, tmp_path, stack, own, saved, beside, edits):
+    stack, job = make(stack, **own)
+    for name in (saved, *beside):
+        (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "out" / name).touch()
+    assert list(tmp_path.glob(stack.resume.checkpoint.format(out="out"))) == [tmp_path / "out" / saved]
+    resumed = stack.resumed(job)
+    assert (resumed.keys or resumed.argv[len(job.argv) :]) == edits
+
+
+@pytest.mark.parametrize(
+    ("stack", "flags"), [("huggingface", "--save_only_model"), ("megatron", "--no-save-optim"), ("timm", "")]
+)
+def test_a_job_that_saves_no_optimizer_or_has_no_preset_does_not_resume(make, stack, flags):
+    stack, job = make(stack, flags)
+    assert stack.resumed(job) is None
+
+
+@pytest.mark.parametrize(("version", "flag"), [("4.46.3", "--warmup_ratio"), ("5.1.0", "--warmup_steps")])
+def test_a_fraction_of_warm_up_goes_to_the_flag_that_this_transformers_has(tmp_path, version, flag):
+    (tmp_path / f"transformers-{version}.dist-info").mkdir()
+    stack, job = job_of(tmp_path, "huggingface", command=f"{sys.executable} run.py --num_train_epochs 2")
+    job = replace(job, env={"PYTHONPATH": str(tmp_path)})
+    assert edits_for(stack, job, warmup=0.1).argv[-2:] == (flag, "0.1")
 
 
 def test_mindcv_turns_dropping_off_by_removing_the_flag(make):
@@ -156,9 +273,9 @@ def test_a_mindocr_option_stays_a_number_for_yaml(make):
 
 
 def test_full_precision_in_mindformers_leaves_no_part_in_half(make):
-    stack, job = make("mindformers")
+    stack, job = make("mindformers", model__model_config__use_flash_attention=True)
     model = applied(stack, job, edits_for(stack, job, amp_level="fp32")).config.get("model.model_config")
-    assert set(model.values()) == {"TinyConfig", "float32"}
+    assert set(model.values()) == {"TinyConfig", "float32", False}
 
 
 def test_a_switch_goes_without_the_argument_after_it(make):

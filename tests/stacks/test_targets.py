@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from autotune import preflight
+from autotune.core.layout import TrialFolder
+from autotune.core.trial import Plan, Purpose
 from autotune.target import load_target, render_trial
-from autotune.values.layout import TrialFolder
-from autotune.values.trial import Plan, Purpose
 from tests.stacks.jobs import SAMPLES
 
 TARGETS = Path(__file__).parents[2] / "targets"
@@ -24,6 +24,7 @@ def test_a_shipped_target_passes_check_and_renders(tmp_path, name):
     (tmp_path / trial["workdir"]).mkdir(parents=True)
     shutil.copytree(SAMPLES, config.parent, dirs_exist_ok=True)
     shutil.copy(SAMPLES / f"{trial['stack']}.yaml", config)
+    config.write_text(config.read_text() + "parallel_config: {data_parallel: 8}\n" * ("nodes" in trial))
     (tmp_path / "gpu.log").write_text(GPU_LOG)
 
     target = load_target(path)

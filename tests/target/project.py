@@ -1,8 +1,8 @@
 """A small repo with a target file, written as a user would write it."""
 
+from autotune.core.layout import TrialFolder
+from autotune.core.trial import Plan, Purpose
 from autotune.target import load_target, render_trial
-from autotune.values.layout import TrialFolder
-from autotune.values.trial import Plan, Purpose
 
 CONFIG = """\
 amp_level: O2   # fast

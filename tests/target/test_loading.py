@@ -8,12 +8,13 @@ import pytest
 import yaml
 
 import autotune.target
-from autotune.target import load_reading, load_target
+from autotune.core.layout import bundled
+from autotune.core.problem import Budget
+from autotune.core.space import Choices, Range, Subset
+from autotune.core.trial import Ending
+from autotune.target import load_log_spec, load_target
+from autotune.target.fingerprint import fingerprint
 from autotune.target.schema import json_schema
-from autotune.values.layout import bundled
-from autotune.values.problem import Budget
-from autotune.values.space import Choices, Range, Subset
-from autotune.values.trial import Ending
 from tests.target.project import TARGET, load, log_of, on_mindcv, write
 
 FALLING = [round(2 * 0.9**n + 0.1, 4) for n in range(40)]
@@ -35,7 +36,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
     path = write(tmp_path / "我的 实验", {"max": "MAX", "0.5": "1%"}, top="budget:\n---\n")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     target = load_target(path)
-    assert (target.problem(), target.identity) == (clean.problem(), clean.identity)
+    assert (target.problem(), fingerprint(target)) == (clean.problem(), fingerprint(clean))
 
 
 def test_the_rest_of_the_problem(tmp_path):
@@ -124,7 +125,7 @@ def test_take_curve_needs_only_a_log_and_a_share(tmp_path):
 def test_a_reading_needs_no_trainer(tmp_path):
     path = write(tmp_path, trial="workdir: elsewhere\nsteps: 400")
     (tmp_path / "config.yaml").unlink()
-    reading = load_reading(path)
+    reading = load_log_spec(path)
     assert (reading.reference.value, reading.patterns.loss, reading.steps) == (80, r"loss (\S+)", 400)
 
 
@@ -151,28 +152,6 @@ def test_tried_runs_become_history(tmp_path):
     ]  # fmt: skip
     assert target.tried[0].outcome.findings[0].kind == "non-finite"
     assert target.tried[1].plan.seed == 5
-
-
-@pytest.mark.parametrize(
-    ("edit", "differing"),
-    [
-        ({"top": "budget: {trials: 5}\nconfirm: {runs: 4}", "edits": {"0.5": "2", "O0, ": "O1, "}}, set()),
-        ({"edits": {"loss (": "loss=("}}, set()),
-        ({"edits": {"train.py": "other.py"}}, {"trial.command"}),
-        ({"edits": {"metric: acc": "metric: f1"}}, {"reference.metric"}),
-        ({"config": "amp_level: O2\noptimizer: {lr: 0.1}\nseed: 1\n"}, {"trial.config"}),
-        ({"trial": "env: {A: 1}"}, {"trial.env"}),
-    ],
-)
-def test_identity_holds_what_forbids_a_resume(tmp_path, edit, differing):
-    before, after = load(tmp_path).identity, load(tmp_path, **edit).identity
-    assert {label for label in before if before[label] != after[label]} == differing
-
-
-def test_identity_holds_no_secret(tmp_path):
-    edits = {"{config}": "{config} --hub_token s3cret --api-key=s3cret --db pg://me:s3cret@host/db"}
-    env = "env: {HF_TOKEN: s3cret, DB_PASS: s3cret, SECRET_KEY: s3cret}"
-    assert "s3cret" not in str(load(tmp_path, edits, trial=env).identity)
 
 
 def test_the_published_schema_is_current():

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from autotune.values.spec import Evaluation
+from autotune.core.spec import Evaluation
 from tests.target.project import CONFIG, MINDCV, load, on_mindcv, render
 
 PRECISION = """precision:
@@ -132,3 +132,12 @@ def test_a_path_stays_one_word_inside_the_users_own_shell(tmp_path):
     folder = tmp_path / 'Li\'s "$5" run'
     printed = subprocess.run(render(target, folder=folder.name).argv, capture_output=True, text=True).stdout
     assert printed == f"{folder}/config.yaml|{folder}/out|{folder}|"
+
+
+def test_a_stacks_whole_way_to_resume_reaches_the_worker(tmp_path):
+    target = on_mindcv(tmp_path)
+    resume, preset = render(target, {"loss_scale": 128}).resume, target.stack.resume
+    config = yaml.safe_load(resume.files["config.yaml"])
+    assert (config["loss_scale"], config["ckpt_path"]) == (128, str(tmp_path / "7/out/{checkpoint}"))
+    assert preset.shared_state and preset.last_line
+    assert (resume.shared_state, resume.last_line) == (preset.shared_state, preset.last_line)

@@ -3,18 +3,18 @@
 import os
 import sys
 import textwrap
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from autotune.values.events import LogPatterns
-from autotune.values.recipe import Recipe
-from autotune.values.reference import Reference
-from autotune.values.spec import TrialSpec
-from autotune.values.trial import Plan, Purpose
+from autotune.core.events import LogPatterns
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import Plan, Purpose
 from autotune.worker import Placement, run_trial
+from tests.support.project import is_alive
 
 PATTERNS = LogPatterns(step=r"step (\d+)", loss=r"loss (\S+)", metric=r"accuracy (\S+)")
 PLAN = Plan(Recipe({}), 7, Purpose.BASELINE, "a test")
@@ -74,25 +74,11 @@ def run(spec, cancelled=lambda: False, news=None, **place):
     return run_trial(spec, ([] if news is None else news).append, cancelled, Placement(**place))
 
 
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
 def ranks(folder):
     return [int(path.name) for path in folder.glob("pids/*")]
 
 
 def living(pids):
-    def is_alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     return list(filter(is_alive, pids))
 
 
@@ -100,11 +86,11 @@ def working_in(folder):
     return living(process.pid for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder))
 
 
-def guardian_of(spec):
+def supervisor_of(spec):
     (process,) = [
         process
         for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("AUTOTUNE_GUARDIAN") == str(spec.folder / "train.log")
+        if (process.info["environ"] or {}).get("AUTOTUNE_SUPERVISOR") == str(spec.folder / "train.log")
     ]
     return process
 

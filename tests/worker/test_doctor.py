@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from autotune.values.spec import Evaluation
+from autotune.core.spec import Evaluation
 from autotune.worker import Placement, inspect_node
 from tests.support.project import Project, autotune
 from tests.worker.support import spec_for
@@ -65,7 +65,14 @@ def test_the_trainers_revision_shows_edits(tmp_path):
         ({"argv": ("./train0.py",)}, "not an executable", None),
         ({"argv": (sys.executable, "trian.py")}, "names trian.py", None),
         ({"argv": ("env", "--chdir=elsewhere", "python", "train.py")}, None, None),
-        ({"argv": (sys.executable, "-m", "trainer", "--name", "new.py")}, None, None),
+        ({"argv": (sys.executable, "-m", "train0", "--name", "new.py")}, None, None),
+        ({"argv": (sys.executable, "-m", "json.trainer")}, "the module json.trainer", None),
+        pytest.param(
+            {"argv": (sys.executable, "-m", "torch.distributed.run", "trian.py")},
+            "names trian.py",
+            None,
+            id="needs_torch",
+        ),
         ({"argv": ("sh", "-c", "cd elsewhere && python train.py")}, None, None),
         ({"argv": (sys.executable, "train0.py", "--data=/no/such/data", "{out}/a")}, None, "/no/such/data"),
         ({"evaluation": Evaluation((sys.executable, "eval.py"), "(1)")}, "trial.evaluate.command names eval.py", None),
@@ -76,6 +83,12 @@ def test_what_is_missing_is_named(tmp_path, fields, problem, warning):
     facts = inspect_node(spec_for(tmp_path, **fields))
     for expected, found in ((problem, facts.problems), (warning, facts.warnings)):
         assert [expected in text for text in found] == ([True] if expected else [])
+
+
+def test_a_script_that_is_the_trials_own_config_need_not_exist_yet(tmp_path):
+    folder = spec_for(tmp_path).folder
+    spec = spec_for(tmp_path, argv=("bash", str(folder / "pretrain.sh")), files={"pretrain.sh": "true"})
+    assert inspect_node(spec).problems == ()
 
 
 def test_doctor_says_whether_a_target_can_run_and_writes_nothing(tmp_path):

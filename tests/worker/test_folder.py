@@ -11,10 +11,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from autotune.values.spec import Evaluation, Request
-from autotune.values.trial import Ending, Fault
-from autotune.worker import lease_ports, placement, redact
-from tests.worker.support import eventually, run, spec_for
+from autotune.core.secrets import redact, secrets_in
+from autotune.core.spec import Evaluation, Request
+from autotune.core.trial import Ending, Fault
+from autotune.worker import lease_ports, placement
+from tests.support.project import wait_until
+from tests.worker.support import run, spec_for
 
 SHOW = """
 import json, signal
@@ -87,7 +89,7 @@ def test_trials_side_by_side_share_no_port_and_no_compile_cache(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         for spec in specs:
             pool.submit(run, spec, environ=shared)
-        eventually(lambda: len(list(tmp_path.glob("*.json"))) == 3)
+        wait_until(lambda: len(list(tmp_path.glob("*.json"))) == 3)
         (tmp_path / "go").touch()
     seen = list(map(seen_by, specs))
     bases = [int(one["env"]["HCCL_IF_BASE_PORT"]) for one in seen]
@@ -135,7 +137,7 @@ def test_ordinary_settings_are_not_taken_for_secrets():
     env = {"TOKENIZERS_PARALLELISM": "disabled", "MAX_TOKEN": "100000", "TOKEN_PATH": "/etc/token", "PWD": "/home/me"}
     env["METRIC_KEY"] = "accuracy"
     text = " ".join(env.values())
-    assert redact(f"{text} redis://:pw@host", env) == f"{text} redis://:***@host"
+    assert redact(f"{text} redis://:pw@host", secrets_in(env)) == f"{text} redis://:***@host"
 
 
 def evaluation(code, checkpoint="{out}/*.ckpt"):

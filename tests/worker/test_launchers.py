@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.values.spec import Request
-from autotune.values.trial import Ending, Fault
+from autotune.core.spec import Request
+from autotune.core.trial import Ending, Fault
 from tests.worker.support import living, path_with_our_python, ranks, run, spec_for, working_in
 
 pytestmark = pytest.mark.xdist_group("launchers")

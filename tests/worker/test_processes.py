@@ -7,14 +7,16 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from autotune.values.spec import Request
-from autotune.values.trial import Ending, Fault
+from autotune.core.spec import Request
+from autotune.core.trial import Ending, Fault
 from autotune.worker import Placement, sweep
 from autotune.worker.placement import lease_cards
-from tests.worker.support import STUBBORN_RANKS, eventually, guardian_of, living, ranks, run, spec_for
+from tests.support.project import wait_until
+from tests.worker.support import STUBBORN_RANKS, living, ranks, run, spec_for, supervisor_of
 
 FOREVER = "open('ready', 'w').close(); time.sleep(300)"
 DRIVER = """
@@ -35,7 +37,7 @@ def start_driver(spec, **env):
     )
     with driver.stdin:
         pickle.dump(spec, driver.stdin)
-    eventually((spec.workdir / "ready").exists)
+    wait_until((spec.workdir / "ready").exists)
     return driver
 
 
@@ -68,7 +70,7 @@ def test_the_drivers_death_ends_every_rank_and_only_then_frees_the_card(tmp_path
     driver = start_driver(spec_for(tmp_path, STUBBORN_RANKS, FOREVER, request=Request({"NPU": 1})))
     assert not card_is_free(tmp_path)
     os.killpg(driver.pid, number)
-    eventually(lambda: card_is_free(tmp_path))
+    wait_until(lambda: card_is_free(tmp_path))
     assert living(ranks(tmp_path)) == []
     driver.wait()
 
@@ -82,14 +84,23 @@ def test_a_dead_raylet_that_nobody_reaps_ends_the_trial(tmp_path):
     assert '"fault":"lost"' in (spec.folder / "outcome.json").read_text()
 
 
-def test_a_killed_guardians_ranks_are_found_by_their_marker(tmp_path):
-    spec = spec_for(tmp_path, STUBBORN_RANKS.replace(" daemon", ""), FOREVER)
+def test_a_killed_supervisors_ranks_are_found_by_their_marker_and_ended_to_the_last_thread(tmp_path):
+    loses_its_first_thread = """
+        import ctypes, threading
+        threading.Thread(target=time.sleep, args=[300]).start()
+        signal.signal(signal.SIGTERM, lambda *_: ctypes.CDLL(None).pthread_exit(0))
+        open(f"pids/{os.getpid()}", "w").close()
+    """
+    spec = spec_for(tmp_path, STUBBORN_RANKS.replace(" daemon", ""), loses_its_first_thread, FOREVER)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(run, spec)
-        eventually((tmp_path / "ready").exists)
-        guardian_of(spec).kill()
+        wait_until((tmp_path / "ready").exists)
+        supervisor_of(spec).kill()
         assert running.result().fault is Fault.LOST
     assert living(ranks(tmp_path)) == []
+    assert [
+        thread for pid in ranks(tmp_path) for thread in Path(f"/proc/{pid}/task").glob("*") if thread.name != str(pid)
+    ] == []
 
 
 def test_the_sweep_ends_its_own_runs_leftovers_and_no_others(tmp_path):
@@ -101,11 +112,11 @@ def test_the_sweep_ends_its_own_runs_leftovers_and_no_others(tmp_path):
         try:
             driver = start_driver(ours)
             driver.send_signal(signal.SIGSTOP)
-            guardian_of(ours).kill()
+            supervisor_of(ours).kill()
             driver.kill()
             driver.wait()
             assert len(living(ranks(ours.workdir))) == 5
-            eventually((theirs.workdir / "ready").exists)
+            wait_until((theirs.workdir / "ready").exists)
             sweep(tmp_path / "a")
             assert living(ranks(ours.workdir)) == []
         finally:
@@ -113,7 +124,7 @@ def test_the_sweep_ends_its_own_runs_leftovers_and_no_others(tmp_path):
         assert neighbour.result().ending is Ending.CANCELLED
 
 
-def test_a_trainer_hears_sigterm_first_and_its_last_words_are_kept(tmp_path):
+def test_a_trainer_hears_sigterm_first_and_its_last_message_are_kept(tmp_path):
     goodbye = "import signal; signal.signal(signal.SIGTERM, lambda *_: (print('saving'), sys.exit(0)))"
     spec = spec_for(tmp_path, goodbye, "train(20)", FOREVER)
     outcome = run(spec, (tmp_path / "ready").exists)
@@ -140,7 +151,7 @@ def test_a_trial_waits_for_a_card_of_its_own_node_only(tmp_path):
     news = []
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(run, spec, news=news, cards=(2, 3))
-        eventually(lambda: news)
+        wait_until(lambda: news)
         notes = [progress.note for progress in news]
         held.close()
         assert (notes, waiting.result().ending) == (["waiting for cards"], Ending.FINISHED)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.values.trial import Fault
-from autotune.worker.failures import lines_of, nan_complaint, sort_exit
-from autotune.worker.guardian import Masker
-from autotune.worker.pace import Pace
+from autotune.core.trial import Fault
+from autotune.worker.failures import classify_exit, lines_of, nan_message
+from autotune.worker.supervisor import Masker
 from autotune.worker.tails import Tail
+from autotune.worker.watchdog import Watchdog
 
 MINUTE, HOUR = 60, 3600
 
@@ -52,17 +52,17 @@ def test_a_tail_skips_an_earlier_runs_text_and_notices_a_new_file(tmp_path):
     ],
 )
 def test_failures_are_sorted_by_their_cause(text, fault):
-    assert sort_exit(1, lines_of(text), trained=False).fault is fault
+    assert classify_exit(1, lines_of(text), trained=False).fault is fault
 
 
 def test_the_rank_that_failed_is_quoted_and_not_the_schedulers_echo():
     lines = ["KeyError: 'x'", "RuntimeError: The total number of timed out node is 1. Timed out node list is: {1}"]
-    assert sort_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")
+    assert classify_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")
 
 
 def test_a_warning_that_the_run_got_over_is_no_cause():
     lines = ["[W] bind: Address already in use", "step 5 loss 1.0", "KeyError: 'x'"]
-    assert sort_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")
+    assert classify_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_warning_that_the_run_got_over_is_no_cause():
     ],
 )
 def test_a_complaint_about_the_loss_is_told_from_a_label(line, complains):
-    assert (nan_complaint([line]) is not None) is complains
+    assert (nan_message([line]) is not None) is complains
 
 
 def hang_time(pace, since, cores):
@@ -92,13 +92,13 @@ def hang_time(pace, since, cores):
 
 
 def test_compilation_is_no_hang_and_idle_silence_is():
-    assert hang_time(Pace(0, hang_minutes=None, alone=True), 0, cores=1) == pytest.approx(12 * HOUR, abs=MINUTE)
-    assert hang_time(Pace(0, hang_minutes=None, alone=True), 0, cores=0) == pytest.approx(30 * MINUTE, abs=MINUTE)
+    assert hang_time(Watchdog(0, hang_minutes=None, alone=True), 0, cores=1) == pytest.approx(12 * HOUR, abs=MINUTE)
+    assert hang_time(Watchdog(0, hang_minutes=None, alone=True), 0, cores=0) == pytest.approx(30 * MINUTE, abs=MINUTE)
 
 
 @pytest.mark.parametrize(("pause", "cores", "limit"), [(10, 0, 30 * MINUTE), (10, 8, 2 * HOUR), (HOUR, 0, 5 * HOUR)])
 def test_a_hang_is_judged_by_the_runs_own_pace(pause, cores, limit):
-    pace = Pace(0, hang_minutes=None, alone=True)
+    pace = Watchdog(0, hang_minutes=None, alone=True)
     for line in (1, 2, 3, 4):
         pace.hear(line * pause, line * 100)
     assert pace.step_seconds == pause / 100
@@ -106,26 +106,26 @@ def test_a_hang_is_judged_by_the_runs_own_pace(pause, cores, limit):
 
 
 def test_a_node_that_prints_no_loss_hangs_only_when_idle():
-    assert hang_time(Pace(0, hang_minutes=5, alone=False), 0, cores=1) is None
-    assert hang_time(Pace(0, hang_minutes=5, alone=False), 0, cores=0) == pytest.approx(5 * MINUTE, abs=MINUTE)
+    assert hang_time(Watchdog(0, hang_minutes=5, alone=False), 0, cores=1) is None
+    assert hang_time(Watchdog(0, hang_minutes=5, alone=False), 0, cores=0) == pytest.approx(5 * MINUTE, abs=MINUTE)
 
 
 def test_a_typical_step_leaves_out_start_up_and_evaluation():
-    pace = Pace(0, hang_minutes=None, alone=True)
+    pace = Watchdog(0, hang_minutes=None, alone=True)
     for now, step in [(600, 1), (602, 2), (604, 3), (700, 4), (702, 5)]:
         pace.hear(now, step)
     assert pace.step_seconds == 2
 
 
 def test_lines_read_in_a_burst_give_no_step_time():
-    pace = Pace(0, hang_minutes=None, alone=True)
+    pace = Watchdog(0, hang_minutes=None, alone=True)
     for step in range(1, 33):
         pace.hear(5 + step / 10_000, step)
     assert pace.step_seconds is None
 
 
 def test_steps_are_timed_by_the_trainers_own_clock_where_there_is_one():
-    pace = Pace(0, hang_minutes=None, alone=True)
+    pace = Watchdog(0, hang_minutes=None, alone=True)
     for step in range(1, 6):
         pace.hear(3.0 * step, step, trainers_time=1000 + 0.25 * step)
     assert pace.step_seconds == 0.25

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Iterator
 
 # Not SLURM_PROCID: every trial on a node inherits it from the `srun` that started the node.
@@ -65,16 +66,28 @@ def number(value: Any) -> float:
 
 
 def listening() -> bool:
-    return _descriptor() is not None
+    return descriptor() is not None
 
 
 def write(record: dict[str, Any]) -> None:
-    descriptor = _descriptor()
-    if descriptor is not None:
-        os.write(descriptor, (json.dumps(record) + "\n").encode())  # unbuffered: a stopped trial is killed
+    write_to(descriptor(), record)
 
 
-def _descriptor() -> int | None:
+def write_to(file: int | None, record: dict[str, Any]) -> None:
+    if file is not None:
+        os.write(file, (json.dumps(record) + "\n").encode())  # unbuffered: a stopped trial is killed
+
+
+def announce(record: dict[str, Any]) -> None:
+    """From any process, since a launcher must not become the one that reports, and any rank may fail."""
+    path = os.environ.get("AUTOTUNE_EVENTS")
+    if path:
+        with Path(path).open("ab", buffering=0) as file:
+            file.write((json.dumps(record) + "\n").encode())
+
+
+def descriptor() -> int | None:
+    """Of the events file, in the one process that reports."""
     path = os.environ.get("AUTOTUNE_EVENTS")
     return _claim(path, os.getpid()) if path and _is_reporting_rank() else None
 
@@ -94,12 +107,12 @@ def _is_reporting_rank() -> bool:
 @lru_cache(maxsize=None)
 def _claim(path: str, pid: int) -> int | None:
     """Under a launcher that tells no rank, the first process to report is the one. `pid` tells forks apart."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
+        os.close(file)
         return None
     except OSError:
         pass  # a shared file system without locks: the rank alone decides
-    return descriptor
+    return file

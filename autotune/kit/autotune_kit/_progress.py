@@ -8,6 +8,7 @@ from typing import Any, Callable
 from autotune_kit import _events
 from autotune_kit._probe import Probe
 from autotune_kit._recipe import RecipeError
+from autotune_kit._settings import is_probed_step
 
 
 class Progress:
@@ -25,8 +26,8 @@ class Progress:
         self._has_peers = has_peers  # which do not see this rank's loss, and would not join a probe of it
 
     def begin(self, batch: Any) -> None:
-        if self._probe:
-            self._probe.before(self.step + 1, batch)
+        if self._probe and is_probed_step(self.step + 1):
+            self._probe.examine(self.step + 1, batch)
 
     def end(self, loss: Any, batch: Any, step: int | None = None) -> None:
         """`step` is for a caller that sees only some of the steps, and then has no `batch`."""

@@ -9,11 +9,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-EXPORTED = Path(__file__).with_name("recipe.json")
-
 
 class RecipeError(ValueError):
     """A recipe that cannot be applied as it is written."""
+
+
+class PinError(RecipeError):
+    """An entry of `fp32_ops` that matches no module."""
 
 
 def get(name: str, default: Any = None) -> Any:
@@ -27,21 +29,22 @@ def get(name: str, default: Any = None) -> Any:
 
 @lru_cache(maxsize=1)
 def _trial(text: str) -> dict[str, Any]:
-    return _parse(text, "AUTOTUNE_RECIPE")
+    return parse_object(text, "AUTOTUNE_RECIPE")
 
 
 @lru_cache(maxsize=1)
 def _exported() -> dict[str, Any]:
-    if not EXPORTED.exists():
-        return {}
-    if "AUTOTUNE_TRIAL" in os.environ:
+    """Under attach our own copy of the kit is running, and the recipe is in the script's."""
+    folders = (Path(__file__).parent, *(Path(entry, "autotune_kit") for entry in sys.path))
+    path = next(filter(os.path.exists, (folder / "recipe.json" for folder in folders)), None)
+    if path and "AUTOTUNE_TRIAL" in os.environ:
         # A trial that passed thanks to an earlier export would confirm a recipe that lacks the fix.
-        print(f"autotune_kit: a trial ignores {EXPORTED}. Put its values in trial.start to keep them.", file=sys.stderr)
+        print(f"autotune_kit: a trial ignores {path}. Put its values in trial.start to keep them.", file=sys.stderr)
         return {}
-    return _parse(EXPORTED.read_bytes(), str(EXPORTED))
+    return parse_object(path.read_bytes(), str(path)) if path else {}
 
 
-def _parse(text: str | bytes, source: str) -> dict[str, Any]:
+def parse_object(text: str | bytes, source: str) -> dict[str, Any]:
     try:
         recipe = json.loads(text)
     except ValueError as error:

@@ -16,12 +16,13 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._nested import map_leaves
+from autotune_kit._nested import leaves_of, map_leaves, replaced
 from autotune_kit._settings import Half
 
 SAMPLE = 512  # elements kept of a tensor, until the batch is judged
 WORST = 2.0  # a result of inf is as wrong as one that saturated
 NOISE = 10  # epsilons of error that rounding alone explains
+DRIFT = 0.15  # the most error that the rounding in a deep model adds up to
 MENDED = 4  # times smaller that an error must become
 
 
@@ -39,6 +40,7 @@ class Call:
     output_gradients: dict[int, Look] = field(default_factory=dict)
     input_gradients: dict[int, Look] = field(default_factory=dict)
     error: float = 0.0  # of the outputs, against the fp32 pass
+    inner_error: float = 0.0  # the largest that a module in it has passed on
     starts_here: bool = False  # in fp32 the same inputs give the right result
     mended: bool = False  # and that result survives the way back to half precision
 
@@ -47,6 +49,17 @@ class Subject(ABC):
     """A network, as the probe needs it from a framework."""
 
     paths: Sequence[str]  # the candidates
+    classes: Mapping[str, str] = {}  # their names, by path
+    notes: Sequence[str] = ()  # on what could not be checked
+    largest_scale = 2.0**24  # that may be suggested
+
+    def shrink(self, batch: Any) -> bool:
+        """After a pass that failed, as for lack of memory: do less from now on, if that is possible."""
+        return False
+
+    def rewind_point(self, args: Any, kwargs: Any) -> Callable[[], tuple[Any, Any]]:
+        """Taken before a module's call. What it returns gives the arguments with which to repeat that call."""
+        return lambda: (args, kwargs)
 
     @abstractmethod
     def run(self, batch: Any, trace: Trace, *, half: bool, scale: float) -> None:
@@ -76,11 +89,12 @@ class Trace:
     def __init__(self, subject: Subject, half: Half, reference: Trace | None = None, scale: float = 1.0) -> None:
         self.calls: dict[tuple[str, int], Call] = {}  # by path and turn, in the order in which they ended
         self.weight_gradients: dict[str, list[Look]] = {}
-        self.loss = math.nan
+        self.result: list[Look] = []  # the loss, or the outputs from which the script computes it
         self._subject, self._half, self._reference, self._scale = subject, half, reference, scale
         self._turns: Counter[str] = Counter()
         self._open: Call | None = None
         self._muted = False
+        self._has_ended = False
 
     def watching(self, path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._call(path, forward, args, kwargs)
@@ -88,35 +102,49 @@ class Trace:
     def _call(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._muted:
             return forward(*args, **kwargs)
+        if self._has_ended:  # activation checkpointing calls modules again during the backward pass
+            output = forward(*args, **kwargs)
+            is_mended = any(call.mended and call.path == path for call in self.calls.values())
+            return self._subject.hand_back(self._in_fp32(path, args, kwargs)) if is_mended else output
         self._turns[path] += 1
         key, call = (path, self._turns[path]), Call(path, self._open)
         args, kwargs = self._tap((args, kwargs), call.input_gradients, alias=True)
+        expected = self._reference.calls.get(key) if self._reference else None
+        rewind = self._subject.rewind_point(args, kwargs) if expected else None
         self._open = call
         output = forward(*args, **kwargs)
         self._open = call.parent
         call.outputs = self._looks(output)
-        expected = self._reference.calls.get(key) if self._reference else None
-        if expected:
+        if expected and rewind:
             call.error = worst_error(call.outputs, expected.outputs)
-            if call.error > NOISE * self._half.epsilon:
-                output = self._try_pin(call, expected, args, kwargs, output)
+            is_drift = call.error < min(DRIFT, MENDED * call.inner_error)
+            if call.error > NOISE * self._half.epsilon and not is_drift:
+                output = self._try_pin(call, expected, *rewind(), output)
+            if call.parent and not call.mended:
+                call.parent.inner_error = max(call.parent.inner_error, call.error)
         self.calls[key] = call
         return self._tap(output, call.output_gradients, alias=False)
 
-    def end_forward(self, loss: Any) -> None:
-        self.loss = float(self._subject.look(loss).sample.mean())
-        self._muted = True  # activation checkpointing calls modules again during the backward pass
+    @property
+    def is_all_nan(self) -> bool:
+        return all(math.isnan(look.peak) for look in self.result)
+
+    def end_forward(self, result: Any) -> None:
+        self.result = self._looks(result)
+        self._has_ended = True
 
     def see_weights(self, gradients: Sequence[tuple[str, Any]]) -> None:
-        """Each gradient with the path of the module that owns its weight."""
+        """Each gradient, or a look at it, with the path of the module that owns its weight."""
         for path, gradient in gradients:
-            if self._subject.is_float(gradient):
+            if isinstance(gradient, Look) or self._subject.is_float(gradient):
                 self.weight_gradients.setdefault(path, []).append(self._unscaled(gradient))
 
+    def _in_fp32(self, path: str, args: Any, kwargs: Any) -> Any:
+        with replaced(vars(self), "_muted", True):
+            return self._subject.in_fp32(path, args, kwargs)
+
     def _try_pin(self, call: Call, expected: Call, args: Any, kwargs: Any, output: Any) -> Any:
-        self._muted = True
-        exact = self._subject.in_fp32(call.path, args, kwargs)
-        self._muted = False
+        exact = self._in_fp32(call.path, args, kwargs)
         call.starts_here = worst_error(self._looks(exact), expected.outputs) < call.error / MENDED
         if not call.starts_here:
             return output
@@ -125,14 +153,7 @@ class Trace:
         return handed if call.mended else output
 
     def _looks(self, value: Any) -> list[Look]:
-        leaves: list[Any] = []
-
-        def note(leaf: Any) -> Any:
-            leaves.append(leaf)
-            return leaf
-
-        map_leaves(note, value)
-        return [self._subject.look(leaf) for leaf in leaves if self._subject.is_float(leaf)]
+        return [self._subject.look(leaf) for leaf in leaves_of(value) if self._subject.is_float(leaf)]
 
     def _tap(self, value: Any, into: dict[int, Look], *, alias: bool) -> Any:
         tapped: dict[int, Any] = {}  # attention asks whether `query is key`
@@ -149,7 +170,7 @@ class Trace:
         return map_leaves(tap, value)
 
     def _unscaled(self, gradient: Any) -> Look:
-        look = self._subject.look(gradient)
+        look = gradient if isinstance(gradient, Look) else self._subject.look(gradient)
         return look if self._scale == 1 else Look(look.peak / self._scale, look.sample / self._scale)
 
 

@@ -5,19 +5,19 @@ const color = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const text = (label) => String(label).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const DASHES = { reference: "dot", yours: "dash", fix: "solid" };
 const SYMBOLS = { reference: "circle-open", yours: "x", fix: "circle" };
-const references = data.runs.filter((run) => run.role === "reference");
 
 function draw(element, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: color("line"), linecolor: color("line"), zeroline: false, automargin: true };
   const style = {
-    height: 265,
+    height: 280,
     margin: { l: 60, r: 12, t: 28, b: 36 },
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
+    paper_bgcolor: color("page"), // not transparent, so that a saved picture can be read anywhere
+    plot_bgcolor: color("page"),
     font: { color: color("text"), family: "system-ui, sans-serif", size: 12 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-    hoverlabel: { bgcolor: color("panel"), font: { color: color("text") }, namelength: -1 },
-    modebar: { bgcolor: "rgba(0,0,0,0)", color: color("quiet"), orientation: "v" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", maxheight: 0.6 },
+    hovermode: "closest",
+    hoverlabel: { bgcolor: color("panel"), bordercolor: color("quiet"), font: { color: color("text") } },
+    modebar: { bgcolor: "rgba(0,0,0,0)", color: color("quiet"), activecolor: color("text"), orientation: "v" },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, ...yaxis },
   };
@@ -29,56 +29,87 @@ function toleranceBand() {
   const across = { xref: "paper", x0: 0, x1: 1, layer: "below" };
   const { value, limit } = data.goal;
   return [
-    { ...across, type: "rect", y0: limit, y1: value, fillcolor: color("fix-tint"), line: { width: 0 } },
+    { ...across, type: "rect", y0: limit, y1: value, fillcolor: color("fix-tint"), line: { width: 0 }, showlegend: true, name: "Within the tolerance" },
     { ...across, type: "line", y0: value, y1: value, line: { color: color("reference"), width: 1 } },
   ];
 }
 
-function drawCurves(element, runs, key) {
-  const shown = runs.filter((run) => run[key].x.length);
-  element.hidden = !shown.length;
-  if (!shown.length) return;
-  const traces = shown.map((run, i) => ({
-    ...run[key],
-    name: text(run.name),
-    legendgroup: run.role,
-    showlegend: shown.findIndex((other) => other.role === run.role) === i,
-    mode: run[key].x.length <= 30 ? "lines+markers" : "lines",
-    line: { color: color(run.role), dash: DASHES[run.role], width: run.role === "reference" ? 1.3 : 2 },
-    marker: { symbol: SYMBOLS[run.role], size: 6 },
+function line(role, name, points) {
+  return {
+    ...points,
+    name: text(name),
+    legendgroup: role,
+    mode: points.x.length <= 30 ? "lines+markers" : "lines",
+    line: { color: color(role), dash: DASHES[role], width: role === "reference" ? 1.3 : 2 },
+    marker: { symbol: SYMBOLS[role], size: 6 },
+    hovertemplate: `${text(name)}<br>step %{x}: %{y}<extra></extra>`,
+  };
+}
+
+// Every label is in the legend, where none can collide with another.
+function drawCurves(element, traces, runs, { title, scale, shapes, namesMarks }) {
+  const marks = runs.flatMap(({ role, marks }) => marks.map((mark) => ({ ...mark, role })));
+  const crosses = (namesMarks ? marks : []).map(({ step, role, text: label }, i) => ({
+    x: [step], y: [0.97 - 0.08 * i], yaxis: "y2", name: text(label), mode: "markers", cliponaxis: false,
+    marker: { symbol: "x", size: 11, color: color(role) }, hovertemplate: `${text(label)}<extra></extra>`,
   }));
-  const stopped = runs.filter((run) => run.stop);
-  const stops = stopped.map(({ stop, role }) => ({
-    type: "line", x0: stop.step, x1: stop.step, yref: "paper", y0: 0, y1: 1, line: { color: color(role), width: 1 },
+  const rules = marks.map(({ step, role }) => ({
+    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: color(role), width: 1 },
   }));
-  const annotations = stopped.map(({ stop, role, name }, i) => ({
-    x: stop.step, yref: "paper", y: key === "loss" ? 1 - 0.1 * i : 0.1 * i, xanchor: "left", showarrow: false,
-    text: text(`${name.split(" (")[0]} stopped: ${stop.kind}`), font: { color: color(role) },
-  }));
-  const banded = key === "metric" && data.scoresMetric;
-  if (banded) annotations.push({ xref: "paper", x: 0.5, y: data.goal.limit, yanchor: "bottom", showarrow: false, text: "within the tolerance", font: { color: color("quiet") } });
-  const values = shown.flatMap((run) => run[key].y).filter((value) => value !== null);
-  const wide = Math.min(...values) > 0 && Math.max(...values) > 20 * Math.min(...values);
-  draw(element, traces, {
+  draw(element, [...traces, ...crosses], {
     showlegend: true,
-    xaxis: { title: { text: "step", standoff: 4 }, rangemode: "tozero" },
-    yaxis: { title: { text: key === "loss" ? "loss" : text(data.metric) }, type: key === "loss" && wide ? "log" : "linear", minorloglabels: "complete" },
-    shapes: [...stops, ...(banded ? toleranceBand() : [])],
-    annotations,
+    xaxis: { title: { text: "step", standoff: 4 }, rangemode: data.window ? "normal" : "tozero" },
+    yaxis: { title: { text: text(title) }, ...scale, minorloglabels: "complete" },
+    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    shapes: [...shapes, ...rules],
   });
 }
 
+function drawLoss(element, runs) {
+  const shown = runs.filter((run) => run.loss.x.length || run.marks.length);
+  const { loss, low, high } = data.reference;
+  element.hidden = !shown.length && !loss.x.length;
+  if (element.hidden) return;
+  const backdrop = (role) => ({ mode: "lines", legendgroup: role, showlegend: false, hoverinfo: "skip" });
+  const edge = { ...backdrop("reference"), x: loss.x, line: { width: 0 } };
+  const band = [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: color("reference-tint") }];
+  const traces = [
+    ...shown.map(({ role, raw }) => ({ ...backdrop(role), ...raw, opacity: 0.25, line: { color: color(role), width: 1 } })),
+    ...(loss.x.length ? [...band, line("reference", "Reference", loss)] : []),
+    ...shown.map((run) => line(run.role, run.name, run.loss)),
+  ];
+  const values = traces.flatMap((trace) => trace.y).filter((value) => value !== null);
+  const ratio = Math.min(...values) > 0 ? Math.max(...values) / Math.min(...values) : 0;
+  const scale = ratio > 20 ? { type: "log", dtick: ratio < 1000 ? "D2" : null } : {}; // at 1, 2 and 5, or labels collide
+  const shapes = !data.window ? [] : [{
+    type: "rect", x0: data.window[0], x1: data.window[1], yref: "paper", y0: 0, y1: 1, layer: "below",
+    fillcolor: color("fix-tint"), line: { width: 0 }, showlegend: true, name: "The steps that were judged",
+  }];
+  drawCurves(element, traces, shown, { title: "loss", scale, shapes, namesMarks: true });
+}
+
+function drawMetric(element, runs) {
+  const shown = runs.filter((run) => run.metric.x.length);
+  const traces = [
+    ...data.reference.metrics.map((points, i) => ({ ...line("reference", "Reference", points), showlegend: i === 0 })),
+    ...shown.map((run) => line(run.role, run.name, run.metric)),
+  ];
+  element.hidden = !traces.length;
+  if (element.hidden) return;
+  const shapes = data.scoresMetric ? toleranceBand() : [];
+  drawCurves(element, traces, shown, { title: data.metric, shapes, namesMarks: false });
+}
+
 function drawConfirming(element) {
-  const dots = (role, x, y) => ({ x, y, mode: "markers", hoverinfo: "x+y", marker: { color: color(role), symbol: SYMBOLS[role], size: 11 } });
-  const { values, limit } = data.goal;
+  const dots = (role, x, y) => ({ x, y, mode: "markers", showlegend: false, hoverinfo: "x+y", marker: { color: color(role), symbol: SYMBOLS[role], size: 11 } });
+  const { values } = data.goal;
   const labels = data.confirming.map((run) => (run.seed === null ? `trial ${run.trial}` : `seed ${run.seed}`));
   const traces = [dots("reference", values.map(() => "reference"), values), dots("fix", labels, data.confirming.map((run) => run.metric))];
   draw(element, traces, {
-    showlegend: false,
+    showlegend: true,
     xaxis: { type: "category" },
     yaxis: { title: { text: data.scoresMetric ? text(data.metric) : "mean loss error" } },
     shapes: toleranceBand(),
-    annotations: [{ xref: "paper", x: 1, y: limit, yanchor: "bottom", showarrow: false, text: "edge of the tolerance" }],
   });
 }
 
@@ -87,41 +118,58 @@ function drawTime(element) {
   const column = (key) => data.time.map((row) => row[key]);
   const bars = {
     type: "bar", orientation: "h", y: column("purpose"), x: column("hours"), text: column("text"),
-    hoverinfo: "y+text", marker: { color: color("fix") },
+    hoverinfo: "y+text", insidetextfont: { color: color("page") }, marker: { color: color("fix") },
   };
   draw(element, [bars], { height: 50 + 32 * data.time.length, margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed", showgrid: false } });
 }
 
 function drawTrial(button) {
   const trial = data.trials[button.dataset.trial];
-  const runs = trial ? [...references, { ...trial, role: trial.stop ? "yours" : "fix" }] : [];
+  if (!trial) return;
+  const runs = [{ ...trial, role: trial.marks.length ? "yours" : "fix" }];
   const [loss, metric] = button.closest("tr").nextElementSibling.querySelectorAll(".plot");
-  drawCurves(loss, runs, "loss");
-  drawCurves(metric, runs, "metric");
+  drawLoss(loss, runs);
+  drawMetric(metric, runs);
 }
 
 // A trial's plots are drawn when asked for, so that a long study opens as fast as a short one.
-for (const button of document.querySelectorAll("button[data-trial]")) {
-  const trial = data.trials[button.dataset.trial];
-  button.hidden = !trial || !(trial.loss.x.length || trial.metric.x.length);
-  button.addEventListener("click", () => {
-    const row = button.closest("tr");
-    const open = button.getAttribute("aria-expanded") === "true";
-    button.setAttribute("aria-expanded", String(!open));
-    if (open) return row.nextElementSibling.remove();
-    row.insertAdjacentHTML("afterend", '<tr><td colspan="5"><div class="pair"><div class="plot"></div><div class="plot"></div></div></td></tr>');
-    drawTrial(button);
-  });
+function showDetails(button, open) {
+  button.setAttribute("aria-expanded", String(open));
+  button.closest("tr").nextElementSibling.hidden = !open;
+  if (open) drawTrial(button);
+}
+
+function showLinkedTrial() {
+  const button = document.getElementById(location.hash.slice(1))?.querySelector(":scope > td > button[data-trial]");
+  if (button) showDetails(button, true);
+}
+
+// A page that is served over plain HTTP has no clipboard, so the command is selected too.
+async function copy(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+    button.textContent = "Copied";
+  } catch {
+    button.textContent = "Press Ctrl-C";
+  }
 }
 
 function drawAll() {
-  drawCurves(document.getElementById("loss"), data.runs, "loss");
-  drawCurves(document.getElementById("metric"), data.runs, "metric");
+  drawLoss(document.getElementById("loss"), data.runs);
+  drawMetric(document.getElementById("metric"), data.runs);
   if (data.confirming.length) drawConfirming(document.getElementById("confirming"));
   drawTime(document.getElementById("time"));
   document.querySelectorAll('button[aria-expanded="true"]').forEach(drawTrial);
   document.body.dataset.drawn = "true";
 }
 
+for (const button of document.querySelectorAll("button[data-trial]")) {
+  button.addEventListener("click", () => showDetails(button, button.getAttribute("aria-expanded") !== "true"));
+}
+for (const button of document.querySelectorAll("button.copy")) button.addEventListener("click", () => copy(button));
+addEventListener("hashchange", showLinkedTrial);
+showLinkedTrial();
 drawAll();
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

@@ -6,3 +6,4 @@ ms_loss_scaler_value: 512.0
 keep_loss_fp32: False
 network:
   model_name: tiny_detector
+is_parallel: True

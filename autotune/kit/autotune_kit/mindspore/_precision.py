@@ -1,75 +1,83 @@
-"""The amp level and the pins, applied together: MindSpore drops without a word a pin made at the wrong moment."""
+"""The amp level, and the pins that follow it: MindSpore drops without a word a pin that is made too early."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Any, Iterable, Sequence
 
 import mindspore as ms
 from mindspore import amp, nn, ops
 
 from autotune_kit._pins import resolve
-from autotune_kit._settings import Settings
+from autotune_kit.mindspore._cells import Networks, Wrapper, cells_of, half_dtype, is_rewritten, sites, unwrapped
 
 LEVELS = ("O0", "O1", "O2", "O3", "auto")
-WHOLE_TREE = ("O2", "O3")  # the levels that cast everything, where the others cast listed operators
+DTYPES = {"fp16": ms.float16, "bf16": ms.bfloat16}
+
+called_pins: set[str] = set()  # by path: those that have run, or that are part of a compiled graph
 
 
-def dtype_of(settings: Settings) -> Any:
-    return ms.float16 if settings.half.name == "fp16" else ms.bfloat16
-
-
-def sites(cell: Any, path: str = "") -> Iterator[tuple[str, Any, str, Any]]:
-    """Path, parent, name and cell. Unlike `cells_and_names`, it gives every place of a shared cell."""
-    for name, child in cell._cells.items():
-        if child is not None and child is not cell:
-            yield path + name, cell, name, child
-            yield from sites(child, f"{path}{name}.")
-
-
-def cells_of(network: Any) -> dict[str, Any]:
-    return {"": network, **{path: cell for path, _, _, cell in sites(network)}}
-
-
-def pinned_cells(network: Any, settings: Settings) -> list[Any]:
-    cells = cells_of(network)
-    return [member for path in resolve(settings.pins, cells) for member in _callable(cells[path])]
-
-
-def convert(network: Any, settings: Settings) -> Any:
-    pinned = pinned_cells(network, settings)  # now, as converting renames paths and classes
-    if settings.level == "O0" or any(cell is network for cell in pinned):
+def convert(network: Any, level: str, dtype: Any) -> Any:
+    """In place. What it returns gives its outputs in fp32."""
+    if level == "O0":
         return network
-    dtype, pinned_ids = dtype_of(settings), {id(cell) for cell in pinned}
-    if settings.level in WHOLE_TREE:
-        # Not `auto_mixed_precision`, whose wrappers would still round after each norm inside a pinned block.
-        _keep_fp32(network.to_float(dtype), pinned_ids, kept_classes(settings.level), dtype)
-    elif settings.level == "O1":
-        # Nor here: it rewrites classes, and then a pin on one cell leaks to others of its kind.
-        network = _narrowed(network, pinned_ids, tuple(amp.get_white_list()), dtype)
-    else:
-        for cell in pinned:
-            cell.to_float(ms.float32)
+    if level == "O1":  # not MindSpore's own, which needs every cell's source and writes its copies into the folder
+        return Output32(_narrowed(network, tuple(amp.get_white_list()), dtype))
+    if level == "auto":
         options = {} if dtype == ms.float16 else {"dtype": dtype}  # older releases have no such argument
-        network = amp.auto_mixed_precision(network, settings.level, **options)
+        return Output32(amp.auto_mixed_precision(network, level, **options))
+    network.to_float(dtype)
+    for site in sites(network):
+        if level == "O2" and issubclass(type(site.cell), tuple(amp.get_black_list())):
+            site.replace(Pinned(site.cell.to_float(ms.float32), dtype))
     return Output32(network)
 
 
-def kept_classes(level: str) -> tuple[type, ...]:
-    return tuple(amp.get_black_list()) if level == "O2" else ()
+def level_of(networks: Networks) -> str:
+    """Cells that were cast by hand count as the level that they come nearest to."""
+    cells = [cell for network in networks.values() for _, cell in network.cells_and_names()]
+    if any(vars(cell).get("amp_strategy") for cell in cells):
+        return "auto"
+    halves = [cell for cell in cells if half_dtype(cell)]
+    if all(isinstance(cell, (Operator, *amp.get_white_list())) for cell in halves):
+        return "O1" if halves or any(map(is_rewritten, cells)) else "O0"
+    return "O3" if any(isinstance(cell, tuple(amp.get_black_list())) for cell in halves) else "O2"
 
 
-def _keep_fp32(cell: Any, pinned: set[int], kept: tuple[type, ...], dtype: Any) -> Any:
-    if id(cell) in pinned or isinstance(cell, kept):
-        return Pinned(cell, dtype)
-    return _with_children(cell, lambda child: _keep_fp32(child, pinned, kept, dtype))
+def matching(networks: Networks, pins: Sequence[str]) -> dict[str, Any]:
+    """The cells that `fp32_ops` stands for, by path. A list of cells is never called, so its members stand for it."""
+    cells = {path: unwrapped(cell) for path, cell in cells_of(networks).items()}
+    return dict(member for path in resolve(pins, cells) for member in _callable(path, cells[path]))
 
 
-def _narrowed(cell: Any, pinned: set[int], listed: tuple[type, ...], dtype: Any) -> Any:
-    if id(cell) in pinned or getattr(cell, "fp32", False):
+def pin(networks: Networks, cells: dict[str, Any]) -> None:
+    """After the conversion. `cells` are those that `matching` gave."""
+    paths = {id(widen(cell)): path for path, cell in cells.items()}
+    for network in networks.values():
+        if id(unwrapped(network)) in paths:
+            called_pins.add(paths[id(unwrapped(network))])  # no parent of its own calls it
+        for site in list(sites(network)):
+            cell = unwrapped(site.cell)
+            if id(cell) in paths:
+                site.replace(Pinned(cell, half_dtype(site.parent), paths[id(cell)]))
+
+
+def widen(cell: Any) -> Any:
+    """Undoes any conversion within the cell. Its wrappers go too, as they would still round after each norm."""
+    for site in sites(cell):
+        site.replace(unwrapped(site.cell))
+    for _, inner in cell.cells_and_names():
+        if is_rewritten(inner):
+            inner.__class__ = type(inner).__bases__[0]
+    return cell.to_float(ms.float32)
+
+
+def _narrowed(cell: Any, listed: tuple[type, ...], dtype: Any) -> Any:
+    if getattr(cell, "fp32", False) or isinstance(cell, Wrapper):  # a shared cell comes twice
         return cell
     if issubclass(type(cell), listed):
         return Output32(cell.to_float(dtype))
-    _with_children(cell, lambda child: _narrowed(child, pinned, listed, dtype))
+    for site in [site for site in sites(cell) if site.parent is cell]:
+        site.replace(_narrowed(site.cell, listed, dtype))
     for name, operator in list(vars(cell).items()):
         if isinstance(operator, listed):
             delattr(cell, name)
@@ -77,19 +85,10 @@ def _narrowed(cell: Any, pinned: set[int], listed: tuple[type, ...], dtype: Any)
     return cell
 
 
-def _with_children(parent: Any, change: Callable[[Any], Any]) -> Any:
-    for name, child in list(parent._cells.items()):
-        if child is not None and child is not parent and not isinstance(child, Wrapper):  # a shared cell comes twice
-            parent._cells[name] = change(child)
-    if isinstance(parent, nn.SequentialCell):
-        parent.cell_list = list(parent._cells.values())
-    return parent
-
-
-def _callable(cell: Any) -> list[Any]:
-    if isinstance(cell, (nn.CellList, getattr(nn, "CellDict", nn.CellList))):
-        return [member for child in cell.cells() for member in _callable(child)]
-    return [cell]
+def _callable(path: str, cell: Any) -> Iterable[tuple[str, Any]]:
+    if not isinstance(cell, (nn.CellList, getattr(nn, "CellDict", nn.CellList))):
+        return [(path, cell)]
+    return [each for name, child in cell._cells.items() for each in _callable(f"{path}.{name}", unwrapped(child))]
 
 
 def hand_back(output: Any, dtype: Any) -> Any:
@@ -104,31 +103,21 @@ def hand_back(output: Any, dtype: Any) -> Any:
     return output
 
 
-class Wrapper(nn.Cell):  # type: ignore[misc]
-    def __init__(self, cell: Any) -> None:
-        super().__init__(auto_prefix=False)  # weights keep their names, and checkpoints still load
-        self._backbone = cell
-        if hasattr(self, "_get_attr_from_cell"):
-            self._get_attr_from_cell(cell)  # its jit config
-        self._is_whole = True
-
-    def __getattr__(self, name: str) -> Any:
-        """A parent may read a wrapped cell's attributes, as for tied weights."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or "_is_whole" not in vars(self):
-                raise
-            return getattr(self._backbone, name)
+_note_call = ops.constexpr(lambda path: called_pins.add(path), name="note_call", reuse_result=False)
 
 
 class Pinned(Wrapper):
-    def __init__(self, cell: Any, dtype: Any) -> None:
-        super().__init__(cell.to_float(ms.float32))
-        self._handed_dtype = dtype
+    """An fp32 cell whose parent computes in `dtype`, or in fp32 if that is None."""
+
+    def __init__(self, cell: Any, dtype: Any, path: str = "") -> None:
+        super().__init__(cell)
+        self._handed_dtype, self._path = dtype, path
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
-        return hand_back(self._backbone(*args, **kwargs), self._handed_dtype)
+        if self._path:
+            _note_call(self._path)
+        output = self._backbone(*args, **kwargs)
+        return output if self._handed_dtype is None else hand_back(output, self._handed_dtype)
 
 
 class Output32(Wrapper):

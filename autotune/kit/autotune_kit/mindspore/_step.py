@@ -1,4 +1,4 @@
-"""One training step under any loss-scale policy, and the warm-up."""
+"""One training step under any loss-scale policy."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import nn, ops
 
 from autotune_kit._settings import Scaling
+from autotune_kit.mindspore._scaler import Scaler, times
 
 
 class WithLoss(nn.Cell):  # type: ignore[misc]
@@ -26,73 +27,28 @@ class WithLoss(nn.Cell):  # type: ignore[misc]
         return self._loss_fn(self._backbone(*batch[:-1]), label)
 
 
-def _times(factor: Any, gradient: Any) -> Any:
-    return gradient * ops.cast(factor, gradient.dtype)
-
-
-class TrainStep(nn.TrainOneStepWithLossScaleCell):  # type: ignore[misc]
-    """MindSpore's own overflow detection and gradient reduction, with the one unscaling that every policy needs."""
-
+class TrainStep(nn.TrainOneStepCell):  # type: ignore[misc]
     def __init__(self, network: Any, optimizer: Any, scaling: Scaling, clip_norm: float | None) -> None:
-        if scaling.window:
-            sense = nn.DynamicLossScaleUpdateCell(scaling.start, 2, scaling.window)
-        else:
-            sense = ms.Tensor(scaling.start, ms.float32)
-        super().__init__(network, optimizer, sense)
-        self.drops = scaling.drops
+        super().__init__(network, optimizer)
+        self.scaler = Scaler(scaling, has_peers=self.parallel_mode != ms.ParallelMode.STAND_ALONE)
+        self.scale_sense = self.scaler.scale
+        self.scale_sense.name = "scale_sense"  # a checkpoint holds it as it does that of MindSpore's own cell
         self.clip_norm = clip_norm
-        self.on_cpu = ms.get_context("device_target") == "CPU"
         # An optimizer that was given a `loss_scale` divides by it whatever we do, so hand it that much more.
-        self.optimizer_scale = ms.Tensor(getattr(optimizer, "loss_scale", 1.0), ms.float32)
-        self.optimizer_divides = getattr(optimizer, "loss_scale", 1.0) != 1.0
-        # Counted on the device: in sink mode a callback sees one step in many.
-        self.overflows = ms.Parameter(ms.Tensor(0, ms.int32), name="autotune_overflows", requires_grad=False)
+        self.optimizer_scale = float(getattr(optimizer, "loss_scale", 1.0))
 
     def construct(self, *batch: Any) -> Any:
         loss = self.network(*batch)
-        status, scale = self.start_overflow_check(loss, self.scale_sense * 1)
-        gradients = self.grad(self.network, self.weights)(*batch, ops.ones_like(loss) * ops.cast(scale, loss.dtype))
-        gradients = self.grad_reducer(self.hyper_map(ops.partial(_times, 1 / scale), gradients))
-        overflow = self._any_non_finite(gradients) if self.on_cpu else self.get_overflow_status(status, gradients)
-        overflow = self.process_loss_scale(overflow)
-        ops.assign_add(self.overflows, ops.cast(overflow, ms.int32).reshape(()))
-        if not self.drops or not overflow:
+        scale = ops.ones_like(loss) * ops.cast(self.scale_sense, loss.dtype)
+        gradients = self.grad_reducer(self.scaler.unscaled(self.grad(self.network, self.weights)(*batch, scale)))
+        overflowed = self.scaler.check(gradients)
+        if not self.scaler.drops or not overflowed:
             loss = ops.depend(loss, self._update(gradients))
-        return loss, overflow, self.scale_sense
+        return loss, overflowed, self.scale_sense
 
     def _update(self, gradients: Any) -> Any:
         if self.clip_norm is not None:
             gradients = ops.clip_by_global_norm(gradients, self.clip_norm)
-        if self.optimizer_divides:
-            gradients = self.hyper_map(ops.partial(_times, self.optimizer_scale), gradients)
+        if self.optimizer_scale != 1:
+            gradients = ops.HyperMap()(ops.partial(times, self.optimizer_scale), gradients)
         return self.optimizer(gradients)
-
-    def _any_non_finite(self, gradients: Any) -> Any:
-        """A CPU has no status register to ask."""
-        return ops.logical_not(ops.isfinite(ops.concat([gradient.reshape(-1) for gradient in gradients])).all())
-
-
-class WarmUp(nn.Cell):  # type: ignore[misc]
-    def __init__(self, rate: Any, steps: int) -> None:
-        super().__init__(auto_prefix=False)
-        self.is_schedule = isinstance(rate, nn.Cell)
-        self.rate = rate
-        self.steps = float(steps)
-
-    def construct(self, step: Any) -> Any:
-        share = ops.minimum((ops.cast(step, ms.float32) + 1) / self.steps, 1.0)
-        return share * (self.rate(step) if self.is_schedule else self.rate)
-
-
-def warm_up(optimizer: Any, steps: int) -> None:
-    """Ramps whatever rate or schedule the optimizer has. A skipped step does not count, as for its schedule."""
-    if not steps:
-        return
-    rate = optimizer.learning_rate
-    if optimizer.is_group_lr:
-        ramp = nn.CellList([WarmUp(group, steps) for group in rate], auto_prefix=False)
-    else:
-        ramp = WarmUp(rate, steps)
-    del optimizer.learning_rate  # a cell may not take a parameter's place
-    optimizer.learning_rate = ramp
-    optimizer.dynamic_lr = True

@@ -1,25 +1,28 @@
-"""The probe's view of a MindSpore network: a twin that shares its weights and always runs in PyNative mode.
+"""The probe's view of a MindSpore network: two copies that share its weights, one as it is and one in fp32.
 
-So the network that trains is never instrumented, and a compiled graph, in which hooks do not fire, is probed too.
+They always run in PyNative mode. So the network that trains is never instrumented, and a compiled graph, in which
+hooks do not fire, is probed too.
 """
 
 from __future__ import annotations
 
 import copy
+import os
 import sys
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, cast
 
 import mindspore as ms
 import numpy as np
 from mindspore import amp, nn, ops
 
-from autotune_kit._nested import loss_in, map_leaves, replaced
-from autotune_kit._pins import is_within
+from autotune_kit._nested import loss_in, replaced
 from autotune_kit._probe import host_random_state_kept
-from autotune_kit._settings import Settings
 from autotune_kit._trace import Look, Subject, Trace, sample_indices
-from autotune_kit.mindspore._precision import WHOLE_TREE, cells_of, dtype_of, hand_back, kept_classes, pinned_cells
+from autotune_kit.mindspore._cells import Networks, cells_of, class_name, half_dtype, unwrapped
+from autotune_kit.mindspore._precision import Operator, convert, hand_back, level_of, widen
+
+MASKING = ("Dropout", "DropPath")  # two passes would draw different masks
 
 
 class InFp32(nn.Cell):  # type: ignore[misc]
@@ -34,48 +37,36 @@ class InFp32(nn.Cell):  # type: ignore[misc]
 
 
 class Twin(Subject):
-    def __init__(self, network: Any, loss_fn: Any, settings: Settings) -> None:
-        """Before `network` is converted."""
-        self.paths = [path for path in cells_of(network) if path]
-        self._loss_fn, self._dtype = loss_fn, dtype_of(settings)
-        self._level = "O2" if settings.level == "O0" else settings.level
+    def __init__(self, networks: Networks, loss: Callable[[Any], Any], dtype: Any) -> None:
+        """`loss(batch)` calls the networks, which are converted and pinned. Those in fp32 are probed as at O2."""
+        self._networks, self._loss, self._dtype = networks, loss, dtype
+        cells = {path: cell for path, cell in cells_of(networks).items() if not isinstance(unwrapped(cell), Operator)}
+        self.classes = {path: class_name(cell) for path, cell in cells.items() if path}
+        self.paths = list(self.classes)
+        self._cells = cells
+        self._copies: dict[bool, dict[str, Any]] = {}  # by whether they are in half precision
         self._in_fp32 = InFp32()
-        self._failure: Exception | None = None
-        try:
-            self._network = copy.deepcopy(network, {id(weight): weight for weight in network.get_parameters()})
-        except Exception as error:  # whatever an attribute's own copying raises; told when the probe first runs
-            self._failure = error
-            return
-        self._cells = cells_of(self._network)
-        pinned = {id(cell) for cell in pinned_cells(self._network, settings)}
-        kept = kept_classes(self._level)
-        self._wide = [path for path, cell in self._cells.items() if id(cell) in pinned or isinstance(cell, kept)]
 
     def run(self, batch: Any, trace: Trace, *, half: bool, scale: float) -> None:
-        if self._failure:
-            raise self._failure
-        self._network.set_train(True)
-        for cell in self._cells.values():
-            if type(cell).__name__.startswith(("Dropout", "DropPath")):  # two passes would draw different masks
-                cell.set_train(False)
-        self._set_precision("", half)
-        owned = [
-            (path, weight)
-            for path, cell in self._distinct().items()
-            for weight in cell.get_parameters(expand=False)
+        self._copies = self._copies or self._copied()
+        twins = _distinct({path: self._copies[half][path] for path in self._cells})
+        weights = {
+            id(weight): (path, weight)
+            for path, cell in reversed(list(twins.items()))
+            for weight in unwrapped(cell).get_parameters(expand=False)
             if weight.requires_grad
-        ]
-        weights = {id(weight): (path, weight) for path, weight in owned}.values()
+        }.values()
 
         def scaled_loss() -> Any:
-            if self._loss_fn is None:
-                loss = _widened(loss_in(self._network(*batch)))
-            else:
-                loss = self._loss_fn(_widened(self._network(*batch[:-1])), _widened(batch[-1]))
+            loss = ops.cast(loss_in(self._loss(batch)), ms.float32)
             trace.end_forward(loss)
             return loss * scale
 
-        with _pynative(), self._state_kept(), self._watched(trace, half):
+        with rehearsal(self._networks), _unwinding(), ExitStack() as undo:
+            for path, twin in twins.items():
+                if path:
+                    undo.enter_context(replaced(vars(twin), "construct", trace.watching(path, twin.construct)))
+                undo.enter_context(replaced(vars(self._cells[path]), "construct", twin))
             gradients = ops.grad(scaled_loss, None, [weight for _, weight in weights])()
             trace.see_weights([(path, gradient) for (path, _), gradient in zip(weights, gradients)])
             if ms.get_context("device_target") == "Ascend":
@@ -107,67 +98,79 @@ class Twin(Subject):
         return self._in_fp32(lambda: ops.InsertGradientOf(pass_on)(tensor))
 
     def in_fp32(self, path: str, args: Any, kwargs: Any) -> Any:
-        self._set_precision(path, half=False)
-        output = self._cells[path](*args, **kwargs)
-        self._set_precision(path, half=True)
-        return output
+        return self._copies[False][path](*args, **kwargs)
 
     def hand_back(self, output: Any) -> Any:
-        return hand_back(output, self._dtype) if self._level in WHOLE_TREE else output
+        is_cast_whole = any(half_dtype(unwrapped(cell)) and cell.cells() for cell in self._copies[True].values())
+        return hand_back(output, self._dtype) if is_cast_whole else output
 
-    def _set_precision(self, top: str, half: bool) -> None:
-        """O1 and auto are taken as their white-listed cells: bare operators stay in fp32."""
-        listed = (nn.Cell,) if self._level in WHOLE_TREE else tuple(amp.get_white_list())
-        self._cells[top].to_float(ms.float32)
-        for path, cell in self._cells.items() if half else ():  # parents first, as `to_float` reaches down
-            if is_within(path, self._wide):
-                cell.to_float(ms.float32)
-            elif is_within(path, [top]) and isinstance(cell, listed):
-                cell.to_float(self._dtype)
-
-    def _distinct(self) -> dict[str, Any]:
-        first = {id(cell): path for path, cell in reversed(list(self._cells.items()))}
-        return {path: self._cells[path] for path in reversed(list(first.values()))}
-
-    @contextmanager
-    def _watched(self, trace: Trace, half: bool) -> Iterator[None]:
-        with ExitStack() as undo:
-            for path, cell in self._distinct().items():
-                if path:
-                    construct = self._handing_back(cell.construct) if half and path in self._wide else cell.construct
-                    undo.enter_context(replaced(vars(cell), "construct", trace.watching(path, construct)))
-            yield
-
-    def _handing_back(self, construct: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.hand_back(construct(*args, **kwargs))
-
-    @contextmanager
-    def _state_kept(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            undo.enter_context(host_random_state_kept())
-            if ms.get_seed() is not None:
-                # The older random operators keep their state in a kernel for each seed, so stay off the training's.
-                seeding = vars(sys.modules["mindspore.common.seed"])
-                undo.enter_context(replaced(seeding, "_GLOBAL_SEED", ms.get_seed() + 1))
-                undo.enter_context(replaced(seeding, "_KERNEL_SEED", {}))
-            if hasattr(ms, "get_rng_state"):
-                undo.callback(ms.set_rng_state, ms.get_rng_state())
-            for statistic in self._network.untrainable_params():
-                undo.callback(ops.assign, statistic, ms.Tensor(statistic.asnumpy().copy()))
-            yield
-
-
-def _widened(value: Any) -> Any:
-    def widen(leaf: Any) -> Any:
-        return ops.cast(leaf, ms.float32) if isinstance(leaf, ms.Tensor) and ops.is_floating_point(leaf) else leaf
-
-    return map_leaves(widen, value)
+    def _copied(self) -> dict[bool, dict[str, Any]]:
+        half, exact = _copy(self._networks), _copy(self._networks)
+        if level_of(half) == "O0":
+            half = {
+                prefix: convert(network, "O2" if network.trainable_params() else "O0", self._dtype)
+                for prefix, network in half.items()
+            }
+        exact = {prefix: widen(unwrapped(network)) for prefix, network in exact.items()}
+        return {True: cells_of(half), False: cells_of(exact)}
 
 
 @contextmanager
-def _pynative() -> Iterator[None]:
+def rehearsal(networks: Networks) -> Iterator[None]:
+    """Runs code uncompiled, and then puts back the random state and the networks' running statistics."""
     with ExitStack() as undo:
+        undo.enter_context(host_random_state_kept())
+        undo.enter_context(replaced(cast("dict[str, Any]", os.environ), "MS_JIT", "0"))
         if ms.get_context("mode") != ms.PYNATIVE_MODE:
             undo.callback(ms.set_context, mode=ms.get_context("mode"))
             ms.set_context(mode=ms.PYNATIVE_MODE)
+        if ms.get_seed() is not None:
+            # The older random operators keep their state in a kernel for each seed, so stay off the training's.
+            seeding = vars(sys.modules["mindspore.common.seed"])
+            undo.enter_context(replaced(seeding, "_GLOBAL_SEED", ms.get_seed() + 1))
+            undo.enter_context(replaced(seeding, "_KERNEL_SEED", {}))
+        if hasattr(ms, "get_rng_state"):
+            undo.callback(ms.set_rng_state, ms.get_rng_state())
+        for network in networks.values():
+            for statistic in network.untrainable_params():
+                undo.callback(ops.assign, statistic, ms.Tensor(statistic.asnumpy().copy()))
         yield
+
+
+@contextmanager
+def _unwinding() -> Iterator[None]:
+    """After an exception MindSpore would stay in the precision of the cell that raised it, for good."""
+    call = getattr(nn.Cell, "_complex_call", None)
+
+    def unwinding_call(cell: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(cell, *args, **kwargs)  # type: ignore[misc]
+        except Exception:
+            cell._call_post_process(None)
+            raise
+
+    nn.Cell._complex_call = unwinding_call
+    try:
+        yield
+    except Exception:
+        sys.modules[ms.jit.__module__]._pynative_executor.clear_res()
+        raise
+    finally:
+        nn.Cell._complex_call = call
+
+
+def _copy(networks: Networks) -> dict[str, Any]:
+    cells = [cell for network in networks.values() for _, cell in network.cells_and_names()]
+    shared = [each for cell in cells for each in (*cell.get_parameters(expand=False), vars(cell).get("amp_strategy"))]
+    copies = copy.deepcopy(dict(networks), {id(each): each for each in shared if each is not None})
+    for network in copies.values():
+        for _, cell in network.cells_and_names():
+            if type(cell).__name__.startswith(MASKING):
+                cell.set_train(False)
+    return copies
+
+
+def _distinct(cells: dict[str, Any]) -> dict[str, Any]:
+    """A shared cell goes by its first path."""
+    first = {id(cell): path for path, cell in reversed(list(cells.items()))}
+    return {path: cell for path, cell in cells.items() if first[id(cell)] == path}

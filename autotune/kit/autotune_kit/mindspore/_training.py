@@ -8,16 +8,18 @@ from typing import Any, Sequence
 import mindspore as ms
 from mindspore import nn
 
-from autotune_kit import _probe
 from autotune_kit._events import report
+from autotune_kit._probe import Probe
 from autotune_kit._progress import Progress
 from autotune_kit._recipe import RecipeError
-from autotune_kit._settings import settings
-from autotune_kit.mindspore._precision import LEVELS, Wrapper, cells_of, convert
-from autotune_kit.mindspore._step import TrainStep, WithLoss, warm_up
+from autotune_kit._settings import FIRST_STEPS, settings, wants_probe
+from autotune_kit.mindspore._cells import Wrapper, half_dtype
+from autotune_kit.mindspore._precision import DTYPES, LEVELS, convert, matching, pin
+from autotune_kit.mindspore._rate import adjust_rate
+from autotune_kit.mindspore._step import TrainStep, WithLoss
 from autotune_kit.mindspore._subject import Twin
 
-DYNAMIC_START = 2.0**24  # as in DynamicLossScaleManager
+MANAGERS_START = 2.0**24  # as in DynamicLossScaleManager
 
 
 def prepare(
@@ -51,22 +53,26 @@ def prepare(
         "drop_overflow": drop_overflow,
         "warmup": warmup,
     }
-    chosen = settings(script, LEVELS, DYNAMIC_START)
+    chosen = settings(script, LEVELS, MANAGERS_START)
     if _is_converted(network):
         raise RecipeError("This network is already converted. Give its amp level to prepare(), and only there")
-    probe = _probe.Probe(Twin(network, loss_fn, chosen), chosen) if _probe.is_asked_for() else None
-    converted = convert(network, chosen)
-    warm_up(optimizer, chosen.warmup)
+    pinned = matching({"": network}, chosen.pins)  # now, as O1 makes cells of bare operators
+    dtype = DTYPES[chosen.half.name]
+    converted = convert(network, "O0" if "" in pinned else chosen.level, dtype)
+    pin({"": converted}, pinned)
+    adjust_rate(optimizer, 1.0, chosen.warmup)
     cell = TrainStep(WithLoss(converted, loss_fn), optimizer, chosen.scaling, clip_norm).set_train()
-    progress = Progress(report_every, steps, lambda: (cell.overflows, cell.scale_sense), probe, cell.is_distributed)
+    twin = Twin({"": converted}, lambda batch: cell.network(*batch), dtype) if wants_probe() else None
+    probe = Probe(twin, chosen.half, chosen.scaling) if twin else None
+    scaler = cell.scaler
+    progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, scaler.has_peers)
     return Training(converted, loss_fn, cell, progress)
 
 
 def _is_converted(network: Any) -> bool:
-    is_whole_cast = any(getattr(network, flag, False) for flag in ("fp16", "bf16"))
-    cells = cells_of(network).values()
-    return is_whole_cast or any(
-        isinstance(cell, Wrapper) or getattr(cell, "_amp_level", None) in LEVELS[1:] for cell in cells
+    return bool(half_dtype(network)) or any(
+        isinstance(cell, Wrapper) or getattr(cell, "_amp_level", None) in LEVELS[1:]
+        for _, cell in network.cells_and_names()
     )
 
 
@@ -106,8 +112,8 @@ class Reporter(ms.train.Callback):  # type: ignore[misc]
     def on_train_begin(self, run_context: Any) -> None:
         run = run_context.original_args()
         self._earlier_steps = self._progress.step  # a script may call `train` once for each epoch
-        if run.dataset_sink_mode and _probe.is_asked_for() and not self._earlier_steps:  # no batch will pass by us
-            for batch in islice(run.train_dataset.create_tuple_iterator(num_epochs=1), _probe.FIRST_STEPS):
+        if run.dataset_sink_mode and wants_probe() and not self._earlier_steps:  # no batch will pass by us
+            for batch in islice(run.train_dataset.create_tuple_iterator(num_epochs=1), FIRST_STEPS):
                 self._progress.begin(batch)
 
     def on_train_step_begin(self, run_context: Any) -> None:

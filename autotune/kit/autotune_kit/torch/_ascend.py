@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 import torch
 
@@ -31,3 +32,16 @@ def chip_overflowed(gradients: list[Any]) -> bool:
     if not gradients or gradients[0].device.type != "npu":
         return False
     return bool(vars(torch)["npu"].utils.npu_check_overflow(gradients[0]))
+
+
+@contextmanager
+def chip_flag_kept(device: torch.device) -> Iterator[None]:
+    """Or else the training would take the probe's overflows for its own, or miss one of its own."""
+    sample = torch.ones(1, dtype=torch.float16, device=device)
+    was_set = chip_overflowed([sample])
+    try:
+        yield
+    finally:
+        chip_overflowed([sample])
+        if was_set:
+            sample.mul_(65504).mul_(2)  # only an overflow can set it

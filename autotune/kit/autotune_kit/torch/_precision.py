@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Callable, Dict, Iterator, Sequence, Tuple
 
 import torch
 from torch import nn
 
-from autotune_kit._nested import map_leaves, replaced
+from autotune_kit._nested import leaves_of, map_leaves, replaced
 from autotune_kit._pins import resolve
 from autotune_kit._settings import Half
 
+Slot = Tuple[Dict[str, Any], str, Any]  # where a module keeps a weight or buffer, under which name, and the tensor
+
 LEVELS = ("O0", "O1", "O2", "O3")
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 BATCH_NORMS = (nn.modules.batchnorm._NormBase,)  # their kernels take half inputs with fp32 weights and statistics
 O2_KEEPS = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm)
 
@@ -37,6 +41,51 @@ def cast(value: Any, dtype: torch.dtype, *, scalars: bool = True) -> Any:
     return map_leaves(change, value)
 
 
+def widen(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.float() if torch.is_tensor(leaf) and leaf.dtype in HALF_DTYPES else leaf, value)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(value) if torch.is_tensor(leaf)]
+
+
+def device_of(module: Any, arguments: Any) -> torch.device:
+    devices = [tensor.device for tensor in (*islice(module.parameters(), 1), *tensors_in(arguments))]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def autocast_dtype(device: torch.device) -> Any:
+    """None where autocast is off."""
+    kind = device.type
+    if not hasattr(torch, kind):  # such as "meta"
+        return None
+    if hasattr(torch, "get_autocast_dtype"):  # since PyTorch 2.4
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if kind == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    if kind == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    backend = getattr(torch, kind)
+    return backend.get_autocast_dtype() if backend.is_autocast_enabled() else None
+
+
+def enter_disabled(enter: Callable[[Any], Any], region: Any) -> Any:
+    """`enter` is `torch.autocast.__enter__`. A region that decorates a function is entered again, so it is kept."""
+    with replaced(vars(region), "_enabled", False):
+        return enter(region)
+
+
+def run_in_fp32(module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """What a pin does: `call` runs with wide inputs and weights, and without autocast."""
+    with ExitStack() as undo:
+        for inner in module.modules():
+            _cast_tensors(inner, HALF_DTYPES, torch.float32, undo)
+        device = device_of(module, (args, kwargs))
+        if autocast_dtype(device):  # `module.float()` alone does nothing under autocast
+            undo.enter_context(torch.autocast(device.type, enabled=False))
+        return call(*widen(args), **widen(kwargs))
+
+
 class Precision:
     def __init__(self, model: Any, level: str, half: Half, pins: Sequence[str]) -> None:
         self.modules = modules_of(model)
@@ -50,7 +99,7 @@ class Precision:
         wide = {id(inner) for module in self._pinned for inner in module.modules()}
         inner = (module for module in self.modules[""].modules() if id(module) not in wide)
         self._narrow = [module for module in inner if self._casts_all and not isinstance(module, BATCH_NORMS)]
-        self._masters: dict[int, list[tuple[dict[str, Any], str, Any]]] = {}
+        self._masters: dict[int, list[Slot]] = {}
 
     @property
     def device(self) -> torch.device:
@@ -69,12 +118,12 @@ class Precision:
             return
         with ExitStack() as undo:
             for module in self._narrow:
-                self._narrow_tensors(module, undo)
+                self._masters[id(module)] = _cast_tensors(module, (torch.float32,), self.dtype, undo)
                 # Inputs are cast where weights meet them: a parent may have made fp32 tensors of its own.
                 if module._parameters or module is self.modules[""]:
                     undo.enter_context(replaced(vars(module), "forward", partial(self._in_half, module.forward)))
             for module in self._pinned:
-                undo.enter_context(replaced(vars(module), "forward", partial(self._as_pinned, module.forward)))
+                undo.enter_context(replaced(vars(module), "forward", partial(self._as_pinned, module, module.forward)))
             undo.callback(self._masters.clear)
             yield
 
@@ -89,43 +138,39 @@ class Precision:
                     undo.enter_context(replaced(holder, name, master))
                 if "forward" in vars(inner):
                     undo.enter_context(replaced(vars(inner), "forward", partial(type(inner).forward, inner)))
-            return self._widened(module, args, kwargs)
+            return run_in_fp32(module, module, args, kwargs)
 
     def hand_back(self, output: Any) -> Any:
         """The caller's matrix products refuse fp32. A scalar, such as a loss, never meets one and stays wide."""
         return cast(output, self.dtype, scalars=False) if self._casts_all else output
 
-    def _narrow_tensors(self, module: Any, undo: ExitStack) -> None:
-        for holder in (module._parameters, module._buffers):
-            for name, master in list(holder.items()):
-                if master is None or master.dtype != torch.float32:
-                    continue
-                narrow = master.to(self.dtype)
-                self._masters.setdefault(id(module), []).append((holder, name, master))
-                holder[name] = narrow
-                undo.callback(_restore, holder, name, master, narrow, narrow._version)
-
     def _in_half(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast((args, kwargs), self.dtype)
         return forward(*args, **kwargs)
 
-    def _as_pinned(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.hand_back(self._widened(forward, args, kwargs))
-
-    def _widened(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = cast((args, kwargs), torch.float32)
-        with torch.autocast(self.device.type, enabled=False):  # `module.float()` alone does nothing under autocast
-            return forward(*args, **kwargs)
+    def _as_pinned(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.hand_back(run_in_fp32(module, forward, args, kwargs))
 
 
-def _restore(holder: dict[str, Any], name: str, master: Any, narrow: Any, version: int) -> None:
+def _cast_tensors(module: Any, sources: Sequence[torch.dtype], dtype: torch.dtype, undo: ExitStack) -> list[Slot]:
+    """Puts copies in the place of the module's own weights and buffers, and returns those."""
+    slots = [(holder, *item) for holder in (module._parameters, module._buffers) for item in holder.items()]
+    slots = [(holder, name, master) for holder, name, master in slots if master is not None and master.dtype in sources]
+    for holder, name, master in slots:
+        holder[name] = copy = master.to(dtype)
+        undo.callback(_restore, holder, name, master, copy, None if copy.is_inference() else copy._version)
+    return slots
+
+
+def _restore(holder: dict[str, Any], name: str, master: Any, copy: Any, version: int | None) -> None:
     """Keeps what the module wrote meanwhile, such as a running mean."""
     written = holder[name]
-    if written is not narrow:
-        holder[name] = cast(written, torch.float32)
+    if written is not copy:
+        holder[name] = cast(written, master.dtype)
         return
-    if narrow._version != version and not master.requires_grad:
-        master.copy_(narrow.detach())
+    is_running_statistic = copy.dtype == torch.float32 and name.startswith("running_")  # written with no new version
+    if version is not None and not master.requires_grad and (is_running_statistic or copy._version != version):
+        master.copy_(copy.detach())
     holder[name] = master
 
 

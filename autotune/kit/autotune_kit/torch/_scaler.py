@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
 import torch
 import torch.distributed as distributed
 
+from autotune_kit._frameworks import world_size
 from autotune_kit._settings import Scaling
 from autotune_kit.torch._ascend import chip_overflowed
 
 
-def has_peers() -> bool:
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+def gradients_of(weights: Iterable[Any]) -> list[Any]:
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def multiply(gradients: list[Any], factor: float) -> None:
+    if gradients and factor != 1:
+        with torch.no_grad():
+            torch._foreach_mul_(_dense(gradients), factor)
+
+
+def _dense(gradients: list[Any]) -> list[Any]:
+    return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+
+
+def overflow_in(gradients: list[Any]) -> Any:
+    """1 or 0, on the device."""
+    values = _dense(gradients)
+    device = values[0].device
+    sums = [value.sum(dtype=torch.promote_types(value.dtype, torch.float32)).to(device) for value in values]
+    return (~torch.stack(sums).isfinite().all()).int()
 
 
 class Scaler:
@@ -26,29 +49,21 @@ class Scaler:
         if self._scaling.window:  # a fixed scale is the recipe's, whatever the checkpoint had
             self.scale, self.clean_steps = scale, clean_steps
 
-    def unscale(self, gradients: list[Any], batches: int) -> bool:
-        """Divides them in place, adjusts the scale, and tells whether the step is to be taken."""
+    def accepts(self, gradients: list[Any]) -> bool:
+        """Whether the step is to be taken. It adjusts the scale, so divide the gradients first."""
         if not gradients:
             return True
-        values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
-        overflow = self._overflow(values)
-        if self.scale * batches != 1:
-            torch._foreach_mul_(values, 1 / (self.scale * batches))
+        overflow = overflow_in(gradients) | chip_overflowed(_dense(gradients))
         if not self._scaling.drops:
             self.overflows = self.overflows + overflow
             return True
-        if has_peers():
+        if world_size(torch) > 1:
             distributed.all_reduce(overflow, distributed.ReduceOp.MAX)  # a chip's flag is its own
         overflowed = bool(overflow)
         self.overflows += overflowed
         if self._scaling.window:
             self._adjust(overflowed, self._scaling.window)
         return not overflowed
-
-    def _overflow(self, values: list[Any]) -> Any:
-        device = values[0].device
-        finite = torch.stack([value.sum(dtype=torch.float32).to(device) for value in values]).isfinite().all()
-        return (~finite | chip_overflowed(values)).int()
 
     def _adjust(self, overflowed: bool, window: int) -> None:
         self.clean_steps = 0 if overflowed else self.clean_steps + 1

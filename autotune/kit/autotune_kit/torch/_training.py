@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import Any, ContextManager, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ContextManager, Iterator, Sequence
 
 import torch
 
-from autotune_kit import _probe
+from autotune_kit._frameworks import world_size
 from autotune_kit._nested import replaced
+from autotune_kit._probe import Probe
 from autotune_kit._progress import Progress
-from autotune_kit._settings import Settings, settings
+from autotune_kit._settings import DYNAMIC_START, Settings, settings, wants_probe, warmup_ramp
 from autotune_kit.torch._precision import LEVELS, Precision
-from autotune_kit.torch._scaler import Scaler, has_peers
+from autotune_kit.torch._scaler import Scaler, gradients_of, multiply, weights_of
 from autotune_kit.torch._subject import Watched, loss_of
-
-DYNAMIC_START = 2.0**16  # as in GradScaler
 
 
 def prepare(
@@ -69,8 +68,9 @@ class Training:
         self._precision = Precision(model, chosen.level, chosen.half, chosen.pins)
         self._scaler = scaler = Scaler(chosen.scaling)
         self._warmup, self._clip_norm = chosen.warmup, clip_norm
-        probe = _probe.Probe(Watched(model, loss_fn, chosen), chosen) if _probe.is_asked_for() else None
-        self._progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, has_peers())
+        probe = Probe(Watched(model, loss_fn, chosen), chosen.half, chosen.scaling) if wants_probe() else None
+        has_peers = world_size(torch) > 1
+        self._progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, has_peers)
         self._updates = 0
         self._losses: list[Any] = []  # of the micro-batches since the last update
         self._batch: Any = None
@@ -97,8 +97,10 @@ class Training:
         losses, self._losses = self._losses, []
         if not losses:
             raise RuntimeError("update() needs a backward() before it")
-        weights = [w for group in self._optimizer.param_groups for w in group["params"] if w.grad is not None]
-        if self._scaler.unscale([weight.grad for weight in weights], len(losses)):
+        weights = weights_of(self._optimizer)
+        gradients = gradients_of(weights)
+        multiply(gradients, 1 / (self._scaler.scale * len(losses)))
+        if self._scaler.accepts(gradients):
             if self._clip_norm is not None:
                 torch.nn.utils.clip_grad_norm_(weights, self._clip_norm)
             self._take_step()
@@ -126,9 +128,15 @@ class Training:
         self._scaler.resume(state["scale"], state["clean"])
 
     def _take_step(self) -> None:
-        """The ramp holds only during the step, so that it combines with any scheduler."""
         self._updates += 1
-        with ExitStack() as undo:
-            for group in self._optimizer.param_groups if self._updates < self._warmup else ():
-                undo.enter_context(replaced(group, "lr", group["lr"] * self._updates / self._warmup))
+        with lr_multiplied(self._optimizer, warmup_ramp(self._updates, self._warmup)):
             self._optimizer.step()
+
+
+@contextmanager
+def lr_multiplied(optimizer: Any, factor: float) -> Iterator[None]:
+    """Only for the length of a step, so that it combines with any scheduler."""
+    with ExitStack() as undo:
+        for group in optimizer.param_groups if factor != 1 else ():
+            undo.enter_context(replaced(group, "lr", group["lr"] * factor))
+        yield

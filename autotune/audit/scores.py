@@ -1,0 +1,121 @@
+"""The score is the reference's quantity, and is that of the run's end."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from autotune import divergence
+from autotune.audit.facts import Facts, TrainedRun
+from autotune.core.curve import Curve
+from autotune.core.reference import Mode, Reference
+
+_ERROR_RATE = re.compile(r"err|(?<![a-z])[wc]er(?![a-z])", re.IGNORECASE)
+_OTHER_MODE = {"max": "min", "min": "max"}
+_MOST_UNSCORED = 3  # full runs; one or two may be their own recipes' failure
+
+
+def units(facts: Facts, fewest: int = _MOST_UNSCORED) -> str | None:
+    """A percentage on one side and a fraction on the other."""
+    reference = facts.problem.reference
+    if reference.take == "curve" or (reference.mode == "min" and not _ERROR_RATE.search(reference.metric)):
+        return None  # a loss can really be a hundred times the reference's
+    pairs = [(run, ours, theirs) for run, ours, theirs in _comparable_scores(facts) if min(ours, theirs) > 0]
+    if any(0.5 < ours / theirs < 2 for _, ours, theirs in pairs):
+        return None
+    for run, ours, theirs in pairs:
+        low, high = sorted((ours, theirs))
+        # A model at chance among 200 classes also prints 0.5, but its loss does not fall.
+        # One whose evaluation alone is broken has a falling loss, so a score that never improved needs more runs.
+        is_worse = (ours < theirs) == (reference.mode == "max")
+        is_sure = not is_worse or (_has_learnt(run) and (len(pairs) >= fewest or _has_improved(run, reference)))
+        if low <= 1 < high <= 100 and 50 < high / low < 200 and is_sure:
+            kind = "a percentage" if ours > theirs else "a fraction"
+            return (
+                f"{run.name} printed {reference.metric} {ours:.5g}, and the reference has {theirs:.5g}: the units "
+                f"differ by a factor of 100. Give reference.value and reference.tolerance as {kind}, as the trainer "
+                "prints it, and leave out a reference.log in other units."
+            )
+    return None
+
+
+def _comparable_scores(facts: Facts) -> Iterator[tuple[TrainedRun, float, float]]:
+    """A run that was ended early is held against the reference at that step."""
+    reference = facts.problem.reference
+    logged = next((curve.metric for curve in reference.curves if curve.metric), ())
+    for run in facts.runs:
+        if run.outcome.metric is not None:
+            yield run, run.outcome.metric, reference.value
+        elif logged and run.outcome.curve.metric:
+            step, value = run.outcome.curve.metric[-1]
+            yield run, value, min(logged, key=lambda point: abs(point[0] - step))[1]
+
+
+def _has_learnt(run: TrainedRun) -> bool:
+    return run.loss_range is None or run.loss_range[1] < 0.8 * run.loss_range[0]
+
+
+def _has_improved(run: TrainedRun, reference: Reference) -> bool:
+    values = [value for _, value in run.outcome.curve.metric]
+    return bool(values) and (values[-1] > 1.5 * values[0] if reference.mode == "max" else values[0] > 1.5 * values[-1])
+
+
+def mode(facts: Facts) -> str | None:
+    """A name can mislead and so can a trend, so either counts only where it decides whether a run passes."""
+    reference = facts.problem.reference
+    named, other = divergence.mode_of(reference.metric), _OTHER_MODE[reference.mode]
+    if reference.take == "curve" or named == reference.mode:
+        return None
+    fix = f"Set reference.mode: {other}."
+    for curve in reference.curves:
+        if _trend(curve, reference) == other:
+            return (
+                f"reference.mode is {reference.mode}, but the reference's {reference.metric} went from "
+                f"{curve.metric[0][1]:.4g} to {curve.metric[-1][1]:.4g}, so a run that learns nothing would pass. {fix}"
+            )
+    for run in facts.finished:
+        trend = _trend(run.outcome.curve, reference) if _has_learnt(run) else None
+        by_name = named if reference.value > 0 else None  # a negated loss is maximised
+        if other in (by_name, trend) and -reference.shortfall(run.outcome.metric) > reference.tolerance:
+            return (
+                f"reference.mode is {reference.mode}, so {run.name} passes with {run.outcome.metric:.5g} against "
+                f"{reference.value:.5g}, but {'lower' if other == 'min' else 'higher'} is better for "
+                f"{reference.metric}. {fix}"
+            )
+    return None
+
+
+def _trend(curve: Curve, reference: Reference) -> Mode | None:
+    """The way that a metric moved, if it never returned to its first value."""
+    first, *later = [value for _, value in curve.metric if math.isfinite(value)] or [0.0]
+    if not later or abs(later[-1] - first) <= reference.tolerance:
+        return None
+    return "max" if first < min(later) else "min" if first > max(later) else None
+
+
+def high_score(facts: Facts) -> str | None:
+    """A port may beat its reference, but not by a quarter, and not with a perfect score from far below."""
+    reference = facts.problem.reference
+    for run in facts.finished:
+        gain = -reference.shortfall(run.outcome.metric)
+        is_perfect = reference.mode == "max" and run.outcome.metric in (1, 100)
+        tolerances, share = (5, 0.04) if is_perfect else (10, 0.25)
+        if gain > max(tolerances * reference.tolerance, share * abs(reference.value)):
+            return (
+                f"{run.name} reached {reference.metric} {run.outcome.metric:.5g} against the reference's "
+                f"{reference.value:.5g}, which is too good to be true. Check the units of reference.value, "
+                "reference.mode, and that trial.log.metric reads the same quantity on the same data."
+            )
+    return None
+
+
+def final_evaluation(facts: Facts, fewest: int = _MOST_UNSCORED) -> str | None:
+    """Full runs end without a score that can be used, whatever the recipe."""
+    own = [run for run in facts.finished if run.number >= 0]
+    if len(own) < fewest or not all(run.outcome.metric is None and run.outcome.detail for run in own):
+        return None
+    return (
+        f"No full run has a score: in {own[-1].name}, {own[-1].outcome.detail}. "
+        "Make the trainer evaluate at its end, or score its last checkpoint with trial.evaluate."
+    )

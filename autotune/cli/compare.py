@@ -1,0 +1,34 @@
+"""`autotune compare`: replay the reference's first update on the port."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import Command, Json
+
+
+def compare(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="What `autotune record` wrote.")],
+    command: Command,
+    as_json: Json = False,
+) -> None:
+    """Replay the reference's first update on the port in fp32, and name each difference. Exits 1 if there is any."""
+    import autotune.compare
+
+    found = autotune.compare.compare(path, command)
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        print("\n".join(found.lines()))
+        if found.findings:
+            print(f"Fix the first, and run again: autotune compare {shlex.join([str(path), '--', *command])}")
+        else:
+            print(f"Next, see what half precision does to it: autotune probe -- {shlex.join(command)}")
+    if found.findings:
+        raise typer.Exit(1)

@@ -1,0 +1,61 @@
+"""`autotune status`, `report` and `dashboard`: look at a study, running or finished."""
+
+import json
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import Folder, Json, Storage
+from autotune.core.errors import BadInputError
+
+
+def status(folder: Folder, storage: Storage = None, as_json: Json = False) -> None:
+    """Show what is running, what is known so far, and the budget left."""
+    from autotune.report.terminal import print_status, status_json
+    from autotune.study import read_snapshot
+
+    snapshot = read_snapshot(folder, storage)
+    if as_json:
+        print(status_json(snapshot))
+    else:
+        print_status(snapshot)
+
+
+def report(
+    folder: Folder,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a short form for a pull request.")] = False,
+    storage: Storage = None,
+    as_json: Json = False,
+) -> None:
+    """Write report.html, one self-contained page on the study."""
+    from autotune.core.files import write_atomically
+    from autotune.core.layout import RunFolder
+    from autotune.report.html import page
+    from autotune.report.markdown import summary
+    from autotune.study import read_snapshot
+
+    snapshot, path = read_snapshot(folder, storage), RunFolder(folder).report
+    if markdown:
+        print(json.dumps({"markdown": summary(snapshot)}) if as_json else summary(snapshot).rstrip())
+        return
+    try:
+        write_atomically(path, page(snapshot))
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror}. Copy the folder to where you can.") from error
+    print(json.dumps({"report": str(path.resolve())}) if as_json else path)
+
+
+def dashboard(
+    folder: Folder,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1; 0 takes a free one.")] = 8080,
+    storage: Storage = None,
+    as_json: Json = False,
+) -> None:
+    """Start optuna-dashboard on the study, on loopback."""
+    from autotune.study.dashboard import open_dashboard
+
+    server, url = open_dashboard(folder, port, storage)
+    with server, suppress(KeyboardInterrupt):
+        print(json.dumps({"url": url}) if as_json else f"{url}\nCtrl-C ends the dashboard, not the study.", flush=True)
+        server.serve_forever()

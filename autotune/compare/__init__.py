@@ -1,0 +1,10 @@
+"""`autotune record` and `autotune compare`: starts the commands, checks the recording, and words the findings.
+
+The arrays are compared inside the trainer, by `autotune_kit._replay`. Nothing here imports a framework.
+"""
+
+from autotune.compare.commands import compare, findings_of, record, replay_request
+from autotune.compare.judge import extent
+from autotune.compare.recording import digest_of, read_recording
+
+__all__ = ["compare", "digest_of", "extent", "findings_of", "read_recording", "record", "replay_request"]

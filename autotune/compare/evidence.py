@@ -1,0 +1,77 @@
+"""The two sides as every check sees them, and the findings before those of one cause are merged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from autotune.compare.schema import Call, Replay, Setting, Side, Weight
+
+
+@dataclass(frozen=True)
+class Lead:
+    kind: str
+    module: str | None
+    what: str  # was seen, with the two values
+    why: str = ""
+    cause: Hashable = None  # leads of one kind and cause make one finding
+    position: int = 0  # among the port's calls
+
+
+@dataclass(frozen=True)
+class Sides:
+    reference: Side
+    replay: Replay
+
+    @property
+    def port(self) -> Side:
+        return self.replay.port
+
+    @property
+    def is_exact(self) -> bool:
+        return self.port.exact and self.reference.exact
+
+    def calls(self) -> Iterator[tuple[int, Call, Call]]:
+        return ((i, self.port.calls[i], self.reference.calls[j]) for i, j in self.replay.pairs)
+
+    def weights(self) -> Iterator[tuple[Weight, Weight]]:
+        for ours, sources in zip(self.port.weights, self.replay.sources, strict=True):
+            yield from ((ours, self.reference.weights[number]) for number in sources)
+
+    def module_from(self, position: int) -> str | None:
+        """The port's first module call from there on, for what has no path of its own."""
+        return next(
+            (call.path for call in self.port.calls[position:] if call.is_module and call.family != "loss"), None
+        )
+
+    def position_of(self, their_position: int) -> int:
+        """Where a call that the reference alone makes would stand in the port."""
+        later = ((j, i) for i, j in self.replay.pairs if j >= their_position)
+        return min(later, default=(0, len(self.port.calls)))[1]
+
+
+def differ(ours: Setting | None, theirs: Setting | None) -> bool:
+    """Only where both sides tell their value."""
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return not math.isclose(ours, theirs, rel_tol=1e-4)
+    return ours is not None and theirs is not None and str(ours).lower() != str(theirs).lower()
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "a scalar"
+
+
+def times(ratio: float) -> str:
+    """As in "9 times" or "1/1024 of"."""
+    return f"1/{1 / ratio:.4g} of" if 0 < ratio < 0.51 else f"{ratio:.4g} times"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def label(call: Call) -> str:
+    if call.is_module:
+        return f"`{call.path}` ({call.name})" if call.path != call.name else f"`{call.name}`"
+    return f"`{call.name}()`" + (f" in `{call.path}`" if call.path else "")

@@ -1,0 +1,136 @@
+"""What each side starts from: its own first batch, and its own first weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autotune.compare.causes import explain
+from autotune.compare.evidence import Lead, Sides, shape_text
+from autotune.compare.schema import Side, Summary, Weight
+
+STANDARD_ERRORS = 4.5  # that two draws from one distribution do not differ by
+DATA_FACTOR = 1.4
+DATA_SHIFT = 0.4  # deviations
+INIT_FACTOR = 1.2  # a truncated normal is 1.14 times narrower than a whole one
+FEWEST = 8  # values whose spread tells anything
+
+
+def data(sides: Sides) -> Iterator[Lead]:
+    port, reference = sides.port, sides.reference
+    pairs = [
+        (each.own, reference.inputs[j].own)
+        for each, j in zip(port.inputs, sides.replay.fed, strict=True)
+        if j is not None
+    ]
+    if not pairs and port.first_layer_input and reference.first_layer_input:
+        pairs = [(port.first_layer_input, reference.first_layer_input)]
+    if pairs and pairs[0][0].shape[1::-1] == pairs[0][1].shape[:2] != pairs[0][0].shape[:2]:  # one has time first
+        port = replace(port, batch_size=reference.batch_size)
+        pairs = [(replace(ours, shape=theirs.shape), theirs) for ours, theirs in pairs]
+    shape_varies = port.shape_varies or reference.shape_varies
+    for number, (ours, theirs) in enumerate(pairs):
+        if number == 0 and is_prepared_elsewhere(sides):
+            continue
+        subject = "The first batch" if number == 0 else f"Tensor {number + 1} of the first batch"
+        if _size(ours) != _size(theirs) and len(ours.shape) == len(theirs.shape) > 1 and not shape_varies:
+            shapes = shape_text(ours.shape[1:]), shape_text(theirs.shape[1:])
+            yield Lead(
+                "data", None, f"{subject} has samples of {shapes[0]}, and the reference's of {shapes[1]}.", cause=1
+            )
+        elif len(ours.shape) == len(theirs.shape) and _ranges_differ(ours, theirs):
+            ratio = max(ours.spread, theirs.spread) / (min(ours.spread, theirs.spread) or math.inf)
+            why = explain("data", "255" if 40 < ratio < 400 else "range")
+            yield Lead("data", None, f"{subject} {_range(ours)}; the reference's {_range(theirs)}.", why, (2, number))
+    if port.batch_size and reference.batch_size and _samples(port) != _samples(reference):
+        what = f"An update takes {_batch(port)}, and the reference's {_batch(reference)}."
+        yield Lead("data", None, what, explain("data", "batch", theirs=_samples(reference)))
+
+
+def is_prepared_elsewhere(sides: Sides) -> bool:
+    """The batches differ and the first layers' inputs do not: one side's model does what the other's loader does."""
+    ours, theirs = sides.port.first_layer_input, sides.reference.first_layer_input
+    j = next(iter(sides.replay.fed), None)
+    if not (ours and theirs) or j is None or not _is_alike(ours, theirs):
+        return False
+    return not _is_alike(sides.port.inputs[0].own, sides.reference.inputs[j].own)
+
+
+def _is_alike(ours: Summary, theirs: Summary) -> bool:
+    return _size(ours) == _size(theirs) and not _ranges_differ(ours, theirs)
+
+
+def _size(summary: Summary) -> int:
+    return math.prod(summary.shape[1:])
+
+
+def _ranges_differ(a: Summary, b: Summary) -> bool:
+    if not (a.is_float or b.is_float or len(a.shape) > 3):  # tokens or classes, and no image
+        return False
+    wide, narrow = max(a.spread, b.spread), min(a.spread, b.spread)
+    if min(a.size, b.size) < FEWEST or max(a.high, b.high) <= 1 == len(a.shape):
+        return False
+    errors = STANDARD_ERRORS * (1 + 2 / min(a.shape[0], b.shape[0]))  # the errors come from few samples themselves
+    spread_error = math.hypot(*(each.spread_error / each.spread for each in (a, b) if each.spread))
+    is_wider = narrow > 0 and math.log(wide / narrow) > max(math.log(DATA_FACTOR), errors * spread_error)
+    return is_wider or abs(a.mean - b.mean) > max(DATA_SHIFT * wide, errors * math.hypot(a.mean_error, b.mean_error))
+
+
+def _range(summary: Summary) -> str:
+    return (
+        f"runs from {summary.low:.3g} to {summary.high:.3g} (mean {summary.mean:.3g}, deviation {summary.spread:.3g})"
+    )
+
+
+def _samples(side: Side) -> int:
+    return side.batch_size * side.processes * side.accumulation
+
+
+def _batch(side: Side) -> str:
+    factors = {"processes": side.processes, "accumulated batches": side.accumulation}
+    parts = "".join(f" × {count} {name}" for name, count in factors.items() if count > 1)
+    return f"{_samples(side)} samples" + (f" ({side.batch_size}{parts})" if parts else "")
+
+
+def init(sides: Sides) -> Iterator[Lead]:
+    calls = {id(sides.port.weights[number]): call for call in reversed(sides.port.calls) for number in call.weights}
+    reshaped = {
+        call.path
+        for call in sides.port.calls
+        if any(len(sides.port.weights[n].shape) > 1 and not sides.replay.sources[n] for n in call.weights)
+    }
+    for ours, theirs in sides.weights():
+        if ours.path not in reshaped and _starts_differently(ours, theirs) and not is_only_zeroed(ours, theirs):
+            call = calls.get(id(ours))
+            family, library = (call.family, call.library) if call else ("", "")
+            what = f"`{ours.name}` starts {_start(ours)}, and the reference's {_start(theirs)}."
+            why = explain(family, "init", library, theirs=float(f"{theirs.spread:.2g}"))
+            yield Lead("init", ours.path or ours.name, what, why, family, ours.position)
+
+
+def is_only_zeroed(ours: Weight, theirs: Weight) -> bool:
+    """A bias that is zero on one side and small and random on the other, which training does not notice."""
+    zero, other = sorted((ours, theirs), key=lambda weight: weight.spread + abs(weight.mean))
+    is_small = 0 < other.spread + abs(other.mean) < 1 and (other.spread > 0 or other.size == 1)
+    return _is_bias(ours) and zero.mean == zero.spread == 0 and is_small
+
+
+def _is_bias(weight: Weight) -> bool:
+    return len(weight.shape) == 1 and ("bias" in weight.name or weight.name in ("b", "beta"))
+
+
+def _starts_differently(a: Weight, b: Weight) -> bool:
+    count, wide, narrow = min(a.size, b.size), max(a.spread, b.spread), min(a.spread, b.spread)
+    if count < FEWEST and (wide or (count == 1 and (_is_bias(a) or len(a.shape) > 1))):
+        return abs(a.mean - b.mean) > 2
+    if abs(a.mean - b.mean) > wide * (0.2 + 1.5 * STANDARD_ERRORS / math.sqrt(count)) + 0.02 * abs(b.mean):
+        return True
+    return wide > narrow * max(INIT_FACTOR, math.exp(STANDARD_ERRORS / math.sqrt(count - 0.9))) + 1e-6 * abs(b.mean)
+
+
+def _start(weight: Weight) -> str:
+    if not weight.spread:
+        return f"at {weight.mean:.3g}"
+    about = f" about {weight.mean:.2g}" if abs(weight.mean) > weight.spread else ""
+    return f"with a deviation of {weight.spread:.2g}{about}"

@@ -1,0 +1,115 @@
+"""A shell script that spells out a trainer's flags, read and rewritten as a config. It is never run here."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import regex
+
+from autotune.configs import flags, shell
+from autotune.configs.config import Config
+from autotune.configs.splice import line_end
+from autotune.configs.tree import scalar
+from autotune.core.errors import BadInputError
+
+_COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
+# The flags may stand inside one long quoted text, whose closing quote is no part of the last value.
+_FLAG = shell.pattern(
+    r"""(?<![\w-]|==\s*["']?|=~\s*["']?) --(?<name>[a-z][\w-]*+) (?![*)|.]|=\*)  # not in a `case` or a test
+    (?:(?<separator>=|[\ \t]+) (?!--|\d*[<>])
+       (?<value>(?=[^\s\\()<>|;&])(?:"[^"\n]*"|'[^'\n]*')?(?:[^\s"'\\()<>|;&`$]|(?&expansion)|"\$[^"\s]+")*+)
+       (?<![=\ \t]))?"""
+)
+_OWN_PATH = re.compile(
+    r"""((?:dirname|basename|realpath|readlink)(?: +-[\w-]*)* +"?)\$(?:0|\{0\})"""
+    r"|\$BASH_SOURCE\b|\$\{(?:BASH_SOURCE(?:\[0\])?|0(?=[%#]))([^}]*)\}"
+)
+# Needs no quoting, wherever in the script it lands. The worker fills in the checkpoint.
+_SAFE = re.compile(r"(?:[\w./+:@%,=-]|\{checkpoint\})+")
+_NUMBER = re.compile(r"-?(0|[1-9]\d*|\d*\.\d*)([eE][-+]?\d+)?")
+_BOOLEANS = ("true", "false", "0", "1")
+# A new flag goes beside one of these.
+_TRAINER_FLAGS = ("lr", "learning_rate", "learning-rate", "micro-batch-size", "output_dir")
+
+
+class FlagScript(Config):
+    """Keys are flag names with underscores. `True` is a switch; `False` and `None` remove the flag."""
+
+    @property
+    def has_keys(self) -> bool:
+        return True
+
+    def rewrite(self, values: Mapping[str, object], *, relocated: bool = False) -> str:
+        text = self.text
+        for name, value in values.items():
+            found = list(_FLAG.finditer(uncommented(text)))
+            uses = [flag for flag in found if _key(flag) == name]
+            for flag in reversed(uses):
+                text = text[: flag.start()] + self._replacement(flag, value) + text[flag.end() :]
+            if not uses and value is not None and value is not False:
+                text = self._with_new_flag(text, found, name, value)
+        return self._with_own_path(text) if relocated else text
+
+    def _replacement(self, flag: regex.Match[str], value: object) -> str:
+        name, old = f"--{flag['name']}", flag["value"] or ""
+        if not isinstance(value, bool):
+            return "" if value is None else f"{name}{flag['separator'] or ' '}{self._safe(name, value)}"
+        if old and str(self.data.get(_key(flag))).lower() in _BOOLEANS and self.data.get(_key(flag)) is not True:
+            return f"{name}{flag['separator']}{value}"
+        return (name if value else "") + flag[0].removeprefix(name)  # what follows a switch is not its value
+
+    def _with_new_flag(self, text: str, found: Sequence[regex.Match[str]], name: str, value: object) -> str:
+        neighbour = next((known for known in _TRAINER_FLAGS for flag in found if flag["name"] == known), None)
+        if neighbour is None:
+            raise BadInputError(f"{self.path}: cannot add --{name}: the script has no --lr to put it beside.")
+        new = "--" + (name if "_" in neighbour else name.replace("_", "-"))
+        words = new if value is True else f"{new} {self._safe(new, value)}"
+        for end in reversed([flag.end() for flag in found if flag["name"] == neighbour]):
+            text = f"{text[:end]} {words}{text[end:]}"
+        return text
+
+    def _safe(self, flag: str, value: object) -> str:
+        if not _SAFE.fullmatch(str(value)):
+            raise BadInputError(
+                f"{self.path}: {flag} {value} cannot be written into a shell script safely. "
+                "Use a value, or a run folder, with no spaces or shell characters."
+            )
+        return str(value)
+
+    def _with_own_path(self, text: str) -> str:
+        """A copy still finds the files that lie beside the original."""
+        text, count = _OWN_PATH.subn(lambda use: f"{use[1] or ''}${{ORIGINAL_SCRIPT{use[2] or ''}}}", text)
+        at = text.find("\n") + 1 if text.startswith("#!") else 0
+        return f"{text[:at]}ORIGINAL_SCRIPT={shlex.quote(str(self.path))}{line_end(text)}{text[at:]}" if count else text
+
+
+def read(config: Config, args: Sequence[str] | None = None, env: Mapping[str, str] | None = None) -> FlagScript:
+    """`args` and `env` are what the script is started with, if that is known."""
+    last = deque(shell.commands(f"{config.text}\n\n:", args, env), maxlen=1)
+    variables = last[0].variables if last else {}
+
+    def value_of(written: str | None) -> object:
+        words = shell.expand(written or "", variables)
+        if not words or words[0].startswith("--"):
+            return True
+        return scalar(words[0]) if _NUMBER.fullmatch(words[0]) else words[0]
+
+    data = {_key(flag): value_of(flag["value"]) for flag in _FLAG.finditer(uncommented(config.text))}
+    return FlagScript(config.path, config.text, data)
+
+
+def started_by(script: FlagScript, argv: Sequence[str], env: Mapping[str, str]) -> FlagScript:
+    """With the values that it has under a command in which it is `{config}`."""
+    return read(script, argv[argv.index("{config}") + 1 :] if "{config}" in argv else None, env)
+
+
+def _key(flag: regex.Match[str]) -> str:
+    return flags.key(flag["name"])
+
+
+def uncommented(text: str) -> str:
+    """Of the same length, so that positions hold."""
+    return _COMMENT.sub(lambda comment: " " * len(comment[0]), text)

@@ -1,0 +1,72 @@
+"""What attach saw inside a trainer. The field names are those of the lines that it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR_FACTOR, SEED, WARMUP, Recipe
+
+ATTACH_KNOBS = (AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR_FACTOR, WARMUP, SEED)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The script as its author wrote it, at its first update."""
+
+    framework: str
+    start: Recipe
+    version: str = ""
+    device: str = ""
+    ranks: int = 1
+    levels: tuple[str, ...] = ()  # the amp levels that can be applied to it
+    amp_dtype: str | None = None
+    half_weights: bool = False
+    resumed: bool = False  # its optimizer began with loaded state
+    optimizer_step: int | None = None
+    places: Mapping[str, str] = field(default_factory=dict, hash=False)  # where a hook file finds what attach found
+
+
+@dataclass(frozen=True)
+class InForce:
+    """What the trainer really ran with, at the last step that was checked."""
+
+    step: int = 0
+    amp_level: str | None = None
+    pins: Mapping[str, str | None] = field(default_factory=dict, hash=False)  # the dtype that each module ran in
+    loss_scale: float | None = None
+    lr: float | None = None
+    script_lr: float | None = None  # before lr_factor and warmup
+    seed_calls: int = 0  # global seeding calls that were shifted
+    weights: str | None = None  # a digest of the first weights
+    batch: str | None = None
+    not_applied: Mapping[str, str] = field(default_factory=dict, hash=False)  # knob to why
+
+
+@dataclass(frozen=True)
+class AttachReport:
+    started: bool = False  # in any Python of the command
+    imported: str | None = None  # the framework, in any of them
+    observed: Observed | None = None  # None until a training step is seen
+    in_force: InForce | None = None
+    unsupported: Mapping[str, str] = field(default_factory=dict, hash=False)  # knob to why
+    error: str = ""  # a value that cannot be applied as it is written, such as a pin that matches no module
+    detached: str = ""  # how our own code failed, after which training went on without it
+
+    @property
+    def saw_training(self) -> bool:
+        return bool(self.observed or self.unsupported)
+
+    @property
+    def why_no_training(self) -> str:
+        reset = "a Python that is run with -I, -E or -S, or whose launcher resets PYTHONPATH, cannot be attached"
+        if self.detached:
+            return f"attach failed before the first training step, with {self.detached}"
+        if not self.started:
+            return f"attach saw no training step, as it got into no Python. The command must start one; {reset}"
+        if not self.imported:
+            return f"attach saw no training step, as no Python that it got into imported PyTorch or MindSpore; {reset}"
+        return (
+            f"attach saw {self.imported} imported, but no training step. The script must reach a backward pass and "
+            f"an optimizer's update, or else use autotune_kit; {reset}"
+        )

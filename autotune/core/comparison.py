@@ -1,0 +1,61 @@
+"""What `autotune compare` found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from autotune.core.decisions import Verdict
+
+DEFAULT_MEBIBYTES = 1024  # of a recording
+MOST_MEBIBYTES = 16 * 1024
+COMPARE_ADVICE = (
+    "See whether the port computes what the reference does: `autotune record ref.npz -- REFERENCE_COMMAND` where the "
+    "reference runs, then `autotune compare ref.npz -- PORT_COMMAND`."
+)
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class PortFinding:
+    kind: str
+    module: str | None  # the port's own path
+    evidence: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.kind} at {self.module}" if self.module else self.kind
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.evidence}"
+
+
+@dataclass(frozen=True)
+class PortComparison:
+    findings: tuple[PortFinding, ...]  # in the order in which to fix them
+    paired: int  # leaf calls
+    unpaired: tuple[str, ...]
+    notes: tuple[str, ...]  # what could not be checked
+
+    def lines(self) -> list[str]:
+        count = len(self.findings)
+        found = {0: "No difference was found", 1: "1 difference"}.get(count, f"{count} differences")
+        lines = [f"{found} between the port and the reference, in {self.paired} paired calls{':' if count else '.'}"]
+        lines += (f"  {number}. {finding}" for number, finding in enumerate(self.findings, 1))
+        if self.unpaired:
+            more = f" and {len(self.unpaired) - _LISTED} more" if self.unpaired[_LISTED:] else ""
+            listed = ", ".join(self.unpaired[:_LISTED])
+            lines.append(f"With no partner in the reference, which is no fault in itself: {listed}{more}.")
+        return [*lines, *(f"Note: {note}" for note in self.notes)]
+
+
+def with_comparison(verdict: Verdict, found: PortComparison | None) -> Verdict:
+    if found is None:
+        return verdict
+    steps = tuple(step for step in verdict.next_steps if step != COMPARE_ADVICE)
+    if not found.findings:
+        agreed = f"A difference in the first update: none was found in {found.paired} paired calls."
+        return replace(verdict, next_steps=steps, ruled_out=(*verdict.ruled_out, *[agreed] * (not verdict.has_answer)))
+    places = ", ".join(finding.place for finding in found.findings)
+    fix = "Fix what differs from the reference, the first finding first, and check it with `autotune compare`."
+    summary = f"{verdict.summary} The port does not compute what the reference does: {places}."
+    return replace(verdict, summary=summary, next_steps=(fix, *steps))

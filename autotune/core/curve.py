@@ -1,0 +1,155 @@
+"""A run's curves, of bounded size however long the run is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import chain
+
+from autotune.core.events import Epoch, Event, Length, Loss, LossScale, Metric, Overflows, Restart
+
+Points = tuple[tuple[int, float], ...]
+
+MOST_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class Curve:
+    """(step, value) pairs in order of step. `metric` is the one that the reference names."""
+
+    loss: Points = ()
+    metric: Points = ()
+    overflows: Points = ()  # since the previous point
+    loss_scale: Points = ()
+    steps: int | None = None  # of a full run, where the log says so
+    step_seconds: float | None = None  # on average, where the log has times
+    epochs: tuple[int, int] | None = None  # the last that was begun and those of a full run, where the log says so
+    is_later_stage: bool = False  # the steps began again while the loss carried on, as when layers are unfrozen
+
+    @property
+    def last_step(self) -> int:
+        return max((points[-1][0] for points in (self.loss, self.metric) if points), default=0)
+
+    @property
+    def ends_with_evaluation(self) -> bool:
+        return bool(self.metric) and self.metric[-1][0] == self.last_step
+
+
+def is_measured(loss: float) -> bool:
+    """A skipped step prints NaN or 0."""
+    return math.isfinite(loss) and loss != 0
+
+
+def are_identical(a: Curve, b: Curve) -> bool:
+    """To the last digit, as far as both go, and over enough points that it is no accident."""
+    seen = set()
+    for (_, x), (_, y) in chain(zip(a.loss, b.loss, strict=False), zip(a.metric, b.metric, strict=False)):
+        if repr(x) != repr(y):  # so that NaN equals NaN
+            return False
+        seen.add(repr(x))
+    return len(seen) >= 3
+
+
+class _Buckets:
+    """Sums of equally many values; neighbours merge whenever there are too many."""
+
+    def __init__(self) -> None:
+        self._width = 1
+        self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
+
+    @property
+    def last_step(self) -> int:
+        return self._buckets[-1][0] if self._buckets else 0
+
+    def add(self, step: int, value: float) -> None:
+        buckets = self._buckets
+        if buckets and (buckets[-1][2] < self._width or step <= buckets[-1][0]):  # ranks repeat a step
+            last, total, count = buckets[-1]
+            buckets[-1] = (max(step, last), total + value, count + 1)
+            return
+        if len(buckets) == MOST_POINTS:
+            pairs = zip(buckets[::2], buckets[1::2], strict=True)
+            buckets[:] = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs]
+            self._width *= 2
+        buckets.append((step, value, 1))
+
+    def rewind(self, step: int) -> None:
+        while self._buckets and self._buckets[-1][0] >= step:
+            self._buckets.pop()
+
+    def means(self) -> Points:
+        return tuple((step, total / count) for step, total, count in self._buckets)
+
+    def sums(self) -> Points:
+        return tuple((step, total) for step, total, _ in self._buckets)
+
+
+class CurveRecorder:
+    """Events in, a curve out. With `metric` left out, it follows the first metric that it sees."""
+
+    def __init__(self, metric: str | None = None) -> None:
+        self._metric_name = metric
+        self._loss, self._overflows, self._scale = _Buckets(), _Buckets(), _Buckets()
+        self._metric: list[tuple[int, float]] = []
+        self._steps: int | None = None
+        self._epochs: tuple[int, int] | None = None
+        self._first_timed: Loss | None = None
+        self._last_timed: Loss | None = None
+        self._before_restart: tuple[float, float] | None = None  # the first and the last loss of what was taken back
+        self._is_later_stage = False
+
+    def feed(self, event: Event) -> None:
+        if isinstance(event, Loss):
+            self._add_loss(event)
+        elif isinstance(event, Overflows):
+            self._overflows.add(event.step, event.count)
+        elif isinstance(event, LossScale):
+            self._scale.add(event.step, event.value)
+        elif isinstance(event, Metric):
+            self._add_metric(event)
+        elif isinstance(event, Length):
+            self._steps = event.steps or None
+        elif isinstance(event, Epoch) and event.epochs:
+            self._epochs = event.number, event.epochs
+        elif isinstance(event, Restart):
+            self._first_timed = None  # the pause between two attempts is no training time
+            if (losses := self._loss.means()) and event.step <= losses[0][0]:
+                self._before_restart = losses[0][1], losses[-1][1]
+            for series in (self._loss, self._overflows, self._scale):
+                series.rewind(event.step)
+            self._metric = [point for point in self._metric if point[0] < event.step]
+
+    def _add_loss(self, event: Loss) -> None:
+        if self._before_restart:
+            (first, last), self._before_restart = self._before_restart, None
+            self._is_later_stage |= abs(event.value - last) < abs(event.value - first)
+        if event.step >= self._loss.last_step or not math.isfinite(event.value):  # else a slower rank's
+            self._loss.add(event.step, event.value)
+            if event.time is not None:
+                self._first_timed, self._last_timed = self._first_timed or event, event
+
+    def _add_metric(self, event: Metric) -> None:
+        self._metric_name = self._metric_name or event.name
+        if event.name != self._metric_name:
+            return
+        if len(self._metric) >= MOST_POINTS:
+            # A metric is scored by its last or its best value, so it is thinned, never averaged.
+            finite = [value for _, value in self._metric if math.isfinite(value)]
+            extremes = [min(finite), max(finite)] if finite else []
+            keep = {next(i for i, p in enumerate(self._metric) if p[1] == value) for value in extremes}
+            self._metric = [point for i, point in enumerate(self._metric) if i % 2 == 0 or i in keep]
+        self._metric.append((event.step, event.value))
+
+    def curve(self) -> Curve:
+        series = self._loss.means(), tuple(self._metric), self._overflows.sums(), self._scale.means()
+        return Curve(*series, self._steps, self._step_seconds(), self._epochs, self._is_later_stage)
+
+    def _step_seconds(self) -> float | None:
+        first, last = self._first_timed, self._last_timed
+        if first is None or last is None or first.time is None or last.time is None:
+            return None
+        return (
+            (last.time - first.time) / (last.step - first.step)
+            if last.step > first.step and last.time > first.time
+            else None
+        )

@@ -1,0 +1,64 @@
+"""What the search can answer when it is asked for its next move."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.core.recipe import Recipe, Value
+from autotune.core.space import Space
+from autotune.core.trial import Plan
+
+VerdictKind = Literal["recovered", "inconclusive", "not-recovered"]
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Explore:
+    """Let an Optuna sampler choose the knobs in `space`; the others stay as `plan.recipe` has them."""
+
+    plan: Plan
+    space: Space
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing is worth starting until a running trial ends."""
+
+    cancel: tuple[int, ...] = ()  # running trials whose question has been answered
+
+
+@dataclass(frozen=True)
+class Change:
+    knob: str
+    before: Value
+    after: Value
+    why: str
+    trials: tuple[int, ...] = ()  # the evidence that it is needed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Trials that still run are cancelled. Where no recipe met the reference, `recipe` is the closest one."""
+
+    kind: VerdictKind
+    recipe: Recipe
+    summary: str  # a sentence or two
+    changes: tuple[Change, ...] = ()
+    confirming: tuple[int, ...] = ()  # trial numbers
+    cautions: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()  # each with its evidence
+    next_steps: tuple[str, ...] = ()
+    is_unmet: bool = False  # `inconclusive`, although no recipe has met the reference
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether `recipe` has met the reference, and so may be exported."""
+        return self.kind != "not-recovered" and not self.is_unmet
+
+
+Move = Run | Explore | Wait | Verdict

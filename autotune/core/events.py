@@ -1,0 +1,104 @@
+"""What a training run tells us, whether by log line, by the kit or from a tracker's file.
+
+`step` counts from the start of the run, across epochs. In a log without steps it counts another `Unit`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Unit = Literal["step", "epoch", "record"]
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    step: int
+    value: float
+    time: float | None = None  # seconds on any one clock, where the line has a time
+    grad_norm: float | None = None  # this and the learning rate are from the same line
+    lr: float | None = None
+    shows_progress: bool = True  # a GAN's loss or a policy's may rise or stand still while the model learns
+
+
+@dataclass(frozen=True, slots=True)
+class MissingLoss:
+    """A training report without its loss, on a step that was not skipped. Megatron leaves out a NaN."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    """The reward of reinforcement learning. It comes before the loss of the same line."""
+
+    step: int
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    step: int
+    name: str
+    value: float
+    time: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Overflows:
+    """Overflows since the previous report."""
+
+    step: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class LossScale:
+    step: int
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """The log says how many steps a full run has. 0 takes back what turned out to be the length of an epoch."""
+
+    steps: int
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """The log says which epoch this is, counted from 1, and perhaps how many a full run has."""
+
+    step: int
+    number: int
+    epochs: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """The job started again, or resumed from an earlier checkpoint, at this step."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    """The trainer says that it is ending because of its arithmetic."""
+
+    step: int
+    kind: str  # of the finding that this amounts to
+    line: str
+
+
+Event = Loss | MissingLoss | Reward | Metric | Overflows | LossScale | Length | Epoch | Restart | GaveUp
+
+
+@dataclass(frozen=True)
+class LogPatterns:
+    """The user's regular expressions, each with one group and applied line by line."""
+
+    step: str | None = None
+    loss: str | None = None
+    metric: str | None = None
+    overflows: str | None = None
+    loss_scale: str | None = None

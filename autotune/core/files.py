@@ -1,0 +1,52 @@
+"""Write files so that nobody ever sees one half written."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from autotune.core.errors import BadInputError
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A file that exists keeps its mode, its owner and the symbolic links to it."""
+    path = Path(os.path.realpath(path))
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            with suppress(FileNotFoundError, PermissionError):  # only root can give a file away
+                before = path.stat()
+                os.fchmod(file.fileno(), before.st_mode)
+                os.fchown(file.fileno(), before.st_uid, before.st_gid)
+            file.write(_encoded(content))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_user_file(path: Path, content: str | bytes) -> None:
+    """For a path that the user named. If this fails, the file is as it was."""
+    with writing(path):
+        if path.exists() and not os.access(path, os.W_OK):  # a rename would replace it all the same
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_bytes(_encoded(content))
+        else:
+            write_atomically(path, content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode(errors="surrogateescape") if isinstance(content, str) else content

@@ -1,0 +1,120 @@
+"""What the driver hands a worker, and what it hears back while the trial runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.core.curve import Curve
+from autotune.core.events import LogPatterns
+from autotune.core.recipe import Recipe
+from autotune.core.reference import Reference
+from autotune.core.trial import Cost, Outcome, Plan
+
+MASKS = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}  # what hides other cards from a process
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    argv: tuple[str, ...]
+    metric: str  # a regular expression
+    checkpoint: str | None = None  # a glob; `{checkpoint}` is its newest match
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one trial needs of the machines."""
+
+    resources: Mapping[str, float] = field(default_factory=lambda: {"CPU": 1})  # on each node
+    nodes: int = 1
+
+    @property
+    def device(self) -> str:
+        return next((kind for kind in MASKS if self.resources.get(kind)), "CPU")
+
+    @property
+    def devices(self) -> float:
+        """On all nodes."""
+        return self.resources.get(self.device, 0) * self.nodes
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The job that goes on from a checkpoint. `{checkpoint}` in it is that one's path inside `{out}`."""
+
+    checkpoint: str  # a glob
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    files: Mapping[str, str]
+    attempts: tuple[tuple[Path, Curve], ...] = ()  # the folders of the interrupted ones, newest first
+    unreadable: tuple[str, ...] = ()  # checkpoints that the trainer could not load
+    cost: Cost = field(default_factory=Cost)  # of the attempts
+    shared_state: str | None = None  # a glob for what each save overwrites first, so that no older checkpoint fits it
+    last_line: str | None = None  # a pattern for where the run ends, if a resumed trainer would go on past that
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    """The worker fills the placeholders in arguments, variables and globs; `files` are final."""
+
+    number: int
+    plan: Plan
+    folder: Path  # absolute, and made at the same path on every node that runs the trial
+    argv: tuple[str, ...]
+    workdir: Path
+    reference: Reference
+    request: Request = field(default_factory=Request)
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # name in `folder` to text, written as UTF-8 untranslated
+    config_name: str | None = None  # the one of `files` that `{config}` means
+    steps: int | None = None
+    patterns: LogPatterns = field(default_factory=LogPatterns)
+    log_format: str | None = None  # a stack's preset; with neither this nor patterns, it is recognised
+    log_files: tuple[str, ...] = ()
+    wait_for_all: bool = False
+    evaluation: Evaluation | None = None
+    unevaluated: tuple[Path, Outcome] | None = None  # an earlier attempt's folder and outcome, to take over
+    refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
+    cleanup: tuple[str, ...] = ()
+    min_free_gb: float | None = None
+    hang_minutes: float | None = None  # silence that counts as a hang; None judges by the run's own pace
+    attach: Recipe | None = None  # the changes to apply inside the trainer's process; None leaves it alone
+    replay: Mapping[str, object] | None = None  # attach's request, if this is a comparison and no trial
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the command and the config, with names
+    written_before: tuple[str, ...] = ()  # by earlier trials, outside the run folder
+    runs_alone: bool = True
+    resume: Resumption | None = None
+    keeps_checkpoints: bool = False  # if it is interrupted, whatever `cleanup` says
+    must_continue: bool = False  # from the user's checkpoint, into the reference's window
+    needs_hooks: bool = False  # the study cannot go on unless attach sees a training step
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A running trial's news since its previous `Progress`, sent a few times a second at most."""
+
+    number: int
+    step: int = 0
+    steps: int | None = None
+    loss: tuple[tuple[int, float], ...] = ()  # new points, thinned to a hundred or fewer
+    metric: float | None = None  # the latest
+    note: str = ""  # what it is doing if not training: "waiting for cards", "evaluating"
+    unsupported: Mapping[str, str] = field(default_factory=dict, hash=False)  # knobs that attach cannot apply, and why
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Sent once for each trial, after its last process has gone."""
+
+    number: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    name: str
+    resources: Mapping[str, float]
+    versions: Mapping[str, str] = field(default_factory=dict)  # chip, CANN, frameworks, the trainer's git revision
+    problems: tuple[str, ...] = ()  # why the target cannot run there
+    warnings: tuple[str, ...] = ()  # what would make it run worse than by hand

@@ -1,0 +1,105 @@
+"""What a log is read with and held against: a target file, reference logs, both or neither."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune import divergence, readers
+from autotune.core.errors import BadInputError
+from autotune.core.events import LogPatterns
+from autotune.core.reference import Reference
+from autotune.diagnosis.raw_loss import RawLoss
+from autotune.divergence.stats import jitter
+from autotune.logs import LogReader, main_metric
+
+
+@dataclass(frozen=True)
+class Context:
+    reference: Reference | None = None
+    patterns: LogPatterns = field(default_factory=LogPatterns)
+    log_format: str | None = None
+    steps: int | None = None
+    is_stated: bool = False  # a target file gave the metric and the tolerance, which are otherwise guesses
+    raw_losses: tuple[RawLoss, ...] = ()  # one for each of the reference's curves, or none
+
+    @property
+    def metric(self) -> str | None:
+        return self.reference.metric or None if self.reference else None
+
+    def reader(self) -> LogReader:
+        return LogReader(self.patterns, format=self.log_format, metric=self.metric)
+
+    def open(self, path: Path) -> readers.Log:
+        return readers.open_log(path, metric=self.metric, patterns=self.patterns, format=self.log_format)
+
+
+def load_context(references: Sequence[Path], target: Path | None) -> Context:
+    """Given both, the reference logs take the place of the target's own."""
+    if target is None:
+        return _from_logs(references, Context())
+    from autotune.target import load_log_spec  # pydantic takes as long to import as all the rest
+
+    if patterns_alone := _without_reference(target):
+        return _from_logs(references, patterns_alone)
+    reading = load_log_spec(target)
+    reference = reading.reference
+    if references:
+        curves = (readers.read_curve(path, metric=reference.metric, patterns=reading.patterns) for path in references)
+        reference = dataclasses.replace(reference, curves=tuple(curves))
+    return Context(reference, reading.patterns, reading.log_format, reading.steps, is_stated=True)
+
+
+def _without_reference(target: Path) -> Context | None:
+    """Reading a log takes no reference and no command, so the patterns that we suggest are a whole file."""
+    from autotune.target.located_yaml import LocatedYaml
+    from autotune.target.schema import TrialSection
+
+    source = LocatedYaml(target)
+    if (
+        not isinstance(source.data, dict)
+        or list(source.data) != ["trial"]
+        or not isinstance(source.data["trial"], dict)
+    ):
+        return None
+    trial = source.validated(TrialSection, {"command": "unused", **source.data["trial"]}, ("trial",))
+    return Context(patterns=LogPatterns(**trial.log.model_dump(exclude={"files"})), steps=trial.steps)
+
+
+def _from_logs(paths: Sequence[Path], base: Context) -> Context:
+    if not paths:
+        return base
+    surveys, raw_losses = zip(*(_read_reference(path, base.patterns) for path in paths), strict=True)
+    metric = main_metric([name for survey in surveys for name in survey.metrics])
+    curves = [dataclasses.replace(survey.curve, metric=survey.points_of(metric)) for survey in surveys]
+    reference = divergence.reference_of(curves, metric)
+    # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
+    late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
+    noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
+    reference = dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise))
+    return dataclasses.replace(base, reference=reference, raw_losses=raw_losses)
+
+
+def _read_reference(path: Path, patterns: LogPatterns) -> tuple[readers.Survey, RawLoss]:
+    """The reference may have run on another stack, whose lines the user's patterns do not fit."""
+    if patterns != LogPatterns():
+        with contextlib.suppress(BadInputError):
+            survey, raw_loss = _read_with(path, patterns)
+            if survey.curve.loss or not patterns.loss:
+                return survey, raw_loss
+    return _read_with(path, LogPatterns())
+
+
+def _read_with(path: Path, patterns: LogPatterns) -> tuple[readers.Survey, RawLoss]:
+    source, surveyor, raw_loss = readers.open_log(path, patterns=patterns), readers.Surveyor(None), RawLoss()
+    for event in source:
+        surveyor.feed(event)
+        raw_loss.feed(event)
+    survey = surveyor.survey(source.format)
+    if not survey.curve.loss and not survey.metrics:
+        raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    return survey, raw_loss

@@ -1,0 +1,329 @@
+"""Hands each event to the rules, and decides which of their findings is reason enough to stop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from autotune.core import findings
+from autotune.core.curve import Curve
+from autotune.core.events import (
+    Event,
+    GaveUp,
+    Length,
+    Loss,
+    LossScale,
+    Metric,
+    MissingLoss,
+    Overflows,
+    Restart,
+    Reward,
+)
+from autotune.core.findings import Finding
+from autotune.core.reference import Mode, Reference
+from autotune.divergence import stuck
+from autotune.divergence.behind import MetricProgress
+from autotune.divergence.curve_error import CurveError
+from autotune.divergence.length import SLOW_START, begins_late, patience
+from autotune.divergence.loss_gap import LossGap
+from autotune.divergence.loss_scale import Scaler
+from autotune.divergence.metric import MetricHealth
+from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLosses
+from autotune.divergence.reference_curves import ReferenceCurves, events_of
+from autotune.divergence.rise import rise
+from autotune.divergence.score import mode_of
+from autotune.divergence.smoothed_loss import SmoothedLoss
+from autotune.divergence.warm_up import WarmUp
+from autotune.divergence.window import WindowError
+from autotune.logs import main_metric
+
+_STUCK = frozenset({findings.FLAT_LOSS, findings.CHANCE_LOSS})
+_SHAPES = _STUCK | {findings.LOSS_RISE}
+_WORTH_STOPPING_UNTIL = 0.9  # of a run that is only behind: after that, its score is worth more than the rest costs
+_FEWEST_LOSSES = 3  # with fewer, no rule for a finite loss could have spoken
+_NO_REFERENCE = Reference("", "min", (0.0,), 1.0)
+
+
+class Detector:
+    """Follows one run. `steps` is the length of a full run, unless the log states it."""
+
+    def __init__(
+        self, reference: Reference | None = None, *, steps: int | None = None, stop_if_behind: bool = True
+    ) -> None:
+        self._reference = reference
+        self._goal = reference if reference and reference.metric and reference.take != "curve" else None
+        self._steps = self._given_steps = steps
+        self._stop_if_behind = stop_if_behind
+        self._curves, self._symptoms = _learn_from(reference or _NO_REFERENCE)
+        self._found: dict[str, Finding] = {}
+        self._stop: Finding | None = None
+        self._first_steps: list[int] = []  # of the log's first two training reports
+        self._losses_read = 0
+        self._has_reward = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._step = 0
+        self._loss_step = -1
+        self._loss, self._warm_up = SmoothedLoss(), WarmUp()
+        self._scaler, self._explosion = Scaler(), Explosion()
+        self._invalid, self._gradients = InvalidLosses(), InvalidGradients()
+        self._metrics: dict[Mode | None, MetricHealth] = {}
+        self._is_met = False
+        reference = self._reference
+        self._progress = MetricProgress(self._goal, self._curves) if self._goal else None
+        self._curve_error: CurveError | WindowError | None = None
+        if reference and reference.take == "curve" and reference.curves and not reference.curves[0].is_later_stage:
+            self._curve_error = WindowError(reference, reference.window) if reference.window else CurveError(reference)
+
+    @property
+    def stop(self) -> Finding | None:
+        """The finding on which the run was to be stopped."""
+        return self._stop
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """One of each kind, the stopping one first."""
+        found = {self._stop.kind: self._stop} if self._stop else {}
+        for finding in (*self._found.values(), *self._remarks()):
+            if finding:
+                found.setdefault(finding.kind, finding)
+        return tuple(found.values())
+
+    @property
+    def began_late(self) -> bool:
+        """Whether the log is an excerpt, or a resumed run's, so that nothing is known of how the run began."""
+        steps = self._first_steps
+        return bool(steps) and begins_late(steps[0], steps[-1])
+
+    @property
+    def too_little(self) -> str | None:
+        """Why the lack of a stop says nothing of this run, in one sentence; None if there was enough to judge."""
+        count = self._losses_read
+        if self._stop or count >= _FEWEST_LOSSES:
+            return None
+        if not self._first_steps:
+            return "No loss was read."
+        usable = ("no usable loss was", "only one usable loss was", f"only {count} usable losses were")[min(count, 2)]
+        return f"There is too little to judge: {usable} read."
+
+    def _remarks(self) -> Iterator[Finding | None]:
+        """How the log ends, where that is no reason to stop, or not yet."""
+        yield self._invalid.remark(began_late=self.began_late)
+        if not self._scaler.is_backing_off:
+            yield self._gradients.remark()
+        if self._loss.levels and not self._is_met and not self._is_level:
+            yield self._loss_gap().of_another_order()
+            yield stuck.flat(self._loss) if len(self._loss.levels) >= 20 else None
+        yield self._scaler.remark(self._first_steps[0] if self.began_late else 0, self._step)
+
+    def feed(self, event: Event) -> Finding | None:
+        """A finding means "stop now", and comes at most once. Later events may still add to `findings`."""
+        before = self._stop
+        if isinstance(event, Loss):
+            self._on_loss(event)
+        elif isinstance(event, Metric):
+            self._on_metric(event.step, event.name, event.value)
+        elif isinstance(event, Overflows):
+            self._step = max(self._step, event.step)
+            self._consider(self._scaler.overflows(event.step, event.count))
+        elif isinstance(event, LossScale):
+            self._consider(self._scaler.scale(event.step, event.value))
+        elif isinstance(event, MissingLoss):
+            self._on_report(event.step)
+            self._on_non_finite(event.step, None)
+        elif isinstance(event, Reward):
+            self._has_reward = True
+        elif isinstance(event, Length):
+            self._steps = event.steps if event.steps > 0 else self._given_steps
+        elif isinstance(event, Restart):
+            self._begin()
+        elif isinstance(event, GaveUp):
+            finding = Finding(event.kind, event.step, f"The trainer gave up at step {event.step}: {event.line.strip()}")
+            self._found.setdefault(finding.kind, finding)
+            self._stop = self._stop or finding
+        return None if before else self._stop
+
+    def end(self) -> Finding | None:
+        """For a saved log, where no later report can excuse a last loss that is NaN. It answers as `feed` does."""
+        before = self._stop
+        self._consider_unless_skipped(self._invalid.remark(began_late=self.began_late))
+        return None if before else self._stop
+
+    @property
+    def _length(self) -> int | None:
+        """A run that has gone well past its stated length has some other one."""
+        return self._steps if self._steps and self._step <= self._steps * 1.05 else None
+
+    @property
+    def _is_level(self) -> bool:
+        """Whether the metric kept up with the reference's in the later half of the run so far. It outranks the loss."""
+        return self._progress is not None and self._progress.is_level and 2 * self._progress.compared_at >= self._step
+
+    def _loss_gap(self) -> LossGap:
+        return LossGap(self._loss, self._curves, self._steps)
+
+    def _is_last(self, step: int) -> bool:
+        length = self._length
+        return length is not None and step >= length * 0.995
+
+    def _on_report(self, step: int) -> None:
+        if len(self._first_steps) < 2 and step not in self._first_steps:
+            self._first_steps.append(step)
+        if step > self._step:
+            self._step = step
+            self._scaler.note_loss()
+
+    def _on_non_finite(self, step: int, value: float | None) -> None:
+        found = self._invalid.non_finite(step, value, began_late=self.began_late, is_last=self._is_last(step))
+        self._consider_unless_skipped(found)
+
+    def _on_loss(self, loss: Loss) -> None:
+        step, value, norm = loss.step, loss.value, loss.grad_norm
+        self._on_report(step)
+        if not math.isfinite(value) or (value == 0 and not math.isfinite(norm or 0)):
+            self._on_non_finite(step, value)
+            return
+        if norm is not None:
+            self._consider_unless_skipped(self._gradients.feed(step, value, norm))
+        # A policy's loss is no measure of its progress: it starts at 0, and grows as the policy leaves its start.
+        is_policy = self._has_reward or self._invalid.starts_at_zero
+        if value == 0 and not is_policy:
+            self._consider_unless_skipped(self._invalid.zero(step, norm, began_late=self.began_late))
+            return
+        self._invalid.note_good(step, value)
+        if step <= self._loss_step:  # another rank's report of a step that is already judged
+            return
+        self._loss_step = step
+        if value == 0:
+            return
+        self._losses_read += 1
+        if self._curve_error:
+            self._consider(self._curve_error.feed(step, value, self._steps))
+        # Late in a run a sound loss is flat, so inside a window only the reference can tell its shape.
+        if not is_policy and not isinstance(self._curve_error, WindowError):
+            self._on_measured(loss)
+
+    def _on_measured(self, loss: Loss) -> None:
+        step = loss.step
+        self._warm_up.feed(loss, self._steps)
+        is_warming_up = self._warm_up.until == step
+        has_new_level = loss.shows_progress and self._loss.add(step, loss.value)
+        if exploded := self._explosion.feed(step, loss.value, is_warming_up=is_warming_up):
+            self._consider_rise(exploded, loss.value)
+        if not has_new_level:
+            return
+        self._consider(stuck.back_at_chance(self._loss) or self._lasting_flat(step))
+        if self._is_level:
+            return
+        if not is_warming_up and (risen := rise(self._loss.after_warm_up(self._warm_up.until), self._length)):
+            self._consider_rise(risen, min(self._loss.levels[-3:]))
+        # Where the metric is compared often, comparing the loss adds false stops and little else.
+        if not self._progress or self._progress.compared_at < 0.75 * step:
+            gap = self._loss_gap()
+            self._consider(gap.stays_of_another_order() or gap.trailing())
+
+    def _lasting_flat(self, step: int) -> Finding | None:
+        """A flat loss may be a slow start, until it has lasted or something else agrees with it."""
+        if step >= patience(self._length, SLOW_START) or self._scaler.always_overflows:
+            return stuck.flat(self._loss)
+        if any(health.has_not_started(self._length) for health in self._metrics.values()):
+            found = stuck.flat(self._loss)
+            return found if found and found.kind == findings.CHANCE_LOSS else None
+        return None
+
+    def _on_metric(self, step: int, name: str, value: float) -> None:
+        health = self._health_of(name)
+        if health is None or (step <= health.step and (value == health.latest or not math.isfinite(value))):
+            return  # not ours, or another rank's report of the same evaluation
+        self._step = max(self._step, step)
+        if not math.isfinite(value):
+            corroborated = self._invalid.is_suspect or (self._goal is not None and self._is_last(step))
+            self._is_met = False
+            self._consider(health.non_finite(step, value, corroborated=corroborated))
+            return
+        if goal := self._goal:
+            self._is_met = goal.is_met_by(value) or (self._is_met and goal.take == "best")
+        found = health.feed(step, value, self._length, self._loss)
+        if found and self._speaks_for_the_run(health):
+            self._consider(found)
+        steps = self._steps or self._curves.steps
+        if self._progress and 0 < step <= steps:
+            self._consider(self._progress.feed(step, steps, value))
+
+    def _speaks_for_the_run(self, health: MetricHealth) -> bool:
+        """A secondary metric may stand still in a good run, and so may any while the validation loss improves."""
+        others = [each for each in self._metrics.values() if each is not health]
+        if any("loss" in each.name.lower() and each.improved_at >= 0.8 * health.step for each in others):
+            return False
+        return health.name == main_metric([each.name for each in self._metrics.values()])
+
+    def _health_of(self, name: str) -> MetricHealth | None:
+        """Follows the reference's metric; or else the main one of each direction: the rest may be per-class."""
+        goal = self._goal
+        if goal and name != goal.metric:
+            return None
+        mode = goal.mode if goal else mode_of(name)
+        health = self._metrics.get(mode)
+        if health is None or (name != health.name and name == main_metric([health.name, name])):
+            health = self._metrics[mode] = MetricHealth(name, mode, goal.value if goal else None)
+        return health if health.name == name else None
+
+    def _consider_rise(self, finding: Finding, level: float) -> None:
+        if not self._curves.has_risen_to(level, self._curves.position(finding.step, self._steps)):
+            self._consider(finding)
+
+    def _consider_unless_skipped(self, finding: Finding | None) -> None:
+        if finding and not self._scaler.is_backing_off:
+            self._consider(finding)
+
+    def _consider(self, finding: Finding | None) -> None:
+        if finding is None or finding.kind in self._symptoms:
+            return
+        if finding.kind == findings.NON_FINITE:
+            if self._curves.has_passing_nan(self._curves.position(finding.step, self._steps)):
+                return
+        elif self._is_doing_well(finding):
+            return
+        self._found.setdefault(finding.kind, finding)
+        if self._stop is None and self._is_worth_stopping(finding):
+            self._stop = finding
+
+    def _is_doing_well(self, finding: Finding) -> bool:
+        """The metric outranks the loss: a curriculum or a stronger augmentation raises a good run's loss."""
+        if self._is_met and self._goal and (self._goal.take == "best" or finding.kind in _SHAPES):
+            return True
+        if self._is_met and finding.kind in (findings.FROZEN_METRIC, findings.BEHIND_REFERENCE):
+            return True
+        lately = finding.step * 0.8
+        return finding.kind in _SHAPES and any(
+            health.improved_at == health.step >= lately for health in self._metrics.values()
+        )
+
+    def _is_worth_stopping(self, finding: Finding) -> bool:
+        if finding.kind == findings.BEHIND_REFERENCE:
+            length = self._length
+            return self._stop_if_behind and (length is None or finding.step <= _WORTH_STOPPING_UNTIL * length)
+        return finding.kind == findings.NON_FINITE or not self._is_last(finding.step)
+
+
+@lru_cache(maxsize=8)
+def _learn_from(reference: Reference) -> tuple[ReferenceCurves, frozenset[str]]:
+    """Its curves, and the kinds of finding that its own runs show, which are thus no fault."""
+    symptoms = {kind for curve in reference.curves for kind in _symptoms_of(curve, reference)}
+    if symptoms & _STUCK:
+        symptoms |= _STUCK
+    return ReferenceCurves(reference), frozenset(symptoms - {findings.NON_FINITE, findings.BEHIND_REFERENCE})
+
+
+def _symptoms_of(curve: Curve, reference: Reference) -> Iterator[str]:
+    """With and without the goal and the length, since the rules differ by what they are given."""
+    events = events_of(curve, reference.metric)
+    for goal, steps in product((None, replace(reference, curves=())), (None, curve.steps or curve.last_step)):
+        detector = Detector(goal, steps=steps)
+        for event in events:
+            detector.feed(event)
+        yield from (finding.kind for finding in detector.findings)

@@ -1,0 +1,100 @@
+"""How far two loss curves lie apart, and where they part."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import median
+
+from autotune.core.curve import MOST_POINTS, Curve, Points, is_measured
+from autotune.divergence.stats import jitter, mean
+
+
+@dataclass(frozen=True)
+class LossError:
+    """Relative to the reference: 0.01 is 1%."""
+
+    first: float  # at the first step that both logs cover
+    mean: float
+    parts_at: int | None  # the run's step from which the two stay apart
+
+
+def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
+    """None where the two have no stretch of training in common. A loss that ends as NaN is infinitely wrong."""
+    stretch = curve.steps / reference_curve.steps if curve.steps and reference_curve.steps else 1
+    theirs = tuple((round(step * stretch), value) for step, value in reference_curve.loss if is_measured(value))
+    has_recovered = bool(curve.loss) and is_measured(curve.loss[-1][1])
+    ours = tuple(point for point in curve.loss if is_measured(point[1]) or not has_recovered)
+    readings = [_pair(ours, theirs)]
+    # Where only one log has a step 0, it may count from 0 and the other from 1.
+    shift = (reference_curve.loss[0][0] == 0) - (curve.loss[0][0] == 0) if ours and theirs else 0
+    if shift:
+        readings.append(_pair(ours, tuple((step + shift, value) for step, value in theirs)))
+    # A long curve may hold means of several reports, and those match only means over the same steps.
+    if len(reference_curve.loss) > MOST_POINTS / 2:
+        readings.append(_pair(_means_like(ours, theirs), theirs))
+    if len(curve.loss) > MOST_POINTS / 2:
+        readings.append(_pair(ours, _means_like(theirs, ours)))
+    return min(filter(None, map(_error_of, readings)), key=lambda error: error.mean, default=None)
+
+
+def _means_like(points: Points, other: Points) -> Points:
+    """The mean of `points` up to each step of `other`, as far as they reach."""
+    ends = [step for step, _ in other if points and step <= points[-1][0]]
+    groups = groupby(points, key=lambda point: bisect_left(ends, point[0]))
+    return tuple((ends[at], mean([value for _, value in group])) for at, group in groups if at < len(ends))
+
+
+def _error_of(pairs: list[tuple[int, float, float]]) -> LossError | None:
+    if not pairs:
+        return None
+    # Where the reference passes through 0, an error relative to that one point would swamp the mean.
+    least = median(abs(expected) for _, _, expected in pairs) / 10
+    errors = [(ours - expected) / max(abs(expected), least, math.ulp(0)) for _, ours, expected in pairs]
+    errors = [error if math.isfinite(error) else math.inf for error in errors]
+    parting = _parting(errors)
+    sizes = [abs(error) for error in errors]
+    return LossError(sizes[0], mean(sizes), None if parting is None else pairs[parting][0])
+
+
+def _pair(ours: Points, theirs: Points) -> list[tuple[int, float, float]]:
+    """At the steps that both logged, if there are enough; or else at the sparser log's, by interpolation."""
+    if not ours or not theirs:
+        return []
+    start, end = max(ours[0][0], theirs[0][0]), min(ours[-1][0], theirs[-1][0])
+    covered = [{step for step, _ in points if start <= step <= end} for points in (ours, theirs)]
+    sparser, shared = min(covered, key=len) or max(covered, key=len), covered[0] & covered[1]
+    steps = shared if len(shared) >= max(len(sparser) / 5, min(len(sparser), 5)) else sparser
+    return [(step, _at(ours, step), _at(theirs, step)) for step in sorted(steps)]
+
+
+def _at(points: Points, step: int) -> float:
+    index = bisect_left(points, step, key=lambda point: point[0])
+    after, value = points[index]
+    if after == step:
+        return value
+    before, earlier = points[index - 1]
+    return earlier + (value - earlier) * (step - before) / (after - before)
+
+
+def _parting(errors: list[float]) -> int | None:
+    """The start of the last stretch that stays on one side of the reference, by more than 1% and than the noise."""
+    # A narrow window places a sharp parting, and a wide one sees an offset that is smaller than the noise.
+    narrow, wide = (_parting_in(errors, max(3, len(errors) // share)) for share in (50, 6))
+    if wide is None or (narrow is not None and narrow <= wide + len(errors) // 6):
+        return narrow
+    return wide
+
+
+def _parting_in(errors: list[float], window: int) -> int | None:
+    side = math.copysign(1, median(errors[-window:]))
+    early = [error for error in errors[: max(5, len(errors) // 4)] if math.isfinite(error)]
+    bar = max(0.01, min(0.5, 3 * jitter(early) / math.sqrt(window)))
+    start = len(errors)
+    while start > 0 and median(side * error for error in errors[max(0, start - window) : start]) > bar:
+        start -= 1
+    if start == len(errors):
+        return None
+    return next(index for index in range(max(0, start - window // 2), len(errors)) if side * errors[index] > bar)

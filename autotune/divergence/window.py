@@ -1,0 +1,63 @@
+"""Under `reference.window`, the loss is compared between two steps, and by its means.
+
+Another seed gives other batches, so single steps would differ by their noise however faithful the port.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from autotune.core.curve import CurveRecorder, Points, is_measured
+from autotune.core.events import Loss
+from autotune.core.findings import BEHIND_REFERENCE, Finding
+from autotune.core.reference import Reference
+
+PARTS = 4  # enough that a loss which parts late is not averaged away
+_CHECKS = 50
+
+
+def window_error(loss: Points, reference: Reference) -> float | None:
+    """The relative difference of the mean losses, averaged over the window's parts. None if it has no point there."""
+    import numpy as np  # it would slow the start of every command
+
+    assert reference.window
+    first, last = reference.window
+    ours = [(step, value) for step, value in loss if first <= step <= last]
+    if not ours or not is_measured(ours[-1][1]):  # a run that ends as NaN is infinitely wrong
+        return math.inf if ours else None
+    theirs = np.array([point for point in reference.curves[0].loss if is_measured(point[1])])
+    parts = defaultdict(list)
+    for step, value in ours:
+        if is_measured(value):
+            parts[min(PARTS - 1, PARTS * (step - first) // (last - first))].append((step, value))
+    error = 0.0
+    for steps, values in (np.array(points).T for points in parts.values()):
+        expected = np.interp(steps, theirs[:, 0], theirs[:, 1])
+        error += abs((values - expected).sum()) / np.abs(expected).mean()
+    return float(error / sum(map(len, parts.values())))
+
+
+class WindowError:
+    """Stops once the error so far would exceed the tolerance even if the rest of the window matched exactly."""
+
+    def __init__(self, reference: Reference, window: tuple[int, int]) -> None:
+        self._reference, self._window = reference, window
+        self._recorder = CurveRecorder()
+        self._next_check = float(window[0])
+
+    def feed(self, step: int, value: float, steps: int | None) -> Finding | None:
+        (first, last), tolerance = self._window, self._reference.tolerance
+        self._recorder.feed(Loss(step, value))
+        if not self._next_check <= step < last:
+            return None
+        self._next_check = step + (last - first) / _CHECKS
+        loss = self._recorder.curve().loss
+        error, since = window_error(loss, self._reference) or 0.0, max(first, loss[0][0])  # it may have begun late
+        if error * (step - since) / (last - first) <= 1.25 * tolerance:
+            return None
+        evidence = (
+            f"The loss differs from the reference's by {error:.2%} on average from step {since} to step {step}, "
+            f"too much for the window to stay within {tolerance:.2%}."
+        )
+        return Finding(BEHIND_REFERENCE, step, evidence)

@@ -1,0 +1,174 @@
+"""The cluster's live nodes: what each has, and how its trials have gone."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import autotune
+from autotune.core.spec import MASKS, NodeFacts, TrialSpec
+from autotune.core.trial import Outcome, Plan
+from autotune.engines.devices import visible
+from autotune.engines.local import facts_of
+from autotune.engines.nodes import Node
+from autotune.engines.ray.messages import Members, Open
+from autotune.engines.ray.node_health import NodeHealth
+
+_FIRST_ANSWER_SECONDS = 60
+_INSPECT_SECONDS = 180
+_RAYS_OWN = ("node:", "accelerator_type:", "memory", "object_store_memory", "bundle_group_")
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    address: str
+    node: Node
+
+
+class NodePool:
+    def __init__(self, opening: Open, report: Callable[[Members], None]) -> None:
+        self._where = opening.where
+        self._report = report
+        self._lock = threading.RLock()
+        self._members: dict[str, Member] = {}
+        self._surveys: dict[str, Any] = {}  # of nodes that have not answered yet
+        self._health = NodeHealth()
+        self._unable: set[str] = set()  # where the trial's command or paths are missing
+        self._reported: Members | None = None
+        self._heard = time.monotonic()
+
+    def members(self) -> list[Member]:
+        with self._lock:
+            aside = self._health.set_aside(time.monotonic()) | self._unable
+            return [replace(m, node=replace(m.node, set_aside=m.node.name in aside)) for m in self._members.values()]
+
+    def silence(self) -> float:
+        """Seconds since the cluster's head last answered."""
+        return time.monotonic() - self._heard
+
+    def discover(self) -> None:
+        self._refresh()
+        if self._surveys:
+            ray.wait(list(self._surveys.values()), num_returns=len(self._surveys), timeout=_FIRST_ANSWER_SECONDS)
+            self._refresh()
+        self._publish()
+
+    def keep_current(self) -> None:
+        while True:
+            time.sleep(1)
+            with suppress(RayError):  # `silence` grows meanwhile
+                self._refresh()
+                self._publish()
+
+    def failed_on(self, plan: Plan) -> set[str]:
+        with self._lock:
+            return self._health.failed_on(plan)
+
+    def record(self, plan: Plan, outcome: Outcome, names: Iterable[str]) -> list[str]:
+        """Returns those of the nodes that are now set aside."""
+        with self._lock:
+            aside = [name for name in names if self._health.add(name, plan, outcome, time.monotonic())]
+            self._publish()
+            return aside if len(self._members) > 1 else []
+
+    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
+        members = self.members()
+        asked = {m.id: _run_on(m.id, facts_of, m.node, spec) for m in members if not m.node.problem}
+        deadline = time.monotonic() + _INSPECT_SECONDS
+
+        def answer(member: Member) -> NodeFacts:
+            node = member.node
+            if node.problem:
+                return NodeFacts(node.name, node.resources, problems=(node.problem,))
+            try:
+                facts: NodeFacts = ray.get(asked[member.id], timeout=max(1, deadline - time.monotonic()))
+            except RayError as error:
+                return NodeFacts(node.name, node.resources, problems=(f"it gave no answer ({type(error).__name__})",))
+            return facts
+
+        answers = tuple(map(answer, members))
+        self._unable = {facts.name for facts in answers if facts.problems}
+        self._publish()
+        return answers
+
+    def _publish(self) -> None:
+        with self._lock:
+            now = Members(tuple(member.node for member in self.members()))
+            if now != self._reported:
+                self._reported = now
+                self._report(now)
+
+    def _refresh(self) -> None:
+        live = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}  # type: ignore[no-untyped-call]
+        self._heard = time.monotonic()
+        self._surveys = {node_id: survey for node_id, survey in self._surveys.items() if node_id in live}
+        members = {}
+        for node_id, entry in live.items():
+            if node_id in self._members:
+                members[node_id] = self._members[node_id]
+            elif node := self._describe(entry, live.values()):
+                members[node_id] = Member(node_id, entry["NodeManagerAddress"], node)
+        with self._lock:
+            self._members = dict(sorted(members.items(), key=lambda item: item[1].node.name))
+
+    def _describe(self, entry: Mapping[str, Any], live: Iterable[Mapping[str, Any]]) -> Node | None:
+        """None until the node has said which autotune and which cards it has."""
+        if isinstance(self._where, Node):
+            return self._where
+        node_id, name = entry["NodeID"], entry["NodeManagerHostname"]
+        if node_id not in self._surveys:
+            self._surveys[node_id] = _survey(node_id)
+        if not ray.wait([self._surveys[node_id]], timeout=0)[0]:
+            return None
+        try:
+            version, masks = ray.get(self._surveys.pop(node_id))
+        except RayError:
+            return None  # it is asked again
+        if sum(other["NodeManagerHostname"] == name for other in live) > 1:
+            named = entry["NodeName"] != entry["NodeManagerAddress"]  # Ray's default for --node-name
+            name = entry["NodeName"] if named else f"{name}-{node_id[:6]}"
+        resources = {key: amount for key, amount in entry["Resources"].items() if not key.startswith(_RAYS_OWN)}
+        counts = {kind: int(resources.get(kind, 0)) for kind in MASKS}
+        cards = {kind: visible(kind, masks[kind], count)[:count] for kind, count in counts.items()}
+        return Node(name, dict(sorted(resources.items())), cards, _version_problem(version))
+
+
+def _version_problem(found: str | None) -> str:
+    if found == autotune.__version__:
+        return ""
+    return (
+        f"it has {f'autotune {found}' if found else 'no autotune'}, and the driver has {autotune.__version__}. "
+        f"Install ascend-autotune=={autotune.__version__} in the Python that runs Ray there, and restart Ray there."
+    )
+
+
+def _survey(node_id: str) -> Any:
+    def survey(variables: Mapping[str, str]) -> tuple[str | None, dict[str, str | None]]:
+        # Nested, so that it travels by value and runs on a node with another autotune, or none.
+        import importlib
+        import os
+
+        try:
+            version = importlib.import_module("autotune").__version__
+        except (ImportError, AttributeError):
+            version = None
+        # Ray changes the masks of its workers, but /proc keeps those of the node.
+        with open("/proc/self/environ", "rb") as file:  # noqa: PTH123
+            started_with = dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0"))
+        return version, {kind: started_with.get(name) for kind, name in variables.items()}
+
+    return _run_on(node_id, survey, MASKS)
+
+
+def _run_on(node_id: str, function: Callable[..., object], *arguments: object) -> Any:
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(*arguments)

@@ -1,0 +1,25 @@
+"""A recipe as best.yaml, a patch, a command line, a hook file or a copy of the kit, and the writing of them.
+
+An `Export` is stored with its study, so it holds no secret, and may be read after its project has moved.
+"""
+
+from autotune.export.command import command_for, in_process, kit_variables
+from autotune.export.recipe import build_export
+from autotune.export.secrets import has_placeholders, with_secrets
+from autotune.export.stored import open_export, require_own_config
+from autotune.export.write import apply, put_kit, write_best, write_hook
+
+__all__ = [
+    "apply",
+    "build_export",
+    "command_for",
+    "has_placeholders",
+    "in_process",
+    "kit_variables",
+    "open_export",
+    "put_kit",
+    "require_own_config",
+    "with_secrets",
+    "write_best",
+    "write_hook",
+]

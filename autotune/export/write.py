@@ -1,0 +1,96 @@
+"""Put an exported recipe into the user's repo."""
+
+from __future__ import annotations
+
+import json
+import keyword
+from pathlib import Path
+
+from autotune import configs
+from autotune.configs.tree import read_text
+from autotune.core.errors import BadInputError
+from autotune.core.files import write_user_file, writing
+from autotune.core.layout import KIT
+from autotune.core.snapshot import Export
+from autotune.export.hook import hook_source
+
+_KIT_PACKAGE = KIT / "autotune_kit"
+_NOT_EXPORTED = ("_attach", "_replay")  # only autotune starts these, from its own copy
+
+
+def is_applied(export: Export) -> bool:
+    """Whether the user's config holds the recipe now."""
+    path = Path(export.config_path) if export.config_path else None
+    return not export.patch or (path is not None and path.is_file() and read_text(path) == export.config_after)
+
+
+def apply(export: Export) -> Path | None:
+    """Rewrite the user's config. Returns its path, or `None` if there was nothing left to change."""
+    if export.config_path is None:
+        other = "--hook" if export.attached else "--kit"
+        raise BadInputError(f"--apply needs a config, and this target has none. Use --command, or {other}.")
+    if is_applied(export):
+        return None
+    path = Path(export.config_path)
+    if read_text(path) != export.config_before:
+        raise BadInputError(f"{path} has changed since the study, so it was left alone. Merge --patch into it.")
+    write_user_file(path, export.config_after)
+    return path
+
+
+def write_best(export: Export, path: Path) -> None:
+    """In another folder than the user's config, it names its bases by absolute path."""
+    text = export.best
+    if export.config_path:
+        original = Path(export.config_path)
+        if path.exists() and original.exists() and path.samefile(original):
+            raise BadInputError(f"{path} is your own config. To change it in place, use --apply.")
+        if path.resolve().parent != original.resolve().parent:
+            text = relocated_best(export)
+    write_user_file(path, text)
+
+
+def relocated_best(export: Export) -> str:
+    if export.config_path is None:
+        return export.best
+    return configs.parse(export.best, Path(export.config_path)).rewrite({}, relocated=True)
+
+
+def write_hook(export: Export, path: Path) -> None:
+    if not (export.attached and export.observed):
+        other = "--kit" if export.uses_kit else "--apply or --command" if export.patch else "--command"
+        raise BadInputError(f"--hook: attach applies none of this recipe, so it needs no hook file. Use {other}.")
+    if path.suffix != ".py" or not path.stem.isidentifier() or keyword.iskeyword(path.stem):
+        raise BadInputError(f"--hook: a script could not import {path.name}. Choose a name such as fp16_fix.py.")
+    text = hook_source(export.attached, export.observed)
+    if export.coverage:  # in place of a blank line, since the file's length is limited
+        text = text.replace("\n\n", f"\n# {export.coverage}\n", 1)
+    with writing(path):
+        if path.is_file() and path.read_bytes() not in (b"", text.encode()):  # such as the training script
+            raise BadInputError(f"--hook: {path} exists already, and was left alone. Remove it, or name another file.")
+    write_user_file(path, text)
+
+
+def put_kit(export: Export, folder: Path) -> Path:
+    """The kit reads recipe.json inside its own copy."""
+    if export.attached:
+        raise BadInputError("--kit: attach applied this recipe, and your script does not use the kit. Use --hook.")
+    if not folder.is_dir():
+        raise BadInputError(f"--kit: there is no folder {folder}. Name the one that holds your training script.")
+    copy = folder / _KIT_PACKAGE.name
+    if copy.resolve() == _KIT_PACKAGE:
+        raise BadInputError(f"--kit: {folder} is autotune's own. Name the folder that holds your training script.")
+    for source in sorted(_KIT_PACKAGE.rglob("*")):
+        name = source.relative_to(_KIT_PACKAGE)
+        if source.suffix in (".py", ".typed") and name.parts[0] not in _NOT_EXPORTED:
+            path = copy / name
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            write_user_file(path, source.read_bytes())
+    path = copy / "recipe.json"
+    # The study began from an earlier export's values, so the script's own are not those that it confirmed.
+    earlier = configs.load(path).data if path.is_file() else {}
+    knobs = {*(export.recipe if export.changes is None else export.changes), *earlier}
+    recipe = {knob: value for knob, value in export.recipe.to_json().items() if knob in knobs and value is not None}
+    write_user_file(path, json.dumps(recipe, indent=2) + "\n")
+    return copy

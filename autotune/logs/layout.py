@@ -1,0 +1,217 @@
+"""Which of a record's numbers is the step, the loss or a score, as far as the line alone can tell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from autotune.logs.fields import MARK, Field, Slot, word_value
+from autotune.logs.formats import Format, Rule
+from autotune.logs.names import (
+    EVALUATED,
+    LOSS_SYNONYM,
+    PHASE_WORDS,
+    WHOLE_LOSS,
+    Phase,
+    choose_loss,
+    is_adversarial,
+    is_named,
+    words_of,
+)
+
+Values = dict[str, str]  # a record's numbers as printed, by role
+
+_OF_A_STEP = ("scale", "overflows", "norm", "lr", "reward")
+
+
+@dataclass(frozen=True)
+class Score:
+    key: str  # among the record's values
+    name: str
+    phase: Phase | None
+    is_known: bool  # by its name, as `acc` is, and not only by its place in an evaluation's line
+    is_of_a_batch: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """One record of a template. `of` is the number that a step is out of, and `done` an evaluation's progress."""
+
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+    names: Mapping[str, str] = field(default_factory=dict)  # as printed, by role
+    format: Format | None = None
+    rule: Rule | None = None
+    first: int = 0  # how many numbers come before it
+    loss_parts: tuple[str, ...] = ()  # the keys of those to add up
+    loss_rank: int = WHOLE_LOSS
+    scores: tuple[Score, ...] = ()
+    all_names: tuple[str, ...] = ()
+    has_total: bool = False  # of steps or batches
+    in_bar: bool = False
+    columns: tuple[str, ...] = ()  # if it is a table's header
+
+    @cached_property
+    def series(self) -> str | None:
+        """What the lines of one print statement have in common, if they have a training loss."""
+        if "loss" not in self.slots:
+            return None
+        loss = None if self.loss_parts else self.names.get("loss")  # some parts are printed only at times
+        return repr((self.names.get("epoch"), self.names.get("step"), self.has_total, loss))
+
+    @cached_property
+    def step_is_global(self) -> bool:
+        return _is_global(self.names.get("step", ""))
+
+    @cached_property
+    def step_is_of_the_run(self) -> bool:
+        """Without an epoch, `step 5/100` announces a run's length, where `batch 5/100` or `[5/100]` may not."""
+        return bool(re.search(r"\b(?:step|iter|it\b|update)", words_of(self.names.get("step", ""))))
+
+    @cached_property
+    def loss_shows_progress(self) -> bool:
+        losses = self.names.get("loss", "").split(" + ")
+        return not any(map(is_adversarial, losses)) and "episode" not in words_of(self.names.get("epoch", ""))
+
+    @cached_property
+    def places(self) -> tuple[tuple[str, int], ...]:
+        """Of its numbers, among the parts into which `split_at_numbers` divides its text."""
+        return tuple((key, 2 * slot + 1) for key, slot in self.slots.items() if isinstance(slot, int))
+
+    @cached_property
+    def _words(self) -> Values:
+        return {key: slot for key, slot in self.slots.items() if isinstance(slot, str)}
+
+    @cached_property
+    def is_partial(self) -> bool:
+        """Whether `complete` has anything to add."""
+        return bool(self._words or self.loss_parts)
+
+    def read(self, parts: Sequence[str], start: int) -> Values:
+        return self.complete({key: parts[start + place] for key, place in self.places})
+
+    def complete(self, values: Values) -> Values:
+        """Adds to its numbers those that are printed as words, and the sum of the loss's parts."""
+        values |= self._words
+        if self.loss_parts:
+            values["loss"] = str(sum(float(values[key].replace(",", "")) for key in self.loss_parts))
+        return values
+
+
+def layout_by_rule(match: re.Match[str], known: Format | None, rule: Rule) -> Layout:
+    slots: dict[str, Slot] = {}
+    for role, text in match.groupdict().items():
+        if text == MARK:
+            slots[role] = match.string.count(MARK, match.start(), match.start(role))
+        elif text is not None:
+            slots[role] = word_value(text or "1")
+    scores = (Score("AP", "COCO AP", None, True, False),) if "AP" in slots else ()
+    return Layout(slots, {role: role for role in slots}, known, rule, scores=scores)
+
+
+def layout_by_names(record: list[Field], known: Format | None, metric: str | None) -> Layout:
+    training = [each for each in record if each.phase not in EVALUATED]
+    losses = [each for each in training if each.role == "loss" and not _is_wanted_score(each, metric)]
+    totals = [each for each in training if each.role == "unknown" and each.name.lower() == "total"]
+    roles = [each.role for each in record if each.role != "lr"]
+    is_lone_total = totals and roles == ["epoch", "step", "unknown"]
+    losses += totals if losses or is_lone_total else []
+    chosen, rank = choose_loss([each.name for each in losses])
+    named: dict[str, Field] = {}
+    for each in record:
+        if each.role in ("epoch", "epochs", "steps") or (each.role in _OF_A_STEP and each.phase not in EVALUATED):
+            named.setdefault(each.role, each)
+    step, progress = _step_and_progress(record, has_loss=bool(losses))
+    named |= {"step": step} if step else {}
+    named |= {"loss": losses[chosen[0]]} if chosen else {}
+    slots = {role: each.value for role, each in named.items()}
+    slots |= {f"part{index}": losses[index].value for index in chosen[len(chosen) == 1 :]}
+    for key, counter in (("of", step), ("epochs", named.get("epoch")), ("batches", progress)):
+        slots |= {key: counter.total} if counter and counter.total else {}
+    slots |= {"done": progress.value} if progress else {}
+    is_of_a_batch = bool(step and (losses or "batch" in words_of(step.name)))
+    scores: list[Score] = []
+    for each in _scores_among(record, metric, is_known=bool(known)):
+        if (value := _score_slot(each, is_running=bool(progress))) is not None:
+            slots[key := f"score{len(scores)}"] = value
+            may_be_a_code = each.name.lower().endswith("error") and not is_named(each.name, metric)
+            is_known = each.role != "unknown" and not may_be_a_code
+            is_a_meter = bool(each.mean and not each.total and not progress)  # `batch (mean)`
+            scores.append(Score(key, each.name, each.phase, is_known, is_of_a_batch or is_a_meter))
+    names = {role: each.name for role, each in named.items()}
+    names |= {"loss": " + ".join(losses[index].name for index in chosen)} if chosen else {}
+    parts = tuple(key for key in slots if key.startswith("part"))
+    return Layout(
+        slots,
+        names,
+        known,
+        first=record[0].first,
+        loss_parts=parts,
+        loss_rank=LOSS_SYNONYM if is_lone_total else rank,
+        scores=tuple(scores),
+        all_names=tuple(each.name for each in record),
+        has_total=any(each.total for each in record if each.role in ("step", "unknown")),
+        in_bar=any(each.in_bar for each in record),
+    )
+
+
+def _is_wanted_score(each: Field, metric: str | None) -> bool:
+    """A measure such as `mse` or `final_loss` is a loss in one job and the score in another."""
+    if "loss" not in words_of(each.name):
+        return is_named(each.name, metric)
+    is_training = each.phase is not None or choose_loss([each.name])[1] == WHOLE_LOSS
+    return not is_training and words_of(each.name) == words_of(metric or "")
+
+
+def _step_and_progress(record: list[Field], *, has_loss: bool) -> tuple[Field | None, Field | None]:
+    """The training step, and the count of an evaluation's batches."""
+    counters = [each for each in record if each.role == "step"]
+    counters += [each for each in record if each.role == "unknown" and each.total]
+    steps = [each for each in counters if each.section not in EVALUATED and (has_loss or each.role == "step")]
+    progress = next((each for each in counters if each.total and (each.section in EVALUATED or not steps)), None)
+    first = record[0]
+    if not steps and has_loss and not first.first and first.text.lstrip(" [|") == MARK:
+        steps = [first]  # a line that begins with a bare number
+    return min(steps, key=lambda each: not _is_global(each.name), default=None), progress
+
+
+def _is_global(step: str) -> bool:
+    return bool(re.search("global|num update|current step", words_of(step)))
+
+
+def _scores_among(record: list[Field], metric: str | None, *, is_known: bool) -> Iterator[Field]:
+    evaluated = [each.name for each in record if each.phase in EVALUATED and each.role in ("loss", "score")]
+    has_perplexity = any(re.search("ppl|perplexity", words_of(each.name)) for each in record)
+    phase: Phase | None = None
+    for each in record:
+        is_evaluated = each.phase in EVALUATED
+        is_wanted = is_named(each.name, metric)
+        if each.role == "loss" and not _is_wanted_score(each, metric):
+            # A plain `loss` would pass for the training loss, but it is how a language model is scored.
+            if is_evaluated and (words_of(each.name) not in ("loss", "loss ema") or is_wanted or has_perplexity):
+                yield each
+            elif is_evaluated and not is_known and not any(other.role == "score" for other in record):
+                yield each._replace(name=f"{each.phase} {each.name}")
+        elif is_wanted or each.role == "score":
+            each = each._replace(role="score", phase=each.phase or _implied_phase(each, phase, evaluated))
+            yield each
+        elif each.role == "unknown" and each.has_separator and each.phase not in (None, "train"):
+            is_bare = not re.sub(PHASE_WORDS, "", words_of(each.name))  # `val: 3.5` may be the time that it took
+            if each.name and not (is_bare and not any(other.role == "loss" for other in record)):
+                yield each
+        phase = each.phase if each.role in ("loss", "score") else None
+
+
+def _implied_phase(each: Field, previous: Phase | None, evaluated: list[str]) -> Phase | None:
+    """Beside an evaluation's results, a plain score is training's, unless it follows them and has no twin there."""
+    if previous in EVALUATED and not any(is_named(name, each.name) for name in evaluated):
+        return previous
+    return "train" if evaluated else None
+
+
+def _score_slot(each: Field, *, is_running: bool) -> Slot | None:
+    """Of `batch (mean)` and of `right/all (percent)`, the result is in the parentheses."""
+    if each.total:
+        return each.mean
+    return each.mean if is_running and each.mean else each.value

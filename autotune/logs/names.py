@@ -1,0 +1,162 @@
+"""What the name beside a number says of it, in a log's line, a table's header or a tracker's tag."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Literal, cast
+
+Role = Literal[
+    "loss",
+    "score",
+    "step",
+    "steps",
+    "epoch",
+    "epochs",
+    "scale",
+    "overflows",
+    "norm",
+    "lr",
+    "reward",
+    "other",
+    "unknown",
+]
+Phase = Literal["train", "val", "dev", "test", "result"]  # a "result" may be of either
+EVALUATED = ("val", "dev", "test")
+
+PHASE_WORDS = (
+    r"(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)|(?P<dev>dev)"
+    r"|val(?:i|id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|cv"
+)
+_PHASE = re.compile(rf"\b(?:{PHASE_WORDS})\b")
+_CHINESE = {
+    "损失": "loss",
+    "准确率": "accuracy",
+    "正确率": "accuracy",
+    "精度": "accuracy",
+    "学习率": "lr",
+    "训练": "train",
+    "验证": "val",
+    "测试": "test",
+    "迭代": "step",
+    "步数": "step",
+    "次数": "step",
+    "轮次": "epoch",
+    "轮": "epoch",
+}
+_WORD_BREAK = re.compile(
+    r"[\W_]+|(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z])(?=Loss)|(?i:(?<=train)|(?<=val)|(?<=test))(?=(?i:loss|acc))"
+)
+_SCORE = (
+    r"\b(?:[am]?acc(?:uracy)?|top|prec(?:ision)?|recall|m?ap|ar|m?iou|m?dice|f1|m?fscore|f measure|hmean|(?:roc)?auc"
+    r"|auroc|psnr|ssim|lpips|fid|(?:sacre)?bleu|rouge\w*|meteor|cider|score|err(?:or)?|[wc]er|ppl|perplexity|bp[bcd]"
+    r"|map?e|rmse|ndcg|mrr|pearson|spearmanr?|matthews|mcc|exact match|eer|pesq|stoi|n?sdr|pck|cmc)\d*\b"
+)
+_NOT_A_MEASURE = (
+    r"\b(?:time|runtime|eta|elapsed|duration|speed|throughput|[fi]ps|mem|memory|s|ms|secs?|seconds?|samples|examples"
+    r"|images|instances|tokens|size|len|length|weights?|ratio|split|seed|num|count|copypaste|std|clip|type|code|k|p"
+    r"|gamma|alpha|beta|eps|margin|\w+(?<!train)(?<!avg) cost)$"
+    r"|\b(?:coeff?|factor|lambda|thr|thres|thresh|thresholds?|interval|freq|every|patience)\b[^\t]*$"
+    r"|\b(?:d|disc|discriminator) acc\w*$"
+)
+_PART = r"^(?:box|obj|cls)$|(?:^|\t)[lgd]\x20[a-z]\w*[^\t]*$"  # a detector's, l_pix, and a GAN's G_L1 and D_real
+_COUNTER = r"(?:(?:train|training|trainer|global|current|cur|num) )*"
+_STEP = r"(?:steps?|iters?|iterations?|itr?|updates?|(?:mini)?batch)"
+_TO_THE_END = r"[^\t]*(?:\t(?:\w|\d+|value|avg|mean|total|sum|all|rate|train\w*|val\w*|test))?$"  # not in a sentence
+# The first that fits is the role. All but the last of a name's words are set apart by a tab.
+_ROLES: tuple[tuple[Role, str], ...] = (
+    ("scale", r"\b(?:loss|grad|amp|cur) ?scal(?:e|er|ing)(?: value)?$"),
+    ("overflows", r"\boverflow(?: cond)?$|\bskipped iterations$"),
+    ("norm", r"\b(?:grad|gradient|global|total|g) ?norm$|^(?:norm|grad)$"),
+    ("lr", r"\blr$|\blearning rate$"),
+    ("reward", r"\brewards?(?: mean)?$|\brew mean$|\b(?:avg|average|mean|episod\w+) return$"),
+    ("epochs", r"\b(?:total|max|num) epochs?$"),
+    ("steps", r"^(?:total|max) (?:steps|iters|iterations)$"),
+    ("other", rf"\b(?:per|nan|warmup|accumulation|max) (?:{_STEP}|epoch)$(?<!step max steps)|{_NOT_A_MEASURE}"),
+    ("loss", rf"\bloss(?:es)?\b(?!.*\bppl$){_TO_THE_END}"),
+    ("epoch", rf"(?:^|\t){_COUNTER}(?:epochs?|ep|episode)$"),
+    ("step", rf"(?:^|\t){_COUNTER}{_STEP}(?: idx| id| num| max steps)?$"),
+    ("score", _SCORE + _TO_THE_END),
+    ("loss", r"(?:\bloss\d|\w{2}loss\b)[^\t]*$|\b(?:cost|objective|mse|nll|b?ce|xent|cross ?entropy|criterion)$"),
+    ("loss", _PART),
+    ("other", r"\btime\b|\bsteps$"),
+)
+_WHOLE_LOSSES = (  # the likeliest first: a "total" may also be a running sum
+    re.compile(r"(?:(?:train|training|lm|loss|step|batch|iter|value|current) ?)+"),
+    re.compile(r"(?:(?:train|training|loss|total|tot|all|overall|sum|step) ?)+"),
+    re.compile(r"(?:(?:train|training|loss|total|avg|average|mean|running|smooth|smoothed|reduced|epoch|batch) ?)+"),
+)
+_ANOTHER_MEASURE = re.compile(r"\b(?:target|goal|expected|required|baseline|reference|top\d*|class|ema|teacher|grad)\b")
+_OPPONENT = r"(?:[gd]\d?|gen(?:erator)?|disc?|discrim\w*|gan|critic|actor|policy|pg)"
+_ADVERSARIAL = re.compile(rf"\b{_OPPONENT} loss|\bloss {_OPPONENT}\b|^[gd] ")
+WHOLE_LOSS, LOSS_PART, LOSS_SYNONYM = 2, 1, 0
+_HEADLINES = (
+    r"\b(?:top|acc|prec) ?1\b",
+    r"\bmap ?(?:0 )?50? (?:0 )?95\b",
+    r"\b(?:map\d*|ap|miou|m?dice)\b",
+    r"\b(?:hmean|f ?score|f1)\b",
+    r"\b(?:[am]?acc(?:uracy)?|iou|psnr|ssim|\w*bleu|rouge\w*|\w*auc|pearson|spearmanr?|matthews|exact match)\b",
+    r"\b(?:[wce]er|err(?:or)?|map?e|rmse|fid|score)\b",
+    r"\b(?:loss|ppl|perplexity)\b",
+    _SCORE,
+    "",
+)
+
+
+@lru_cache(maxsize=4096)
+def words_of(name: str) -> str:
+    """A name in lower-case words: `val/TopAcc@1` is `val top acc 1`."""
+    for chinese, english in _CHINESE.items():
+        name = name.replace(chinese, f" {english} ")
+    return " ".join(_WORD_BREAK.sub(" ", name).lower().split())
+
+
+@lru_cache(maxsize=4096)
+def role_of(name: str) -> Role:
+    *before, last = re.sub(r"\s?\([^()]*\)$", "", name).split() or [""]  # less a unit or a remark
+    words = f"{words_of(' '.join(before))}\t{words_of(last)}".strip()
+    return next((role for role, pattern in _ROLES if re.search(pattern.replace(" ", r"\s"), words)), "unknown")
+
+
+@lru_cache(maxsize=4096)
+def phase_of(name: str) -> Phase | None:
+    found = _PHASE.search(words_of(name))
+    return None if found is None else cast(Phase, found.lastgroup or "val")
+
+
+def is_named(name: str, wanted: str | None) -> bool:
+    """Whether it is the wanted name, less case, punctuation and what comes before, such as `val_`."""
+    words, own = f" {words_of(name)}", f" {words_of(wanted or '')}"
+    return own != " " and words.endswith(own) and not _ANOTHER_MEASURE.search(words.removesuffix(own))
+
+
+def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:
+    """Of some training losses, the index of the whole loss or those of the parts to add up, and which it is."""
+    words = [words_of(name) for name in names]
+    shared = {word for name in words[1:2] for word in name.split() if all(word in each.split() for each in words)}
+    own = [" ".join(word for word in name.split() if word == "loss" or word not in shared) for name in words]
+    for candidates, pattern in product((words, own), _WHOLE_LOSSES):  # of `loss_G` and `loss_G_l1`, `loss` is left
+        if whole := [index for index, name in enumerate(candidates) if pattern.fullmatch(name)]:
+            return whole[:1], WHOLE_LOSS
+    if len(whole := [index for index, name in enumerate(names) if name.lower().endswith("/loss")]) == 1 < len(names):
+        return whole, WHOLE_LOSS  # `actor/loss`, beside `actor/kl_loss`
+    parts = [index for index, name in enumerate(words) if re.search(f"loss|{_PART}", name)]
+    return (parts, LOSS_PART) if parts else ([0] if names else [], LOSS_SYNONYM)
+
+
+def is_adversarial(loss: str) -> bool:
+    """Whether it is a GAN's or a policy's, which chases a target that moves."""
+    return bool(_ADVERSARIAL.search(words_of(loss)))
+
+
+def main_metric(names: Collection[str]) -> str | None:
+    """The one that a paper would report: mIoU before pixel accuracy, and any score before a loss."""
+
+    def rank(name: str) -> tuple[int, bool]:
+        words = "loss" if role_of(name) == "loss" else words_of(name)
+        order = next(index for index, pattern in enumerate(_HEADLINES) if re.search(pattern, words))
+        return order, phase_of(name) not in EVALUATED
+
+    return min(names, key=rank, default=None)

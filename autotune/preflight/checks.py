@@ -1,0 +1,132 @@
+"""What is compared in two jobs, and what counts as the same in each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.core.findings import GLOBAL_BATCH
+from autotune.core.recipe import show_value
+from autotune.stacks.scaling import Dynamic, Policy
+from autotune.stacks.training_setup import Precision, Quantity, Schedule, Span, TrainingSetup
+
+ROUNDING = 0.01  # a scaled LR or a converted warm-up is written to two or three digits
+
+Answer = bool | None  # None: the configs do not say enough to tell
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: str
+    label: str
+    field: str  # of `TrainingSetup`
+    same: Callable[[Any, Any, TrainingSetup, TrainingSetup], Answer]  # reference, port, and their set-ups
+    show: Callable[[Any], str] = str
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=ROUNDING)
+
+
+def _same_quantity(a: Quantity, b: Quantity, *_: TrainingSetup) -> Answer:
+    return _close(a.value, b.value)
+
+
+def _share(part: Span, job: TrainingSetup) -> float | None:
+    if part.unit == "of the run" or part.amount == 0:
+        return part.amount
+    whole = job.length
+    return part.amount / whole.amount if whole and whole.amount and whole.unit == part.unit else None
+
+
+def _same_span(a: Span, b: Span, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+    """Epochs and steps meet as shares of their runs, since no config gives the data's size."""
+    if a.unit == b.unit or 0 in (a.amount, b.amount):
+        return _close(a.amount, b.amount)
+    first, second = _share(a, reference), _share(b, port)
+    return None if first is None or second is None else _close(first, second)
+
+
+def _same_length(a: Span, b: Span, *_: TrainingSetup) -> Answer:
+    return a.amount == b.amount if a.unit == b.unit else None
+
+
+def _same_schedule(a: Schedule, b: Schedule, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+    def apart(first: Span, second: Span) -> bool:
+        """A schedule that is only stretched over another length is reported as that length."""
+        shares = _share(first, reference), _share(second, port)
+        stretched = shares[0] is not None and shares[1] is not None and _close(shares[0], shares[1])
+        return _same_span(first, second, reference, port) is False and not stretched
+
+    peak = max((job.lr.value for job in (reference, port) if job.lr), default=0)
+    differences = (
+        a.shape != b.shape,
+        a.ends and b.ends and apart(a.ends, b.ends),
+        a.floor is not None and b.floor is not None and abs(a.floor - b.floor) > ROUNDING * peak,
+        a.factor is not None and b.factor is not None and not math.isclose(a.factor, b.factor, rel_tol=1e-4),
+        a.drops and b.drops and (len(a.drops) != len(b.drops) or any(map(apart, a.drops, b.drops))),
+    )
+    return not any(differences)
+
+
+def _same_optimizer(a: str, b: str, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+    decays = any(job.weight_decay is None or job.weight_decay.value for job in (reference, port))
+    return a == b or ({a, b} == {"adam", "adamw"} and not decays)
+
+
+def _same_ema(a: float, b: float, *_: TrainingSetup) -> Answer:
+    return _close(1 - a, 1 - b)
+
+
+def _same_precision(a: Precision, b: Precision, *_: TrainingSetup) -> Answer:
+    return a.level == b.level if a.level and b.level else a.kind == b.kind
+
+
+def _same_scale(a: Policy, b: Policy, *_: TrainingSetup) -> Answer:
+    """A dynamic scale soon forgets its start."""
+    return isinstance(b, Dynamic) if isinstance(a, Dynamic) else a == b
+
+
+def _same_overflow(a: bool, b: bool, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+    never_overflows = all(job.precision and job.precision.kind == "fp32" for job in (reference, port))
+    follows_from_scale = isinstance(reference.scale, Dynamic) != isinstance(port.scale, Dynamic)
+    return a == b or never_overflows or follows_from_scale
+
+
+def _show_quantity(quantity: Quantity) -> str:
+    return f"{quantity.value:.8g} ({quantity.formula})"
+
+
+def _show_schedule(schedule: Schedule) -> str:
+    drops = [str(drop) for drop in schedule.drops or ()]
+    parts = (
+        schedule.shape,
+        schedule.factor is not None and f"by {show_value(schedule.factor)}",
+        drops and f"at {', '.join(drops[:4])}{', ...' if drops[4:] else ''}",
+        schedule.floor is not None and f"to {show_value(schedule.floor)}",
+        schedule.ends and ("at the end" if schedule.ends == Span(1, "of the run") else f"at {schedule.ends}"),
+    )
+    return " ".join(part for part in parts if isinstance(part, str))
+
+
+CHECKS = (
+    Check(GLOBAL_BATCH, "global batch", "batch", lambda a, b, *_: a.value == b.value, _show_quantity),
+    Check("lr", "effective LR", "lr", _same_quantity, _show_quantity),
+    Check("schedule", "LR schedule", "schedule", _same_schedule, _show_schedule),
+    Check("length", "length of training", "length", _same_length),
+    Check("warmup", "warm-up", "warmup", _same_span),
+    Check("weight-decay", "weight decay", "weight_decay", _same_quantity, _show_quantity),
+    Check("optimizer", "optimizer", "optimizer", _same_optimizer),
+    Check("ema", "EMA", "ema", _same_ema, lambda decay: f"on, with decay {show_value(decay)}" if decay else "off"),
+    Check("amp-level", "amp level", "precision", _same_precision),
+    Check("loss-scale", "loss scale", "scale", _same_scale),
+    Check(
+        "drop-overflow",
+        "handling of an overflowed step",
+        "drops_overflow",
+        _same_overflow,
+        lambda drops: "to drop it" if drops else "to apply it",
+    ),
+)

@@ -1,0 +1,129 @@
+"""Knobs that no stack declares, found by the usual names of their flags and keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os.path import isfile
+from typing import Any
+
+from autotune import stacks
+from autotune.configs import Config, flags
+from autotune.configs.flag_script import FlagScript
+from autotune.configs.tree import scalar
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LR, SEED, WARMUP
+from autotune.stacks import Job, Stack
+
+OUTPUT = "output"
+
+_NAMES = {
+    AMP_LEVEL: r"(ms_)?amp_level|(apex_)?opt_level|(use_)?(amp|fp16|bf16)|(torch_)?dtype",
+    LOSS_SCALE: r"loss_scale(_value)?",
+    LR: r"((base|init|initial|max|peak)_)?(lr|learning_rate)|lr_(init|max)|lr0|blr",
+    WARMUP: r"(lr_|num_)?warm_?up(_(epochs?|steps?|iters|iterations|updates|ratio|proportion))?",
+    SEED: r"(random_|manual_)?seed",
+    OUTPUT: r"(output|out|work|save|ckpt_save)_?dir",
+}
+_DTYPES = ["float32", "bfloat16", "float16"]  # safest first
+
+
+@dataclass(frozen=True)
+class FoundKnob:
+    binding: Mapping[str, Any]  # its entry in `trial.knobs`
+    search: Mapping[str, Any] | None = None
+    start: str | None = None
+
+
+def find_knobs(job: Job, stack: Stack | None) -> dict[str, FoundKnob]:
+    """A flag beats a key. Where two could be the knob, neither is taken, and attach applies it in the process."""
+    training = stacks.training_command(job)
+    given = flags.named_values(training.trainer_args)
+    if training.script:  # only what the script passes on
+        given = dict(item for item in flags.named_values(job.argv).items() if item in given.items())
+    in_command = {flag: True if text is None else scalar(text) for flag, text in given.items()}
+    keys = _keys(job, training.words)
+    if stack:  # it has looked for its own, but not inside a config's sections
+        in_command, keys = {}, {key: value for key, value in keys.items() if "." in key}
+    found = {}
+    for knob, pattern in _NAMES.items():
+        if stack and not (knob in stack.knobs and stack.why_not(job, knob)):
+            continue
+        for kind, values in (("flag", in_command), ("key", keys)):
+            named = [name for name in values if re.fullmatch(pattern, flags.key(name).rpartition(".")[2].lower())]
+            usable = [made for name in named if (made := _knob(knob, kind, name, values[name], given.get(name)))]
+            if knob == AMP_LEVEL:  # a level says more than the switch beside it
+                usable = [made for made in usable if "values" not in made.binding] or usable
+            if len(usable) == 1 and (len(named) == 1 or knob == AMP_LEVEL):
+                found[knob] = usable[0]
+            if named:
+                break
+    if training.trainer.endswith("yolo") and (in_command.get("optimizer") or keys.get("optimizer") or "auto") == "auto":
+        found.pop(LR, None)  # Ultralytics then chooses the LR itself
+    return found
+
+
+def _keys(job: Job, words: tuple[str, ...]) -> dict[str, Any]:
+    """Those that take effect in a trial's copy of the config."""
+    config = job.config
+    if config is None or not can_be_copied(config, job):
+        return {}
+    if isinstance(config, FlagScript):  # it may have flags for other commands too
+        passed = {flags.key(flag) for flag in flags.named_values(words)}
+        passed -= {flags.key(flag) for flag in flags.named_values(job.argv)}
+        return {key: value for key, value in config.data.items() if key in passed}
+    return {key: value for key, value in config.leaves().items() if key not in words}  # as in `--opts KEY VALUE`
+
+
+def can_be_copied(config: Config, job: Job) -> bool:
+    """Not if it names a file beside itself in a way that we do not follow, such as Hydra's `defaults`."""
+    if config.is_opaque:
+        return True
+    values = (value for key, value in config.leaves().items() if key != config.base_key)
+    names = [
+        item for value in values for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+    ]
+    files = [name for name in names if name.endswith((".yaml", ".yml", ".json"))]
+    includes = any(isfile(config.path.parent / name) and not isfile(job.workdir / name) for name in files)  # noqa: PTH113
+    return not (includes or isinstance(config.get("defaults"), list))
+
+
+def _knob(knob: str, kind: str, name: str, value: Any, written: str | None) -> FoundKnob | None:
+    place, is_number = {kind: name}, isinstance(value, int | float) and not isinstance(value, bool)
+    if knob == AMP_LEVEL and value is True:
+        return _half_precision_switch(kind, name, written)
+    if knob == AMP_LEVEL and (value in _DTYPES or value in ("O0", "O1", "O2", "O3")):
+        return FoundKnob(place, {"choices": _DTYPES if value in _DTYPES else ["O0", "O1", "O2"]})
+    if knob == LOSS_SCALE and (is_number or value == DYNAMIC):
+        return FoundKnob(place, {"choices": [1, 128, 1024, 16384]})
+    if knob == LR and is_number and value > 0:
+        return FoundKnob(place, {"low": 0.1, "high": 3, "log": True, "relative": True, "integer": False})
+    if knob == WARMUP and is_number and value >= 0:
+        return FoundKnob(place, _warmups(name.lower(), value))
+    if knob == SEED and is_number:
+        return FoundKnob(place)
+    if knob == OUTPUT and isinstance(value, str) and not value.startswith(("{out}", "{dir}")):
+        return FoundKnob(place, start="{out}")
+    return None
+
+
+def _half_precision_switch(kind: str, name: str, written: str | None) -> FoundKnob | None:
+    if kind == "key":
+        return _choice_of(name, {"keys": {name: False}}, {"keys": {name: True}})
+    if written is None:
+        return _choice_of(name, {}, {"args": [name]})
+    # argparse takes `--amp False` for true in many scripts. An override is read as YAML.
+    return (
+        None if name.startswith("-") else _choice_of(name, {"args": [f"{name}=False"]}, {"args": [f"{name}={written}"]})
+    )
+
+
+def _choice_of(name: str, off: Mapping[str, Any], on: Mapping[str, Any]) -> FoundKnob:
+    values = {"fp32": off, "bf16" if "bf16" in name else "fp16": on}
+    return FoundKnob({"values": values}, {"choices": list(values)})
+
+
+def _warmups(name: str, start: float) -> dict[str, Any]:
+    if name.endswith(("ratio", "proportion")) or (0 < start < 1 and "epoch" not in name):
+        return {"choices": [0.03, 0.1, 0.2]}
+    return {"choices": [2, 4], "relative": True} if start else {"choices": [1, 3] if "epoch" in name else [100, 500]}

@@ -1,0 +1,191 @@
+"""Each trial, graded by today's tolerance, and the trials arranged by recipe."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from autotune.core.curve import Curve, Points
+from autotune.core.problem import Problem
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe
+from autotune.core.reference import Reference
+from autotune.core.trial import Ending, Fault, History, Outcome, Plan, Purpose, Trial
+from autotune.search.cost import full_length
+from autotune.search.curve_checks import PassingCurve, overflow_share
+from autotune.search.space import SearchSpace
+
+NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
+SETTLING = 24  # steps: MindSpore starts a dynamic scale at 2**24, and halves it once a step
+_MOST_STEPS = 0.5
+_LOWEST_SOUND_SCALE = 32  # a dynamic scale usually settles in the thousands
+_FAR_BELOW = 64  # times the scale that a like run held
+
+
+class Grade(Enum):
+    PASSED = auto()
+    SURVIVED = auto()  # a short run that showed nothing wrong
+    MISSED = auto()  # ran to the end, and fell short
+    BEHIND = auto()  # ended early for being slower than a good run
+    BROKE = auto()  # ended early on a symptom of its own
+    INVALID = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    number: int
+    plan: Plan
+    outcome: Outcome
+    seed: int | None  # None is the user's own
+    confirms: bool  # it is a confirming run, on a seed that may count
+    grade: Grade
+    shortfall: float = math.inf  # in tolerances
+    scale_collapsed_at: int | None = None  # a step; something then overflows that no scale cures
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.plan.recipe
+
+    @property
+    def is_full_run(self) -> bool:
+        return self.grade in (Grade.PASSED, Grade.MISSED)
+
+    @property
+    def failed(self) -> bool:
+        return self.grade in (Grade.MISSED, Grade.BEHIND, Grade.BROKE)
+
+    @property
+    def step(self) -> int:
+        """Where it ended."""
+        outcome = self.outcome
+        found = outcome.findings[0].step if outcome.ending is Ending.DIVERGED and outcome.findings else 0
+        return max(1, found or outcome.curve.last_step or outcome.cost.steps)
+
+    @property
+    def delay(self) -> int:
+        """The steps that a dynamic scale may have skipped while it came down from its start."""
+        if self.recipe.get(LOSS_SCALE) != DYNAMIC:
+            return 0
+        overflows = self.outcome.curve.overflows
+        return min(SETTLING, round(sum(count for _, count in overflows))) if overflows else SETTLING
+
+    @property
+    def dynamic_scales(self) -> Points:
+        return self.outcome.curve.loss_scale if self.recipe.get(LOSS_SCALE) == DYNAMIC else ()
+
+    @property
+    def kinds(self) -> set[str]:
+        return {finding.kind for finding in self.outcome.findings}
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.number}" if self.number >= 0 else "your own run"
+
+    def describe(self, reference: Reference) -> str:
+        """What happened, to follow a subject such as "it"."""
+        if self.grade is Grade.INVALID:
+            return f"could not run ({self.name})"
+        if self.grade is Grade.SURVIVED:
+            return f"showed nothing wrong up to step {self.step} ({self.name})"
+        if self.grade is Grade.BEHIND:
+            return f"had fallen behind by step {self.step} ({self.name})"
+        if self.grade is Grade.BROKE:
+            kind = self.outcome.findings[0].kind if self.outcome.findings else "diverged"
+            return f"failed at step {self.step} ({kind}, {self.name})"
+        if not math.isfinite(self.shortfall):
+            return f"ended with no finite {reference.metric or 'score'} ({self.name})"
+        short = f", {self.shortfall * reference.tolerance:.3g} short" if self.grade is Grade.MISSED else ""
+        return f"reached {self.outcome.metric:.5g}{short} ({self.name})"
+
+
+def _observe(trial: Trial, reference: Reference, own_seed: int | None) -> Observation | None:
+    """None for a trial that says nothing of its recipe."""
+    outcome, shortfall = trial.outcome, math.inf
+    if outcome is None or outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
+        return None
+    if outcome.ending is Ending.INVALID:
+        grade = Grade.INVALID
+    elif outcome.ending is Ending.DIVERGED:
+        grade = Grade.BROKE if outcome.broke else Grade.BEHIND
+    elif outcome.ending is Ending.CUT_SHORT or trial.plan.from_checkpoint:
+        grade = Grade.SURVIVED
+    else:
+        grade = Grade.PASSED if reference.is_met_by(outcome.metric) else Grade.MISSED
+        shortfall = reference.shortfall(outcome.metric) / reference.tolerance
+    is_own = own_seed is not None and trial.plan.seed == own_seed
+    seed, confirms = None if is_own else trial.plan.seed, trial.plan.purpose is Purpose.CONFIRM and not is_own
+    return Observation(trial.number, trial.plan, outcome, seed, confirms, grade, shortfall)
+
+
+def _with_collapses(graded: list[Observation], space: SearchSpace) -> list[Observation]:
+    """A dynamic scale has collapsed when it is nearly gone, or far below what other pins let it hold."""
+
+    def kind(run: Observation) -> tuple[object, Recipe]:
+        return run.recipe.get(AMP_LEVEL), space.hyperparameters(run.recipe)
+
+    limits: dict[object, float] = defaultdict(lambda: _LOWEST_SOUND_SCALE)
+    for run in graded:
+        if run.dynamic_scales and not run.failed:
+            limits[kind(run)] = max(limits[kind(run)], min(scale for _, scale in run.dynamic_scales) / _FAR_BELOW)
+    steps = (next((step for step, scale in run.dynamic_scales if scale <= limits[kind(run)]), None) for run in graded)
+    return [replace(run, scale_collapsed_at=step) if step else run for run, step in zip(graded, steps, strict=True)]
+
+
+def _regraded(run: Observation, passing: PassingCurve) -> Observation:
+    """A short run that no rule stopped has still failed if its scaler is losing, or it trails a run that passed."""
+    if run.grade is not Grade.SURVIVED or run.plan.from_checkpoint or run.plan.purpose is Purpose.CONTROL:
+        return run
+    curve, step = run.outcome.curve, run.step
+    is_skipping = run.delay and step >= 2 * SETTLING and (overflow_share(curve, last=0.25) or 0) > _MOST_STEPS
+    has_failed = is_skipping or run.scale_collapsed_at or passing.is_ahead_of(curve, step, run.delay)
+    return replace(run, grade=Grade.BEHIND) if has_failed else run
+
+
+class Observations:
+    def __init__(self, problem: Problem, history: History, space: SearchSpace) -> None:
+        self._space = space
+        self.length = full_length(problem, history)
+        self.running = [trial for trial in history if trial.outcome is None]
+        cancelled = (t for t in history if t.outcome and t.outcome.fault is Fault.USER)
+        self.cancelled_by_user = {t.plan.recipe: t.number for t in cancelled if t.plan.purpose is not Purpose.CONFIRM}
+
+        # An earlier version searched on a seed of its own, and could leave the user's unused until confirmation.
+        own_seed = problem.own_seed if any(trial.plan.seed is None for trial in history) else None
+        graded = [run for trial in history if (run := _observe(trial, problem.reference, own_seed))]
+        passed = (run for run in reversed(graded) if run.grade is Grade.PASSED and run.number >= 0)
+        self._passing = {space.hyperparameters(run.recipe): PassingCurve(run.outcome.curve) for run in passed}
+        self.all = [_regraded(run, self.passing_curve(run.recipe)) for run in _with_collapses(graded, space)]
+        self.by_recipe: dict[Recipe, list[Observation]] = defaultdict(list)
+        self.by_hyperparameters: dict[Recipe, list[Observation]] = defaultdict(list)
+        for run in self.all:
+            self.by_recipe[run.recipe].append(run)
+            self.by_hyperparameters[space.hyperparameters(run.recipe)].append(run)
+
+        # A start from the checkpoint is no guide once a recipe has got through there that fails otherwise.
+        through = {run.recipe for run in self.all if run.plan.from_checkpoint and not run.failed}
+        self.checkpoint_misleads = space.start in through or any(r.failed and r.recipe in through for r in self.all)
+
+    def of(self, recipe: Recipe) -> list[Observation]:
+        return self.by_recipe.get(recipe, [])
+
+    def same_hyperparameters(self, recipe: Recipe) -> list[Observation]:
+        """The runs that differ from the recipe in precision and loss scaling alone."""
+        return self.by_hyperparameters.get(self._space.hyperparameters(recipe), [])
+
+    def came_near(self, recipe: Recipe) -> bool:
+        """Whether its hyperparameters have, at any precision."""
+        return any(run.shortfall < NEAR for run in self.same_hyperparameters(recipe))
+
+    def confirming(self, recipe: Recipe) -> list[Observation]:
+        return [run for run in self.of(recipe) if run.confirms]
+
+    def passing_curve(self, recipe: Recipe) -> PassingCurve:
+        """Of the first run that passed with the recipe's hyperparameters."""
+        return self._passing.get(self._space.hyperparameters(recipe)) or PassingCurve(Curve())
+
+    def overflows_mostly(self, recipe: Recipe) -> bool:
+        return any((overflow_share(run.outcome.curve) or 0) > _MOST_STEPS for run in self.of(recipe) if not run.failed)
+
+    def is_running(self, recipe: Recipe) -> bool:
+        return any(trial.plan.recipe == recipe for trial in self.running)

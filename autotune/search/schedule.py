@@ -1,0 +1,117 @@
+"""The order of the stages, and the budget's say in it.
+
+The schedule lists the trials that are worth running, the most useful first, and includes those that already run.
+One worker takes the first entry. More workers go down the list, as if the entries above had failed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from autotune.core.decisions import Explore
+from autotune.core.recipe import Recipe
+from autotune.core.trial import Plan, Purpose
+from autotune.search.assessment import Status
+from autotune.search.noninferiority import FEWEST_RUNS, Confirmation
+from autotune.search.observations import Observations
+from autotune.search.short_runs import trial
+from autotune.search.stages.baseline import baseline
+from autotune.search.stages.confirm import confirm, runs_left
+from autotune.search.stages.find import find, make_room
+from autotune.search.stages.shrink import shrink
+from autotune.search.state import State
+
+Entry = Plan | Explore
+
+_UNDECIDED_RECIPES = 2  # after this many, the noise is at fault and no other recipe will do better
+
+
+def running_as(runs: Observations, entry: Entry) -> int | None:
+    """The number of the running trial that answers this entry's question."""
+    if isinstance(entry, Explore):
+        return None
+    for other in runs.running:
+        confirms = Purpose.CONFIRM in (entry.purpose, other.plan.purpose)
+        if other.plan is entry or (other.plan.recipe == entry.recipe and not confirms):
+            return other.number
+    return None
+
+
+def _admitted(state: State, entries: Iterable[Entry], reserve: int) -> Iterator[Entry]:
+    """The gate that every proposal passes: its recipe may run, and the budget holds it and `reserve` full runs."""
+    # A guess beside a running trial may be wasted, so it must leave room for the search to go on without it.
+    spare = 2 * reserve * (bool(state.runs.running) and state.problem.sampler == "guided")
+    for entry in entries:
+        plan = entry.plan if isinstance(entry, Explore) else entry
+        may_run = plan.purpose is Purpose.CONFIRM or state.assessment.may_run(plan.recipe)
+        if running_as(state.runs, entry) is not None or (may_run and state.budget.affords(plan, then=reserve + spare)):
+            yield entry
+
+
+def incumbent(state: State) -> Recipe | None:
+    """The recipe to shrink and confirm: the smallest, unless the budget has to fall back on a surer one."""
+    confirmations = {recipe: state.assessment.confirmation(recipe) for recipe in state.ranking.candidates}
+    for recipe, confirmation in confirmations.items():
+        if confirmation is Confirmation.UNDECIDED:
+            continue
+        started = sum(t.plan.recipe == recipe and t.plan.purpose is Purpose.CONFIRM for t in state.runs.running)
+        needed = max(1, state.problem.confirm_runs - len(state.runs.confirming(recipe))) - started
+        if confirmation is Confirmation.CONFIRMED or needed <= 0 or state.budget.affords(then=needed):
+            return recipe
+    return next((recipe for recipe, confirmation in confirmations.items() if confirmation is Confirmation.OPEN), None)
+
+
+def _is_too_noisy(state: State) -> bool:
+    confirmations = [state.assessment.confirmation(recipe) for recipe in state.ranking.candidates]
+    fewer = state.problem.confirm_runs < FEWEST_RUNS
+    return confirmations.count(Confirmation.UNDECIDED) >= (1 if fewer else _UNDECIDED_RECIPES)
+
+
+def _may_overturn(state: State, recipe: Recipe) -> list[Plan]:
+    """Runs under way that may replace the recipe, or that bear on it while only short runs have chosen it."""
+    space, plans = state.space, [trial.plan for trial in state.runs.running]
+    slowdown = space.size(recipe).slowdown
+    smaller = [p for p in plans if p.purpose is Purpose.REMEDY and space.size(p.recipe).slowdown < slowdown]
+    if state.assessment.status(recipe) is not Status.SURVIVED:
+        return smaller
+    purposes = [Purpose.REMEDY] * (space.hyperparameters(recipe) != state.start)
+    purposes += [Purpose.CONTROL] * any(slowdown)
+    return smaller + [plan for plan in plans if plan.purpose in purposes and not plan.until]
+
+
+def _improve_and_confirm(state: State, recipe: Recipe, reserve: int) -> Iterator[Entry]:
+    pending = _may_overturn(state, recipe)
+    yield from pending
+    is_searching = any(plan.purpose is Purpose.REMEDY for plan in pending)
+    is_confirmed = state.assessment.confirmation(recipe) is Confirmation.CONFIRMED
+    is_unproven = state.assessment.status(recipe) is Status.SURVIVED
+    smaller = chain(baseline(state), () if is_confirmed else make_room(state), shrink(state, recipe))
+    # A recipe that has only survived may yet fail its first full run, which must leave enough to confirm another.
+    for entry in _admitted(state, smaller, reserve + is_unproven):
+        is_searching = True
+        yield entry
+    if is_searching:
+        return
+    if runs_left(state, recipe):
+        yield from _admitted(state, confirm(state, recipe), 0)
+    elif is_unproven:
+        full_run = trial(state, recipe, Purpose.SHRINK, "a full run, since a short one cannot pass a recipe")
+        yield from _admitted(state, [full_run], 0)
+
+
+def schedule(state: State) -> Iterator[Entry]:
+    """Empty when it is time for the verdict."""
+    if _is_too_noisy(state):
+        return
+    if state.problem.awaits_start:  # no change can be named until the first run has shown the script's own values
+        yield from _admitted(state, baseline(state), 0)
+        return
+    reserve = state.problem.confirm_runs if state.problem.can_confirm else 0
+    if (recipe := incumbent(state)) is not None:
+        yield from _improve_and_confirm(state, recipe, reserve)
+    elif state.ranking.candidates:
+        yield from _admitted(state, chain(make_room(state), find(state)), reserve)
+    else:  # with nothing to confirm, the reserve may as well go on looking
+        yield from _admitted(state, baseline(state), 0)
+        yield from _admitted(state, find(state), reserve if state.runs.running else 0)

@@ -1,0 +1,127 @@
+"""How long a trial needs to be.
+
+A question about precision is answered by a run that goes well past the step at which the fault is known to show.
+A run is shortened by ending it, never by editing its length, which would change the schedule.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from statistics import NormalDist, fmean, median
+
+from autotune.core.findings import NON_FINITE, SCALE_COLLAPSE
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe, number
+from autotune.core.trial import Plan, Purpose
+from autotune.search.assessment import Status
+from autotune.search.observations import NEAR, SETTLING, Grade, Observation, Observations
+from autotune.search.seeds import search_seed
+from autotune.search.space import SPEED
+from autotune.search.state import State
+
+Idea = tuple[Recipe, str]  # and the reason to try it
+
+_PAST_THE_USUAL, _PAST_THE_LATEST = 1.5, 1.2
+_LOG_LINES = 6  # the fewest on which the detectors can judge a run
+_WITH_NO_FAILURE_KNOWN = 1 / 3  # of a full run
+_BRIEF = 0.2  # of a full run
+_NOT_WORTH_CUTTING = 0.7
+_REMEMBERED = 12  # failures
+_SCATTER = math.log(2)  # of the step at which one fault shows on different runs
+
+
+def onset(runs: Observations, failure: Observation, recipe: Recipe) -> int | None:
+    """The step by which a run of `recipe` would show this failure; None if only the final score showed it."""
+    passing = runs.passing_curve(failure.recipe)
+    parted = None if failure.plan.from_checkpoint else passing.parts_from(failure.outcome.curve, failure.delay)
+    stopped = None if failure.is_full_run else failure.step
+    if failure.is_full_run and failure.shortfall == math.inf and failure.outcome.findings:
+        stopped = failure.outcome.findings[0].step
+    collapsed = failure.scale_collapsed_at if recipe.get(LOSS_SCALE) == DYNAMIC else None  # a fixed scale hides it
+    return min(filter(None, (parted, collapsed, stopped)), default=None)
+
+
+def is_unscaled_nan(run: Observation) -> bool:
+    """Whether the run turned non-finite with no loss scale to blame."""
+    scale = run.recipe.get(LOSS_SCALE)
+    return run.grade is Grade.BROKE and NON_FINITE in run.kinds and scale != DYNAMIC and (number(scale) or 1) <= 1
+
+
+def onsets(state: State, recipe: Recipe) -> list[int | None]:
+    """Of the failures with its hyperparameters that this recipe might repeat."""
+    related = state.runs.same_hyperparameters(recipe)
+    failures = [run for run in related if run.failed and state.assessment.status(run.recipe) is Status.FAILED]
+    if state.ranking.is_marginal(recipe):  # then a near miss is the hyperparameters' doing
+        failures = [r for r in failures if not r.shortfall < NEAR]
+    unpinned = state.space.restored(recipe, *SPEED)
+    same_scaling = [r for r in failures if state.space.restored(r.recipe, *SPEED) == unpinned]
+    is_scaled = recipe.get(LOSS_SCALE) == DYNAMIC or (number(recipe.get(LOSS_SCALE)) or 1) > 1
+    if not same_scaling and is_scaled and any(map(is_unscaled_nan, failures)):
+        return [None]  # a scaler skips such steps, which hides the fault for who knows how long
+    # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
+    others = [r for r in failures if r not in same_scaling and r.grade is Grade.BROKE and SCALE_COLLAPSE not in r.kinds]
+    return [onset(state.runs, run, recipe) for run in (others + (same_scaling or failures[:1]))[-_REMEMBERED:]]
+
+
+def chance_of_later(onsets: list[int | None], step: int) -> float:
+    """That a fault would show only after `step`. Onsets are log-normal, and scattered until seen not to be."""
+    logs = [math.log(onset) for onset in onsets if onset]
+    if not logs:
+        return float(bool(onsets))
+    centre = fmean(logs)
+    scatter = math.sqrt((_SCATTER**2 + sum((x - centre) ** 2 for x in logs)) / len(logs))
+    return 1 - NormalDist(centre, scatter).cdf(math.log(step)) * len(logs) / len(onsets)
+
+
+def horizon(state: State, recipe: Recipe) -> int | None:
+    """The step at which a short run may end; None if it takes a full one."""
+    seen, length = onsets(state, recipe), state.runs.length
+    steps = [step for step in seen if step]
+    if state.problem.reference.window or len(steps) < len(seen) or not (steps or length):
+        return None
+    usual = _PAST_THE_USUAL * median(steps) if steps else _WITH_NO_FAILURE_KNOWN * (length or 0)
+    steps = steps or [run.step for run in state.runs.of(state.start) if run.grade is Grade.BROKE]
+    losses = max((r.outcome.curve.loss for r in state.runs.all[:_REMEMBERED] if r.number >= 0), key=len, default=())
+    interval = losses[-1][0] / len(losses) if losses else 1
+    least = max(_LOG_LINES * interval, 2 * SETTLING * (recipe.get(LOSS_SCALE) == DYNAMIC))
+    # Outlasting the latest failure too is worth it only while that leaves the run short.
+    ends = (round(max(usual, latest, least)) for latest in (_PAST_THE_LATEST * max(steps, default=0), 0))
+    return next((end for end in ends if not length or end <= _NOT_WORTH_CUTTING * length), None)
+
+
+def _brief(runs: Observations, recipe: Recipe) -> int | None:
+    """For a likely cure of a fault that shows late, which is left to confirmation: just past any step that broke."""
+    broke = [run.step for run in runs.same_hyperparameters(recipe) if run.grade is Grade.BROKE]
+    until = math.ceil(max(_PAST_THE_LATEST * max(broke, default=0), _BRIEF * (runs.length or 0)))
+    return until if until < (runs.length or 0) else None
+
+
+def _starts_from_checkpoint(state: State, recipe: Recipe) -> bool:
+    if state.problem.checkpoint_until is None or state.runs.of(recipe):
+        return False
+    return not any(r.plan.from_checkpoint and not r.failed for r in state.runs.of(state.start))
+
+
+def trial(
+    state: State, recipe: Recipe, purpose: Purpose, why: str, *, short: bool = False, is_likely: bool = False
+) -> Plan:
+    """A search trial of the least length that answers its question."""
+    # The probe compares against half precision, so it has nothing to say at another amp level.
+    wants_probe = state.space.wants_probe or (purpose is Purpose.BASELINE and bool(state.problem.attached))
+    probe = wants_probe and recipe.get(AMP_LEVEL) == state.start.get(AMP_LEVEL)
+    if _starts_from_checkpoint(state, recipe):
+        until = state.problem.checkpoint_until
+        return Plan(recipe, None, purpose, why, until, from_checkpoint=True, probe=probe)
+    # What cannot be confirmed afterwards must pass on this run.
+    short = short and state.problem.can_confirm and recipe != state.start
+    short = short and state.budget.affords(then=state.problem.confirm_runs + 2)
+    until = horizon(state, recipe) if short else None
+    if short and is_likely and not state.problem.reference.window:
+        until = until or _brief(state.runs, recipe)
+    return Plan(recipe, search_seed(state.problem, state.runs, recipe, short=short), purpose, why, until, probe=probe)
+
+
+def new_trials(state: State, purpose: Purpose, ideas: Iterable[Idea], *, short: bool) -> Iterator[Plan]:
+    """A trial for each idea that has not been judged yet."""
+    is_open = state.assessment.is_open
+    return (trial(state, recipe, purpose, why, short=short) for recipe, why in ideas if is_open(recipe))

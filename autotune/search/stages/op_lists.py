@@ -1,0 +1,160 @@
+"""Shrink to the fewest fp32 ops at one amp level, by group testing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from autotune.core.recipe import AMP_LEVEL, Recipe
+from autotune.core.trial import Plan, Purpose
+from autotune.search.assessment import Status
+from autotune.search.noninferiority import Confirmation
+from autotune.search.observations import NEAR, Grade, Observation
+from autotune.search.short_runs import chance_of_later, onsets, trial
+from autotune.search.space import FULL_PRECISION, SCALING, SPEED, SearchSpace
+from autotune.search.stages.coordinate_search import is_better
+from autotune.search.state import State
+
+if TYPE_CHECKING:
+    from autotune.search.group_testing import Belief, Flags
+
+_WRONG = 0.05  # the chance that a test's outcome misleads
+_WRONG_ELSEWHERE = 0.15  # likewise, of a test under another schedule
+_REPEATS = 3  # of one test
+_HOPELESS = 0.03  # the prior that no list is enough at this level
+# Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
+_NEEDED, _EXACT = 0.8, 0.5
+_WHOLE_NEEDED = 0.95  # a whole module, where one of its parts might do, costs more speed than one op too many
+# Sums of squares, exponentials and logarithms overflow or cancel in half precision more often than the rest.
+_FRAGILE = re.compile("norm|softmax|exp|log|pow|sqrt|loss|entropy", re.IGNORECASE)
+
+
+def _prior(space: SearchSpace) -> list[float]:
+    """The probe's real faults get most of the weight, but never so much that a wrong probe cannot be overruled."""
+    weights = {name: 2.0 if _FRAGILE.search(name) else 1.0 for name in space.candidates}
+    total = sum(weights.values())
+    suspects = [s for s in (space.probe.ranking if space.probe else ()) if s.score > 0 and s.name in weights]
+    for rank, suspect in enumerate(suspects, 1):
+        weights[suspect.name] += total * (3 if suspect.score >= 1 else 0.3) / rank**1.5
+    return list(weights.values())
+
+
+def _odds(state: State, run: Observation, base: Recipe, failures_at: list[int | None]) -> float:
+    """How much likelier this run's outcome is if its list lacks a culprit."""
+    space = state.space
+    is_here = space.hyperparameters(run.recipe) == space.hyperparameters(base)
+    if not is_here and not state.runs.came_near(run.recipe):
+        return 1.0
+    wrong = _WRONG if is_here else _WRONG_ELSEWHERE
+    if run.grade is Grade.MISSED and run.shortfall < NEAR:
+        # Where a safer recipe does no better on the same seed, the list is not what it lacks.
+        related = state.runs.same_hyperparameters(run.recipe)
+        paired = (other for other in related if other.seed == run.seed and other.is_full_run)
+        safer = [other.shortfall for other in paired if other.recipe.get(AMP_LEVEL) in FULL_PRECISION]
+        if safer and not is_better(min(safer), run.shortfall):
+            return wrong / (1 - wrong)
+    if run.failed:
+        scaling = space.restored(run.recipe, *SPEED).changes_from(space.hyperparameters(run.recipe))
+        is_comparable = scaling == space.restored(base, *SPEED).changes_from(space.hyperparameters(base))
+        is_borderline = run.shortfall < NEAR and (
+            state.ranking.is_marginal(run.recipe) or state.assessment.status(run.recipe) is Status.PASSED
+        )
+        return (1 - wrong) / wrong if is_comparable and not is_borderline else 1.0
+    if run.grade is Grade.SURVIVED:  # it may have ended before the fault would have shown
+        if run.plan.from_checkpoint and state.runs.checkpoint_misleads:
+            return 1.0
+        later = 0.0 if run.plan.from_checkpoint else chance_of_later(failures_at, run.step)
+        return min(1.0, (wrong + later) / (1 - wrong))
+    return wrong / (1 - wrong) if run.grade is Grade.PASSED else 1.0
+
+
+class OpSearch:
+    """`base` has no pins of ours, and the values of all other knobs under which lists are tested."""
+
+    def __init__(self, state: State, base: Recipe) -> None:
+        self._state, self._base, self._space = state, base, state.space
+        at_level = (r for r in state.runs.all if r.recipe.get(AMP_LEVEL) == base.get(AMP_LEVEL))
+        self._runs = [run for run in at_level if self._space.covered(run.recipe)]
+        self._running = [t.plan for t in state.runs.running if self._is_test(t.plan)]
+
+    def _is_test(self, plan: Plan) -> bool:
+        space, recipe = self._space, plan.recipe
+        is_here = space.restored(space.pinning(recipe, ()), *SCALING) == space.restored(self._base, *SCALING)
+        return is_here and bool(space.covered(recipe)) and plan.purpose is not Purpose.CONFIRM
+
+    def _flags(self, recipe: Recipe) -> Flags:
+        import numpy as np
+
+        covered = self._space.covered(recipe)
+        return np.array([name in covered for name in self._space.candidates])
+
+    def _recipe(self, pinned: Flags) -> Recipe:
+        return self._space.pinning(self._base, {n for n, on in zip(self._space.candidates, pinned, strict=True) if on})
+
+    def _belief(self) -> Belief:
+        import numpy as np
+
+        from autotune.search.group_testing import Belief, Test
+
+        names, failures_at = self._space.candidates, onsets(self._state, self._base)
+        places, ancestry = {name: i for i, name in enumerate(names)}, np.eye(len(names), dtype=bool)
+        for i, name in enumerate(names):
+            ancestry[i, [places[parent] for parent in SearchSpace.parents(name) if parent in places]] = True
+        weighed = ((run, _odds(self._state, run, self._base, failures_at)) for run in self._runs)
+        tests = [Test(self._flags(run.recipe), odds) for run, odds in weighed if odds != 1][-150:]
+        return Belief(np.array(_prior(self._space)), ancestry, tests, _HOPELESS)
+
+    def _plan(self, recipe: Recipe, why: str, *, may_be_the_answer: bool) -> Plan:
+        """A list that may be the answer first gets the user's own loss scaling: a pass then settles both."""
+        own = self._space.restored(recipe, *SCALING)
+        if may_be_the_answer and not self._state.runs.of(recipe) and self._state.assessment.is_open(own):
+            recipe = own
+        return trial(self._state, recipe, Purpose.SHRINK, why, short=True)
+
+    def plans(self) -> Iterator[Plan]:
+        """Nothing, once the list is settled or no list is enough."""
+        state, count = self._state, len(self._space.candidates)
+        done = [run for run in self._runs if self._is_test(run.plan)]
+        refused = sum(run.grade is Grade.INVALID for run in done)
+        if refused > len(done) - refused + 3 or not any(map(state.space.allows, self._extremes())):
+            return
+        belief = self._belief()
+        if belief.hopeless > _NEEDED:
+            return
+        likeliest = self._recipe(belief.likeliest)
+        is_spent = len(done) >= 2 * (belief.likeliest.sum() + 2) * math.log2(2 * count)
+        has_parts = (belief.with_children(belief.likeliest) != belief.likeliest).any()
+        if is_spent or (belief.needed > (_WHOLE_NEEDED if has_parts else _NEEDED) and belief.exact > _EXACT):
+            yield from self._last_test(belief, likeliest)
+            return
+        yield from self._running
+        running = [self._flags(plan.recipe) for plan in self._running]
+        for pinned in belief.tests(running):
+            recipe, is_running = self._recipe(pinned), any((pinned == flags).all() for flags in running)
+            if state.assessment.may_run(recipe) and not is_running and len(state.runs.of(recipe)) < _REPEATS:
+                why = f"{pinned.sum()} of {count} candidates in fp32, to narrow down which are needed"
+                yield self._plan(recipe, why, may_be_the_answer=recipe == likeliest and belief.exact > _EXACT / 2)
+                return
+        yield from self._last_test(belief, likeliest)
+
+    def _extremes(self) -> list[Recipe]:
+        names = self._space.candidates
+        return [self._space.pinning(self._base, part) for part in (names, names[:1])]
+
+    def _last_test(self, belief: Belief, likeliest: Recipe) -> Iterator[Plan]:
+        state = self._state
+        if (
+            state.assessment.confirmation(likeliest) is Confirmation.REFUTED
+        ):  # a seed has failed it, so it needs the next suspect too
+            pinned = belief.likeliest.copy()
+            pinned[(belief.blame - belief.with_children(pinned)).argmax()] = True
+            likeliest = self._recipe(pinned)
+        if self._space.restored(likeliest, *SCALING) in state.ranking.candidates or not state.assessment.may_run(
+            likeliest
+        ):
+            return
+        is_outvoted = state.assessment.status(likeliest) is Status.FAILED and not state.runs.confirming(likeliest)
+        if state.assessment.is_open(likeliest) or (is_outvoted and len(state.runs.of(likeliest)) < _REPEATS):
+            yield self._plan(likeliest, "the ops that the tests so far point to, and no others", may_be_the_answer=True)

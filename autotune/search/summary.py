@@ -1,0 +1,124 @@
+"""The search in a user's words: its plan, its warnings, and what it knows so far."""
+
+from __future__ import annotations
+
+import math
+
+from autotune.core.durations import show_duration
+from autotune.core.problem import Problem
+from autotune.core.recipe import show_changes
+from autotune.core.trial import History
+from autotune.search.assessment import Status
+from autotune.search.cost import full_run_hours, show_runs, trial_share
+from autotune.search.noninferiority import FEWEST_RUNS, margin, spread
+from autotune.search.ruled_out import ruled_out
+from autotune.search.schedule import incumbent
+from autotune.search.space import SCALING, SPEED
+from autotune.search.stages.confirm import runs_left
+from autotune.search.stages.control import control
+from autotune.search.state import State, state_of
+
+
+def known(problem: Problem, history: History) -> tuple[str, ...]:
+    state, lines = state_of(problem, history), []
+    if runs := state.runs.of(problem.start):
+        lines.append(f"Your config {runs[-1].describe(problem.reference)}.")
+    for recipe in dict.fromkeys(r for r in (incumbent(state), state.ranking.leader) if r is not None):
+        changes, done = show_changes(recipe, problem.start), len(state.runs.confirming(recipe))
+        if state.assessment.status(recipe) is Status.SURVIVED:
+            lines.append(f"Got through a short run, but has had no full one: {changes}.")
+        else:
+            total = done + runs_left(state, recipe)
+            lines.append(f"Passed: {changes}" + (f", with {done} of {total} confirming runs done." if total else "."))
+    return (*lines, *(f"Did not help. {line}" for line in ruled_out(state)))
+
+
+def _stages(state: State) -> list[str]:
+    problem, space, safest = state.problem, state.space, control(state)
+    runs = state.runs.of(problem.start)
+    stages = [
+        f"Your config {runs[-1].describe(problem.reference)}." if runs else "Run your config, and read its symptom."
+    ]
+    is_searching = incumbent(state) is None
+    if is_searching and problem.sampler != "guided":
+        stages.append(
+            f"Let Optuna's {problem.sampler} sampler search {', '.join(space.dimensions)} until a recipe passes."
+        )
+    elif is_searching:
+        if space.wants_probe:
+            stages.append("If the probe sees a fault, pin those modules or give the scale it needs, and confirm that.")
+        if any(knob in space.dimensions for knob in SCALING):
+            stages.append("If the symptom points to the loss scale, change that, on a short run.")
+        if safest is not None:
+            stages.append(f"Run the safest precision as a control: {show_changes(safest, problem.start)[:200]}.")
+        if rest := [knob for knob in space.dimensions if knob not in (*SPEED, *SCALING)]:
+            stages.append(
+                f"If it still misses, move {', '.join(rest)} one at a time, then let a sampler search nearby."
+            )
+    ops = f", testing the {len(space.candidates)} fp32 candidates in groups" if space.candidates else ""
+    stages.append(f"Shrink what passes{', starting from the probe' if space.wants_probe else ops}.")
+    if state.problem.can_confirm:
+        seeds = "on your own seed" if state.problem.same_seed else "on fresh seeds"
+        stages.append(
+            f"Confirm it with {show_runs(problem, problem.confirm_runs)} {seeds}, and more if the result is close."
+        )
+    return stages
+
+
+def _least_runs(state: State) -> tuple[int, int]:
+    """Those that must come first, to choose a recipe, and those that can then run side by side to confirm it."""
+    if (recipe := incumbent(state)) is not None:
+        return 0, runs_left(state, recipe)
+    is_unknown = state.assessment.status(state.start) is Status.UNKNOWN
+    return int(is_unknown), state.problem.confirm_runs * state.problem.can_confirm
+
+
+def _trial_hours(problem: Problem, history: History, run_hours: float | None) -> float | None:
+    if device_hours := full_run_hours(problem, history):
+        return device_hours / problem.devices
+    return run_hours and run_hours * trial_share(problem, history)
+
+
+def least_hours(problem: Problem, history: History, run_hours: float | None = None) -> float | None:
+    """The least wall time that the study can still take. `run_hours` is a full run's, until a trial has shown it."""
+    searching, confirming = _least_runs(state_of(problem, history))
+    hours = _trial_hours(problem, history, run_hours)
+    return hours and hours * (searching + math.ceil(confirming / problem.parallel))
+
+
+def outline(problem: Problem, history: History, *, run_hours: float | None = None) -> tuple[str, ...]:
+    state = state_of(problem, history)
+    searching, confirming = _least_runs(state)
+    cost = f"The least it can cost is {show_runs(problem, searching + confirming)}"
+    if hours := _trial_hours(problem, history, run_hours):
+        wall = show_duration(3600 * (least_hours(problem, history, run_hours) or 0))
+        cost += f": {wall} with {problem.parallel} at a time"
+        cost += f", or {(searching + confirming) * hours * problem.devices:.4g} device-hours"
+    cost += ", if your config turns out to be fine" * searching
+    limit = f" and {problem.budget.device_hours:g} device-hours" if problem.budget.device_hours else ""
+    return (*_stages(state), f"{cost}. The budget is {problem.budget.trials} trials{limit}.")
+
+
+def warnings(problem: Problem, history: History) -> tuple[str, ...]:
+    """Reasons why the study cannot end in `recovered`, or is unlikely to."""
+    state, reference, lines = state_of(problem, history), problem.reference, []
+    if not state.problem.can_confirm:
+        lines.append("There is no seed knob, so the best verdict is inconclusive. Bind `seed` under trial.knobs.")
+    elif problem.confirm_runs < FEWEST_RUNS:
+        lines.append(f"confirm.runs is {problem.confirm_runs}, so the best verdict is inconclusive.")
+    elif problem.budget.trials <= problem.confirm_runs:
+        lines.append(
+            f"A budget of {problem.budget.trials} trials cannot hold one search run and {problem.confirm_runs} "
+            "confirming ones, so the best verdict is inconclusive."
+        )
+    deviation = spread(reference)
+    if deviation and (needed := max(deviation, margin(reference, deviation, problem.confirm_runs))) > 1:
+        lines.append(
+            f"The tolerance, {reference.tolerance:.5g}, is tighter than the noise: the reference's own seeds have a "
+            f"standard deviation of {deviation * reference.tolerance:.3g}. Even a faithful port may not be confirmed. "
+            f"A tolerance of {2 * needed * reference.tolerance:.2g} would be safe."
+        )
+    hours, limit = full_run_hours(problem, history), problem.budget.device_hours
+    if hours and limit and limit < hours * problem.confirm_runs:
+        lines.append(f"A full run takes {hours:.3g} device-hours, so a budget of {limit:g} cannot hold confirmation.")
+    return tuple(lines)

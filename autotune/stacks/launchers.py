@@ -1,0 +1,227 @@
+"""Find the command that trains, also inside a launch script, and read its launcher and its cards from it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from pathlib import Path, PurePath
+
+from autotune.configs import flags, shell
+from autotune.configs.flags import MSRUN_SCRIPT, SHELLS
+from autotune.configs.tree import read_text
+from autotune.core.errors import BadInputError
+from autotune.core.programs import PYTHON
+from autotune.core.spec import MASKS
+from autotune.stacks.job import Job
+
+CARDS_IN_A_SERVER = 8
+
+# Where the ranks meet, by the usual variable: its placeholder, and its flags in the launchers.
+RENDEZVOUS = {
+    "MASTER_PORT": ("{port}", ("--master_port", "--master-port", "--main_process_port")),
+    "MASTER_ADDR": ("{master_addr}", ("--master_addr", "--master-addr", "--main_process_ip")),
+    "NODE_RANK": ("{node_rank}", ("--node_rank", "--node-rank", "--machine_rank")),
+}
+
+LAUNCHERS = {
+    **{name: name for name in ("torchrun", "msrun", "deepspeed", "accelerate", "mpirun", "horovodrun")},
+    "mpiexec": "mpirun",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "accelerate.commands.launch": "accelerate",
+    "paddle.distributed.launch": "paddle",
+}
+_PER_NODE = ("--nproc_per_node", "--nproc-per-node", "--nproc", "--local_worker_num", "--num_gpus", "--npernode")
+_IN_ALL = ("--worker_num", "--num_processes", "--num-processes", "-n", "-np", "--np")
+_NODES = ("--nnodes", "--num_nodes", "--num_machines", "--num-machines")
+_CARD_LISTS = ("--include", "--gpus", "--devices")
+_TRAINER_CARDS = re.compile(
+    r"(?:\S*\.)?(?:devices|(?:n|num)?_?[gn]pus|num_processes|device_(?:num|list)|[gn]pu_ids|visible_gpus)"
+)
+_TRAINER_NODES = re.compile(r"(?:\S*\.)?(?:num_nodes|nnodes)")
+_CARD_VARIABLES = ("RANK_SIZE", "DEVICE_NUM", "NPUS_PER_NODE", "GPUS_PER_NODE")
+_TRAINERS = ("llamafactory-cli", "lmf", "swift", "megatron", "trl", "yolo", "caffe", "axolotl", "tune", "fairseq-train")
+_WRAPPER = re.compile(r"nohup|time(out)?|env|exec|eval|setsid|stdbuf|taskset|numactl|nice|srun|uv|conda|poetry")
+
+
+@dataclass(frozen=True)
+class TrainingCommand:
+    words: tuple[str, ...]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    script: Path | None = None  # the launch script that holds it
+    in_shell: shell.Command | None = None
+    has_variants: bool = False  # the script starts the trainer in other ways too, so its cards are not certain
+
+    @property
+    def launcher(self) -> str | None:
+        return next((LAUNCHERS[name] for name in map(_name, self.words[: self.entry]) if name in LAUNCHERS), None)
+
+    @cached_property
+    def entry(self) -> int:
+        """The place of the trainer itself: a script, a module or a program. Its own arguments follow."""
+        is_launched = False
+        for place, (before, word) in enumerate(pairwise(("", *self.words))):
+            name = _name(word)
+            is_module = before in ("-m", "--module") and word not in LAUNCHERS
+            is_script = name.lower().endswith((".py", ".sh")) and not word.startswith("-")
+            if (is_module and is_launched) or (is_script and (is_launched or place == 0)):
+                return place
+            if name in _TRAINERS and before not in ("-n", "--name"):  # a conda environment may have such a name
+                return place
+            is_launched |= name in (*LAUNCHERS, *SHELLS) or bool(PYTHON.fullmatch(name) or _WRAPPER.fullmatch(name))
+        return len(self.words) - 1 if is_launched else 0
+
+    @property
+    def trainer(self) -> str:
+        return self.words[self.entry]
+
+    @property
+    def is_known_program(self) -> bool:
+        """Such as `swift` or `yolo`, which have flags of their own and start their ranks themselves."""
+        return _name(self.trainer) in _TRAINERS
+
+    @property
+    def trainer_args(self) -> tuple[str, ...]:
+        return self.words[self.entry + 1 :]
+
+    @property
+    def launcher_args(self) -> tuple[str, ...]:
+        first = next((place for place, word in enumerate(self.words) if _name(word) in LAUNCHERS), self.entry)
+        return self.words[first + 1 : self.entry]
+
+    def option(self, *names: str) -> str | None:
+        return next(filter(None, (flags.get_flag(self.launcher_args, name) for name in names)), None)
+
+    @property
+    def nodes(self) -> int:
+        in_all, per_node = _count(self.option(*_IN_ALL)), _count(self.option(*_PER_NODE))
+        own = (
+            n for flag, n in flags.named_values(self.trainer_args).items() if _TRAINER_NODES.fullmatch(flags.key(flag))
+        )
+        stated = self.option(*_NODES) if self.launcher else next(own, self.variables.get("NNODES"))
+        return _count(stated) or (max(1, in_all // per_node) if in_all and per_node else 1)
+
+    @property
+    def ranks(self) -> int | None:
+        """On each node, if the launcher is told."""
+        if self.has_variants:
+            return None
+        if self.launcher is None:
+            return _count(self.variables.get("NPROC_PER_NODE")) if self.is_known_program else None
+        if stated := self.option(*_PER_NODE):
+            return _count(stated)
+        if stated := self.option(*_IN_ALL):
+            return (_count(stated) or 0) // self.nodes or None
+        defaults = {"msrun": CARDS_IN_A_SERVER, "torchrun": 1} if all(map(shell.is_known, self.launcher_args)) else {}
+        return _listed((self.option(*_CARD_LISTS) or "").rpartition(":")[2]) or defaults.get(self.launcher)
+
+    @property
+    def cards(self) -> int | None:
+        """On each node, by the ranks, or else by weaker signs: the trainer's own flags, and the variables."""
+        signs = (
+            cards_named(flags.named_values(self.trainer_args)),
+            *(_listed(self.variables.get(mask)) for mask in MASKS.values()),
+            *(_count(self.variables.get(name)) for name in _CARD_VARIABLES),
+        )
+        # A script that starts each rank by itself gives each of them one card.
+        counts = [count for count in signs if count]
+        return self.ranks or max(counts if self.in_background else counts[:1], default=None)
+
+    @property
+    def in_background(self) -> bool:
+        return self.in_shell is not None and self.in_shell.end == "&"
+
+    def code(self, workdir: Path) -> str | None:
+        """The trainer's source, or its name if there is none to read. `None` if the file is not here."""
+        if not shell.is_known(self.trainer):
+            return self.trainer
+        module = workdir / f"{self.trainer.replace('.', '/')}.py"
+        if self.trainer.endswith((".py", ".sh")):
+            return _text(workdir / self.trainer) or None
+        return _text(module) or _name(self.trainer)
+
+
+def training_command(job: Job) -> TrainingCommand:
+    argv = job.argv
+    if (place := flags.quoted_command(argv)) is not None:
+        if argv[place - 1].endswith(MSRUN_SCRIPT):
+            return TrainingCommand(_as_msrun(flags.words_of(argv), argv[place + 1 :]), job.env)
+        return _in_script(argv[place], (), tuple(job.env.items())) or TrainingCommand(argv, job.env)
+    paths = {"{config}": str(job.config.path)} if job.config else {}
+    own = TrainingCommand(tuple(paths.get(word, word) for word in argv), job.env)
+    path = job.workdir / own.trainer
+    if path.suffix.lower() != ".sh" or own.launcher or not (text := _text(path)):
+        return own
+    return replace(_in_script(text, own.trainer_args, tuple(job.env.items())) or own, script=path)
+
+
+def cards_named(values: Mapping[str, object]) -> int | None:
+    """By a trainer's own flags or keys: a count, or a list of cards."""
+    texts = {flags.key(name): str(value) for name, value in values.items()}
+    counts = (_count(text) or _listed(text) for name, text in texts.items() if _TRAINER_CARDS.fullmatch(name))
+    return next(filter(None, counts), None) or _listed(texts.get("device"))
+
+
+@lru_cache(maxsize=16)
+def _in_script(text: str, args: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> TrainingCommand | None:
+    """A script also converts data and evaluates. The training has a launcher, or the most arguments."""
+    found = []
+    for command in shell.commands(text, args, dict(env)):
+        words = _unwrapped(command.words)
+        if words[1:2] and words[1].endswith(MSRUN_SCRIPT) and words[2:]:
+            words = _as_msrun(words[2].split(), words[3:])
+        if words and "-c" not in words[:2] and "pip" not in words[:3]:
+            found.append(TrainingCommand(words, command.variables, in_shell=command))
+    best = max(found, key=_likelihood, default=None)
+    if best is None:
+        return None
+    variants = {(other.launcher, other.ranks) for other in found if other.trainer == best.trainer}
+    return replace(best, has_variants=len(variants) > 1 and best.trainer.endswith(".py"))
+
+
+def _likelihood(command: TrainingCommand) -> tuple[bool, bool, int]:
+    says_so = re.search(r"train|tun[ei]|\b(sft|pt|rlhf|fit)\b", " ".join(command.words[command.entry :][:2]))
+    return command.launcher is not None, says_so is not None, len(command.words)
+
+
+def _unwrapped(words: tuple[str, ...]) -> tuple[str, ...]:
+    """From the interpreter, the launcher or the trainer on. Nothing, if the command starts none."""
+    for place, word in enumerate(words):
+        name = _name(word)
+        runs_wrapper = name in SHELLS and words[place + 1 :] and words[place + 1].endswith(MSRUN_SCRIPT)
+        if name in (*LAUNCHERS, *_TRAINERS) or PYTHON.fullmatch(name) or name.endswith(".py") or runs_wrapper:
+            return words[place:]
+        if not _WRAPPER.fullmatch(_name(words[0])) and shell.is_known(words[0]):
+            break
+    return ()
+
+
+def _as_msrun(words: Sequence[str], args: Sequence[str]) -> tuple[str, ...]:
+    """The wrapper's arguments are positional, in a short form for one node and a long one for several."""
+    one_node = ("worker_num", "master_port", "log_dir", "join")
+    names = (one_node[0], "local_worker_num", "master_addr", one_node[1], "node_rank", *one_node[2:])
+    given = zip(names if len(args) > 5 else one_node, args, strict=False)
+    return ("msrun", *(f"--{name}={value}" for name, value in given), *words)
+
+
+def _name(word: str) -> str:
+    return PurePath(word).name
+
+
+def _count(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,5}", text) else None
+
+
+def _listed(text: str | None) -> int | None:
+    return len(re.findall(r"\d+", text)) if text and re.fullmatch(r"\[?\d+(, ?\d+)*,?\]?", text) else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return read_text(path) if os.path.isfile(path) else ""  # noqa: PTH113 (never raises)
+    except BadInputError:
+        return ""

@@ -1,0 +1,224 @@
+"""mindspore-lab/mindcv: a flat YAML file in which every key is also a flag."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+
+from autotune.configs import flags
+from autotune.core.findings import Mismatch
+from autotune.core.recipe import (
+    AMP_LEVEL,
+    DROP_OVERFLOW,
+    FP32_OPS,
+    LOSS_SCALE,
+    LOSS_SCALE_WINDOW,
+    LR,
+    SEED,
+    WARMUP,
+    Recipe,
+    Value,
+)
+from autotune.core.space import names_in
+from autotune.stacks import common, knob_types
+from autotune.stacks.resolved_args import ResolvedArgs, Syntax
+from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, policy_of, scale_knobs
+from autotune.stacks.stack import Resume, Stack
+from autotune.stacks.training_setup import LEVELS, TrainingSetup, optimizer_family, quantity, span
+
+_DROP = "drop_overflow_update"
+_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm")  # O2's own list, which amp_cast_list replaces
+
+_SYNTAX = Syntax(
+    defaults={
+        "amp_level": "O0",
+        "batch_size": 128,
+        "decay_epochs": 100,
+        "decay_rate": 0.9,
+        "ema_decay": 0.9999,
+        "epoch_size": 90,
+        "loss_scale": 1.0,
+        "loss_scale_type": "fixed",
+        "lr": 0.001,
+        "min_lr": 1e-6,
+        "multi_step_decay_milestones": [30, 60, 90],
+        "scheduler": "cosine_decay",
+        "warmup_epochs": 3,
+        "weight_decay": 1e-6,
+    },
+    switches={_DROP: 1},
+)
+
+
+def _drops(args: ResolvedArgs) -> bool:
+    """The flag is parsed with `bool`, so any text at all turns it on."""
+    return bool(args.get(_DROP))
+
+
+def _write_drop(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
+    drop = bool(value) or isinstance(policy_of(recipe), Dynamic)
+    if drop != _drops(args):
+        args.argv = flags.drop_flag(args.argv, f"--{_DROP}", values=1)
+        args.set(_DROP, drop)
+
+
+def _read_scale(args: ResolvedArgs) -> Policy | None:
+    kind, scale = args.text("loss_scale_type").lower(), args.number("loss_scale")
+    if kind == "auto":  # left to MindSpore's Model, which scales only at O2
+        return Dynamic(2**24, 2000) if args.text("amp_level") == "O2" else Fixed(1)
+    if kind == "dynamic":
+        return Dynamic(scale, 2000)
+    return None if scale is None else Fixed(scale)
+
+
+def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
+    if isinstance(policy, Fixed):
+        args.set("loss_scale_type", "fixed")
+        args.set("loss_scale", policy.scale)
+    else:
+        args.set("loss_scale_type", "dynamic")
+        args.set("loss_scale", policy.start or USUAL_START)
+        _write_drop(args, True, Recipe({}))
+
+
+def _cast_list(args: ResolvedArgs) -> tuple[str, ...]:
+    names = re.findall(r"[A-Za-z_][\w.]*", args.text("amp_cast_list"))
+    return tuple(name.removeprefix("nn.") for name in names if name != "None")
+
+
+def _read_fp32(args: ResolvedArgs) -> Value:
+    listed = _cast_list(args) if args.text("amp_level") == "O2" else ()
+    return tuple(name for name in listed if name not in _NORMS)
+
+
+def _write_fp32(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
+    own = _cast_list(args) if args.text("amp_level") == "O2" else ()
+    norms = [name for name in own if name in _NORMS] if own else _NORMS
+    names = dict.fromkeys([*norms, *(name.removeprefix("nn.") for name in names_in(value))])
+    args.set("amp_cast_list", f"[{', '.join(name if '.' in name else f'nn.{name}' for name in names)}]")
+
+
+def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
+    # The list names fp32 cells at O2 and fp16 cells at O1, so it cannot follow a change between the two.
+    if level in ("O1", "O2") and not (level == "O2" and recipe[FP32_OPS]):
+        args.set("amp_cast_list", None)
+    args.set("amp_level", level)
+
+
+def _fresh_start(args: ResolvedArgs) -> None:
+    if args.is_on("resume_opt"):  # without it, ckpt_path is the weights to fine-tune
+        args.stop_resuming("ckpt_path", "")
+        args.set("resume_opt", False)
+
+
+def _own_train_step(args: ResolvedArgs, recipe: Recipe) -> bool:
+    accumulates = args.count("gradient_accumulation_steps") > 1
+    return bool(recipe[knob_types.EMA] or recipe[FP32_OPS] or args.is_on("clip_grad") or accumulates)
+
+
+def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
+    policy = policy_of(recipe)
+    if isinstance(policy, Dynamic) and DROP_OVERFLOW in changed and not recipe[DROP_OVERFLOW]:
+        yield "mindcv's dynamic loss scale always drops an overflowed step"
+    if FP32_OPS in changed:
+        if recipe[AMP_LEVEL] != "O2":
+            yield "mindcv keeps listed cells in fp32 only at O2"
+        if not all(re.fullmatch(r"([A-Za-z]\w*\.)*[A-Z]\w*", name) for name in names_in(recipe[FP32_OPS])):
+            yield "mindcv evaluates its list as Python, so each entry must be the name of a cell class"
+    if args.text("loss_scale_type") == "auto" and not any(knob.startswith(LOSS_SCALE) for knob in changed):
+        if _own_train_step(args, recipe):
+            yield "mindcv's `auto` loss scale cannot go with EMA, clipping, accumulation or an fp32 list"
+        if DROP_OVERFLOW in changed:
+            yield "mindcv's `auto` loss scale ignores drop_overflow_update"
+    optimizer_unscales = not recipe[DROP_OVERFLOW] and not _own_train_step(args, recipe)
+    if args.text("opt").lower() == "lamb" and optimizer_unscales and isinstance(policy, Fixed) and policy.scale > 1:
+        yield "mindcv's Lamb takes a fixed loss scale only if overflowed steps are dropped"
+    if recipe[WARMUP] and args.text("scheduler") in ("one_cycle", "cyclic"):
+        yield f"mindcv's {args.text('scheduler')} scheduler takes no warm-up"
+
+
+def _setup(args: ResolvedArgs) -> TrainingSetup:
+    epochs, policy = args.number("epoch_size"), _read_scale(args)
+    sharing = {
+        "devices": common.replicas(args, "distribute"),
+        "accumulated steps": args.count("gradient_accumulation_steps"),
+    }
+    return TrainingSetup(
+        batch=quantity(args, "batch_size", sharing),
+        lr=quantity(args, "lr"),
+        schedule=common.epoch_schedule(args, epochs, "multi_step_decay_milestones"),
+        length=span(epochs, "epochs"),
+        warmup=span(args.number("warmup_epochs"), "epochs"),
+        weight_decay=quantity(args, "weight_decay"),
+        optimizer=optimizer_family(args.given("opt")),
+        ema=args.number("ema_decay") if args.is_on("ema") else 0,
+        precision=LEVELS.get(args.text("amp_level")),
+        scale=policy,
+        drops_overflow=_drops(args) or isinstance(policy, Dynamic),
+    )
+
+
+def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
+    if _drops(args) and not args.is_on(_DROP):
+        yield Mismatch(
+            "misread-setting",
+            f"mindcv reads {_DROP} '{args.text(_DROP)}' as true, like any text. Write a bare False in the config.",
+        )
+    if args.text("loss_scale_type").lower() == "dynamic" and not _drops(args):
+        yield Mismatch("refused", f"mindcv refuses a dynamic loss scale unless {_DROP} is True.")
+    listed = _cast_list(args)
+    if listed and args.text("amp_level") == "O2" and not set(listed) & set(_NORMS):
+        yield Mismatch(
+            "norms-in-fp16",
+            "amp_cast_list replaces O2's own list, so the norm layers now run in fp16. Add the model's to the list.",
+        )
+
+
+MINDCV = Stack(
+    name="mindcv",
+    command="python train.py --config {config}",
+    bindings={
+        FP32_OPS: knob_types.Knob(_read_fp32, _write_fp32),  # before the level, by which the user's own list is read
+        AMP_LEVEL: knob_types.Knob(lambda args: args.text("amp_level"), _write_level),
+        **scale_knobs(_read_scale, _write_scale, window=False),
+        DROP_OVERFLOW: knob_types.Knob(_drops, _write_drop),
+        LR: knob_types.number("lr"),
+        WARMUP: knob_types.number("warmup_epochs", whole=True),
+        knob_types.EMA: knob_types.switch("ema"),
+        knob_types.OVERFLOW_MODE: knob_types.MINDSPORE_OVERFLOW_MODE,
+        SEED: knob_types.number("seed"),
+    },
+    cannot_set={
+        LOSS_SCALE_WINDOW: "mindcv fixes the window at 2000 steps",
+        knob_types.PRECISION_MODE: "mindcv has no setting for it",
+    },
+    syntax=_SYNTAX,
+    refusals=(
+        r"ValueError: Loss scale (cannot be less than|type only support)",
+        r"ValueError: DynamicLossScale ALWAYS drop overflow",
+        r"ValueError: Only `loss_scale_type` is `fixed`",
+        r"ValueError: Only `loss_scale_manager=None`",
+        r"ValueError: (OneCycle|Cyclic) scheduler doesn't support",
+        r"AssertionError: Loss scaler is not supported by Lamb",
+        r"AttributeError: module 'mindspore.nn' has no attribute",
+    ),
+    signature=("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "amp_cast_list", _DROP),
+    hints=("distribute", "epoch_size", "scheduler", "amp_level", "decay_epochs", "warmup_epochs", "opt", "model"),
+    metric_switch="val_while_train",
+    distribution_switch="distribute",
+    resume=Resume(
+        "{out}/*-[0-9]*_[0-9]*.ckpt",
+        {"ckpt_path": "{checkpoint}", "resume_opt": True, "pretrained": False},
+        unless=("ckpt_path",),  # its epochs are then counted on from that file's name
+        shared_state="{out}/optim_*.ckpt",
+        # It trains epoch_size more epochs, past the end of its LR table. Fewer would shorten that table.
+        last_line=r"ETA: (0\.0+s|-)",
+    ),
+    amp_levels=("O0", "O1", "O2", "O3"),
+    outputs=lambda args: args.send_to_out("ckpt_save_dir"),
+    fresh_start=_fresh_start,
+    rules=_rules,
+    longest_warmup=lambda args: args.number("epoch_size"),
+    setup=_setup,
+    pitfalls=_pitfalls,
+)

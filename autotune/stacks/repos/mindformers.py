@@ -1,0 +1,326 @@
+"""mindspore-lab/mindformers: nested YAML with `base_config` files, overridden by `--a.b v` or `--options a.b=v`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Iterator
+
+from autotune.core.findings import Mismatch
+from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.space import names_in
+from autotune.stacks import common, knob_types
+from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number
+from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
+from autotune.stacks.stack import Resume, Stack
+from autotune.stacks.training_setup import (
+    PRECISIONS,
+    WHOLE_RUN,
+    Quantity,
+    Schedule,
+    Span,
+    TrainingSetup,
+    optimizer_family,
+    quantity,
+    span,
+    warmup_span,
+)
+
+_MODEL = "model.model_config."
+_SCALE = "runner_wrapper.scale_sense"
+_RATIO, _EPOCHS, _STEPS = (f"lr_schedule.warmup_{unit}" for unit in ("ratio", "epochs", "steps"))
+_FLASH, _FP32_RESIDUAL = f"{_MODEL}use_flash_attention", f"{_MODEL}fp32_residual_connection"
+_DATA_SEEDS = ("train_dataset.seed", "train_dataset.data_loader.config.seed")
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_PARTS = {  # each model spells these in one of two ways
+    "layernorm": ("layernorm_compute_type", "layernorm_compute_dtype"),
+    "softmax": ("softmax_compute_type", "softmax_compute_dtype"),
+    "rotary": ("rotary_dtype",),
+    "residual": ("res_dtype", "residual_dtype"),
+    "params": ("param_init_type", "params_dtype"),
+}
+_SHAPES = {
+    "ConstantWarmUpLR": "constant",
+    "CosineWithWarmUpLR": "cosine",
+    "LinearWithWarmUpLR": "linear",
+    "PolynomialWithWarmUpLR": "polynomial",
+}
+
+
+def _parts(args: ResolvedArgs) -> dict[str, str]:
+    """Only those in the config: a model accepts a key that it does not use in silence."""
+    found = {part: args.first(*(_MODEL + key for key in keys)) for part, keys in _PARTS.items()}
+    return {part: key for part, key in found.items() if key and not (part == "residual" and _is_mcore(args))}
+
+
+def _is_mcore(args: ResolvedArgs) -> bool:
+    """Such a model has a switch for its residuals, and reads no dtype for them."""
+    return args.has("use_legacy") and not args.is_on("use_legacy")
+
+
+def _read_level(args: ResolvedArgs) -> str | None:
+    return next((level for level, dtype in _DTYPES.items() if dtype == args.text(f"{_MODEL}compute_dtype")), None)
+
+
+def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
+    """Parts in half precision follow, or `fp32` would be no control and `bf16` would keep fp16's range."""
+    halves = [key for key in _parts(args).values() if args.text(key) != "float32"]
+    for key in (f"{_MODEL}compute_dtype", *halves):
+        args.set(key, _DTYPES[str(level)])
+    if level == "fp32":
+        args.set(_FLASH, False)  # its kernel takes fp16 or bf16
+
+
+def _read_fp32(args: ResolvedArgs) -> Value:
+    parts = tuple(part for part, key in _parts(args).items() if args.text(key) == "float32")
+    return (*parts, "residual") if _is_mcore(args) and args.is_on(_FP32_RESIDUAL) else parts
+
+
+def _write_fp32(args: ResolvedArgs, names: Value, recipe: Recipe) -> None:
+    for part, key in _parts(args).items():
+        if part in names_in(names):
+            args.set(key, "float32")
+    if _is_mcore(args) and "residual" in names_in(names):
+        args.set(_FP32_RESIDUAL, True)
+
+
+def _write_seed(args: ResolvedArgs, seed: Value, recipe: Recipe) -> None:
+    for key in ("seed", *filter(args.has, _DATA_SEEDS)):
+        args.set(key, seed)
+
+
+def _read_scale(args: ResolvedArgs) -> Policy:
+    if (plain := args.number(_SCALE)) is not None:
+        return Fixed(plain)
+    if not args.has(_SCALE):  # the template fills in a missing section, but never a missing key
+        return Fixed(1) if args.has("runner_wrapper") else Dynamic(USUAL_START, 1000)
+    scale = args.number(f"{_SCALE}.loss_scale_value")
+    if args.text(f"{_SCALE}.type").startswith("Fixed") or args.number(f"{_SCALE}.scale_factor") == 1:
+        return Fixed(scale or 1)
+    return Dynamic(scale, args.number(f"{_SCALE}.scale_window"))
+
+
+def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
+    is_cell = args.has(f"{_SCALE}.type")
+    if not args.has("runner_wrapper"):
+        args.set("runner_wrapper.type", "MFTrainOneStepCell")
+        args.set("runner_wrapper.use_clip_grad", True)
+    if isinstance(policy, Fixed):
+        stays_a_cell = is_cell and isinstance(_read_scale(args), Fixed)
+        # A float: the wrapper makes a tensor of the number's own type.
+        args.set(f"{_SCALE}.loss_scale_value" if stays_a_cell else _SCALE, float(policy.scale))
+        return
+    was_dynamic = isinstance(_read_scale(args), Dynamic)
+    cell = {
+        "type": "DynamicLossScaleUpdateCell",
+        "loss_scale_value": policy.start or USUAL_START,
+        "scale_factor": args.number(f"{_SCALE}.scale_factor") if is_cell and was_dynamic else 2,
+        "scale_window": policy.window or 1000,
+    }
+    if not is_cell:
+        args.set(_SCALE, None)  # takes it off the command line, where a mapping cannot stand
+        args.keys[_SCALE] = cell
+        return
+    for key, value in cell.items():
+        args.set(f"{_SCALE}.{key}", value)
+
+
+def _read_warmup(args: ResolvedArgs) -> Value:
+    return args.number(args.first(_RATIO, _EPOCHS, _STEPS) or _STEPS) or 0
+
+
+def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
+    amount = as_number(value) or 0
+    if 0 < amount < 1 or (amount == 0 and args.has(_RATIO)):
+        args.set(_RATIO, amount)
+    else:
+        args.set(_RATIO, None)
+        args.set(_EPOCHS if args.has(_EPOCHS) else _STEPS, round(amount))
+
+
+def _needs_dtype(args: ResolvedArgs) -> str | None:
+    return None if _read_level(args) else f"the config has no {_MODEL}compute_dtype"
+
+
+def _needs_schedule(args: ResolvedArgs) -> str | None:
+    return None if args.has("lr_schedule") else "the config has no lr_schedule section"
+
+
+def _outputs(args: ResolvedArgs) -> None:
+    args.send_to_out("output_dir")
+    common.use_first_card(args, "context.device_id")
+
+
+def _fresh_start(args: ResolvedArgs) -> None:
+    if args.is_on("resume_training"):  # without it, load_checkpoint is the weights to fine-tune
+        args.stop_resuming("resume_training", False)
+        args.set("load_checkpoint", "")
+
+
+def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
+    if FP32_OPS in changed:
+        added = set(names_in(recipe[FP32_OPS])) - set(names_in(_read_fp32(args)))
+        known = [*_parts(args), *(["residual"] if _is_mcore(args) else [])]
+        if added - set(_PARTS) or not added & set(known):
+            yield f"this config has a dtype only for: {', '.join(known) or 'the whole model'}"
+        if "softmax" in added and args.is_on(_FLASH):
+            yield "flash attention has its own softmax, which no dtype reaches"
+
+
+def _devices(args: ResolvedArgs) -> int:
+    return common.replicas(args, "use_parallel")
+
+
+def _splits_model(args: ResolvedArgs) -> bool:
+    in_parallel = _devices(args) > 1 or args.is_on("use_parallel")
+    mode = args.text("parallel.parallel_mode").lower()
+    return in_parallel and mode in ("1", "2", "semi_auto_parallel", "auto_parallel")
+
+
+def _cards_needed(args: ResolvedArgs) -> int | None:
+    if not (args.is_on("use_parallel") and args.text("parallel.parallel_mode").lower() in ("1", "semi_auto_parallel")):
+        return None
+    sizes = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
+    if args.number("parallel_config.data_parallel") is None:  # left to mindformers
+        return None
+    return math.prod(args.count(f"parallel_config.{size}") for size in sizes)
+
+
+def _batch(args: ResolvedArgs) -> Quantity | None:
+    if not _splits_model(args):  # accumulation is reset to 1 here
+        return quantity(args, "runner_config.batch_size", {"devices": _devices(args)})
+    pipelined = args.count("parallel_config.pipeline_stage") > 1
+    names = (
+        "parallel_config.data_parallel",
+        "parallel_config.micro_batch_num" if pipelined else "runner_config.gradient_accumulation_steps",
+        "micro_batch_interleave_num",
+    )
+    return quantity(args, "runner_config.batch_size", {f"({name})": args.count(name) for name in names})
+
+
+def _lr(args: ResolvedArgs, batch: Quantity | None) -> Quantity | None:
+    per = args.number("lr_scale_factor")
+    if not (batch and per and args.is_on("lr_scale")):
+        return quantity(args, "lr_schedule.learning_rate")
+    # lr_scale multiplies the devices by the batch that one device loads, which under full_batch is all of it.
+    shards = 1 if args.is_on("parallel.full_batch") else args.count("parallel_config.data_parallel")
+    samples = batch.value / shards * _devices(args) if _splits_model(args) else batch.value
+    return quantity(args, "lr_schedule.learning_rate", {"(lr_scale)": samples / per})
+
+
+def _schedule(args: ResolvedArgs) -> Schedule | None:
+    shape = _SHAPES.get(args.text("lr_schedule.type"))
+    if shape in (None, "constant"):
+        return Schedule(shape) if shape else None
+    total = args.number("lr_schedule.decay_steps") or args.number("lr_schedule.total_steps") or -1
+    if shape == "polynomial" and args.number("lr_schedule.power") in (None, 1):
+        shape = "linear"
+    return Schedule(str(shape), WHOLE_RUN if total < 0 else Span(total, "steps"), args.number("lr_schedule.lr_end"))
+
+
+def _setup(args: ResolvedArgs) -> TrainingSetup:
+    warmup = as_number(_read_warmup(args)) or 0
+    return TrainingSetup(
+        batch=_batch(args),
+        lr=_lr(args, _batch(args)),
+        schedule=_schedule(args),
+        length=span(args.number("runner_config.epochs"), "epochs"),
+        warmup=Span(warmup, "epochs") if args.first(_RATIO, _EPOCHS) == _EPOCHS else warmup_span(warmup),
+        weight_decay=quantity(args, "optimizer.weight_decay"),
+        optimizer=optimizer_family(args.given("optimizer.type")),
+        precision=PRECISIONS.get(_read_level(args) or ""),
+        scale=_read_scale(args),
+        drops_overflow=True,
+    )
+
+
+def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
+    if args.has(_RATIO) and not args.number(_RATIO) and args.number(_STEPS):
+        yield Mismatch("ignored-setting", f"{_RATIO} 0 overrides {_STEPS}, so there is no warm-up. Remove one.")
+
+
+def _cautions(args: ResolvedArgs) -> Iterator[str]:
+    if _splits_model(args):
+        yield "mindformers does not seed the weights of a sharded model, so a fresh seed changes only the data's order."
+
+
+def _register_path(args: ResolvedArgs) -> list[str]:
+    """A research model's code lies in a folder above its config."""
+    config, module = args.job.config, args.text(f"{_MODEL}auto_register").partition(".")[0]
+    folders = [folder for folder in config.path.parents if (folder / f"{module}.py").is_file()] if config else []
+    return ["--register_path", os.path.relpath(folders[0], args.job.workdir)] if module and folders else []
+
+
+def _checkpoint_format(args: ResolvedArgs) -> str:
+    if _is_mcore(args):  # whatever its callback says
+        return "safetensors"
+    formats = (entry.get("checkpoint_format") for entry in args.get("callbacks") or () if isinstance(entry, dict))
+    return next(filter(None, formats), "ckpt")
+
+
+MINDFORMERS = Stack(
+    name="mindformers",
+    command="python run_mindformer.py --config {config}",
+    init_args=_register_path,
+    bindings={
+        AMP_LEVEL: knob_types.Knob(_read_level, _write_level, _needs_dtype),
+        FP32_OPS: knob_types.Knob(_read_fp32, _write_fp32, knob_types.needs_config),
+        **scale_knobs(_read_scale, _write_scale, why_not=knob_types.needs_config),
+        LR: knob_types.number("lr_schedule.learning_rate", why_not=_needs_schedule),  # it beats the optimizer's
+        WARMUP: knob_types.Knob(_read_warmup, _write_warmup, _needs_schedule),
+        knob_types.PRECISION_MODE: knob_types.word(
+            "context.ascend_config.precision_mode", why_not=knob_types.needs_config
+        ),
+        knob_types.OVERFLOW_MODE: knob_types.MINDSPORE_OVERFLOW_MODE,
+        SEED: knob_types.Knob(lambda args: args.number("seed"), _write_seed),
+    },
+    cannot_set={DROP_OVERFLOW: common.ALWAYS_SKIPS, knob_types.EMA: "mindformers' wrapper keeps no average"},
+    syntax=Syntax(
+        defaults={
+            "optimizer.weight_decay": 0,
+            "parallel.full_batch": True,
+            "parallel.parallel_mode": 1,
+            "runner_config.batch_size": 1,
+        },
+        aliases={
+            f"runner_config.{name}": (f"--{name}",) for name in ("batch_size", "epochs", "gradient_accumulation_steps")
+        },
+        overrides=("--options",),
+    ),
+    base_key="base_config",
+    refusals=(r"ValueError: lr_end \(.*\) must be", r"ValueError: The warmup_ratio's value range"),
+    signature=(
+        "base_config",
+        "runner_config",
+        "runner_wrapper",
+        "lr_schedule",
+        "model.model_config",
+        "parallel_config",
+        "run_mode",
+        "use_parallel",
+    ),
+    distribution_switch="use_parallel",
+    metric_switch="do_eval",
+    cards_needed=_cards_needed,
+    # Given the folder, it finds the last checkpoint that every rank has. The JSON is written after the weights.
+    resume=Resume(
+        "{out}/checkpoint/*/*.json",
+        {
+            "load_checkpoint": "{out}/checkpoint",
+            "load_ckpt_format": _checkpoint_format,
+            "auto_trans_ckpt": False,
+            "resume_training": True,
+            "ignore_data_skip": False,
+            "data_skip_steps": None,  # it would beat the checkpoint's own place in the data
+        },
+    ),
+    cautions=_cautions,
+    amp_levels=tuple(_DTYPES),
+    outputs=_outputs,
+    fresh_start=_fresh_start,
+    rules=_rules,
+    longest_warmup=lambda args: args.number("runner_config.epochs" if args.has(_EPOCHS) else "lr_schedule.total_steps"),
+    final_lr="lr_schedule.lr_end",
+    setup=_setup,
+    pitfalls=_pitfalls,
+)

@@ -1,0 +1,149 @@
+"""Check that every knob really reaches the trainer, and find its starting value."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from autotune import stacks
+from autotune.configs import flags
+from autotune.configs.tree import Steps
+from autotune.core.attach import ATTACH_KNOBS
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, LR_FACTOR, SEED, Value, show_value
+from autotune.stacks import Job, Stack
+from autotune.target.bindings import Binding, Choice, Wiring
+from autotune.target.commands import IN_COMMANDS, IN_VALUES, check_placeholders, mentions, split_words
+from autotune.target.located_yaml import LocatedYaml, nearest, suggest
+from autotune.target.schema import KnobSection, TrialSection
+
+_A_SLIP = 0.88  # so alike that one key is the other misspelt; fp16.enabled and bf16.enabled are less alike
+
+
+def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None, lists: Collection[str]) -> Wiring:
+    bindings = {knob: _binding(source, knob, section, trial, job) for knob, section in trial.knobs.items()}
+    places: dict[tuple[str, str], str] = {}
+    for knob, binding in bindings.items():
+        for kind, place in (("key", binding.key), ("flag", binding.flag), ("env", binding.env)):
+            if place and places.setdefault((kind, place), knob) != knob:
+                message = f"'{places[kind, place]}' goes to {place} too. Give each knob a place of its own."
+                raise source.error(("trial", "knobs", knob, kind), message)
+    wiring = Wiring(job, stack, bindings, frozenset(lists), trial.attach)
+    for knob, value in trial.start.items():
+        if knob != SEED:
+            require_knob(source, ("trial", "start", knob), wiring, knob)
+        check_value(source, ("trial", "start", knob), wiring, knob, value)
+    return wiring
+
+
+def _binding(source: LocatedYaml, knob: str, section: KnobSection, trial: TrialSection, job: Job) -> Binding:
+    at = ("trial", "knobs", knob)
+    if section.key:
+        _check_key(source, (*at, "key"), section.key, job, may_be_new=knob in trial.start)
+        if isinstance(job.config and job.config.get(section.key), dict):
+            raise source.error((*at, "key"), f"'{section.key}' is a whole section. Name one key inside it.")
+    is_override = section.flag is not None and not section.flag.startswith("-")
+    if is_override and not any(map(flags.OVERRIDE.fullmatch, flags.named_values(flags.words_of(job.argv)))):
+        fix = f"Write the flag with its dashes, or put {section.flag}=VALUE into the command."
+        raise source.error((*at, "flag"), f"the command has no override in the style of name=value. {fix}")
+    if section.flag and stacks.has_flag(job.argv, section.flag) and not stacks.flag_values(job.argv, section.flag):
+        example = f"values: {{true: {{args: [{section.flag}]}}, false: {{}}}}"
+        if not section.values:
+            raise source.error((*at, "flag"), f"{section.flag} has no value in the command. For a switch: {example}")
+    values = {}
+    for name, setting in section.values.items():
+        here = (*at, "values", name)
+        for key, value in setting.keys.items():
+            _check_key(source, (*here, "keys", key), key, job, may_be_new=True)
+            check_placeholders(source, (*here, "keys", key), str(value), IN_VALUES, quoted=True)
+        for text in setting.env.values():
+            check_placeholders(source, (*here, "env"), text, IN_COMMANDS, quoted=True)
+        values[name] = Choice(setting.keys, tuple(split_words(source, (*here, "args"), setting.args)), setting.env)
+    binding = Binding(section.key, section.flag, section.env, values)
+    if not binding.takes_any_value and not any(choice.size for choice in values.values()):
+        raise source.error(at, "goes nowhere. Give it a key, a flag, an env or values.")
+    return binding
+
+
+def _check_key(source: LocatedYaml, at: Steps, key: str, job: Job, *, may_be_new: bool) -> None:
+    config = job.config
+    if config is None:
+        raise source.error(at, "a key needs a config. Add trial.config, or let the knob go by flag or env.")
+    if not config.has_keys:
+        raise source.error(at, f"only YAML and JSON configs have keys, not {config.path.name}. Use a flag or env.")
+    if key in config:
+        return
+    known = config.leaves()
+    moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    if may_be_new and not nearest(key, known, _A_SLIP):
+        source.note(at, f"{config.path.name} has no key '{key}', so it will be added.")
+        return
+    fix = suggest(key, known) if len(moved) != 1 else f"Did you mean '{moved[0]}'?"
+    raise source.error(at, f"{config.path.name} has no key '{key}'. {fix} If it is right, add it to the config.")
+
+
+def why_unreachable(wiring: Wiring, knob: str) -> str:
+    return (wiring.stack and wiring.stack.why_not(wiring.job, knob)) or "trial.knobs has no entry for it"
+
+
+def require_knob(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str) -> None:
+    if not wiring.reaches(knob):
+        close = nearest(knob, [*wiring.bindings, *wiring.of_stack, *wiring.attached], 0.7)
+        fix = f"Did you mean '{close}'?" if close else f"Say where it goes under trial.knobs, as {knob}: {{key: ...}}."
+        if knob == LR and wiring.attach:
+            fix += f" Or search {LR_FACTOR}, which attach applies."
+        elif knob in ATTACH_KNOBS and not close:
+            fix += " Or set trial.attach: true."
+        raise source.error(at, f"the knob '{knob}' goes nowhere: {why_unreachable(wiring, knob)}. {fix}")
+
+
+def check_value(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str, value: Value) -> None:
+    binding = wiring.bindings.get(knob)
+    if binding and not binding.takes_any_value and not binding.choice_for(value):
+        fix = suggest(show_value(value), map(show_value, binding.values))
+        raise source.error(at, f"trial.knobs.{knob}.values does not say what '{show_value(value)}' sets. {fix}")
+    if knob in wiring.attached and value is not None and (wanted := _not_attachable(knob, value)):
+        raise source.error(at, f"attach takes {wanted} as {knob}, not '{show_value(value)}'.")
+    if isinstance(value, str):
+        check_placeholders(source, at, value, IN_VALUES, quoted=True)
+
+
+def _not_attachable(knob: str, value: Value) -> str | None:
+    """What the value should have been."""
+    amount = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
+    wanted, holds = {
+        AMP_LEVEL: ("O0, O1, O2, O3 or auto", value in ("O0", "O1", "O2", "O3", "auto")),
+        FP32_OPS: ("a list of paths, patterns or classes", isinstance(value, tuple)),
+        LOSS_SCALE: (f"a number of at least 1, or {DYNAMIC},", value == DYNAMIC or amount >= 1),
+        LR_FACTOR: ("a number above 0", amount > 0),
+    }.get(knob, ("a whole number", amount >= 0 and amount == int(amount)))
+    return None if holds else wanted
+
+
+def own_values(source: LocatedYaml, wiring: Wiring, given: Mapping[str, Value]) -> dict[str, Value]:
+    """What the user's config, command and variables hold now."""
+    found: dict[str, Any] = wiring.read()
+    for knob, binding in wiring.bindings.items():
+        at, value = ("trial", "knobs", knob), found[knob]
+        if isinstance(value, tuple) and any(isinstance(item, dict | list) for item in value):
+            raise source.error(at, f"'{binding.key}' is a list of sections. Name one value, as in {binding.key}.0.lr.")
+        if value is None and not binding.takes_any_value and None not in binding.values and knob not in given:
+            raise source.error(at, "none of its values matches your job as it stands. Name one under trial.start.")
+    return found
+
+
+def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Collection[str]) -> None:
+    """Otherwise every trial would read the user's own file, and the search would compare a run with itself."""
+    job = wiring.job
+    choices = [choice for binding in wiring.bindings.values() for choice in binding.values.values()]
+    texts = [*job.argv, *job.env.values(), *(text for c in choices for text in (*c.args, *c.env.values()))]
+    if job.config is None:
+        if mentions("config", texts):
+            raise source.error(("trial", "command"), "uses {config}, but there is no trial.config. Add it.")
+        return
+    by_key = any(binding.keys for binding in wiring.bindings.values())
+    by_stack = job.config.has_keys and any(knob in searched for knob in wiring.of_stack)
+    copy = f"{{dir}}/{job.config.path.name}"
+    if (by_key or by_stack) and not mentions("config", texts) and not any(copy in text for text in texts):
+        named = next((word for word in job.argv if word.endswith(job.config.path.name)), None)
+        fix = f"Write {{config}} in place of {named}." if named else "Pass it, as in --config {config}."
+        raise source.error(("trial", "command"), f"never reads the trial's config, so no key would change. {fix}")

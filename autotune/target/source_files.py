@@ -1,0 +1,82 @@
+"""The files of the user's own code that a command runs, found by reading them."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from autotune.target.target import Target
+
+_SCRIPT = re.compile(r"[\w./~+-]+\.(?:py|sh)\b")
+_MODULE = re.compile(r"(?:^|\s)(?:-m|--module)\s+([\w.]+)")
+_MOST_FILES = 5000
+_LARGEST_PARSED = 1 << 20
+
+
+def code_digests(target: Target) -> dict[str, str]:
+    """By path from the working directory. Installed packages and imports by computed name are not followed."""
+    words = [*target.argv, *(target.evaluation.argv if target.evaluation else ())]
+    config = target.config.text if target.config and target.config.path.suffix == ".sh" else ""
+    listed = target.job.env.get("PYTHONPATH", "").split(os.pathsep)
+    roots = [target.workdir, target.workdir / "src", *(target.workdir / folder for folder in listed if folder)]
+    pending = [target.workdir / word for word in words if _is_script(word, words[0])]
+    pending += _started_by(f"{' '.join(words)}\n{config}", roots)
+    seen: dict[Path, str] = {}
+    while pending and len(seen) < _MOST_FILES:
+        path = Path(os.path.normpath(pending.pop()))
+        if path in seen or not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 (never raises)
+            continue
+        data = path.read_bytes()
+        seen[path] = hashlib.sha256(data).hexdigest()[:16]
+        # A script's own folder is on its path, and many put the folders above it there too.
+        nearby = [path.parent, *(folder for folder in path.parents if folder.is_relative_to(target.workdir)), *roots]
+        if len(data) <= _LARGEST_PARSED:
+            is_python = path.suffix == ".py" or re.match(rb"#!.*python", data)
+            pending += (
+                _imported(data, path, nearby) if is_python else _started_by(data.decode(errors="replace"), nearby)
+            )
+    return {os.path.relpath(path, target.workdir) if path.is_relative_to(target.workdir) else str(path): digest
+            for path, digest in seen.items()}  # fmt: skip
+
+
+def _is_script(word: str, program: str) -> bool:
+    """A whole word, so that its path may have spaces."""
+    return word.endswith((".py", ".sh")) or (word == program and word.startswith("./"))
+
+
+def _started_by(text: str, folders: Iterable[Path]) -> Iterator[Path]:
+    for folder in folders:
+        for name in _SCRIPT.findall(re.sub(r"\$\w+", "", text)):
+            yield from (folder / name, folder / name.lstrip("/"))  # the second follows a variable, as in $ROOT/train.py
+        for module in _MODULE.findall(text):
+            yield from _files_of(f"{module}.__main__", folder)
+
+
+def _imported(source: bytes, path: Path, folders: Iterable[Path]) -> Iterator[Path]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+            for folder in path.parents[level - 1 : level] if level else dict.fromkeys(folders):
+                for alias in node.names:
+                    yield from _files_of(f"{module}.{alias.name}".lstrip("."), folder)
+
+
+def _files_of(module: str, folder: Path) -> Iterator[Path]:
+    """Importing `a.b` runs `a` too."""
+    for name in module.split("."):
+        yield folder / f"{name}.py"
+        folder /= name
+        if not os.path.isdir(folder):  # noqa: PTH112
+            return
+        yield folder / "__init__.py"

@@ -1,0 +1,180 @@
+"""How a trial ended, from what was seen of it. A run counts as finished only when nothing says otherwise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autotune import divergence
+from autotune.core.findings import NON_FINITE, Finding
+from autotune.core.reference import EARLY_STOP
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import TRAINED, Ending, Fault, Outcome
+from autotune.worker import attach, failures
+from autotune.worker.failures import Cause
+from autotune.worker.monitor import TrialMonitor
+
+_OF_THE_RECIPE = (Fault.REFUSED, Fault.CRASH, Fault.OUT_OF_MEMORY)
+
+RETURNED_EARLY = Cause(
+    Fault.SETUP,
+    "the command returned while its ranks were still running. Give msrun --join=True, or set `trial.wait: all`, "
+    "with `trial.log.files` if the ranks write to files",
+)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """What the processes did, apart from their text."""
+
+    code: int = 0  # the launcher's
+    rank_code: int = 0  # of a process that it left in the background
+    cause: Cause | None = None  # why we ended it, or could not start it
+    cancelled: bool = False
+    left_running: bool = False  # the launcher returned, and we ended the rest
+
+
+def failed(cause: Cause, base: Outcome | None = None) -> Outcome:
+    ending = Ending.INVALID if cause.fault in _OF_THE_RECIPE else Ending.INFRASTRUCTURE
+    return replace(base or Outcome(ending), ending=ending, metric=None, fault=cause.fault, detail=cause.line)
+
+
+def needs_logs(monitor: TrialMonitor, how: Exit) -> bool:
+    """Whether `judge` may have a failure to sort."""
+    return not monitor.stop and not how.cancelled and (how != Exit() or not _is_complete(monitor))
+
+
+def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, lines: Sequence[str]) -> Outcome:
+    """One node's outcome, not yet scored. `lines` are the ends of every rank's log."""
+    seen = Outcome(
+        Ending.FINISHED, None, monitor.findings, curve=monitor.curve, probe=monitor.probe, attach=monitor.attach
+    )
+    seen = replace(seen, reading=monitor.reading)
+    if monitor.stop:
+        return replace(seen, ending=monitor.stop)
+    if how.cancelled:
+        return replace(seen, ending=Ending.CANCELLED)
+    seen = replace(seen, unmatched=monitor.unmatched, counts_steps=monitor.counts_steps)
+    trained = monitor.first_step is not None
+    known = failures.signature(lines, refusals=spec.refusals, trained=trained)
+    if how.cause:
+        return failed(known if known and how.cause.fault is Fault.HANG else how.cause, seen)
+
+    # A helper that a script left in the background may fail harmlessly, but only a complete run shows that.
+    code = how.code or (0 if _is_complete(monitor) else how.rank_code)
+    # Where the length is unknown, a traceback as its last words is the only sign that a run was cut off.
+    short = _falls_short(spec, monitor) if monitor.steps else failures.ends_in_traceback(lines)
+    if not known and (finding := _non_finite_ending(monitor, lines if code or short else ())):
+        return replace(seen, ending=Ending.DIVERGED, findings=(finding, *seen.findings), unmatched=())
+    if code:
+        return failed(failures.classify_exit(code, lines, refusals=spec.refusals, trained=trained), seen)
+    if how.left_running and (short or not trained):
+        for_combine = spec.request.nodes > 1 and not trained  # this node may never print: the others will tell
+        return replace(seen, detail=RETURNED_EARLY.line) if for_combine else failed(RETURNED_EARLY, seen)
+    return _judge_clean_exit(spec, monitor, seen, lines, known) if short or not trained else seen
+
+
+def _judge_clean_exit(
+    spec: TrialSpec, monitor: TrialMonitor, seen: Outcome, lines: Sequence[str], known: Cause | None
+) -> Outcome:
+    """Exit 0 with too little to show for it: scripts swallow errors, and msrun exits 0 when it is interrupted."""
+    raised = failures.exception(lines)
+    if monitor.first_step is None and not raised:
+        return seen  # a log that we cannot read, or a node that prints nothing
+    if known:
+        return failed(known, seen)
+    if not raised and _stopped_by_design(spec, monitor, lines):
+        return seen
+    where = "before any step" if monitor.first_step is None else f"at step {monitor.step}"
+    where += f" of {monitor.steps}" if monitor.steps and monitor.first_step is not None else ""
+    fix = "leave `trial.steps` out" if spec.steps else f"add `accept: [{EARLY_STOP}]` to the target file"
+    advice = raised or f"if the trainer stops early by design, {fix}"
+    return failed(Cause(Fault.CRASH, f"the command exited with status 0 {where}: {advice}"), seen)
+
+
+def _stopped_by_design(spec: TrialSpec, monitor: TrialMonitor, lines: Sequence[str]) -> bool:
+    """Early stopping follows an evaluation. A length that the user stated holds, and so does a curve's."""
+    if spec.steps or spec.reference.take == "curve" or not (spec.evaluation or monitor.curve.ends_with_evaluation):
+        return False
+    return spec.reference.may_stop_early or failures.announces_early_stop(lines)
+
+
+def _non_finite_ending(monitor: TrialMonitor, lines: Sequence[str]) -> Finding | None:
+    loss = monitor.last_loss
+    if loss and not math.isfinite(loss.value):
+        return Finding(NON_FINITE, loss.step, f"the last loss, at step {loss.step}, is {loss.value}")
+    line = failures.nan_message(lines)
+    return Finding(NON_FINITE, monitor.step, f"the trainer gave up: {line}") if line else None
+
+
+def _is_complete(monitor: TrialMonitor) -> bool:
+    return monitor.steps is not None and monitor.step >= monitor.steps
+
+
+def _falls_short(spec: TrialSpec, monitor: TrialMonitor) -> bool:
+    length = spec.reference.window[1] if spec.reference.window else monitor.steps
+    return not spec.plan.from_checkpoint and not divergence.is_whole(monitor.curve, length)
+
+
+def with_attach_checked(spec: TrialSpec, outcome: Outcome) -> Outcome:
+    """For the whole trial, since only one of its nodes reports."""
+    report = outcome.attach
+    if report is None or outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
+        return outcome
+    # A script may give up on its first loss, before the update that attach waits for. Another recipe may get there.
+    gave_up = outcome.ending is Ending.DIVERGED and len(outcome.curve.loss) <= 1 and bool(report.imported)
+    trained = outcome.ending in TRAINED and not gave_up
+    if cause := attach.cause_at_end(spec, report, trained=trained):
+        return failed(cause, outcome)
+    if trained or report.detached:
+        return replace(outcome, attach=attach.with_unreached_knobs(report))
+    if outcome.fault is Fault.CRASH and spec.needs_hooks and not (report.saw_training or attach.changes_in(spec)):
+        return failed(Cause(Fault.SETUP, f"before any training step, {outcome.detail}"), outcome)  # no knob acts there
+    return outcome
+
+
+def scored(spec: TrialSpec, outcome: Outcome) -> Outcome:
+    if outcome.ending is not Ending.FINISHED:
+        return outcome
+    if spec.plan.from_checkpoint:  # it did not train from the start, so it can only reject
+        return replace(outcome, ending=Ending.CUT_SHORT, metric=None)
+    return divergence.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.evaluation))
+
+
+def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
+    """A trial's outcome from those of its nodes, in order of rank. Any node may be the one that prints the loss."""
+    reporter = max(outcomes, key=lambda outcome: (bool(outcome.curve.loss), outcome.curve.last_step))
+    decisive = min(outcomes, key=_precedence)
+    metrics = max((outcome.curve.metric for outcome in (reporter, *outcomes)), key=len)
+    whole = replace(
+        decisive,
+        curve=reporter.curve if metrics is reporter.curve.metric else divergence.with_metric(reporter.curve, metrics),
+        counts_steps=reporter.counts_steps,
+        reading=reporter.reading,
+        files=outcomes[0].files,
+        inherited=reporter.inherited,
+        checkpoint=reporter.checkpoint,
+        findings=tuple(dict.fromkeys((*decisive.findings, *reporter.findings))),
+        cost=replace(
+            reporter.cost, seconds=max(outcome.cost.seconds for outcome in outcomes), devices=spec.request.devices
+        ),
+        unmatched=tuple(key for key in decisive.unmatched if all(key in other.unmatched for other in outcomes)),
+        probe=next((outcome.probe for outcome in outcomes if outcome.probe), None),
+        nodes=tuple(node for outcome in outcomes for node in outcome.nodes),
+        attach=attach.merged([outcome.attach for outcome in outcomes if outcome.attach]),
+    )
+    whole = with_attach_checked(spec, whole)
+    if whole.ending is Ending.FINISHED:
+        returned_early = not reporter.curve.loss and any(outcome.detail for outcome in outcomes)
+        whole = failed(RETURNED_EARLY, whole) if returned_early else scored(spec, replace(whole, detail=""))
+    return replace(whole, log_tail="") if whole.metric is not None and not whole.unmatched else whole
+
+
+def _precedence(outcome: Outcome) -> int:
+    """One node's failure makes the others crash or hang, so those explain least."""
+    if outcome.ending in (Ending.DIVERGED, Ending.CUT_SHORT):
+        return 0
+    if outcome.ending in (Ending.CANCELLED, Ending.FINISHED):
+        return 5 if outcome.ending is Ending.CANCELLED else 6
+    return {Fault.LOST: 2, Fault.CRASH: 3, Fault.HANG: 4}.get(outcome.fault or Fault.CRASH, 1)

@@ -1,0 +1,1 @@
+"""How well `autotune compare` names the mistakes in a port."""

@@ -1,0 +1,1 @@
+"""Faults that come late, cured and confirmed inside `reference.window`."""

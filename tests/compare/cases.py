@@ -1,0 +1,75 @@
+"""What `test_findings` runs, in a process of its own: the hooks patch both frameworks for good."""
+
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from autotune.compare import read_recording
+from benchmarks.compare import seeded, styles, whole_scripts
+from benchmarks.compare.in_process import Comparing
+
+comparing = cache(Comparing)
+ports = cache(lambda: seeded.Ports(comparing()))
+
+
+def port(*arguments):
+    return ports().compare(*arguments)
+
+
+def expected(framework, model, mistakes):
+    return [seeded.FRAMEWORKS[framework][1][model][name] for name in mistakes]
+
+
+def style(name):
+    return styles.compare(comparing(), name)
+
+
+def unrelated():
+    recording = comparing().record(seeded.script("torch", "transformer", (), 0))
+    return comparing().compare(recording, seeded.script("torch", "convnet", (), 0))
+
+
+def blocks(slopes=(0.1,) * 6, rows=64, is_updated_by_hand=False):
+    layers = (torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.LeakyReLU(slope)) for slope in slopes)
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(128, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        x, y = torch.randn(rows, 128), torch.randn(rows, 4)
+        ((model(x) - y).square().sum() / len(x)).backward()
+        for weight in model.parameters() if is_updated_by_hand else ():
+            weight.data -= 0.1 * weight.grad
+        if not is_updated_by_hand:
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+def by_epochs(batches, decay_after):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, decay_after)
+    rows = torch.linspace(-1, 1, 16 * batches).reshape(-1, 4).sin()
+    for _ in range(6):
+        for x in torch.utils.data.DataLoader(rows, 4, shuffle=True):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+
+
+def later_decay(batches):
+    return comparing().compare(comparing().record(partial(by_epochs, batches, 2)), partial(by_epochs, batches, 4))
+
+
+def within(mebibytes, **changes):
+    """The size of the file, the samples in it, and the comparison."""
+    path = comparing().record(blocks, mebibytes)
+    return path.stat().st_size, read_recording(path).samples, comparing().compare(path, partial(blocks, **changes))
+
+
+def whole_script(model, right="", wrong=""):
+    with TemporaryDirectory() as folder:
+        script = Path(folder, "port.py")
+        script.write_text(whole_scripts.edited(model, right, wrong))
+        return comparing().compare(comparing().record(whole_scripts.SCRIPTS / f"{model}_torch.py"), script)

@@ -1,0 +1,29 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from autotune_kit._attach import torch as hooks
+from autotune_kit._attach.request import parse_request
+from autotune_kit._attach.run import Run
+
+
+@pytest.fixture
+def attached(trial):
+    """Calls a script as an attached process would run it, and returns its result. `trial` has the latest events."""
+
+    def call(script, probe=False, **knobs):
+        trial.set(probe=probe)
+        trial.path.write_text("")
+        run = Run(parse_request(json.dumps({"knobs": knobs})))
+        run.shift_seed(random, "seed")
+        run.shift_seed(np.random, "seed")
+        hooks.install(run)
+        try:
+            return script()
+        finally:
+            run.remove_hooks()
+
+    torch.set_num_threads(1)
+    return call

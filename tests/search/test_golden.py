@@ -1,0 +1,10 @@
+"""After a change that is meant to alter the search, run `python -m benchmarks.golden --write`."""
+
+from benchmarks.golden import digest, stored, studies
+
+
+def test_the_search_chooses_the_stored_trials():
+    every, expected = studies(), stored()
+    assert list(every) == list(expected)
+    part = list(every)[::7]  # a problem has 12 studies, so this meets every problem, seed and number of workers
+    assert {name: digest(every[name]()) for name in part} == {name: expected[name] for name in part}

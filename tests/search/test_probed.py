@@ -1,0 +1,152 @@
+"""Under attach, the search acts on what the process shows."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import pytest
+
+from autotune import search
+from autotune.core.decisions import Wait
+from autotune.core.findings import LOSS_RISE
+from autotune.core.recipe import Recipe
+from autotune.core.space import Choices, Range, Subset
+from autotune.core.trial import Ending, Outcome, Probe, Purpose, Suspect, Trial
+from autotune.search.repeated_modules import repeated_modules
+from benchmarks.simulation import simulate
+from tests.search.world import Breaks, changes, plans, problem, solve, trainer, tried
+
+BLOCKS = [f"blocks.{i}" for i in range(4)]
+NORMS, DENSE = ([f"{block}.{part}" for block in BLOCKS] for part in ("norm", "fc"))
+MODULES = ["embed", *BLOCKS, *NORMS, *DENSE, "head"]
+START = {"amp_level": "O1", "fp32_ops": (), "loss_scale": 1, "lr_factor": 1, "warmup": 0}
+SPACE = {
+    "amp_level": Choices(("O0", "O1")),
+    "fp32_ops": Subset((), auto=True),
+    "loss_scale": Choices((1, 128, 1024, 65536, "dynamic")),
+    "lr_factor": Range(0.1, 3, log=True),
+    "warmup": Choices((0, 100)),
+}
+NAN = Breaks()
+JOB = replace(problem(space=SPACE, attached=(*SPACE, "seed")), start=Recipe(START))
+
+
+def probe_of(*faulty, scale=None):
+    ranking = (Suspect(name, 2.0 * (name in faulty), "overflows") for name in dict.fromkeys([*faulty, *MODULES]))
+    return Probe(tuple(ranking), scale, scale, faulty)
+
+
+def needing(*modules, fault=NAN, scale=1):
+    def truth(recipe, seed):
+        pins = [pattern for pin in recipe["fp32_ops"] for pattern in (pin, f"{pin}.*")]
+        if recipe["amp_level"] == "O0":
+            return 0
+        if not all(any(fnmatchcase(module, pin) for pin in pins) for module in modules):
+            return fault
+        return 0 if recipe["loss_scale"] == "dynamic" or recipe["loss_scale"] >= scale else 20
+
+    return truth
+
+
+@pytest.mark.parametrize(
+    ("truth", "probe", "answer"),
+    [
+        (needing("head"), probe_of("head"), {"fp32_ops": ("head",)}),
+        (needing("head", fault=20), probe_of("head"), {"fp32_ops": ("head",)}),
+        (needing("head", fault=Breaks(600, LOSS_RISE)), probe_of("head"), {"fp32_ops": ("head",)}),
+        (needing("head"), probe_of("head", "embed", DENSE[0]), {"fp32_ops": ("head",)}),
+        (needing("head"), probe_of("head", "embed", DENSE[0], NORMS[1]), {"fp32_ops": ("head",)}),
+        (needing("head", DENSE[0]), probe_of("embed", "head", DENSE[0]), {"fp32_ops": ("head", DENSE[0])}),
+        (needing("head"), probe_of("embed", "head"), {"fp32_ops": ("head",)}),
+        (needing("embed", DENSE[3]), probe_of("embed", DENSE[3]), {"fp32_ops": ("embed", DENSE[3])}),
+        (needing(*NORMS), probe_of(*NORMS[1:]), {"fp32_ops": ("blocks.*.norm",)}),
+        (needing(*NORMS), probe_of(NORMS[3]), {"fp32_ops": ("blocks.*.norm",)}),
+        (needing(scale=128), probe_of(scale=2048), {"loss_scale": 1024}),
+        (needing(scale=128), probe_of("head", scale=2048), {"loss_scale": 1024}),
+        (needing("head", scale=128), probe_of("head", scale=2048), {"fp32_ops": ("head",), "loss_scale": 1024}),
+    ],
+)
+def test_a_pin_or_a_scale_costs_at_most_four_and_a_half_runs_and_eight_trials(truth, probe, answer):
+    study = solve(truth, JOB, probe=probe)
+    spent = search.spent(JOB, study.history)
+    assert (study.verdict.kind, changes(study)) == ("recovered", answer)
+    assert spent.full_runs <= 4.5 and spent.trials <= 8
+    assert not plans(study, Purpose.CONTROL) and not study.verdict.cautions
+    assert all("probe" in change.why and change.why.endswith(".") for change in study.verdict.changes)
+
+
+def test_a_fault_behind_the_first_is_named_by_the_probe_of_the_pinned_run():
+    def train(plan):
+        is_pinned = "embed" in plan.recipe["fp32_ops"]
+        truth = needing("embed", "head", fault=Breaks(70 if is_pinned else 40))
+        return trainer(truth, probe=probe_of("head" if is_pinned else "embed"))(plan)
+
+    study = simulate(JOB, train)
+    assert changes(study) == {"fp32_ops": ("embed", "head")}
+    assert not plans(study, Purpose.CONTROL)
+
+
+def test_too_large_a_scale_is_lowered_before_the_modules_that_it_ruins_are_pinned():
+    def truth(recipe, seed):
+        return 0 if recipe["loss_scale"] != 65536 or recipe["fp32_ops"] else NAN
+
+    job = replace(JOB, start=JOB.start | {"loss_scale": 65536})
+    assert changes(solve(truth, job, probe=probe_of("head", scale=256))) == {"loss_scale": 128}
+
+
+def test_a_wrong_probe_is_overruled():
+    assert changes(solve(needing("head"), JOB, probe=probe_of("embed"))) == {"fp32_ops": ("head",)}
+
+
+def test_a_run_that_skips_updates_gets_another_scale_before_any_control():
+    def train(plan):
+        skips = plan.recipe["loss_scale"] == 65536
+        outcome = trainer(lambda recipe, seed: 20 * skips, probe=probe_of())(plan)
+        overflows = tuple((step, 5 * skips) for step, _ in outcome.curve.loss)
+        return replace(outcome, curve=replace(outcome.curve, overflows=overflows))
+
+    study = simulate(replace(JOB, start=JOB.start | {"loss_scale": 65536}), train)
+    assert changes(study) == {"loss_scale": "dynamic"}
+    assert search.spent(JOB, study.history).full_runs <= 4.5
+
+
+def test_lr_factor_is_searched_as_the_learning_rate():
+    study = solve(lambda recipe, seed: 0 if recipe["lr_factor"] < 0.6 else Breaks(), JOB, probe=probe_of())
+    assert list(changes(study)) == ["lr_factor"]
+    assert "lower LR" in plans(study, Purpose.REMEDY)[-1].why
+    assert any("workaround" in caution for caution in study.verdict.cautions)
+
+
+@pytest.mark.parametrize("was_tried", [False, True])
+def test_only_the_users_config_runs_until_its_own_values_have_been_seen(was_tried):
+    job = replace(JOB, start=JOB.start | {"amp_level": None, "loss_scale": None}, awaits_start=True, parallel=4)
+    history = (tried(-1, job.start, Outcome(Ending.FINISHED, 70.0)),) * was_tried
+    plan = search.next_move(job, history).plan
+    assert (plan.recipe, plan.seed, plan.probe) == (job.start, None, True)
+    assert search.next_move(job, (*history, Trial(0, plan))) == Wait()
+
+
+def test_a_pattern_stands_only_for_modules_of_one_class_and_for_nothing_else():
+    classes = {
+        "a.0": "Linear",
+        "a.1": "ReLU",
+        "b.0.fc": "",
+        "b.1.fc": "",
+        "b.1.mlp.fc": "",
+        "c.0.n.1": "",
+        "c.1.n.1": "",
+    }
+    modules = [Suspect(path, 0, "", kind) for path, kind in classes.items()]
+    assert repeated_modules(modules) == {"c.*.n.1": ["c.0.n.1", "c.1.n.1"]}
+
+
+@pytest.mark.parametrize("faulty", [("head",), ()])
+def test_no_fixed_scale_is_chosen_by_a_run_that_outlasts_only_a_dynamic_scales_collapse(faulty):
+    def train(plan):
+        outcome = trainer(needing("head", fault=Breaks(200, LOSS_RISE)), probe=probe_of(*faulty))(plan)
+        is_falling = plan.recipe["amp_level"] != "O0" and "head" not in plan.recipe["fp32_ops"]
+        scales = tuple((step, 1.0 if is_falling else 1024.0) for step, _ in outcome.curve.loss)
+        return replace(outcome, curve=replace(outcome.curve, loss_scale=scales))
+
+    study = simulate(replace(JOB, start=JOB.start | {"loss_scale": "dynamic"}, parallel=2), train)
+    assert {plan.recipe["fp32_ops"] for plan in plans(study, Purpose.CONFIRM)} == {("head",)}
+    assert not faulty or len(plans(study)) == 5

@@ -1,0 +1,119 @@
+"""`not-recovered` needs evidence, as `recovered` does."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from autotune import search
+from autotune.core.curve import Curve
+from autotune.core.findings import BEHIND_REFERENCE, Finding
+from autotune.core.space import Choices
+from autotune.core.trial import Ending, Fault, Outcome, Purpose
+from benchmarks.confirmation import noisy_study
+from benchmarks.simulation import simulate
+from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, trainer
+
+SCALES = {"loss_scale": Choices((1, 1024))}
+SMALL = SCALES | {"lr": Choices((0.001, 0.003, 0.01))}
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("lr", [0.001, 0.003])
+def test_two_knobs_that_cure_only_together_are_found_in_a_small_space(lr, workers):
+    job = problem(space=SMALL, parallel=workers)
+    study = solve(lambda recipe, seed: 0 if (recipe["loss_scale"], recipe["lr"]) == (1024, lr) else 20, job)
+    assert (study.verdict.kind, changes(study)) == ("recovered", {"loss_scale": 1024, "lr": lr})
+
+
+@pytest.mark.parametrize("shortfall", [1.6, 20])
+def test_a_small_space_is_searched_to_the_end_and_the_closest_recipe_has_two_seeds(shortfall):
+    study = solve(lambda recipe, seed: shortfall, problem(space=SMALL))
+    assert (study.verdict.kind, len({plan.recipe for plan in plans(study)})) == ("not-recovered", 6)
+    assert len({plan.seed for plan in plans(study)}) > 1
+    assert len(plans(study)) <= 9
+
+
+def test_a_space_that_the_budget_cannot_hold_says_how_much_of_it_was_not_run():
+    study = solve(
+        lambda recipe, seed: 20, problem(space={knob: SPACE[knob] for knob in ("amp_level", "loss_scale", "lr")})
+    )
+    left = 4 * 4 * 5 - len({plan.recipe for plan in plans(study)})
+    assert study.verdict.next_steps[0].startswith(f"{left} recipes in the space were not run.")
+
+
+def test_a_value_is_ruled_out_only_with_the_other_changes_of_its_run():
+    verdict = solve(lambda recipe, seed: 20).verdict
+    [line] = (line for line in verdict.ruled_out if line.startswith("lr: "))
+    assert "(with amp_level=O0, loss_scale=dynamic)" in line
+
+
+def test_a_control_that_could_not_run_is_not_called_unoffered():
+    steps = solve(lambda recipe, seed: REFUSED if recipe["amp_level"] == "O0" else 20).verdict.next_steps
+    assert [step for step in steps if "fp32" in step] == [
+        "Full fp32 could not run (trial 1), so precision is not ruled out."
+    ]
+
+
+@pytest.mark.parametrize("shift", range(6))
+@pytest.mark.parametrize(
+    ("shortfalls", "wrong"),
+    [([0.9, -0.3, 0.5, 0.8, 2.8, 3.1], "recovered"), ([1.3, 1.1, -0.9, -0.4, -1.2, 0.1], "not-recovered")],
+)
+def test_neither_lucky_nor_unlucky_seeds_give_a_wrong_verdict(shortfalls, wrong, shift):
+    def truth(recipe, seed):
+        return shortfalls[((seed or 0) + shift) % 6] if recipe["loss_scale"] == 1024 else 20
+
+    assert solve(truth, problem(space=SCALES), noise=0).verdict.kind != wrong
+
+
+@pytest.mark.parametrize(("shortfall", "wrong"), [(0, "not-recovered"), (2, "recovered")])
+def test_with_seeds_a_tolerance_apart_wrong_verdicts_are_rare(shortfall, wrong):
+    dice = random.Random(0)
+    assert sum(noisy_study(shortfall, 1, 1, dice).verdict.kind == wrong for _ in range(150)) <= 3
+
+
+def test_a_near_miss_on_one_seed_is_not_ruled_out_and_a_raised_budget_settles_it():
+    def truth(recipe, seed):
+        return 20 if recipe["loss_scale"] == 1 else 1.5 * (seed is None)
+
+    first = solve(truth, problem(space=SCALES, trials=2))
+    assert (first.verdict.kind, first.verdict.has_answer, first.verdict.ruled_out) == ("inconclusive", False, ())
+    assert solve(truth, problem(space=SCALES), first.history).verdict.kind == "recovered"
+
+
+def cancelling(knob, value, truth):
+    def train(plan):
+        return Outcome(Ending.CANCELLED, fault=Fault.USER) if plan.recipe[knob] == value else trainer(truth)(plan)
+
+    return train
+
+
+def test_a_recipe_that_was_cancelled_by_hand_is_not_ruled_out():
+    verdict = simulate(problem(space=SCALES), cancelling("loss_scale", 1024, lambda recipe, seed: 20)).verdict
+    assert (verdict.kind, verdict.has_answer, verdict.ruled_out) == ("inconclusive", False, ())
+    assert "Not ruled out: loss_scale=1024 was cancelled by hand (trial 1)" in verdict.summary
+    assert verdict.next_steps[0] == "Run the same command again to retry it."
+
+
+def test_a_larger_answer_says_that_a_smaller_one_was_cancelled():
+    job = problem(space={"amp_level": Choices(("O0", "O1", "O2"))})
+    verdict = simulate(job, cancelling("amp_level", "O1", lambda r, seed: 20 * (r["amp_level"] == "O2"))).verdict
+    assert verdict.kind == "recovered"
+    assert any("amp_level=O1 was cancelled by hand" in caution for caution in verdict.cautions)
+
+
+def test_curves_that_were_cut_short_for_trailing_say_nothing_of_a_knob():
+    curve = Curve(loss=tuple((step, 1 / step) for step in range(1, 8)))
+    stopped = Outcome(Ending.DIVERGED, findings=(Finding(BEHIND_REFERENCE, 7, "It trails."),), curve=curve)
+    job = problem(space=SCALES)
+    study = simulate(job, lambda plan: stopped)
+    assert not study.verdict.cautions and "only if the trainer reads" not in " ".join(search.known(job, study.history))
+    broke = replace(stopped, findings=(Finding("loss-rise", 7, "It rose."),))
+    assert "had no effect" in simulate(job, lambda plan: broke).verdict.cautions[0]
+
+
+def test_a_guess_beside_the_control_is_dropped_when_the_control_fails():
+    study = solve(lambda r, seed: 20 if pins(r, "Add") else Breaks(), problem(parallel=4, trials=60))
+    assert study.verdict.kind == "not-recovered"
+    assert {t.outcome.ending for t in study.history if t.plan.purpose is Purpose.CONFIRM} <= {Ending.CANCELLED}
