@@ -38,8 +38,9 @@ def continued(spec: TrialSpec, folder: NodeFolder, values: Mapping[str, object])
         return None
     for path, curve in resume.attempts:
         earlier = NodeFolder(path, folder.node_rank)
-        # Another node that shares the folder may have moved it already.
-        found = _checkpoint(spec, earlier.out, values) or _checkpoint(spec, folder.out, values)
+        found = _checkpoint(spec, earlier.out, values)
+        if found is None and NodeFolder(path).log.exists() and not earlier.out.exists():
+            found = _checkpoint(spec, folder.out, values)  # another node that shares the folder has moved it
         if found is None:
             continue
         curve = curve if curve.loss else _read_again(spec, earlier)

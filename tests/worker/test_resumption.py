@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from autotune.core.curve import Curve
-from autotune.core.spec import Resumption
+from autotune.core.spec import Request, Resumption
 from autotune.core.trial import Ending
+from autotune.worker.folder import NodeFolder, prepare
+from autotune.worker.resumption import continued
 from tests.worker.support import run, spec_for
 
 
@@ -38,3 +40,19 @@ def test_a_resumed_trainer_that_would_go_on_past_the_end_is_scored_there(tmp_pat
     outcome = resumed(tmp_path, code, ["10.ckpt"], last_line="ETA 0")
     assert (outcome.ending, outcome.metric) == (Ending.FINISHED, 0.9)
     assert [step for step, _ in outcome.curve.loss] == list(range(1, 21))
+
+
+@pytest.mark.parametrize("left", [(), ("out",), ("out", "out/args.yaml")], ids=["nothing", "a folder", "no checkpoint"])
+@pytest.mark.parametrize("ranks", [(0, 1), (1, 0)])
+def test_nodes_that_share_a_folder_go_on_from_one_attempt_whatever_a_later_one_left(tmp_path, left, ranks):
+    spec = spec_for(tmp_path, number=2, request=Request({"CPU": 1}, nodes=2))
+    saved, later = (NodeFolder(spec.folder.with_name(number)) for number in "01")
+    for path in (saved.out / "10.ckpt", *(later.path / name for name in left)):
+        path.mkdir(parents=True)
+    saved.log.touch()
+    curve = Curve(loss=((10, 0.5),))
+    resume = Resumption("{out}/*.ckpt", spec.argv, {}, {}, ((later.path, Curve()), (saved.path, curve)))
+    for folder in (NodeFolder(spec.folder, rank) for rank in ranks):
+        prepare(spec, folder)
+        found = continued(replace(spec, resume=resume), folder, {})
+        assert (found.checkpoint, found.curve) == ("10.ckpt", curve)
