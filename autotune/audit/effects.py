@@ -15,6 +15,7 @@ from autotune.core.trial import Ending, Outcome
 _COMPARED = 60  # trials; the first ones vary one knob at a time
 # An op may be in fp32 already, and the others act only on an overflow.
 _MAY_CHANGE_NOTHING = (recipe.FP32_OPS, recipe.DROP_OVERFLOW, recipe.LOSS_SCALE_START, recipe.LOSS_SCALE_WINDOW)
+_NEED_NO_SCALE = (*recipe.FULL_PRECISION, "bf16", "bfloat16")
 
 Pair = tuple[TrainedRun, TrainedRun]
 
@@ -72,7 +73,7 @@ def knobs(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
     ignored, attached = ignored_knobs(facts), facts.problem.attached  # the process proves those itself
     nothing_changed = set(ignored) >= set(facts.problem.space)
     for knob, (a, b) in ignored.items():
-        is_exact = knob == recipe.LOSS_SCALE and a.plan.recipe.get(recipe.AMP_LEVEL) in ("O0", "fp32", "bf16")
+        is_exact = knob == recipe.LOSS_SCALE and a.plan.recipe.get(recipe.AMP_LEVEL) in _NEED_NO_SCALE
         # A forward pass that overflows does so at the same step under any scale.
         is_early = knob == recipe.LOSS_SCALE and a.outcome.ending is not Ending.FINISHED
         if knob not in attached and (nothing_changed or not (knob in _MAY_CHANGE_NOTHING or is_exact or is_early)):

@@ -19,6 +19,7 @@ LR_FACTOR = "lr_factor"  # multiplies whatever the schedule gives
 WARMUP = "warmup"
 SEED = "seed"  # bound like a knob, but never part of a recipe
 DYNAMIC = "dynamic"
+FULL_PRECISION = ("O0", "fp32", "float32")
 
 
 class Recipe(Mapping[str, Value]):

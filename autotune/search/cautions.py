@@ -7,12 +7,12 @@ from statistics import fmean
 
 from autotune import audit
 from autotune.audit.facts import TrainedRun
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, Recipe, show_changes, show_value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, show_changes, show_value
 from autotune.core.trial import is_timed_well, step_seconds_of
 from autotune.search.assessment import Status
 from autotune.search.curve_checks import overflow_share
 from autotune.search.noninferiority import CONFIDENCE, Confirmation, deviation_of
-from autotune.search.space import FULL_PRECISION, SCALING
+from autotune.search.space import SCALING
 from autotune.search.stages.shrink import shrink
 from autotune.search.state import State
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from autotune.core.comparison import COMPARE_ADVICE
 from autotune.core.decisions import Verdict
-from autotune.core.recipe import AMP_LEVEL, Recipe, show_changes, show_value
+from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe, show_changes, show_value
 from autotune.search.cautions import cancelled, ignored_knobs, no_effect
 from autotune.search.observations import NEAR, Observation
-from autotune.search.space import FULL_PRECISION, SPEED
+from autotune.search.space import SPEED
 from autotune.search.stages.control import changed_nothing, control
 from autotune.search.stages.coordinate_search import penalty
 from autotune.search.stages.exhaustive import untried_recipes

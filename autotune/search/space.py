@@ -14,6 +14,7 @@ from autotune.core.recipe import (
     DROP_OVERFLOW,
     DYNAMIC,
     FP32_OPS,
+    FULL_PRECISION,
     LOSS_SCALE,
     LOSS_SCALE_START,
     LOSS_SCALE_WINDOW,
@@ -30,7 +31,6 @@ from autotune.search.repeated_modules import repeated_modules
 
 SPEED = (AMP_LEVEL, FP32_OPS)
 SCALING = (LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, DROP_OVERFLOW)
-FULL_PRECISION = ("O0", "fp32", "float32")
 
 
 class Size(NamedTuple):

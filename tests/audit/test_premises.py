@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -8,8 +9,9 @@ from autotune.core.curve import Curve
 from autotune.core.decisions import Verdict
 from autotune.core.findings import NON_FINITE, Finding
 from autotune.core.problem import Problem
-from autotune.core.recipe import Recipe
+from autotune.core.recipe import FULL_PRECISION, Recipe
 from autotune.core.reference import Reference
+from autotune.core.space import Choices
 from autotune.core.trial import Ending, FileUse, Outcome, Plan, Purpose, Trial
 
 START = Recipe({"lr": 1})
@@ -162,6 +164,20 @@ def test_a_run_that_starts_below_a_broken_one_and_learns_far_more_has_not_resume
     files = FileUse(("/w/runs/2.json",), ("/w/runs/1.json",), ("/w/runs/1.json",))
     runs = run(70, stuck, files=FileUse(files.read)), run(70, training(), files=files)
     assert broken(Reference("acc", "max", (90,), 1), *runs) is None
+
+
+@pytest.mark.parametrize(
+    ("level", "kind"),
+    [*product([*FULL_PRECISION, "bf16", "bfloat16"], ["not-recovered"]), *product(["O2", "float16"], ["inconclusive"])],
+)
+def test_a_loss_scale_needs_to_show_an_effect_only_in_fp16(level, kind):
+    start = Recipe({"amp_level": level, "loss_scale": 1, "lr": 1})
+    plans = [Plan(start | change, 1, Purpose.BASELINE, "") for change in ({}, {"loss_scale": 1024}, {"lr": 2})]
+    outcomes = [run(80)[1], run(80)[1], run(81, training(pace=200))[1]]
+    space = {"loss_scale": Choices((1, 1024)), "lr": Choices((1, 2))}
+    problem = Problem(Reference("acc", "max", (90,), 1), start, space)
+    facts = audit.Facts(problem, tuple(map(Trial, range(3), plans, outcomes)))
+    assert audit.audited(facts, Verdict("not-recovered", start, "")).kind == kind
 
 
 def test_equal_curves_on_other_seeds_or_a_failure_on_the_users_own_undo_a_recovery():

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.core.curve import are_identical
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, Recipe
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe
 from autotune.core.space import Choices, names_in
 from autotune.search.observations import Grade
-from autotune.search.space import FULL_PRECISION
 from autotune.search.state import State
 
 

@@ -6,11 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, Value
 from autotune.core.space import Choices, Dimension, Subset
 from autotune.core.trial import Plan, Purpose
 from autotune.search.short_runs import new_trials
-from autotune.search.space import FULL_PRECISION
 from autotune.search.state import State
 
 _MOST_LISTED = 2000  # recipes

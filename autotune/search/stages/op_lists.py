@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from autotune.core.recipe import AMP_LEVEL, Recipe
+from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe
 from autotune.core.trial import Plan, Purpose
 from autotune.search.assessment import Status
 from autotune.search.noninferiority import Confirmation
 from autotune.search.observations import NEAR, Grade, Observation
 from autotune.search.short_runs import chance_of_later, onsets, trial
-from autotune.search.space import FULL_PRECISION, SCALING, SPEED, SearchSpace
+from autotune.search.space import SCALING, SPEED, SearchSpace
 from autotune.search.stages.coordinate_search import is_better
 from autotune.search.state import State
 

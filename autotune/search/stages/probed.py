@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, Recipe, number
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, LOSS_SCALE, Recipe, number
 from autotune.core.space import names_in
 from autotune.core.trial import Plan, Purpose
 from autotune.search.observations import Grade
 from autotune.search.repeated_modules import pattern_of
 from autotune.search.short_runs import Idea, horizon, new_trials, trial
-from autotune.search.space import FULL_PRECISION, SearchSpace
+from autotune.search.space import SearchSpace
 from autotune.search.stages.remedies import scale_remedies, skips_updates
 from autotune.search.state import State
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, WARMUP, Recipe, number, show_value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, LOSS_SCALE, WARMUP, Recipe, number, show_value
 from autotune.core.space import Choices, Subset
 from autotune.core.trial import Plan, Purpose
 from autotune.search.assessment import Status
 from autotune.search.observations import Grade, Observation
 from autotune.search.short_runs import Idea, horizon, is_unscaled_nan, new_trials, onset
-from autotune.search.space import FULL_PRECISION, SCALING, SPEED, SearchSpace
+from autotune.search.space import SCALING, SPEED, SearchSpace
 from autotune.search.stages.op_lists import OpSearch
 from autotune.search.stages.probed import fewer_pins, is_explained
 from autotune.search.stages.remedies import every_fixed_scale, free_remedies
