@@ -67,7 +67,7 @@ class Positions:
     def __init__(self, counter: StepCounter) -> None:
         self.stated: Mapping[str, str] = {}  # lengths from the log's header
         self._counter = counter
-        self._first_epoch = 1
+        self.first_epoch = 1
         self._offsets: dict[int, int] = {}  # by epoch, the steps before it
         self._offset = self._epoch = self._within = self._per_epoch = 0  # of the latest record
         self._frame: tuple[str | None, str | None] | None = None  # its epoch and length, as printed
@@ -89,6 +89,10 @@ class Positions:
         self._records_in_epoch += 1
         return step + self._shift
 
+    def note_first_epoch(self, layout: Layout, values: Values) -> None:
+        if count_in(values.get("epoch")) == 0 or (layout.format and not layout.format.counts_from):
+            self.first_epoch = 0
+
     def locate(self, layout: Layout, values: Values, loss: float | None) -> tuple[int | None, int | None]:
         step, length = self._locate(layout, values, loss)
         printed = count_in(values.get("step"))
@@ -101,27 +105,25 @@ class Positions:
         known, stated = layout.format, self.stated
         if step is not None and (layout.step_is_global or (known and (epoch is None or known.steps_from_bar))):
             return step, out_of or count_in(values.get("steps") or stated.get("steps"))
-        if epoch == 0 or (known and not known.counts_from):
-            self._first_epoch = 0
         epochs = count_in(values.get("epochs") or stated.get("epochs"))
         per_epoch = out_of or count_in(stated.get("per_epoch"))
         if step is None:
             return (None, None) if epoch is None else self._by_epoch(layout, epoch, epochs, per_epoch or 1, loss)
         if known and per_epoch and epoch is not None:
-            step += (epoch - self._first_epoch) * per_epoch + 1 - known.counts_from
+            step += (epoch - self.first_epoch) * per_epoch + 1 - known.counts_from
             return step, epochs and epochs * per_epoch
         if epoch is None or "." in values["epoch"]:
             return self._without_epoch(layout, step, out_of, count_in(values.get("steps")), loss)
         if not self._offsets:
             self._offsets[epoch] = self._steps_before(layout, epoch, epochs, step, per_epoch or 0)
         step = self._across_epochs(epoch, step, per_epoch or 0, is_regular=loss is not None)
-        runs_on = not self._offset and epoch > self._first_epoch
+        runs_on = not self._offset and epoch > self.first_epoch
         length = out_of if runs_on else (per_epoch or 0) * (epochs or 0)
         return step, count_in(values.get("steps")) or length
 
     def _steps_before(self, layout: Layout, epoch: int, epochs: int | None, step: int, out_of: int) -> int:
         """Where a log begins after its first epoch, `step 440/1000` counts the run's steps unless that cannot be."""
-        earlier = max(0, epoch - self._first_epoch)
+        earlier = max(0, epoch - self.first_epoch)
         fits = not epochs or (earlier - 1) * out_of <= step * epochs <= (earlier + 2) * out_of
         return 0 if layout.step_is_of_the_run and fits else earlier * out_of
 
@@ -140,7 +142,7 @@ class Positions:
             is_another = self._records_in_epoch and epoch == self._epoch and loss != self._last_loss
             self._extra = 0 if epoch < self._epoch else self._extra + bool(is_another)
             self._epoch, self._last_loss, self._records_in_epoch = epoch, loss, 1
-        step = (epoch - self._first_epoch + 1) * per_epoch + self._extra
+        step = (epoch - self.first_epoch + 1) * per_epoch + self._extra
         return step, 0 if self._extra else epochs and epochs * per_epoch
 
     def _without_epoch(

@@ -44,7 +44,6 @@ class Timeline:
         self._loss_step = 0  # its step
         self._late_norm: str | None = None
         self._printed_epoch: str | None = None
-        self._first_epoch = 1
 
     def add_loss(self, record: Record) -> None:
         """Runs for nearly every line of a log, so it makes few calls."""
@@ -105,10 +104,9 @@ class Timeline:
     def _add_epoch(self, values: Values) -> None:
         self._printed_epoch = values["epoch"]
         epoch = count_in(self._printed_epoch)
-        self._first_epoch = 0 if epoch == 0 else self._first_epoch
         if epoch is not None and "." not in self._printed_epoch:
             epochs = count_in(values.get("epochs") or self.positions.stated.get("epochs"))
-            self.events.append(Epoch(self.counter.step, epoch + 1 - self._first_epoch, epochs))
+            self.events.append(Epoch(self.counter.step, epoch + 1 - self.positions.first_epoch, epochs))
 
     def give_up(self, kind: str, line: str) -> None:
         self.events.append(GaveUp(self._now("ending"), kind, line))
@@ -116,6 +114,7 @@ class Timeline:
     def move(self, record: Record, loss: float | None = None) -> None:
         """To the record's position, if it has one."""
         layout, values, time, line = record
+        self.positions.note_first_epoch(layout, values)
         if "step" not in values and (
             "." in values.get("epoch", "") or (layout.format and layout.format.steps_from_bar)
         ):

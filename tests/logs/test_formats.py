@@ -6,7 +6,7 @@ import pytest
 from tqdm import tqdm
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import GaveUp, Length, LossScale, Overflows
+from autotune.core.events import Epoch, GaveUp, Length, LossScale, Overflows
 from autotune.logs import FORMAT_NAMES, LogReader
 from tests.logs.corpus import losses, metrics, only, read, text_of
 
@@ -69,6 +69,19 @@ def test_a_training_line_gives_its_format_step_and_loss(name, line, step, loss):
     reader = LogReader()
     assert losses(reader.feed(line + "\n")) == [(step, loss)]
     assert reader.format == name
+
+
+@pytest.mark.parametrize(
+    ("line", "number"),
+    [
+        ("Train: 5 [   0/100 (  0%)]  Loss: 2.01 (2.1)", 6),
+        ("Train: 0 [   0/100 (  0%)]  Loss: 2.01 (2.1)", 1),
+        ("INFO:epoch[0], iter[100], loss:123.4, fps:50.1 imgs/sec, lr:0.001", 1),
+        ("Epoch:[ 5/90], batch:[  5/625], loss:6.900000, lr: 0.0100000,  time:1.2s", 5),
+    ],
+)
+def test_an_excerpts_epoch_is_counted_from_one_however_its_format_counts(line, number):
+    assert [event.number for event in only(Epoch, read(line + "\n"))] == [number]
 
 
 @pytest.mark.parametrize(
