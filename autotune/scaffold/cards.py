@@ -44,8 +44,8 @@ def find_request(
     takes_all = here.device != "CPU" and (training.launcher or Path(training.trainer).name in _TAKES_ALL_CARDS)
     cards, nodes, notes = stated or 1, training.nodes, []
     if sharded:
-        nodes = math.ceil(sharded / max(server, CARDS_IN_A_SERVER))
-        cards = sharded // nodes
+        cards = max(count for count in range(1, max(server, CARDS_IN_A_SERVER) + 1) if sharded % count == 0)
+        nodes = sharded // cards
     elif not stated and (is_distributed or takes_all or nodes > 1):
         cards = server if takes_all else min(server, CARDS_IN_A_SERVER)
         notes.append(f"Nothing says how many cards the job takes, so trial.resources has {cards}: check it.")

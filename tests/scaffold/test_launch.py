@@ -265,6 +265,14 @@ def test_a_sharded_research_model_gets_its_nodes_and_its_code():
     assert "MindSpore 2.3" in Path("target.yaml").read_text()
 
 
+@pytest.mark.parametrize(("stages", "cards", "nodes"), [(3, 3, 1), (12, 6, 2), (20, 5, 4), (24, 8, 3)])
+def test_a_sharded_models_cards_are_split_evenly_and_none_is_lost(stages, cards, nodes):
+    extra = f"parallel_config: {{data_parallel: 1, model_parallel: 1, pipeline_stage: {stages}}}\n"
+    Path("tune.yaml").write_text(Path("mindformers.yaml").read_text() + extra)
+    trial, _ = written(f"tune.yaml {GOAL}")
+    assert (trial["resources"], trial.get("nodes", 1)) == ({"NPU": cards}, nodes)
+
+
 @pytest.mark.parametrize(
     "text",
     [
