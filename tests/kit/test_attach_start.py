@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,13 @@ def test_it_imports_no_framework_and_runs_the_users_own_sitecustomize(trial, tmp
     assert [each["framework"] for each in trial.values("attached")] == [None]
 
 
+def test_a_second_copy_on_the_path_is_passed_over(trial, tmp_path):
+    copy = shutil.copytree(SITE.parents[1], tmp_path / "copy/autotune_kit")
+    (tmp_path / "sitecustomize.py").write_text("print('ran')")
+    result = python("", copy / "_attach/site", tmp_path)
+    assert (result.stdout, result.stderr, len(trial.values("attached"))) == ("ran\n", "", 1)
+
+
 def test_a_launcher_leaves_the_reporting_to_its_child(trial):
     child = "import autotune_kit; autotune_kit.report(loss=1)"
     python(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])")
@@ -45,6 +53,12 @@ def test_a_shifted_seeding_function_still_pickles(trial):
     code = "import numpy, pickle; pickle.loads(pickle.dumps(numpy.random.seed))(0); print(numpy.random.rand())"
     outputs = {python(code, request=json.dumps({"knobs": {"seed": seed}})).stdout for seed in (0, 1)}
     assert len(set(map(float, outputs))) == 2
+
+
+@pytest.mark.parametrize(("module", "keyword"), [("random", "a"), ("numpy.random", "seed")])
+def test_a_seed_given_by_keyword_is_shifted_as_one_given_by_position(trial, module, keyword):
+    code = f"import {module} as r; r.seed(1); first = r.random(); r.seed({keyword}=1); print(r.random() == first)"
+    assert python(code, request=json.dumps({"knobs": {"seed": 1}})).stdout == "True\n"
 
 
 def test_an_exported_recipe_still_holds_under_attach(trial, tmp_path):

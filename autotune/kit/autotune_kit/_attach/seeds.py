@@ -16,12 +16,12 @@ class Seeds:
         self._shift = shift
         self._is_seeding = False
 
-    def call(self, seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_seeding:  # `torch.manual_seed` goes on to seed each device
-            return seed(*args, **kwargs)
+            return original(*args, **kwargs)
         keywords = {name: self._shifted(value) if name in ("seed", "a") else value for name, value in kwargs.items()}
         with replaced(vars(self), "_is_seeding", True):
-            return seed(*map(self._shifted, args[:1]), *args[1:], **keywords)
+            return original(*map(self._shifted, args[:1]), *args[1:], **keywords)
 
     def _shifted(self, seed: Any) -> Any:
         if not isinstance(seed, Integral):

@@ -22,7 +22,9 @@ def _attach() -> None:
 
 
 def _run_the_next() -> None:
-    spec = PathFinder.find_spec(__name__, [entry for entry in sys.path if Path(entry).resolve() != HERE])
+    # Another copy of the kit would run this file again.
+    others = [entry for entry in sys.path if Path(entry).resolve().parts[-3:] != HERE.parts[-3:]]
+    spec = PathFinder.find_spec(__name__, others)
     if spec and spec.loader:
         sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
