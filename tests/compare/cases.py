@@ -4,6 +4,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import mindspore as ms
 import torch
 
 from autotune.compare import read_recording
@@ -60,6 +61,38 @@ def by_epochs(batches, decay_after):
 
 def later_decay(batches):
     return comparing().compare(comparing().record(partial(by_epochs, batches, 2)), partial(by_epochs, batches, 4))
+
+
+KEYWORDS = dict.fromkeys(["call", "cell", "module"], 1)
+
+
+def torch_keywords():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x, **factors):
+            return super().forward(x) * len(factors)
+
+    model = Scaled(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        torch.autograd.backward(tensors=model(torch.randn(8, 4), **KEYWORDS).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def mindspore_keywords():
+    class Scaled(ms.nn.Dense):
+        def construct(self, x, **factors):
+            return super().construct(x) * len(factors)
+
+    model = Scaled(4, 4)
+    optimizer = ms.nn.SGD(model.trainable_params(), 0.1)
+    gradients = ms.grad(lambda x: model(x, **KEYWORDS).square().mean(), None, optimizer.parameters)
+    for _ in range(10):
+        optimizer(gradients(ms.ops.randn(8, 4)))
+
+
+def keywords():
+    return comparing().compare(comparing().record(torch_keywords), mindspore_keywords)
 
 
 def within(mebibytes, **changes):

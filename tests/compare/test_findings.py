@@ -136,3 +136,7 @@ def test_another_batch_size_is_one_finding(case):
 def test_an_update_without_an_optimizer_is_said_not_to_be_compared(case):
     found = case("within", 8, is_updated_by_hand=True)[2]
     assert (found.findings, "no optimizer's step was seen in the port" in found.notes[-1]) == ((), True)
+
+
+def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(case):
+    assert case("keywords").findings == ()

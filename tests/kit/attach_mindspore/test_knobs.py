@@ -290,3 +290,20 @@ def test_a_probe_that_fails_within_a_cell_leaves_the_training_as_it_was(attached
     with pytest.warns(UserWarning, match="the probe stops"):
         assert attached(lambda: loop(fragile(1)), probe=True) == plain
     assert (ops.ones(1) * 1.0001).dtype == ms.float32
+
+
+@pytest.mark.parametrize("way", ["graph", "jit"])
+def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(attached, way):
+    def total(x, **terms):
+        return x + terms["cell"] + terms["original"] + terms["executor"]
+
+    class Adding(nn.Cell):
+        def construct(self, x, **terms):
+            return total(x, **terms)
+
+    def script():
+        ms.set_context(mode=ms.GRAPH_MODE if way == "graph" else ms.PYNATIVE_MODE)
+        one = ms.Tensor(1.0)
+        return float((ms.jit(total) if way == "jit" else Adding())(one, cell=one, original=one, executor=one))
+
+    assert attached(script) == 4

@@ -136,3 +136,31 @@ def test_a_reading_waits_for_nothing_and_comes_in_order(monkeypatch):
         arrived.add(loss - 1)
     queue.flush()
     assert (delivered, waits) == ([1, 2, 3], [3])
+
+
+@pytest.mark.parametrize("knobs", [{"amp_level": "O2"}, {"fp32_ops": ["0"]}, {"amp_level": "O2", "fp32_ops": ["0"]}])
+def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(attached, trial, knobs):
+    keywords = dict.fromkeys(["module", "forward", "call", "step", "optimizer"], 1)
+
+    class Scaled(nn.Linear):
+        def forward(self, x, **factors):
+            return super().forward(x) * len(factors)
+
+    class Outer(nn.Sequential):
+        def forward(self, x, **factors):
+            return self[0](x, **factors)
+
+    class Stepper(torch.optim.SGD):
+        def step(self, **given):
+            assert given == keywords
+            super().step()
+
+    def script():
+        model = Outer(Scaled(1, 1))
+        optimizer = Stepper(model.parameters(), 0.1)
+        with scripts.autocast():
+            model(torch.ones(2, 1), **keywords).float().sum().backward()
+        optimizer.step(**keywords)
+
+    attached(script, probe=True, **knobs)
+    assert (trial.values("step"), trial.values("detached")) == ([1], [])

@@ -103,8 +103,8 @@ class Hooks(Framework):
     def _function(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._tracer.function(name, function, args, kwargs) if self._tracer else function(*args, **kwargs)
 
-    def _cell(self, call: Callable[..., Any], cell: Any, *args: Any, **kwargs: Any) -> Any:
-        run = partial(call, cell)
+    def _cell(self, __call: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
+        cell, run = __cell, partial(__call, __cell)
         if self._tracer:
             if isinstance(cell, nn.Dense) and cell.activation_flag:  # two layers, anywhere else
                 with replaced(vars(cell), "activation_flag", False):

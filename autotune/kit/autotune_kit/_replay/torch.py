@@ -47,7 +47,7 @@ class Hooks(Framework):
         run.on_detach(register_optimizer_step_pre_hook(self._step).remove)
         run.patch(torch.autocast, "__enter__", _without_autocast)
         run.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
-        run.patch(torch.jit, "script", lambda _, scripted, *__, **___: scripted)
+        run.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
     def start(self, session: Session) -> None:
@@ -107,28 +107,28 @@ class Hooks(Framework):
                 args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0})
         return function(*args, **kwargs)
 
-    def _module(self, call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    def _module(self, __call: Callable[..., Any], __module: Any, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
-            return call(module, *args, **kwargs)
+            return __call(__module, *args, **kwargs)
 
         if self._tracer:
-            return self._tracer.module(module, run, args, kwargs)
+            return self._tracer.module(__module, run, args, kwargs)
         if self._depth or self._session.is_busy or not torch.is_grad_enabled():
             return run(*args, **kwargs)
         with replaced(vars(self), "_depth", 1):
-            weight = next(module.parameters(), None)
+            weight = next(__module.parameters(), None)
             if weight is None and self._batch_size is None:  # such as a transform of the data
                 return run(*args, **kwargs)
             if weight is not None:
                 self._latest_batch = self._latest_batch or batch_among(self.tensors_in((args, kwargs)))
-                args, kwargs = self._prepare(module, weight, (args, kwargs))
+                args, kwargs = self._prepare(__module, weight, (args, kwargs))
             if self._session.has_begun:
                 return run(*args, **kwargs)
             if self._batch_size is None:
                 self._taping.enter_context(Intercepting(self._between_modules))
             if weight is not None and not any(map(tape.has_origin, self.tensors_in((args, kwargs)))):
                 self._batch_size = next((len(each) for each in batch_among(self.tensors_in((args, kwargs)))), 0)
-            return tape.call(self, module, run, args, kwargs)
+            return tape.call(self, __module, run, args, kwargs)
 
     def _prepare(self, module: Any, weight: Any, arguments: Any) -> Any:
         """Each rank is to make fp32 gradients of its own, in one thread."""
@@ -167,15 +167,15 @@ class Hooks(Framework):
             self._epoch = len(loader) if hasattr(loader.batch_sampler or loader.sampler, "__len__") else None
         return iterate(loader)
 
-    def _backward(self, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._session.has_begun and not self._session.is_busy:
             self._session.later_step(self._latest_batch)
             for weight, gradient in self._gradients:
                 weight.grad = gradient.clone() if weight.grad is None else weight.grad + gradient
-        elif self._session.is_busy or not tape.has_origin(loss):
-            return backward(loss, *args, **kwargs)
+        elif self._session.is_busy or not tape.has_origin(tensors):
+            return backward(tensors, *args, **kwargs)
         else:
-            self._first_step(loss, backward)
+            self._first_step(tensors, backward)
         self._latest_batch = []
         return None
 

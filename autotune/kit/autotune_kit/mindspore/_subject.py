@@ -142,11 +142,11 @@ def _unwinding() -> Iterator[None]:
     """After an exception MindSpore would stay in the precision of the cell that raised it, for good."""
     call = getattr(nn.Cell, "_complex_call", None)
 
-    def unwinding_call(cell: Any, *args: Any, **kwargs: Any) -> Any:
+    def unwinding_call(__cell: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return call(cell, *args, **kwargs)  # type: ignore[misc]
+            return call(__cell, *args, **kwargs)  # type: ignore[misc]
         except Exception:
-            cell._call_post_process(None)
+            __cell._call_post_process(None)
             raise
 
     nn.Cell._complex_call = unwinding_call

@@ -144,12 +144,12 @@ class Precision:
         """The caller's matrix products refuse fp32. A scalar, such as a loss, never meets one and stays wide."""
         return cast(output, self.dtype, scalars=False) if self._casts_all else output
 
-    def _in_half(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _in_half(self, __forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast((args, kwargs), self.dtype)
-        return forward(*args, **kwargs)
+        return __forward(*args, **kwargs)
 
-    def _as_pinned(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.hand_back(run_in_fp32(module, forward, args, kwargs))
+    def _as_pinned(self, __module: Any, __forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.hand_back(run_in_fp32(__module, __forward, args, kwargs))
 
 
 def _cast_tensors(module: Any, sources: Sequence[torch.dtype], dtype: torch.dtype, undo: ExitStack) -> list[Slot]:

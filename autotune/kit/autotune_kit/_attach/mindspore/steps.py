@@ -48,17 +48,17 @@ class Steps:
         self._is_marked = True
         return self._is_compiled
 
-    def _cell(self, original: Callable[..., Any], cell: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(original, cell, *args, **kwargs)
-        return self._observed(cell, id(cell), call, partial(_construct, cell, args, kwargs), args)
+    def _cell(self, __original: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(__original, __cell, *args, **kwargs)
+        return self._observed(__cell, id(__cell), call, partial(_construct, __cell, args, kwargs), args)
 
-    def _graph(self, original: Callable[..., Any], cell: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._compiled, original, cell, *args, **kwargs)
-        return self._observed(cell, id(cell), call, partial(_construct, cell, args, kwargs), args)
+    def _graph(self, __original: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(self._compiled, __original, __cell, *args, **kwargs)
+        return self._observed(__cell, id(__cell), call, partial(_construct, __cell, args, kwargs), args)
 
-    def _function(self, original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._compiled, original, executor, *args, **kwargs)
-        return self._observed(None, id(executor.fn), call, partial(executor.fn, *args, **kwargs), args)
+    def _function(self, __original: Callable[..., Any], __executor: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(self._compiled, __original, __executor, *args, **kwargs)
+        return self._observed(None, id(__executor.fn), call, partial(__executor.fn, *args, **kwargs), args)
 
     def _compiled(self, *call: Any, **kwargs: Any) -> Any:
         with replaced(vars(self), "_is_compiled", True):

@@ -99,7 +99,6 @@ class Forward:
         self._unhook = None
 
     def _call(self, __call: Callable[..., Any], __module: Any, *args: Any, **kwargs: Any) -> Any:
-        """The first two names must differ from every keyword that a module may take."""
         if is_compiling():
             return __call(__module, *args, **kwargs)
         if __module not in self.names.places:

@@ -64,7 +64,8 @@ class Updates:
                         self._finish(optimizer, self._begin(optimizer), skipped=True)
         return zero(*args, **kwargs)
 
-    def _step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, __step: Callable[..., Any], __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        step, optimizer = __step, __optimizer
         if self._is_stepping:  # one optimizer inside another, or its base class
             return step(optimizer, *args, **kwargs)
         factor, result, skipped = 1.0, None, False
