@@ -141,3 +141,19 @@ def scaler_loop(job):
         return loss
 
     return [float(step(*batch)) for batch in job.tensors()]
+
+
+def by_keyword(job):
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    network = amp.auto_mixed_precision(network=job.network, amp_level=job.level)
+
+    def forward(x, label):
+        return job.loss(network(x), label)
+
+    gradient = ms.value_and_grad(fn=forward, grad_position=None, weights=job.optimizer.parameters)
+    losses = []
+    for x, label in job.tensors():
+        loss, gradients = gradient(x, label=label)
+        job.optimizer(gradients=gradients)
+        losses.append(float(loss))
+    return losses

@@ -11,7 +11,7 @@ from mindspore import amp, nn, ops
 from autotune.core.attach import Observed
 from autotune.core.serialize import from_json
 from autotune.export.hook import hook_source
-from tests.kit.attach_mindspore.scripts import cell, fragile, jit_loop, loop, model, scaler_loop
+from tests.kit.attach_mindspore.scripts import by_keyword, cell, fragile, jit_loop, loop, model, scaler_loop
 
 pytestmark = pytest.mark.xdist_group("mindspore")
 
@@ -46,6 +46,7 @@ def by_hand(job):
     [
         (model, "O2", EVERYTHING),
         (jit_loop, "O2", EVERYTHING),
+        (by_keyword, "O2", EVERYTHING),
         (cell, "O2", {"fp32_ops": ["body.*"], "loss_scale": 8}),
         (scaler_loop, "O2", {"loss_scale": 1}),
         (loop, "auto", {"fp32_ops": ["head"]}),

@@ -225,8 +225,8 @@ class ScaledLoss(Wrapper):
         self._scaler = scaler
         self.set_grad()
 
-    def construct(self, *args: Any) -> Any:
-        return self._scaler.scaled(self._backbone(*args))
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        return self._scaler.scaled(self._backbone(*args, **kwargs))
 
 
 def _rescaling(grad: Any, scaler: Scaler) -> Callable[..., Any]:

@@ -68,17 +68,17 @@ class Optimizers:
             if steps.is_probing:
                 raise Reached
 
-        def construct(self: Any, *args: Any) -> Any:
+        def construct(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not mark():
                 end_rehearsal()
                 if is_jitted:
-                    return update(*args)
+                    return update(*args, **kwargs)
             if calls is not None:
                 ops.assign_add(calls, 1)
             if overflowed is None:
-                return update(*args)
+                return update(*args, **kwargs)
             if not overflowed:
-                update(*args)
+                update(*args, **kwargs)
             return True
 
         return MethodType(construct, optimizer)
