@@ -41,6 +41,8 @@ def read_attach_line(line: str, report: AttachReport) -> AttachReport:
                 return replace(report, started=True, imported=report.imported or process["framework"])
             case {"observed": facts}:
                 return replace(report, observed=report.observed or from_json(Observed, json.dumps(facts)))
+            case {"half_weights": True} if report.observed:
+                return replace(report, observed=replace(report.observed, half_weights=True))
             case {"in_force": facts}:
                 return replace(report, in_force=from_json(InForce, json.dumps(facts)))
             case {"unsupported": {"knobs": knobs, "reason": reason}}:

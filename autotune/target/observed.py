@@ -22,12 +22,14 @@ def with_observed(target: Target, trials: History) -> Target:
     unknown = {knob: value for knob, value in own.items() if target.start.get(knob, value) is None}
     unsupported = {knob: why for knob, why in report.unsupported.items() if knob in target.wiring.in_process}
     space = {knob: _narrowed(target, knob, kind, report, unsupported) for knob, kind in target.space.items()}
+    # Weights that are halved only for an evaluation show in a trial that has pins, and lives that long.
+    halves = any(each.attach and each.attach.observed and each.attach.observed.half_weights for each in outcomes)
     return replace(
         target,
         own={**target.own, **own},
         start=target.start | unknown,
         space={knob: dimension for knob, dimension in space.items() if dimension},
-        observed=report.observed,
+        observed=report.observed and replace(report.observed, half_weights=halves),
         unsupported=unsupported,
         awaits_start=False,
     )

@@ -4,12 +4,15 @@ import shlex
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from autotune.core.trial import Ending, Fault
+from autotune.logs.kit import read_attach_line
 from autotune.study import read_snapshot
+from autotune.target import load_target, with_observed
 from tests.support.attached import SQUARES, invoke, python, scripted, study
 from tests.support.project import AUTOTUNE
 
@@ -68,6 +71,14 @@ def test_the_scripts_own_values_are_observed_and_kept_across_a_resume(recovered)
     assert snapshot.problem.space["amp_level"].choices == ("O0", "O1")
     last = json.loads(invoke("status", folder / "run", "--json")[1])["trials"][-1]
     assert last["in_force"]["pins"] == {"attention": "float32"}
+
+
+def test_weights_that_only_a_later_trial_saw_halved_reach_the_export(recovered):
+    target, trials = load_target(recovered[0] / "target.yaml"), read_snapshot(recovered[0] / "run", None).history
+    outcome = trials[-1].outcome
+    halved = replace(outcome, attach=read_attach_line('{"half_weights": true}', outcome.attach))
+    assert not with_observed(target, trials).observed.half_weights
+    assert with_observed(target, (*trials[:-1], replace(trials[-1], outcome=halved))).observed.half_weights
 
 
 def test_a_script_that_prints_no_loss_is_stopped_early(recovered):

@@ -6,8 +6,10 @@ from itertools import product
 import pytest
 import torch
 
-from autotune.core.attach import Observed
+from autotune.core.attach import AttachReport, Observed
 from autotune.export.hook import MOST_LINES, hook_source
+from autotune.logs.kit import read_attach_line
+from tests.kit.attach_torch import idioms
 from tests.kit.attach_torch.conftest import attached  # noqa: F401
 from tests.kit.attach_torch.scripts import closure, direct_forward, gan, half_weights, nanogpt, no_scaler
 from tests.kit.conftest import trial  # noqa: F401
@@ -18,7 +20,7 @@ PATCHED = (
     (torch.autocast, "__enter__"),
     (torch.amp.GradScaler, "scale"),
     (torch.Tensor, "backward"),
-    (torch.optim.Optimizer, "__init__"),
+    (torch.optim.Optimizer, "_patch_step_function"),
 )
 RATE = {"lr_factor": 0.3, "warmup": 3}
 
@@ -39,16 +41,28 @@ RATE = {"lr_factor": 0.3, "warmup": 3}
         (partial(half_weights, fragile=True), {"fp32_ops": ["blocks.1"]}),
         (half_weights, {"amp_level": "O0"}),
         (half_weights, {"amp_level": "O1", "fp32_ops": ["blocks.1"]}),
+        (idioms.Traced.train, {"fp32_ops": ["stem"]}),
+        (idioms.Exported.train, {"fp32_ops": ["stem"]}),
+        (idioms.CollectedFeatures.train, {"fp32_ops": ["stem"]}),
+        (idioms.EvaluatedInHalf.train, {"fp32_ops": ["stem", "Tanh"]}),
+        (idioms.CopyEvaluatedInHalf.train, {"fp32_ops": ["stem", "Tanh"]}),
+        (idioms.HalfAndEvaluatedFirst.train, {"amp_level": "O0"}),
+        (idioms.SavedWhole.train, {"lr_factor": 0.5}),
+        (idioms.ClampedGradients.train, {"loss_scale": 8, **RATE}),
+        (idioms.FrozenForBackward.train, {"loss_scale": 8, **RATE}),
+        (idioms.StepByKeyword.train, {"loss_scale": 8, **RATE}),
     ],
 )
 def test_the_file_trains_as_attach_did(attached, trial, monkeypatch, script, changes):  # noqa: F811
     losses, model = attached(script, **changes)
     assert losses != script()[0]
-    facts = {key: value for key, value in trial.values("observed")[0].items() if key in Observed.__annotations__}
+    report = AttachReport()
+    for line in trial.path.read_text().splitlines():
+        report = read_attach_line(line, report)
     for owner, name in PATCHED:
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(torch.nn.modules.module, "_global_module_registration_hooks", OrderedDict())
-    exec(hook_source(changes, Observed(**facts)), {})
+    exec(hook_source(changes, report.observed), {})
     hooked_losses, hooked_model = script()
     assert hooked_losses == losses
     torch.testing.assert_close(hooked_model.state_dict(), model.state_dict(), rtol=0, atol=0)

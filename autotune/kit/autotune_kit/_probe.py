@@ -74,12 +74,14 @@ class Probe:
         }
 
     def _compare_what_fits(self, step: int, batch: Any) -> None:
+        first = None  # a later error may come of the slicing itself
         while True:
             try:
                 return self._compare(step, batch)
-            except Exception:
+            except Exception as error:
+                first = first or error.with_traceback(None)  # its frames hold the memory that ran out
                 if not self._subject.shrink(batch):
-                    raise
+                    raise first from None
 
     def _compare(self, step: int, batch: Any) -> None:
         kind, scaling = self._half, self._scaling

@@ -54,6 +54,10 @@ class Backward:
         start = self._script_scaler._init_scale if self._script_scaler else DYNAMIC_START
         return scaling_of(self._asked or self.script_scale, start)
 
+    def stop_supplying(self, reason: str) -> None:
+        self._run.unsupported(["loss_scale"], reason)
+        self._our_scaler = None
+
     def take_readings(self) -> dict[str, Any]:
         """Both may be on the device."""
         loss, self._loss, self.awaits_update = self._loss, None, False
@@ -89,7 +93,8 @@ class Backward:
         try:
             with self._prober.forward.unwatched():
                 if supplied:
-                    with self._scaled(outputs, supplied.scale) as scaled:
+                    keeps_graph = bool(args[2] if args[2:] else kwargs.get("create_graph"))
+                    with self._scaled(outputs, supplied.scale, keeps_graph) as scaled:
                         backward(scaled, *args, **kwargs)
                 else:
                     backward(tensors, *args, **kwargs)
@@ -112,18 +117,33 @@ class Backward:
         return 1.0 if scale is None else scale
 
     @contextmanager
-    def _scaled(self, outputs: Sequence[Any], scale: float) -> Iterator[list[Any]]:
+    def _scaled(self, outputs: Sequence[Any], scale: float, keeps_graph: bool) -> Iterator[list[Any]]:
         """Gradients are scaled only during the pass, so the script accumulates, clips and logs true ones."""
         leaves = _leaves_under(outputs)
         for optimizer in self.optimizers:  # reentrant checkpointing hides weights from the graph
             leaves.update(weights_of(optimizer))
-        multiply(gradients_of(leaves), scale)
+        # Dividing all at once afterwards is quicker, but too late for the script's hooks, and for a second derivative.
+        early = {leaf for leaf in leaves if leaf.requires_grad and (keeps_graph or _has_hooks(leaf))}
+        hooks, late = [_divide_on_arrival(leaf, scale) for leaf in early], leaves - early
+        multiply(gradients_of(late), scale)
         try:
             with torch.enable_grad():
                 scaled = [output * scale for output in outputs]
             yield scaled
         finally:
-            multiply(gradients_of(leaves), 1 / scale)
+            multiply(gradients_of(late), 1 / scale)
+            for hook in hooks:
+                hook.remove()
+
+
+def _has_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or getattr(leaf, "_post_accumulate_grad_hooks", None))
+
+
+def _divide_on_arrival(leaf: Any, scale: float) -> Any:
+    handle, hooks = leaf.register_hook(lambda gradient: gradient / scale), leaf._backward_hooks
+    hooks.update({key: hooks.pop(key) for key in list(hooks)[:-1]})  # so that ours is the first
+    return handle
 
 
 def _leaves_under(outputs: Sequence[Any]) -> set[Any]:

@@ -7,21 +7,21 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Callable, Iterator
+from itertools import islice
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
+from autotune_kit import _events
 from autotune_kit._attach.run import Run, digest
 from autotune_kit._attach.torch.autocast import Autocast
-from autotune_kit._attach.torch.names import Names, Place
+from autotune_kit._attach.torch.names import Names, Place, is_compiling
 from autotune_kit._attach.torch.setups import Setups
 from autotune_kit._nested import map_leaves, replaced
 from autotune_kit.torch._isolation import snapshot
 from autotune_kit.torch._precision import HALF_DTYPES, autocast_dtype, cast, device_of, run_in_fp32, tensors_in, widen
 from autotune_kit.torch._subject import sample_of
-
-is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 @dataclass
@@ -123,16 +123,24 @@ class Forward:
         weights = [weight for inner in new for weight in inner.parameters(False) if weight.dtype in HALF_DTYPES]
         trained = next((weight.dtype for weight in weights if weight.requires_grad), None)
         self.weights_dtype = self.weights_dtype or trained
-        self.has_half_weights |= bool(weights)
+        self._note_half_weights(weights)
         level = self._knobs.amp_level
         if weights and not self._setups.engine and (level == "O0" or (level == "O1" and trained)):
             self._has_other_level = True
             dtype = weights[0].dtype
-            new[0].float()
+            with torch.inference_mode(False):  # an evaluation may come first
+                new[0].float()
             for place in filter(None, map(self.names.places.get, new)):
                 place.narrow_dtype = dtype
 
+    def _note_half_weights(self, weights: Iterable[Any]) -> None:
+        """Many scripts halve their model, or a copy of it, only to evaluate it."""
+        if not self.has_half_weights and any(weight.dtype in HALF_DTYPES for weight in weights):
+            self.has_half_weights = True
+            _events.write({"half_weights": True})
+
     def _call_from_script(self, module: Any, place: Place, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._note_half_weights(islice(module.parameters(), 1))
         recorded = None
         if self._is_watching and (self.is_probed or self._is_first_step):
             with self._run.guard():
@@ -150,6 +158,8 @@ class Forward:
         return output
 
     def _record(self, module: Any, place: Place, args: Any, kwargs: Any) -> ScriptCall | None:
+        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+            return None  # its tensors are placeholders, and what we did with them would become part of the trace
         if self.batch_digest is None and torch.is_grad_enabled():
             self.batch_digest = digest_of(tensors_in((args, kwargs)))
         if threading.current_thread() is not threading.main_thread() or torch.utils.data.get_worker_info():

@@ -6,12 +6,15 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Hashable, Iterable, Sequence
 
+import torch
 from torch import nn
 
 from autotune_kit._attach.run import Run
 from autotune_kit._pins import matches, resolve
 
 WRAPPED = (["module"], ["_orig_mod"])  # the only child of DistributedDataParallel, an averaged model and the like
+
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # or exporting
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Names:
         """Names the model that this module is part of, and returns the modules that are new."""
         model = self._outermost(module)
         new = [inner for inner in model.modules() if inner not in self.places]
-        while list(model._modules) in WRAPPED:
+        while [name for name, _ in model.named_children()] in WRAPPED:
             self.places.setdefault(model, None)
             model = next(model.children())
         unnamed = set(new)
@@ -73,6 +76,6 @@ class Names:
         return module
 
     def _registered(self, owner: Any, name: str, child: Any) -> None:
-        if child is not None and isinstance(child, Hashable):
+        if child is not None and isinstance(child, Hashable) and not is_compiling():
             alive = [reference for reference in self._owners.get(child, ()) if reference() is not None]
             self._owners[child] = [*alive, weakref.ref(owner)]

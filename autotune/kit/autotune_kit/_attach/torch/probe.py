@@ -169,6 +169,9 @@ class RepeatedCalls(TorchSubject):
                 arguments = map_leaves(lambda leaf: self._input(leaf, batch, results, inputs), (call.args, call.kwargs))
                 output = self._repeat(call, *snapshot(arguments), half=half)
                 results.update(zip(map(id, tensors_in(call.output)), tensors_in(output)))
+            if not results:
+                kind = type(batch.calls[-1].output).__name__
+                raise TypeError(f"its output is a {kind}, and not a tensor or a tuple, dict or dataclass of them")
             used = [key for key in results if key in batch.gradients]
             trace.end_forward([results[key] for key in used or results])
             self._list_candidates(named, trace)

@@ -30,7 +30,8 @@ class Updates:
         self._attempts = 0  # of all optimizers, skipped or not
         self._taken: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by each optimizer, for its warm-up
         self._round: set[int] = set()  # the optimizers that have had their turn in this step
-        run.patch(torch.optim.Optimizer, "__init__", self._created)
+        for name in ("__init__", "__setstate__"):  # the latter for one that was saved whole
+            run.patch(torch.optim.Optimizer, name, self._created)
         on_grad_scalers(run, lambda scaler: run.patch(scaler, "step", self._scaler_step))
         for owner in (torch.optim.Optimizer, torch.nn.Module):
             run.patch(owner, "zero_grad", self._zero_grad)
@@ -126,7 +127,7 @@ class Updates:
             return
         self._round = {key}
         if self._backward.is_running:
-            self._run.unsupported(["loss_scale"], "the optimizer steps during the backward pass")
+            self._backward.stop_supplying("the optimizer steps during the backward pass")
         elif not self._backward.was_seen:
             self._run.unsupported(["loss_scale"], "the script gets its gradients without calling backward")
         if self._backward.checks_overflow or skipped:
