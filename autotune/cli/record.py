@@ -28,5 +28,7 @@ def record(
     print(f"Wrote {path} ({size:.1f} MiB): {len(reference.calls)} calls and {len(reference.weights)} weights.")
     if extent := compare.extent(reference):
         print(extent)
+    if not reference.groups:
+        print("No optimizer's step was seen, so the update and the schedule will not be compared.")
     print("It holds your model's weights and a batch of your data: share it only where you would share those.")
     print(f"Next, on the port's machine: autotune compare {shlex.quote(str(path))} -- CMD")

@@ -82,6 +82,8 @@ def _notes(sides: Sides) -> Iterator[str]:
     if unchecked:
         places = ", ".join(f"`{path}`" for path in list(dict.fromkeys(unchecked))[:NAMED])
         yield f"Not checked, as it is random or comes from the port's own batch: what leads to {places}."
+    if port.has_other_losses or reference.has_other_losses:
+        yield "Only the first backward pass of a step was compared, and not the losses and models of its later ones."
     if any(structure.frozen_model(sides)):
         yield "The loss and the gradients were not compared: only one side's step runs a frozen model."
     elif port.loss is None or reference.loss is None:
@@ -101,6 +103,8 @@ def _schedule_notes(sides: Sides) -> Iterator[str]:
             return
     ours, theirs = groups["port"][0], groups["reference"][0]
     last = optimizer.common_steps(ours, theirs)[-1] + 1
+    if assumed := " and ".join(f"the {name}" for name, found in groups.items() if found[0].is_assumed):
+        yield f"The learning rate's scheduler is taken to be stepped once an epoch, which was not seen in {assumed}."
     unread = [f"the {name}'s" for name, found in groups.items() if not found[0].read_ahead]
     if unread:
         whose = " and ".join(unread)

@@ -43,7 +43,9 @@ def data(sides: Sides) -> Iterator[Lead]:
             ratio = max(ours.spread, theirs.spread) / (min(ours.spread, theirs.spread) or math.inf)
             why = explain("data", "255" if 40 < ratio < 400 else "range")
             yield Lead("data", None, f"{subject} {_range(ours)}; the reference's {_range(theirs)}.", why, (2, number))
-    if port.batch_size and reference.batch_size and _samples(port) != _samples(reference):
+    if reference.groups and not port.groups and port.accumulation > 1 and _samples(port) > _samples(reference):
+        yield Lead("update", None, f"The port went through {_batch(port)} and never called its optimizer.", cause=0)
+    elif all(side.batch_size and side.groups for side in (port, reference)) and _samples(port) != _samples(reference):
         what = f"An update takes {_batch(port)}, and the reference's {_batch(reference)}."
         yield Lead("data", None, what, explain("data", "batch", theirs=_samples(reference)))
 

@@ -3,13 +3,16 @@
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import mindspore as ms
 import torch
+from autotune_kit._replay import session
 
 from autotune.compare import read_recording
 from benchmarks.compare import seeded, styles, whole_scripts
 from benchmarks.compare.in_process import Comparing
+from tests.compare import loops
 
 comparing = cache(Comparing)
 ports = cache(lambda: seeded.Ports(comparing()))
@@ -93,6 +96,18 @@ def mindspore_keywords():
 
 def keywords():
     return comparing().compare(comparing().record(torch_keywords), mindspore_keywords)
+
+
+plain_loop = cache(lambda: comparing().record(loops.train))
+
+
+def against_the_plain_loop(script):
+    return comparing().compare(plain_loop(), script)
+
+
+def with_no_time_for_an_epoch():
+    with mock.patch.object(session, "SECONDS", 0), mock.patch.object(session._events, "listening", lambda: True):
+        return against_the_plain_loop(loops.train)
 
 
 def within(mebibytes, **changes):

@@ -49,6 +49,13 @@ def test_a_port_in_graph_mode_is_told_the_line_to_write(recording, tmp_path):
     assert "write `alpha=0.01`" in out
 
 
+@pytest.mark.parametrize("write", ["open('last.ckpt', 'w')", "open('new', 'w'); os.replace('new', 'last.ckpt')"])
+def test_a_file_is_safe_between_the_first_backward_pass_and_the_first_update(tmp_path, write):
+    code = f"import os, torch; torch.nn.Linear(2, 1)(torch.ones(4, 2)).sum().backward(); {write}"
+    status, out, err = run_in(tmp_path, "record", "ref.npz", "--", *python(code))
+    assert (status, "No optimizer's step was seen" in out) == (0, True), err
+
+
 def test_a_command_that_does_not_train_leaves_the_recording_as_it_was(recording):
     before = recording.read_bytes()
     for command in ("record", "compare"):

@@ -2,10 +2,13 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 
 import pytest
 from autotune_kit._replay.session import UPDATES
+
+from tests.compare import loops
 
 pytestmark = pytest.mark.xdist_group("compare")
 
@@ -140,3 +143,25 @@ def test_an_update_without_an_optimizer_is_said_not_to_be_compared(case):
 
 def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(case):
     assert case("keywords").findings == ()
+
+
+@pytest.mark.parametrize("step", loops.ALIKE)
+def test_another_way_to_write_the_same_step_is_compared_whole_and_is_no_finding(case, step):
+    found = case("against_the_plain_loop", partial(loops.train, step))
+    assert found.findings == ()
+    assert [note for note in found.notes if "as far as both schedules" not in note] == []
+
+
+@pytest.mark.parametrize(("script", "kind"), loops.MISTAKES.values(), ids=loops.MISTAKES)
+def test_a_mistake_in_the_loop_is_one_finding(case, script, kind):
+    assert [finding.kind for finding in case("against_the_plain_loop", script).findings] == [kind]
+
+
+@pytest.mark.parametrize("script", [partial(loops.train, loops.two_passes), loops.with_a_second_model])
+def test_a_later_backward_pass_is_said_not_to_be_compared(case, script):
+    found = case("against_the_plain_loop", script)
+    assert (found.findings, any("first backward pass" in note for note in found.notes)) == ((), True)
+
+
+def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
+    assert any("not seen in the port" in note for note in case("with_no_time_for_an_epoch").notes)

@@ -134,7 +134,7 @@ class Hooks(Framework):
             if self._session.is_busy:
                 return plain(*args, **kwargs)
             if self._session.has_begun:
-                self._session.later_step(batch_among(self.tensors_in((args, kwargs))))
+                self._session.later_step(batch_among(self.tensors_in((args, kwargs))) if key in self._first else [])
                 return self._first[key] if key in self._first else plain(*args, **kwargs)
             self._first[key] = self._first_step(operation, fn, differentiated, args, kwargs)
             return self._first[key]

@@ -92,6 +92,7 @@ class Group:
     steps: list[int] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     read_ahead: bool = False
+    is_assumed: bool = False  # that the scheduler is stepped once an epoch, which was too long to wait for
     length: int | None = None  # of the run, in updates
 
 
@@ -105,6 +106,7 @@ class Side:
     samples: int = 0  # of the batch, that were used
     accumulation: int = 1
     shape_varies: bool = False
+    has_other_losses: bool = False  # with backward passes of their own, which are not replayed
     loss: float | None = None
     inputs: list[Input] = field(default_factory=list)
     first_layer_input: Summary | None = None

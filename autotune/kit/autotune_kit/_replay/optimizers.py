@@ -75,8 +75,8 @@ class Optimizer(ABC):
     def note_update(self) -> None:
         self.seen.append(self.rates())
 
-    def awaits_first_epoch(self) -> bool:
-        """Its schedule could be read, if only the length of an epoch were known."""
+    def awaits_first_epoch(self, accumulation: int) -> bool:
+        """Its scheduler has not been stepped, but may be when the epoch ends."""
         return False
 
     def trial_moves(self) -> dict[int, list[float]]:
@@ -100,10 +100,12 @@ class Optimizer(ABC):
     def fill_schedules(self, groups: Sequence[Group], accumulation: int) -> None:
         steps = [step for step in STEPS if step < (self.length or math.inf) or step < len(self.seen)]
         seen = [self.seen[step] for step in steps if step < len(self.seen)]
+        is_assumed = self.awaits_first_epoch(accumulation)
         ahead = list(self.rates_ahead(steps[len(seen) :], accumulation))
         for index, group in enumerate(groups):
             group.rates = [rates[index] for rates in (*seen, *ahead)]
             group.steps, group.read_ahead, group.length = steps[: len(group.rates)], bool(ahead), self.length
+            group.is_assumed = is_assumed and bool(ahead)
 
 
 def until_decayed(rates: Iterable[list[float]], seen: Sequence[list[float]]) -> list[list[float]]:
@@ -133,7 +135,7 @@ class GroupedOptimizer(Optimizer):
         inner = [id(part) for each in ours for part in getattr(each, "_schedulers", ())]
         outer = [each for each in ours if id(each) not in inner and hasattr(each, "last_epoch")]
         self._scheduler = outer[0] if len(outer) == 1 and not hasattr(outer[0], "patience") else None
-        self.is_scheduled, self._epoch = self._scheduler is not None, epoch
+        self._epoch = epoch
         self._positions: list[int] = []  # the scheduler's, at each update
 
     def rates(self) -> list[float]:
@@ -142,9 +144,11 @@ class GroupedOptimizer(Optimizer):
     def note_update(self) -> None:
         super().note_update()
         self._positions.append(self._position())
+        self.is_scheduled = self._position() != self._positions[0]
 
-    def awaits_first_epoch(self) -> bool:
-        return self._scheduler is not None and not self._epoch and self._positions[-1] == self._positions[0]
+    def awaits_first_epoch(self, accumulation: int) -> bool:
+        is_in_first = not self._epoch or len(self.seen) <= math.ceil(self._epoch / accumulation)
+        return self._scheduler is not None and is_in_first and self._position() == self._positions[0]
 
     def rates_ahead(self, steps: Sequence[int], accumulation: int) -> Iterable[list[float]]:
         start, *later = *self._positions, self._position()

@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 import traceback
 from functools import lru_cache, partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def session_of(run: Run) -> Session:
     for name, function in SAVING.items():
         run.on_import(name, partial(_guard_saving, run, session, function))
     if hasattr(sys, "addaudithook"):  # from Python 3.8
-        sys.addaudithook(partial(_end_before_a_write, session, os.getpid()))
+        sys.addaudithook(partial(_end_before_a_write, session, os.getpid(), time.time()))
     atexit.register(session.end)
     return session
 
@@ -75,13 +76,23 @@ def _save(session: Session, save: Callable[..., Any], *args: Any, **kwargs: Any)
     return save(*args, **kwargs)
 
 
-def _end_before_a_write(session: Session, pid: int, event: str, args: Any) -> None:
+def _end_before_a_write(session: Session, pid: int, started: float, event: str, args: Any) -> None:
+    """Until the first update, only for the user's own files: libraries write their caches then."""
     if event == "open":
         changes = args[2] & (os.O_WRONLY | os.O_RDWR) and not args[2] & os.O_APPEND and not isinstance(args[0], int)
     else:
         changes = event in ("os.remove", "os.rename", "os.truncate", "shutil.rmtree")
-    if changes and session.updates and not any(part in str(args[0]) for part in SCRATCH) and _is_training_thread(pid):
-        session.end()
+    if changes and session.has_begun and not any(part in str(args[0]) for part in SCRATCH) and _is_training_thread(pid):
+        paths = args[:2] if event == "os.rename" else args[:1]
+        if session.updates or event == "shutil.rmtree" or any(_is_older(path, started) for path in paths):
+            session.end()
+
+
+def _is_older(path: Any, moment: float) -> bool:
+    try:
+        return Path(os.fsdecode(path)).stat().st_ctime < moment
+    except (OSError, TypeError, ValueError):  # no such file, or a descriptor
+        return False
 
 
 def _is_training_thread(pid: int) -> bool:

@@ -49,7 +49,7 @@ class Session(ABC):
     def see_gradient(self, number: int, gradient: Any) -> None: ...
 
     def wants_more_updates(self) -> bool:
-        return any(optimizer.awaits_first_epoch() for optimizer in self.optimizers.values())
+        return any(optimizer.awaits_first_epoch(self.side.accumulation) for optimizer in self.optimizers.values())
 
     @abstractmethod
     def write(self) -> None: ...
@@ -80,10 +80,12 @@ class Session(ABC):
             self.side.shape_varies |= list(batch[0].shape[1:]) != self.side.inputs[0].own.shape[1:]
         if self.updates:
             self._gradients_are_the_first = False
-        elif self._digest() == self._weights_digest:
-            self.side.accumulation += 1
-        else:  # the script updates its weights without an optimizer
+        elif self._digest() != self._weights_digest:  # the script updates its weights without an optimizer
             self.end()
+        elif batch or not self.side.inputs:
+            self.side.accumulation += 1
+        else:  # another loss of the same forward pass
+            self.side.has_other_losses, self.side.loss = True, None
 
     def update(self, key: int, optimizer: Callable[[], Optimizer]) -> None:
         """In place of an optimizer's step."""
@@ -139,6 +141,7 @@ class Session(ABC):
     def _examine_optimizer(self, optimizer: Optimizer) -> list[Group]:
         groups = []
         known = [[each for each in weights if id(each) in self.weights.numbers] for weights in optimizer.weights]
+        self.side.has_other_losses |= not (self._gradients_are_the_first and any(known))
         for tensor in (each for weights in known for each in weights if self._gradients_are_the_first):
             gradient, number = optimizer.gradient(tensor), self.weights.numbers[id(tensor)]
             array = np.zeros(tensor.shape, np.float32) if gradient is None else self.framework.to_numpy(gradient)

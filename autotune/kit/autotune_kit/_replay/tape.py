@@ -1,25 +1,28 @@
 """A PyTorch script's forward pass, as a function that can be called again.
 
 PyTorch has no such function: the loop calls the model, and then makes the loss from its output and some labels. So
-each tensor is marked with the call that made it, and the calls that lead to the loss are the function.
+the call that made each tensor is noted, and the calls that lead to the loss are the function.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Callable, Sequence
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from autotune_kit._nested import leaves_of, map_leaves
 from autotune_kit._replay.framework import Framework, batch_among
 
-MARK = "_autotune_origin"
+IN_PLACE = re.compile(r"(add|sub|mul|div|copy)_|__(iadd|isub|imul|itruediv|setitem)__")
 TAKE_SIZES = ("view", "reshape", "expand", "div", "true_divide", "__truediv__", "div_", "__itruediv__")
 
 _numbers = count()
+origins: Any = WeakTensorKeyDictionary()  # not on the tensors themselves, which the script may save
 
 
 @dataclass(eq=False)
@@ -38,17 +41,20 @@ class Origin:
 
 
 def has_origin(tensor: Any) -> bool:
-    return hasattr(tensor, MARK)
+    return tensor in origins
 
 
 def call(framework: Framework, function: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `run` now, and `function` when the pass is repeated."""
-    arguments = map_leaves(lambda leaf: getattr(leaf, MARK, leaf) if torch.is_tensor(leaf) else leaf, (args, kwargs))
+    changes_first = IN_PLACE.fullmatch(getattr(function, "__name__", "")) and type(args[0]) is torch.Tensor
+    if changes_first and not has_origin(args[0]):
+        origins[args[0]] = Origin(Operation(torch.clone, ((args[0].clone(),), {})), 0)  # such as a sum that starts at 0
+    arguments = map_leaves(lambda leaf: origins.get(leaf, leaf) if torch.is_tensor(leaf) else leaf, (args, kwargs))
     operation = Operation(function, arguments)
     output = run(*args, **kwargs)
     for index, tensor in enumerate(_results(framework, output, args)):
         if not isinstance(tensor, torch.nn.Parameter):
-            setattr(tensor, MARK, Origin(operation, index))
+            origins[tensor] = Origin(operation, index)
     return output
 
 
@@ -58,7 +64,7 @@ def _results(framework: Framework, output: Any, args: Any) -> list[Any]:
 
 class Tape:
     def __init__(self, framework: Framework, loss: Any) -> None:
-        self._framework, self._loss = framework, getattr(loss, MARK)
+        self._framework, self._loss = framework, origins[loss]
         found, waiting = {}, [self._loss.operation]
         while waiting:
             operation = waiting.pop()

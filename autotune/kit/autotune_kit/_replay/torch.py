@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import re
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from inspect import signature
+from itertools import zip_longest
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from autotune_kit._attach.run import Run
 from autotune_kit._frameworks import world_size
-from autotune_kit._nested import replaced
+from autotune_kit._nested import leaves_of, replaced
 from autotune_kit._replay import tape
 from autotune_kit._replay.framework import STATISTICS, Framework, Step, batch_among
 from autotune_kit._replay.layers import FUNCTION
@@ -52,6 +55,7 @@ class Hooks(Framework):
 
     def start(self, session: Session) -> None:
         self._session = session
+        tape.origins.clear()
         self._tracer: Tracer | None = None
         self._taping = ExitStack()
         self._batch_size: int | None = None  # once taping has begun
@@ -113,7 +117,7 @@ class Hooks(Framework):
 
         if self._tracer:
             return self._tracer.module(__module, run, args, kwargs)
-        if self._depth or self._session.is_busy or not torch.is_grad_enabled():
+        if self._depth or self._session.is_busy or not torch.is_grad_enabled() or torch._C._is_tracing():
             return run(*args, **kwargs)
         with replaced(vars(self), "_depth", 1):
             weight = next(__module.parameters(), None)
@@ -144,7 +148,7 @@ class Hooks(Framework):
         return self.with_tensors(arguments, half, [each.float() for each in half])
 
     def _between_modules(self, function: Any, args: Any, kwargs: Any) -> Any:
-        is_idle = self._depth or self._session.has_begun
+        is_idle = self._depth or self._session.has_begun or torch._C._is_tracing()
         if is_idle or not any(map(self._belongs_to_step, self._operands(function, args, kwargs))):
             return function(*args, **kwargs)
         return tape.call(self, function, function, args, kwargs)
@@ -172,10 +176,15 @@ class Hooks(Framework):
             self._session.later_step(self._latest_batch)
             for weight, gradient in self._gradients:
                 weight.grad = gradient.clone() if weight.grad is None else weight.grad + gradient
-        elif self._session.is_busy or not tape.has_origin(tensors):
+        elif self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(tensors))):
             return backward(tensors, *args, **kwargs)
         else:
-            self._first_step(tensors, backward)
+            given = signature(backward).bind(tensors, *args, **kwargs).arguments
+            parts = self.tensors_in(tensors), leaves_of(given.get("grad_tensors"))
+            with replaced(vars(self), "_depth", 1):
+                is_plain = len(parts[0]) == 1 and parts[1][0] is None
+                loss = parts[0][0] if is_plain else tape.call(self, _weighted_sum, _weighted_sum, parts, {})
+                self._first_step(loss, partial(backward, inputs=given.get("inputs")))
         self._latest_batch = []
         return None
 
@@ -183,25 +192,33 @@ class Hooks(Framework):
         def differentiate(forward: Callable[[Sequence[Any]], Any], batch: Sequence[Any]) -> None:
             backward(forward(batch).sum())
 
-        with replaced(vars(self), "_depth", 1):
-            recorded = tape.Tape(self, loss)
-            step = Step(
-                recorded.batch, recorded.names, recorded.forward, differentiate, recorded.scale, recorded.is_whole
-            )
-            self._session.first_step(self, step)
-            weights = self._session.weights.tensors
-            self._gradients = [(weight, weight.grad.clone()) for weight in weights if weight.grad is not None]
+        recorded = tape.Tape(self, loss)
+        step = Step(recorded.batch, recorded.names, recorded.forward, differentiate, recorded.scale, recorded.is_whole)
+        self._session.first_step(self, step)
+        weights = self._session.weights.tensors
+        self._gradients = [(weight, weight.grad.clone()) for weight in weights if weight.grad is not None]
 
-    def _step(self, optimizer: Any, *_: Any) -> None:
-        if self._session.has_begun and not self._session.is_busy:
+    def _step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """`args` begin with the optimizer. A closure makes the gradients, so it is run first, and only once."""
+        if self._session.is_busy:
+            return args, kwargs
+        closure = args[1] if args[1:] else kwargs.get("closure")
+        if callable(closure):
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = self.with_tensors((args, kwargs), [closure], [lambda: loss])
+        if self._session.has_begun:
             self._taping.close()
-            self._session.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, self._epoch))
+            step = partial(optimizer.step, *args[1:], **kwargs)
+            self._session.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, step, self._epoch))
             optimizer.zero_grad(set_to_none=True)  # so that the step changes nothing
+        return args, kwargs
 
 
 class TorchOptimizer(GroupedOptimizer):
-    def __init__(self, framework: Framework, optimizer: Any, epoch: int | None) -> None:
+    def __init__(self, framework: Framework, optimizer: Any, step: Callable[[], Any], epoch: int | None) -> None:
         super().__init__(framework, optimizer, torch.optim.lr_scheduler.LRScheduler, epoch)
+        self._step = step
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         self.loss_scale = 1.0 if scale is None else float(scale)
 
@@ -215,7 +232,12 @@ class TorchOptimizer(GroupedOptimizer):
         with ExitStack() as undo:
             for group in self._optimizer.param_groups:
                 undo.enter_context(replaced(group, "lr", None if group["lr"] is None else rate))
-            self._optimizer.step()
+            self._step()
+
+
+def _weighted_sum(losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
+    """What `backward` differentiates when it is given several losses, or their gradients."""
+    return sum((loss if each is None else loss * each.detach()).sum() for loss, each in zip_longest(losses, gradients))
 
 
 def _without_autocast(enter: Callable[..., Any], autocast: Any) -> Any:
