@@ -23,6 +23,8 @@ from autotune_kit.torch._isolation import snapshot
 from autotune_kit.torch._precision import HALF_DTYPES, autocast_dtype, cast, device_of, run_in_fp32, tensors_in, widen
 from autotune_kit.torch._subject import sample_of
 
+is_in_transform = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)  # PyTorch 1.11 has none
+
 
 @dataclass
 class ScriptCall:
@@ -158,7 +160,7 @@ class Forward:
         return output
 
     def _record(self, module: Any, place: Place, args: Any, kwargs: Any) -> ScriptCall | None:
-        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        if torch._C._is_tracing() or is_in_transform():
             return None  # its tensors are placeholders, and what we did with them would become part of the trace
         if self.batch_digest is None and torch.is_grad_enabled():
             self.batch_digest = digest_of(tensors_in((args, kwargs)))
