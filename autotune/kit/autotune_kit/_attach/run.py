@@ -77,8 +77,8 @@ class Run:
     def patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
         """Calls go to `wrapper(original, ...)` until the function that is returned undoes it.
 
-        A wrapper's parameters must be named as the original's are, or else begin with `__`: the script's keywords may
-        have any other name, and Python 3.7 has no positional-only parameters.
+        Where the script may pass keywords of any name, a wrapper's own parameters begin with `__`, since Python 3.7 has
+        no positional-only ones.
         """
         original, own = getattr(owner, name), vars(owner).get(name)
         is_live = True
