@@ -21,7 +21,7 @@ def check(
 
     Exits 1 on a mismatch, and 3 if the command cannot start.
     """
-    from autotune import audit, preflight
+    from autotune import audit, check
     from autotune.engines.devices import this_machine
     from autotune.target import load_target
 
@@ -32,8 +32,8 @@ def check(
         compare.read_recording(target.reference_setup.record)
     facts = audit.Facts(target.problem(), target.tried, target.value_is_logged, tuple(target.file.accept))
     audit.require_premises(facts, path)
-    found, problems = preflight.examine(target), preflight.start_problems(target)
-    notes = (*target.notes, *preflight.cautions(target), *audit.warnings(facts), *found.notes)
+    found, problems = check.examine(target), check.start_problems(target)
+    notes = (*target.notes, *check.cautions(target), *audit.warnings(facts), *found.notes)
     # Without the cards, this is not the machine that will run the trials.
     runs_elsewhere = bool(problems) and target.request.device not in this_machine().resources
     if as_json:

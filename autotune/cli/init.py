@@ -47,9 +47,9 @@ def init(
 ) -> None:
     """Write a commented target file from your training command and a reference log, or copy out a demo."""
     from autotune.core.errors import BadInputError
-    from autotune.scaffold.demos import copy_demo
-    from autotune.scaffold.options import InitOptions, config_and_command
-    from autotune.scaffold.template import Written, write_target
+    from autotune.init.demos import copy_demo
+    from autotune.init.options import InitOptions, config_and_command
+    from autotune.init.template import Written, write_target
     from autotune.target.schema import json_schema
 
     config, words = config_and_command(arguments or (), command)

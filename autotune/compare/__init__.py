@@ -1,6 +1,6 @@
 """`autotune record` and `autotune compare`: starts the commands, checks the recording, and words the findings.
 
-The arrays are compared inside the trainer, by `autotune_kit._replay`. Nothing here imports a framework.
+The arrays are compared inside the trainer, by `autotune_kit._compare`. Nothing here imports a framework.
 """
 
 from autotune.compare.commands import compare, findings_of, record, replay_request

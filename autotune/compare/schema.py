@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 from autotune.core.layout import KIT
 
 if TYPE_CHECKING:
-    from autotune_kit._replay import model
+    from autotune_kit._compare import model
 else:  # by its path, as the `autotune_kit` beside the user's script may be an older copy
-    _spec = spec_from_file_location(f"{__name__}.model", KIT / "autotune_kit" / "_replay" / "model.py")
+    _spec = spec_from_file_location(f"{__name__}.model", KIT / "autotune_kit" / "_compare" / "model.py")
     model = sys.modules[_spec.name] = module_from_spec(_spec)
     _spec.loader.exec_module(model)
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune import readers
 from autotune.core.errors import BadInputError
 from autotune.core.events import Epoch, Event, Loss, Metric, Overflows, Restart, Unit
 from autotune.core.findings import BEHIND_REFERENCE
@@ -22,6 +21,7 @@ from autotune.diagnosis.raw_loss import RawLoss
 from autotune.diagnosis.recovery import has_recovered, never_scored
 from autotune.diagnosis.result import DiagnosedLog, Diagnosis
 from autotune.diagnosis.spread import RunResult, run_of, spread_of
+from autotune.logs import files as log_files
 
 PathLike = str | os.PathLike[str]
 
@@ -40,7 +40,7 @@ def diagnose(
     return analyze(os.fspath(log), context.open(Path(log)), context).diagnosis
 
 
-def analyze(name: str, log: readers.Log, context: Context, *, keep_values: bool = True) -> DiagnosedLog:
+def analyze(name: str, log: log_files.Log, context: Context, *, keep_values: bool = True) -> DiagnosedLog:
     analysis = Analysis(context, keep_values=keep_values)
     for event in log:
         analysis.feed(event)
@@ -58,7 +58,7 @@ class Analysis:
     def __init__(self, context: Context, *, keep_values: bool = True) -> None:
         self.attempt = Attempt(context)
         self._context, self._keep_values = context, keep_values
-        self._surveyor = readers.Surveyor(context.metric)
+        self._surveyor = log_files.Surveyor(context.metric)
         self._raw_loss = RawLoss()
         self._loss = array("d")
         self._metrics: dict[str, array[float]] = {}
@@ -66,7 +66,7 @@ class Analysis:
         self._first_step: int | None = None
         self._first_epoch = 0
         self._restarts, self._restarted_at = 0, 0
-        self._earlier: deque[readers.Survey] = deque(maxlen=_MOST_RUNS)
+        self._earlier: deque[log_files.Survey] = deque(maxlen=_MOST_RUNS)
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Loss):
@@ -81,7 +81,7 @@ class Analysis:
         if self._context.raw_losses:
             self._raw_loss.feed(event)
 
-    def result(self, log: str, source: readers.Log) -> DiagnosedLog:
+    def result(self, log: str, source: log_files.Log) -> DiagnosedLog:
         context, attempt, survey = self._context, self.attempt, self._surveyor.survey(source.format)
         attempt.end()
         stop, metric = attempt.stop, survey.shown_metric(context.metric)
@@ -125,11 +125,11 @@ class Analysis:
     def _is_the_beginning(self, step: int) -> bool:
         return self._first_step is not None and step <= self._first_step
 
-    def _runs(self, survey: readers.Survey) -> tuple[RunResult, ...]:
+    def _runs(self, survey: log_files.Survey) -> tuple[RunResult, ...]:
         surveys = [*(replace(earlier, format=survey.format) for earlier in self._earlier), survey]
         return tuple(filter(None, (run_of(each, self._context) for each in surveys)))
 
-    def _notes(self, survey: readers.Survey, unit: Unit) -> Iterator[str]:
+    def _notes(self, survey: log_files.Survey, unit: Unit) -> Iterator[str]:
         context = self._context
         if self.attempt.detector.began_late and self._first_epoch > 1:
             yield f"The log begins in epoch {self._first_epoch}, so what came before is unknown."

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune import readers
 from autotune.core.events import Event, GaveUp, Length, Loss, Metric, Restart
 from autotune.core.findings import Finding
 from autotune.diagnosis.context import Context
 from autotune.diagnosis.time_saved import Saving, Stopwatch
 from autotune.divergence import Detector
+from autotune.logs import files as log_files
 
 _MEASURES = (Loss, Metric)
 
@@ -22,7 +22,7 @@ class Attempt:
         self.step, self.steps = 0, steps
         self.gave_up = False
         self._given_steps = context.steps
-        self._names = readers.names_of(context.metric)
+        self._names = log_files.names_of(context.metric)
         # A reference log from another stack may name a metric that this log never prints.
         self._own_metrics = Detector(steps=steps) if context.metric and not context.is_stated else None
         self._stopwatch = Stopwatch()

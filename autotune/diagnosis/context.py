@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune import divergence, readers
+from autotune import divergence
 from autotune.core.errors import BadInputError
 from autotune.core.events import LogPatterns
 from autotune.core.reference import Reference
 from autotune.diagnosis.raw_loss import RawLoss
 from autotune.divergence.stats import jitter
 from autotune.logs import LogReader, main_metric
+from autotune.logs import files as log_files
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Context:
     def reader(self) -> LogReader:
         return LogReader(self.patterns, format=self.log_format, metric=self.metric)
 
-    def open(self, path: Path) -> readers.Log:
-        return readers.open_log(path, metric=self.metric, patterns=self.patterns, format=self.log_format)
+    def open(self, path: Path) -> log_files.Log:
+        return log_files.open_log(path, metric=self.metric, patterns=self.patterns, format=self.log_format)
 
 
 def load_context(references: Sequence[Path], target: Path | None) -> Context:
@@ -49,7 +50,7 @@ def load_context(references: Sequence[Path], target: Path | None) -> Context:
     reading = load_log_spec(target)
     reference = reading.reference
     if references:
-        curves = (readers.read_curve(path, metric=reference.metric, patterns=reading.patterns) for path in references)
+        curves = (log_files.read_curve(path, metric=reference.metric, patterns=reading.patterns) for path in references)
         reference = dataclasses.replace(reference, curves=tuple(curves))
     return Context(reference, reading.patterns, reading.log_format, reading.steps, is_stated=True)
 
@@ -84,7 +85,7 @@ def _from_logs(paths: Sequence[Path], base: Context) -> Context:
     return dataclasses.replace(base, reference=reference, raw_losses=raw_losses)
 
 
-def _read_reference(path: Path, patterns: LogPatterns) -> tuple[readers.Survey, RawLoss]:
+def _read_reference(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey, RawLoss]:
     """The reference may have run on another stack, whose lines the user's patterns do not fit."""
     if patterns != LogPatterns():
         with contextlib.suppress(BadInputError):
@@ -94,8 +95,8 @@ def _read_reference(path: Path, patterns: LogPatterns) -> tuple[readers.Survey, 
     return _read_with(path, LogPatterns())
 
 
-def _read_with(path: Path, patterns: LogPatterns) -> tuple[readers.Survey, RawLoss]:
-    source, surveyor, raw_loss = readers.open_log(path, patterns=patterns), readers.Surveyor(None), RawLoss()
+def _read_with(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey, RawLoss]:
+    source, surveyor, raw_loss = log_files.open_log(path, patterns=patterns), log_files.Surveyor(None), RawLoss()
     for event in source:
         surveyor.feed(event)
         raw_loss.feed(event)

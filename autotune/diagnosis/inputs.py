@@ -14,8 +14,8 @@ from autotune.core.events import Length, Restart
 from autotune.diagnosis.analyze import Analysis, analyze
 from autotune.diagnosis.context import Context
 from autotune.diagnosis.result import DiagnosedLog
-from autotune.readers import TextLog
-from autotune.readers.text import chunks_of, follow_file
+from autotune.logs.files import TextLog
+from autotune.logs.files.text import chunks_of, follow_file
 
 STANDARD_INPUT = "-"
 _QUIET_AT_THE_END = 2.0  # seconds for the lines that follow a run's last step

@@ -14,7 +14,7 @@ from autotune.diagnosis.advice import Advice
 from autotune.diagnosis.comparison import ReferenceComparison
 from autotune.diagnosis.spread import RunResult, Spread
 from autotune.diagnosis.time_saved import Saving
-from autotune.readers import Survey
+from autotune.logs.files import Survey
 
 _BATCH = 10_000  # numbers turned into text at a time: a long log has millions
 

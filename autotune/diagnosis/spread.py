@@ -11,7 +11,7 @@ from autotune.core.curve import Curve, Points
 from autotune.core.reference import Reference
 from autotune.diagnosis.context import Context
 from autotune.divergence.stats import mean
-from autotune.readers import Survey
+from autotune.logs.files import Survey
 
 DEVIATIONS = 2  # a gap of more standard deviations than this is not noise
 _SAME_LENGTH = 0.9

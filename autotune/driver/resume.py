@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from autotune import audit, divergence, readers
+from autotune import audit, divergence
 from autotune.core.errors import BadInputError
 from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER
 from autotune.core.layout import RunFolder, TrialFolder
@@ -16,6 +16,7 @@ from autotune.core.reference import Reference
 from autotune.core.serialize import to_json
 from autotune.core.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Trial
 from autotune.driver.options import Options
+from autotune.logs import files as log_files
 from autotune.study.manifest import Manifest
 from autotune.study.trial_attrs import written_outcome
 from autotune.target import Target, with_observed
@@ -183,7 +184,7 @@ class _Change:
         if self.target.evaluation:
             return replace(not_counted(outcome, "it is evaluated again"), fault=Fault.EVALUATION)
         try:
-            curve = readers.read_curve(files.log, metric=self.target.reference.metric, patterns=self.target.patterns)
+            curve = log_files.read_curve(files.log, metric=self.target.reference.metric, patterns=self.target.patterns)
         except BadInputError:
             return not_counted(outcome, "its log could not be read again")
         if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # the loss came from the process

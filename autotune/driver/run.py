@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from autotune import audit, engines, preflight, search
+from autotune import audit, check, engines, search
 from autotune.core.decisions import Verdict
 from autotune.core.errors import AutotuneError, BrokenSetupError
 from autotune.core.findings import GLOBAL_BATCH, Mismatch
@@ -25,7 +25,7 @@ from autotune.target import Target
 
 
 def run_study(target: Target, options: Options, view: View) -> Snapshot:
-    mismatches, recording = preflight.compare(target), port_comparison.recording_of(target)
+    mismatches, recording = check.compare(target), port_comparison.recording_of(target)
     with open_session(target, options, view, comparable=_is_comparable(mismatches)) as session:
         for notice in cost.long_study_notice(target, session.problem, session.history):
             view.say(notice)
@@ -77,7 +77,7 @@ def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem
     return [
         *target.notes,
         *evidence,
-        *preflight.cautions(target),
+        *check.cautions(target),
         *audit.warnings(facts),
         *search.warnings(problem, facts.history),
     ]
@@ -85,7 +85,7 @@ def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem
 
 def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
     """The plan and the warnings. Writes nothing and starts nothing."""
-    folder, mismatches = options.folder(target), preflight.compare(target)
+    folder, mismatches = options.folder(target), check.compare(target)
     port_comparison.recording_of(target)
     before = new_manifest(target, options)
     stored: History = ()

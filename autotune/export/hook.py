@@ -1,6 +1,6 @@
 """The text of the file that `export --hook` writes. It does what attach did, for these changes alone.
 
-Each framework's template has the arithmetic of `autotune_kit._attach`, so that the two give the same losses.
+Each framework's template has the arithmetic of `autotune_kit._watch`, so that the two give the same losses.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from autotune.core.snapshot import Export
 from autotune.export.hook import hook_source
 
 _KIT_PACKAGE = KIT / "autotune_kit"
-_NOT_EXPORTED = ("_attach", "_replay")  # only autotune starts these, from its own copy
+_NOT_EXPORTED = ("_watch", "_compare")  # only autotune starts these, from its own copy
 
 
 def is_applied(export: Export) -> bool:

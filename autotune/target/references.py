@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from autotune import divergence, readers
+from autotune import divergence
 from autotune.configs.tree import Steps
 from autotune.core.curve import Curve, is_measured
 from autotune.core.errors import BadInputError
@@ -13,6 +13,7 @@ from autotune.core.events import LogPatterns
 from autotune.core.findings import NON_FINITE, Finding
 from autotune.core.reference import EARLY_STOP, FINAL_EVALUATION, Reference
 from autotune.core.trial import Cost, Ending, Outcome
+from autotune.logs import files as log_files
 from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import ReferenceSection, TargetSection, TriedSection
 
@@ -63,7 +64,7 @@ def _read_log(
     path = source.existing(at, log)
     columns = section.columns.model_dump(exclude_none=True) if section.columns else None
     try:
-        curve = readers.read_curve(path, metric=metric, patterns=patterns, columns=columns)
+        curve = log_files.read_curve(path, metric=metric, patterns=patterns, columns=columns)
     except BadInputError as error:
         raise source.error(at, str(error)) from None
     if not curve.loss and not curve.metric:
@@ -136,7 +137,7 @@ def _require_scores(
     for log, score in zip(section.log, scores, strict=True):
         if score is None or not math.isfinite(score):
             try:
-                others = [name for name in readers.survey(source.locate(log)).metrics if name != section.metric]
+                others = [name for name in log_files.survey(source.locate(log)).metrics if name != section.metric]
             except BadInputError:
                 others = []
             pattern = "mend trial.log.metric" if has_pattern else "a pattern as trial.log.metric"

@@ -14,7 +14,7 @@ from autotune.worker.folder import NodeFolder
 from autotune.worker.orphans import environment_of
 from autotune.worker.placement import HCCL_PORTS, Placement
 
-_SITECUSTOMIZE_FOLDER = KIT / "autotune_kit" / "_attach" / "site"
+_SITECUSTOMIZE_FOLDER = KIT / "autotune_kit" / "_watch" / "site"
 
 # MindSpore's cache misses some changes to a script, so a shared one could hand a trial another recipe's graph.
 _CACHES = ("MS_COMPILER_CACHE_PATH", "ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")

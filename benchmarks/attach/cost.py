@@ -12,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import torch
-from autotune_kit._attach import torch as hooks
-from autotune_kit._attach.request import Request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import torch as hooks
+from autotune_kit._watch.request import Request
+from autotune_kit._watch.run import Run
 
 MODELS = {  # of the Qwen2 kind: layers, width, feed-forward width, vocabulary; then the batch's shape
     "Mostly weights": ((24, 896, 4864, 151936), (2, 64)),

@@ -10,9 +10,9 @@ import time
 from statistics import median
 
 import mindspore as ms
-from autotune_kit._attach import mindspore as hooks
-from autotune_kit._attach.request import Request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import mindspore as hooks
+from autotune_kit._watch.request import Request
+from autotune_kit._watch.run import Run
 from mindspore import nn
 
 STEPS = 200

@@ -9,7 +9,7 @@ import yaml
 
 import autotune
 from autotune.core.recipe import show_value
-from autotune.readers import read_curve
+from autotune.logs.files import read_curve
 from autotune.worker.environment import kit_variables
 
 COLUMNS = ("Script", "Plain", "Attached", "Answer", "Trials", "Full runs", "Confirmed", "`exec`", "`--hook`")

@@ -7,11 +7,11 @@ from importlib import import_module
 from pathlib import Path
 
 import mindspore as ms
-from autotune_kit._attach.request import parse_request
-from autotune_kit._attach.run import Run
-from autotune_kit._replay import mindspore, torch
-from autotune_kit._replay.recorder import Recording
-from autotune_kit._replay.replayer import Replaying
+from autotune_kit._compare import mindspore, torch
+from autotune_kit._compare.recorder import Recording
+from autotune_kit._compare.replayer import Replaying
+from autotune_kit._watch.request import parse_request
+from autotune_kit._watch.run import Run
 
 from autotune.compare import findings_of, read_recording
 

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from autotune_kit._attach import torch as hooks
-from autotune_kit._attach.request import Request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import torch as hooks
+from autotune_kit._watch.request import Request
+from autotune_kit._watch.run import Run
 
 # The probe's rules were shaped on the first set before the second was tried.
 FIRST_SET = """

@@ -14,9 +14,9 @@ from pathlib import Path
 import mindcv
 import mindspore as ms
 import numpy as np
-from autotune_kit._attach import mindspore as hooks
-from autotune_kit._attach.request import Request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import mindspore as hooks
+from autotune_kit._watch.request import Request
+from autotune_kit._watch.run import Run
 from mindspore import nn
 
 NAMES = ("mobilenet_v1_025", "resnet18", "squeezenet1_1", "shufflenet_v2_x0_5", "regnet_x_200mf")

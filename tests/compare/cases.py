@@ -7,7 +7,7 @@ from unittest import mock
 
 import mindspore as ms
 import torch
-from autotune_kit._replay import session
+from autotune_kit._compare import session
 
 from autotune.compare import read_recording
 from benchmarks.compare import seeded, styles, whole_scripts

@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 
 import pytest
-from autotune_kit._replay.session import UPDATES
+from autotune_kit._compare.session import UPDATES
 
 from tests.compare import loops
 

@@ -1,7 +1,7 @@
 import numpy as np
-from autotune_kit._replay.arrays import arranged_like
-from autotune_kit._replay.model import Call, Side, Value, Weight
-from autotune_kit._replay.pairing import pair
+from autotune_kit._compare.arrays import arranged_like
+from autotune_kit._compare.model import Call, Side, Value, Weight
+from autotune_kit._compare.pairing import pair
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from autotune_kit._replay import model
+from autotune_kit._compare import model
 from hypothesis import given
 from hypothesis import strategies as st
 

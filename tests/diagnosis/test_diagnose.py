@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autotune
-from autotune.readers.text import follow_file
+from autotune.logs.files.text import follow_file
 from tests.diagnosis.commands import answers, command, saved, words
 from tests.logs.corpus import CAPTURED, NAMES, SAMPLES, expected_of, text_of
 

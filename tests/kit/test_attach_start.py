@@ -10,9 +10,9 @@ from pathlib import Path
 import autotune_kit
 import pytest
 from autotune_kit import RecipeError
-from autotune_kit._attach.request import Knobs, parse_request
+from autotune_kit._watch.request import Knobs, parse_request
 
-SITE = Path(autotune_kit.__file__).parent / "_attach/site"
+SITE = Path(autotune_kit.__file__).parent / "_watch/site"
 
 
 def python(code, *paths, request="{}"):
@@ -31,7 +31,7 @@ def test_it_imports_no_framework_and_runs_the_users_own_sitecustomize(trial, tmp
 def test_a_second_copy_on_the_path_is_passed_over(trial, tmp_path):
     copy = shutil.copytree(SITE.parents[1], tmp_path / "copy/autotune_kit")
     (tmp_path / "sitecustomize.py").write_text("print('ran')")
-    result = python("", copy / "_attach/site", tmp_path)
+    result = python("", copy / "_watch/site", tmp_path)
     assert (result.stdout, result.stderr, len(trial.values("attached"))) == ("ran\n", "", 1)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune import preflight
+from autotune import check
 from autotune.core.layout import TrialFolder
 from autotune.core.trial import Plan, Purpose
 from autotune.target import load_target, render_trial
@@ -31,6 +31,6 @@ def test_a_shipped_target_passes_check_and_renders(tmp_path, name):
     plan = Plan(target.start | {"loss_scale": 8192}, 5, Purpose.TRIED, "a test")
     spec = render_trial(target, 0, plan, TrialFolder(tmp_path / "trial"))
 
-    assert not preflight.compare(target)
+    assert not check.compare(target)
     assert "8192" in spec.files[spec.config_name]
     assert str(tmp_path / "trial" / spec.config_name) in " ".join(spec.argv)

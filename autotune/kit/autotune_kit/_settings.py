@@ -47,7 +47,7 @@ class Settings:
 
 def settings(script: dict[str, Any], levels: Sequence[str], dynamic_start: float) -> Settings:
     """`script` holds the script's own value for each knob, which the recipe overrides."""
-    attach = sys.modules.get("autotune_kit._attach")  # an exported kit has none
+    attach = sys.modules.get("autotune_kit._watch")  # an exported kit has none
     if attach:
         attach.stand_down()
     knobs = {name: get(name, value) for name, value in script.items()}

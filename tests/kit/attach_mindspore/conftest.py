@@ -2,9 +2,9 @@ import json
 
 import mindspore as ms
 import pytest
-from autotune_kit._attach import mindspore as hooks
-from autotune_kit._attach.request import parse_request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import mindspore as hooks
+from autotune_kit._watch.request import parse_request
+from autotune_kit._watch.run import Run
 from autotune_kit.mindspore._precision import called_pins
 
 

@@ -273,7 +273,7 @@ def test_a_failure_of_ours_in_a_graph_detaches_and_training_goes_on(attached, tr
     def broken(optimizer, noted):
         optimizer.get_lr = lambda: noted.no_such_attribute
 
-    monkeypatch.setattr("autotune_kit._attach.mindspore.optimizers._note_rate", broken)
+    monkeypatch.setattr("autotune_kit._watch.mindspore.optimizers._note_rate", broken)
     assert attached(partial(moved, model, 1.0, 1.0), may_detach=True) == pytest.approx(0.2)
     assert "no_such_attribute" in trial.values("detached")[0]["reason"]
 

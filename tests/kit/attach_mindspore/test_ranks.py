@@ -29,7 +29,7 @@ def test_under_msrun_an_overflow_on_one_rank_skips_the_update_on_both(trial, tmp
     environment = {
         **os.environ,
         "PATH": path_with_our_python(),
-        "PYTHONPATH": str(Path(autotune_kit.__file__).with_name("_attach") / "site"),
+        "PYTHONPATH": str(Path(autotune_kit.__file__).with_name("_watch") / "site"),
         "AUTOTUNE_ATTACH": json.dumps({"knobs": {"loss_scale": 1024, "lr_factor": 2, "fp32_ops": ["1"]}}),
     }
     ranks = ["--worker_num=2", "--local_worker_num=2", "--join=True"]

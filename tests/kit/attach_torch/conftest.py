@@ -4,9 +4,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from autotune_kit._attach import torch as hooks
-from autotune_kit._attach.request import parse_request
-from autotune_kit._attach.run import Run
+from autotune_kit._watch import torch as hooks
+from autotune_kit._watch.request import parse_request
+from autotune_kit._watch.run import Run
 
 
 @pytest.fixture

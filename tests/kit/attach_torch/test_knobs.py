@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from autotune_kit import RecipeError
-from autotune_kit._attach.torch import reporter
+from autotune_kit._watch.torch import reporter
 from torch import nn
 
 from tests.kit.attach_torch import scripts

@@ -4,7 +4,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from autotune_kit._attach.torch import readings
+from autotune_kit._watch.torch import readings
 from autotune_kit.torch import _ascend
 from torch import nn
 

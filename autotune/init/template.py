@@ -1,0 +1,203 @@
+"""Write a short, commented target file for a user's job."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from autotune import check, configs, stacks
+from autotune.configs.splice import flow_text
+from autotune.core.errors import BadInputError
+from autotune.core.files import write_user_file, writing
+from autotune.core.layout import bundled
+from autotune.core.placeholders import PLACEHOLDERS, fill
+from autotune.init.launch import Launch, find_launch
+from autotune.init.options import InitOptions
+from autotune.init.reference import ReferenceDraft, draft_reference
+from autotune.target import Target
+from autotune.target.loading import load_draft
+
+_COMMENT_COLUMN = 36
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./~$-]+|\d?[|&;<>]+\S*")  # a shell's operator is left for the loader to refuse
+
+_Line = tuple[str, str]  # YAML, and a comment on it
+
+
+@dataclass(frozen=True)
+class Written:
+    notes: Sequence[str] = ()
+    is_ready: bool = True
+
+
+def write_target(options: InitOptions, path: Path) -> Written:
+    """The file is loaded before it is written, so it has no mistake but the blanks that the user is told of."""
+    if os.path.lexists(path):
+        raise BadInputError(f"{path} exists already, and init overwrites nothing. Name another file with --output.")
+    launch, reference = find_launch(options), draft_reference(options)
+    folder = path.absolute().parent.resolve()
+    loadable = replace(options, logs=()) if reference.unread else options
+    header, trial = _header(options.name or _free_name(launch.job, path)), _trial(launch, folder)
+    head = _text(header, _reference(loadable, folder, reference.filled_in()), trial)
+    search = _search(launch, _loaded(path, head).space)
+    target = _loaded(path, head + _text(search))
+    budget = [("budget: {trials: 30}", "confirmation included; device_hours caps the card-hours")]
+    with writing(path):
+        folder.mkdir(parents=True, exist_ok=True)
+    write_user_file(path, _text(header, _reference(options, folder, reference), trial, search, budget))
+    faults = [
+        *(f"Cannot start on this machine: {problem}." for problem in check.start_problems(target)),
+        *(mismatch.evidence for mismatch in check.compare(target)),
+    ]
+    notes = [*_summary(launch, reference, target), *launch.notes, *target.notes, *check.cautions(target), *faults]
+    is_ready = not (reference.blanks or reference.unread or faults)
+    return Written([*notes, *reference.unread.splitlines()], is_ready)
+
+
+def _loaded(path: Path, text: str) -> Target:
+    try:
+        return load_draft(path, text)
+    except BadInputError as error:
+        problem = re.sub(rf"^{re.escape(str(path))}(, line \d+)?: ", "", str(error), flags=re.MULTILINE)
+        raise BadInputError(f"{path} was not written, as it would be mistaken: {problem}") from None
+
+
+def _summary(launch: Launch, reference: ReferenceDraft, target: Target) -> Iterator[str]:
+    stack, request = launch.stack, launch.request
+    yield f"Stack: {stack.name}." if stack else "No known stack."
+    yield f"Command: {_command(launch.job)}"
+    on_nodes = f" on each of {request.nodes} nodes" if request.nodes > 1 else ""
+    yield f"Each trial takes {request.devices / request.nodes:g} {request.device}{on_nodes}."
+    yield f"Searching: {', '.join(target.space) or 'nothing'}."
+    if reference.unread:
+        name = "reference.metric and " if "metric" in reference.blanks else ""
+        yield f"Fill in {name}trial.log: patterns for the step, the loss and the metric."
+    elif reference.blanks:
+        yield f"Fill in reference.{' and reference.'.join(reference.blanks)}: what the GPU run reached."
+    else:
+        goal = f"{reference.metric} {target.reference.value:.6g} ({reference.mode})"
+        goal = "the loss curve" if reference.take == "curve" else goal
+        yield f"Reference: {goal}, within {reference.tolerance} ({reference.why_tolerance})."
+    yield from reference.notes
+    theirs = reference.log_format
+    if stack and theirs in stacks.NAMES and theirs != stack.log_format and reference.take != "curve":
+        yield f"The log is {theirs}'s: check that {stack.name} prints this metric, in the same units."
+    if not target.has_seed_knob:
+        yield "No seed knob was found, so no answer can be confirmed. Add trial.knobs.seed."
+
+
+def _text(*sections: Sequence[_Line]) -> str:
+    lines = (line for section in sections for line in section)
+    return "".join(f"{yaml:<{_COMMENT_COLUMN}}  # {note}\n" if note else f"{yaml}\n" for yaml, note in lines)
+
+
+def _free_name(job: stacks.Job, path: Path) -> str:
+    """Two targets of one name would share a run folder."""
+    name = (job.config.path.stem if job.config else job.workdir.resolve().name)[:80] or "target"
+    taken = set()
+    for other in path.parent.glob("*.y*ml"):
+        with suppress(BadInputError):
+            config = configs.load(other)
+            taken.add(str(config.get("name")) if "trial" in config else None)
+    names = chain([name], (f"{name}-{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)
+
+
+def _header(name: str) -> list[_Line]:
+    return [
+        ("# Paths are relative to this file. `autotune check` validates it, and `autotune run` searches.", ""),
+        (f"name: {flow_text(name)}", "the run folder is runs/NAME"),
+    ]
+
+
+def _reference(options: InitOptions, folder: Path, reference: ReferenceDraft) -> list[_Line]:
+    lines, values = [("reference:", "what the GPU run achieved")], reference.values
+    if reference.take == "curve":
+        lines.append(("  take: curve", "the log has no metric, or you asked for the curve"))
+    else:
+        value = flow_text(list(values) if values[1:] else values[0]) if values else ""
+        lines += [
+            (f"  metric: {flow_text(reference.metric) if reference.metric else ''}", "as the trainer's log names it"),
+            (f"  mode: {flow_text(reference.mode)}", "max or min"),
+            (f"  value: {value}", "or a list, one for each seed"),
+            (f"  take: {flow_text(reference.take)}", "last, or best"),
+        ]
+    lines.append((f"  tolerance: {flow_text(reference.tolerance)}", reference.why_tolerance))
+    if options.logs:
+        logs = ", ".join(_path(log, folder) for log in options.logs)
+        lines.append((f"  log: [{logs}]", "trials that fall behind it are stopped early"))
+    if options.reference_config:
+        lines.append(
+            (f"  config: {_path(options.reference_config, folder)}", "`autotune check` compares yours with it")
+        )
+    if options.reference_devices is not None:
+        lines.append((f"  devices: {options.reference_devices}", ""))
+    return lines
+
+
+def _trial(launch: Launch, folder: Path) -> list[_Line]:
+    job, stack, request = launch.job, launch.stack, launch.request
+    resources = {kind: amount if amount % 1 else int(amount) for kind, amount in request.resources.items()}
+    starts = {name: knob.start for name, knob in launch.knobs.items() if knob.start}
+    older_way = "msrun needs MindSpore 2.3; before that: mpirun -n {devices} python" if job.argv[0] == "msrun" else ""
+    entries = [
+        ("command", _one_line(_command(job)), older_way),
+        ("workdir", _path(job.workdir, folder), "where the command runs"),
+        ("config", job.config and _path(job.config.path, folder), "the starting point; never modified"),
+        ("resources", flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
+        ("nodes", request.nodes > 1 and request.nodes, ""),
+        ("stack", stack and stack.name, "knows this repo's keys, flags and log lines"),
+        ("attach", (not stack or stack.can_attach) and "true", "applies the other knobs inside the unedited script"),
+        ("log", launch.log_files and flow_text({"files": [launch.log_files]}), ""),
+        ("wait", launch.waits_for_all and "all", "the trainer runs in the background"),
+        ("start", starts and flow_text(starts), "keeps each trial's output apart"),
+    ]
+    lines = [("trial:", "how to train once"), *((f"  {key}: {text}", note) for key, text, note in entries if text)]
+    if launch.knobs:
+        lines.append(("  knobs:", "where each value goes: key, flag or env"))
+    return lines + [(f"    {name}: {flow_text(dict(knob.binding))}", "") for name, knob in launch.knobs.items()]
+
+
+def _search(launch: Launch, by_default: Collection[str]) -> list[_Line]:
+    """A named space does not know the units of a knob that was found by its name."""
+    found = {name: dict(knob.search) for name, knob in launch.knobs.items() if knob.search}
+    if not found:
+        return [("# search: {lr: {choices: [...]}}", "by default, all that the stack and attach can set")]
+    usual = _named_space("attach")
+    if launch.stack:
+        settable = launch.stack.knobs_for(launch.job)
+        usual |= {name: values for name, values in _named_space(launch.stack.search_space).items() if name in settable}
+    space = {name: usual.get(name) for name in by_default} | found
+    return [
+        ("search:", "keep the values that your trainer takes"),
+        *((f"  {k}: {flow_text(v)}", "") for k, v in space.items()),
+    ]
+
+
+def _named_space(name: str) -> dict[str, Any]:
+    return dict(configs.load(bundled("search_spaces") / f"{name}.yaml").data)
+
+
+def _command(job: stacks.Job) -> str:
+    def quoted(word: str) -> str:
+        return word if _NEEDS_NO_QUOTES.fullmatch(fill(word, dict.fromkeys(PLACEHOLDERS, "_"))) else shlex.quote(word)
+
+    return " ".join([*(f"{name}={quoted(text)}" for name, text in job.env.items()), *map(quoted, job.argv)])
+
+
+def _path(path: Path, folder: Path) -> str:
+    """Relative, unless the two share only the root."""
+    absolute = path.absolute().parent.resolve() / path.absolute().name
+    related = os.path.commonpath([absolute, folder]) != absolute.anchor
+    return flow_text(os.path.relpath(absolute, folder) if related else str(absolute))
+
+
+def _one_line(command: str) -> str:
+    is_plain = re.fullmatch(r"[A-Za-z][\w ./={}-]* [\w ./={}-]*[\w}]", command)
+    return command if is_plain else flow_text(command)

@@ -1,0 +1,98 @@
+"""The reference's batch, in the form in which the port takes its own."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any, Sequence
+
+import numpy as np
+
+from autotune_kit._compare.arrays import size_of, squeezed, with_shape
+from autotune_kit._compare.model import Input, Summary
+
+ANOTHER_SHAPE = 20  # the cost of feeding an input of another length or resolution
+
+
+def resized(array: Any, batch_size: int, samples: int) -> Any:
+    """Its first samples, repeated if there are too few."""
+    return array[np.arange(len(array) * samples // batch_size) % len(array)]
+
+
+def is_transposed(ours: Summary, theirs: Summary) -> bool:
+    """One side has time first, and the samples second."""
+    return len(ours.shape) > 1 and ours.shape[1::-1] == theirs.shape[:2] != ours.shape[:2]
+
+
+def likely_matches(ours: Sequence[Input], own: Sequence[Any], theirs: Sequence[Input]) -> list[tuple[int | None, ...]]:
+    """The likeliest first. Inputs of one shape, such as user and item ids, go by their order or else by their range."""
+    options = product((ANOTHER_SHAPE / 2, np.inf), (False, True))
+    return list(dict.fromkeys(tuple(_match(ours, own, theirs, *each)) for each in options))
+
+
+def _match(
+    ours: Sequence[Input], own: Sequence[Any], theirs: Sequence[Input], limit: float, by_range: bool
+) -> list[int | None]:
+    """For each of the port's inputs, the reference's that can take its place at a cost under `limit`."""
+    has_rows = ours and theirs and not is_transposed(ours[0].own, theirs[0].own)
+    sizes = (ours[0].own.shape[0], theirs[0].own.shape[0]) if has_rows else (1, 1)
+    costs = [
+        (_cost(our, their, sizes) + (_range_gap(our.own, their.own) if by_range else i != j) / 100, i, j)
+        for i, our in enumerate(ours)
+        for j, their in enumerate(theirs)
+        if their.array and not _is_thresholded(own[i], their.own)
+    ]
+    matches: list[int | None] = [None] * len(ours)
+    for cost, i, j in sorted(costs):
+        if cost < limit and matches[i] is None and j not in matches:
+            for twin, array in enumerate(own):  # an autoencoder's labels are its input
+                if twin == i or (matches[twin] is None and array.ndim > 1 and np.array_equal(array, own[i])):
+                    matches[twin] = j
+    return matches
+
+
+def _is_thresholded(own: Any, their: Summary) -> bool:
+    """The port's labels are 0 or 1, and the reference makes its own from scores within the step."""
+    return own.size == len(own) and bool(np.isin(own, (0, 1)).all()) and their.is_float and their.high % 1 != 0
+
+
+def _range_gap(a: Summary, b: Summary) -> float:
+    return abs(a.high - b.high) / (abs(a.high) + abs(b.high) + 1)
+
+
+def _cost(our: Input, their: Input, batch_sizes: tuple[int, int]) -> float:
+    a, b = our.own, their.own
+    if a.shape[1:] == b.shape[1:] and a.shape[0] * batch_sizes[1] == b.shape[0] * batch_sizes[0]:
+        cost = 0
+    elif a.size * batch_sizes[1] == b.size * batch_sizes[0]:
+        cost = 1
+    elif _is_one_hot_of(a, b) or _is_one_hot_of(b, a):
+        return 8
+    elif len(a.shape) == len(b.shape) > 1 and a.is_float == b.is_float:
+        cost = ANOTHER_SHAPE
+    else:
+        return np.inf
+    if not (a.is_float and b.is_float):  # tokens, masks and labels of one shape differ in range
+        cost += (a.high <= 1) != (b.high <= 1)
+        cost += not 0.5 <= (abs(a.high) + 1) / (abs(b.high) + 1) <= 2
+    return cost + 2 * (a.is_float != b.is_float) - 3 * (our.name == their.name != "")
+
+
+def _is_one_hot_of(wide: Summary, labels: Summary) -> bool:
+    fits = len(wide.shape) > 1 and squeezed(wide.shape[1:-1]) == squeezed(labels.shape[1:]) and not labels.is_float
+    return fits and (wide.low, wide.high) == (0, 1) and abs(wide.mean * wide.shape[-1] - 1) < 1e-3
+
+
+def converted(array: Any, their: Summary, our: Summary, rows: int) -> Any:
+    """`rows` is how many the port's input has for this many samples."""
+    shape = [rows, *our.shape[1:]]
+    if array.size == size_of(shape):
+        permuted = with_shape(array, shape)
+        array = array.reshape(shape) if permuted is None else permuted
+    elif _is_one_hot_of(our, their):
+        return (array.reshape(*shape[:-1], 1) == np.arange(shape[-1])).astype(np.float32)
+    elif _is_one_hot_of(their, our):
+        return array.argmax(-1).reshape(shape)
+    are_masks = len(shape) > 1 and all((each.low, each.high) == (0, 1) for each in (our, their))
+    if are_masks and np.isin(array, (0, 1)).all() and abs(our.mean - their.mean) > 0.3 > abs(our.mean + their.mean - 1):
+        return array == 0  # one marks what to keep, the other what to hide
+    return array

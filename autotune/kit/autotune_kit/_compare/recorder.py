@@ -1,0 +1,152 @@
+"""The reference's side: every leaf call's values, within a limit on their size."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections import defaultdict
+from typing import Any, Callable, Hashable, Sequence
+
+import numpy as np
+
+from autotune_kit._compare.arrays import sample
+from autotune_kit._compare.batch import resized
+from autotune_kit._compare.framework import Framework, Step
+from autotune_kit._compare.model import HEADER, Call, Side, Value
+from autotune_kit._compare.session import Session
+from autotune_kit._compare.tracer import Run, Tracer, Weights
+from autotune_kit._pins import is_within
+from autotune_kit._trace import SAMPLE
+
+SLICES = (4, 2)  # samples. With fewer than two, a batch norm has nothing to work on
+SLICE_BYTES = 256 << 20  # of values. A larger slice would only make the replay slower
+ENTRY_BYTES = 400  # that the archive and NumPy add to an array
+HEADER_BYTES = 900  # that describe a call or a weight
+
+
+class Store:
+    """Arrays by name. One that is stored twice, as an output and the next input, takes room once."""
+
+    def __init__(self, room: int) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._room = room
+        self._alike: dict[Hashable, list[str]] = defaultdict(list)
+
+    def add(self, array: Any, *, reserved: bool = False) -> str | None:
+        names = self._alike[array.shape, sample(array).tobytes()]
+        name = next((name for name in names if np.array_equal(self.arrays[name], array)), None)
+        if name is None and (reserved or array.nbytes + ENTRY_BYTES <= self._room):
+            name = str(len(self.arrays))
+            names.append(name)
+            self.arrays[name] = array
+            self._room -= array.nbytes + ENTRY_BYTES
+        return name
+
+
+class Recorder(Tracer):
+    def __init__(self, framework: Framework, weights: Weights, store: Store, left_out: set[Hashable]) -> None:
+        super().__init__(framework, weights)
+        self._store, self._left_out = store, left_out
+
+    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+        if self.keys[-1] in self._left_out:
+            return run(*args, **kwargs)
+        given, statistics = self.framework.tensors_in((args, kwargs)), self.statistics_of(call)
+        call.input = self._value(given[0]) if given else None
+        call.labels = self._value(given[1]) if call.family == "loss" and given[1:] else None
+        call.statistics = [self._value(tensor) for tensor in statistics]
+        output = run(*args, **kwargs)
+        call.statistics += [self._value(tensor) for tensor in statistics]
+        result = self.first_tensor(output)
+        call.output = None if result is None else self._value(result)
+        return output
+
+    def _value(self, tensor: Any) -> Value:
+        return Value(list(tensor.shape), self._store.add(self.framework.to_numpy(tensor)))
+
+
+class Recording(Session):
+    def __init__(self, path: str, limit: int, on_end: Callable[[Session, BaseException | None], None]) -> None:
+        super().__init__(on_end)
+        self._path, self._limit = path, limit
+        self._store = Store(0)
+
+    def examine(self, step: Step, own: Sequence[Any]) -> None:
+        side = self.side
+        survey, arrays = self._choose_samples(step, own)
+        room = self._room()
+        middle = _middle_blocks([call.path for call in side.calls]) if _bytes_needed(side, set()) > room else set()
+        self._store = Store(room)
+        for described, array in zip(side.inputs, arrays):
+            described.array = self._store.add(array)
+        self._store_weights(middle, room - _bytes_needed(side, middle, weights=False))
+        left_out = {key for key, call in zip(survey.keys, side.calls) if is_within(call.path, middle)}
+        recorder = Recorder(self.framework, self.weights, self._store, left_out)
+        recorder.trace(step, self.tensors(step, arrays), gradients=True)
+        recorder.name_paths()
+        side.calls, side.loss = recorder.calls, recorder.loss if step.loss_is_whole else None
+
+    def _choose_samples(self, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+        """The whole batch if it fits, which a slice tells more cheaply."""
+        side, chosen = self.side, None
+        for samples in (count for count in SLICES if count < side.batch_size):
+            sliced = [resized(array, side.batch_size, samples) for array in own]
+            survey = self.survey(step, sliced)
+            if survey is None:  # the script's code counts on the size of its batch
+                break
+            side.samples, side.calls, chosen = samples, survey.calls, (survey, sliced)
+            values = _bytes_needed(side, set(), weights=False)
+            spare = self._room() - _bytes_needed(side, set())
+            if spare >= values * (side.batch_size / samples - 1):
+                chosen = None
+            if spare >= 0 and (chosen is None or values <= SLICE_BYTES):
+                break
+        if chosen is None:
+            chosen = self.required(self.survey(step, own)), list(own)
+            side.samples, side.calls = side.batch_size, chosen[0].calls
+        return chosen
+
+    def _room(self) -> int:
+        """For arrays, after the header and the gradients' samples."""
+        calls, weights = len(self.side.calls), len(self.side.weights)
+        return self._limit - (calls + weights) * HEADER_BYTES - weights * (4 * SAMPLE + ENTRY_BYTES)
+
+    def _store_weights(self, middle: set[str], room: int) -> None:
+        """The small ones first, and at least in half of the file: a weight is of no use without its layer's values."""
+        room = max(room, self._limit // 2)
+        for weight, tensor in sorted(zip(self.side.weights, self.weights.tensors), key=lambda w: w[0].size):
+            if not is_within(weight.path, middle) and 4 * weight.size <= room:
+                room -= 4 * weight.size
+                weight.array = self._store.add(self.framework.to_numpy(tensor))
+
+    def see_gradient(self, number: int, gradient: Any) -> None:
+        self.side.weights[number].gradient = self._store.add(sample(gradient), reserved=True)
+
+    def write(self) -> None:
+        header = np.frombuffer(self.side.to_json().encode(), np.uint8)
+        with zipfile.ZipFile(self._path, "w") as archive:
+            for name, array in {HEADER: header, **self._store.arrays}.items():
+                with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+
+
+def _bytes_needed(side: Side, middle: set[str], *, weights: bool = True) -> int:
+    """Most inputs are the output of the call before. A third more is allowed for the others."""
+    outputs = (call.output for call in side.calls if not is_within(call.path, middle))
+    values = sum(output.size for output in outputs if output) * 4 // 3
+    values += sum(each.own.size for each in side.inputs) * side.samples // max(side.batch_size, 1)
+    values += sum(weight.size for weight in side.weights if weights and not is_within(weight.path, middle))
+    return 4 * values + 2 * len(side.calls) * ENTRY_BYTES
+
+
+def _middle_blocks(paths: Sequence[str]) -> set[str]:
+    """Of each list of three or more blocks with the same layers, all but the first and the last."""
+    layers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for path in paths:
+        for number in re.finditer(r"\d+(?=\.)", path):
+            layers[path[: number.start()]][path[: number.end()]].add(path[number.end() :])
+    middle: set[str] = set()
+    for blocks in layers.values():
+        names = list(blocks)
+        middle.update(name for name in names[1:-1] if blocks[name] in (blocks[names[0]], blocks[names[-1]]))
+    return middle

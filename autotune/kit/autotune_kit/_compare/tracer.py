@@ -1,0 +1,250 @@
+"""One forward pass, as the list of its leaf calls. Dropout is measured and then left out, on both sides alike."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any, Callable, Hashable, Iterator, Sequence, cast
+
+import numpy as np
+
+from autotune_kit._compare.arrays import summary
+from autotune_kit._compare.framework import STATISTICS, Framework, Step, instances_of
+from autotune_kit._compare.layers import family_of, settings_in
+from autotune_kit._compare.model import Call, Summary, Value, Weight
+from autotune_kit._frameworks import WRAPPERS
+from autotune_kit._nested import replaced
+
+DROPOUT_ROWS = 20_000  # on which a share is measured to 0.004
+
+Run = Callable[..., Any]
+
+
+class Weights:
+    """The weights that a step's modules hold, numbered in the order of first use."""
+
+    def __init__(self, framework: Framework) -> None:
+        self.described: list[Weight] = []
+        self.tensors: list[Any] = []
+        self.owners: list[Any] = []
+        self.numbers: dict[int, int] = {}  # by id
+        self._framework = framework
+
+    def of(self, module: Any, position: int) -> list[int]:
+        state = self._framework.own_state(module)
+        return [self._add(module, name, each, position) for name, each in state.items() if name not in STATISTICS]
+
+    def _add(self, owner: Any, name: str, tensor: Any, position: int) -> int:
+        if id(tensor) not in self.numbers:
+            self.numbers[id(tensor)] = len(self.tensors)
+            array = self._framework.to_numpy(tensor)
+            mean, spread = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
+            self.described.append(Weight("", name, list(array.shape), tensor.requires_grad, position, mean, spread))
+            self.tensors.append(tensor)
+            self.owners.append(owner)
+        return self.numbers[id(tensor)]
+
+
+class Tracer:
+    """By itself it only lists the calls. Subclasses look at their values, in `run_call`."""
+
+    def __init__(self, framework: Framework, weights: Weights) -> None:
+        self.framework, self.weights = framework, weights
+        self.calls: list[Call] = []
+        self.keys: list[Hashable] = []  # by which another pass knows the same call
+        self.modules: list[Any] = []  # for a function, its caller
+        self.loss: float | None = None
+        self.saw_half = False
+        self._turns: Counter[Hashable] = Counter()
+        self._open: list[Any] = []
+        self._leaf: Call | None = None
+        self._parents: dict[int, tuple[Any, int]] = {}  # with the position of the first call inside
+        self._return_loss: set[int] = set()
+        self._inputs: list[tuple[int, Any]] = []  # of calls with weights: the latest, and all indices, which are small
+        self._after_random = False
+
+    def trace(self, step: Step, batch: Sequence[Any], *, gradients: bool = False) -> None:
+        def forward(tensors: Sequence[Any]) -> Any:
+            with self.framework.tracing(self, gradients=gradients):
+                loss = step.forward(tensors)
+            self.loss = float(self.framework.to_numpy(self.first_tensor(loss)).sum(dtype=np.float64)) / step.loss_scale
+            return loss
+
+        if gradients:
+            step.differentiate(forward, batch)
+        else:
+            forward(batch)
+        self._add_weights_of_uncalled()
+
+    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+        return run(*args, **kwargs)
+
+    def module(self, module: Any, run: Run, args: Any, kwargs: Any) -> Any:
+        if self._leaf:
+            return run(*args, **kwargs)
+        if not self._is_leaf(module):
+            self._parents.setdefault(id(module), (module, len(self.calls)))
+            self.weights.of(module, len(self.calls))
+            self._open.append(module)
+            output = run(*args, **kwargs)
+            self._open.pop()
+            if any(not tensor.ndim for tensor in self.framework.tensors_in(output)):
+                self._return_loss.add(id(module))
+            return output
+        weights = [number for _, part in self._walk(module) for number in self.weights.of(part, len(self.calls))]
+        name = type(module).__name__
+        origins = (kind.__module__.split(".")[:2] for kind in type(module).__mro__)
+        library = ".".join(next(origin for origin in origins if origin[0] == self.framework.name))
+        call = Call("", name, family_of(name), True, settings_in(vars(module)), weights, library)
+        with ExitStack() as undo:
+            share = vars(module).get("dropout")
+            if isinstance(share, float) and share:  # attention and recurrent layers drop by themselves
+                call.dropped += [share] if module.training else []
+                undo.enter_context(replaced(vars(module), "dropout", 0.0))
+            return self._call(call, module, run, args, kwargs)
+
+    def function(self, name: str, run: Run, args: Any, kwargs: Any) -> Any:
+        family = family_of(name)
+        if not self._leaf:
+            call = Call("", name, family, False, settings_in(_arguments(run, args, kwargs)), [])
+            return self._call(call, self._open[-1] if self._open else None, run, args, kwargs)
+        if family == "dropout" and self._leaf.family != "dropout":
+            return self._without_dropout(self._leaf, run, args, kwargs)
+        return run(*args, **kwargs)
+
+    def note_dropout(self, share: float) -> None:
+        """Of a fused operator, whose caller turns it off."""
+        if self._leaf or self.calls:
+            (self._leaf or self.calls[-1]).dropped.append(share)
+
+    def note_random(self) -> None:
+        if not self._leaf:
+            self._after_random = True
+        elif self._leaf.family != "dropout":
+            self._leaf.after_random = self._after_random = True
+
+    def first_tensor(self, value: Any) -> Any:
+        return next(iter(self.framework.tensors_in(value)), None)
+
+    def statistics_of(self, call: Call) -> list[Any]:
+        """The running mean and variance of the call that is open."""
+        state = self.framework.own_state(self.modules[-1]) if call.is_module else {}
+        return [state[name] for name in STATISTICS if name in state]
+
+    def _call(self, call: Call, module: Any, run: Run, args: Any, kwargs: Any) -> Any:
+        site = id(module), call.name
+        self._turns[site] += 1
+        self.keys.append((site, self._turns[site]))
+        self.calls.append(call)
+        self.modules.append(module)
+        if call.family == "loss":
+            self._return_loss.update(map(id, self._open[-1:]))
+        call.after_random, self._after_random, self._leaf = self._after_random, False, call
+        given = self.first_tensor((args, kwargs))
+        if given is not None:
+            call.input = Value(list(given.shape))
+            if call.weights:
+                self._note_input(call, given)
+        if call.family == "dropout" and not call.weights and given is not None:
+            output = self.run_call(call, lambda *a, **k: self._without_dropout(call, run, a, k), args, kwargs)
+        else:
+            output = self.run_call(call, run, args, kwargs)
+        result = self.first_tensor(output)
+        if result is not None:
+            call.output = call.output or Value(list(result.shape))
+        self.saw_half |= any("float16" in str(getattr(each, "dtype", "")).lower() for each in (given, result))
+        self._leaf = None
+        return output
+
+    def _note_input(self, call: Call, given: Any) -> None:
+        call.shares_input_with = next((first for first, each in self._inputs if each is given), None)
+        if call.shares_input_with is None:
+            indices = [each for each in self._inputs if "int" in str(each[1].dtype).lower()]
+            self._inputs = [*indices, (len(self.calls) - 1, given)]
+
+    def _without_dropout(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+        given = self.first_tensor((args, kwargs))
+        ones = self.framework.from_numpy(np.ones([DROPOUT_ROWS] + [1] * (given.ndim - 1), np.float32), given)
+        args, kwargs = self.framework.with_tensors((args, kwargs), [given], [ones])
+        output = run(*args, **kwargs)
+        result = self.first_tensor(output)
+        kept = self.framework.to_numpy(result)
+        share = float(np.mean(kept == 0))
+        from_scale = 1 - 1 / float(kept.max()) if kept.max() > 1 else 0.0  # exact, where the rest is scaled up
+        if share or from_scale:
+            call.dropped.append(from_scale if abs(from_scale - share) < 0.02 else share)
+        return self.framework.with_tensors(output, [result], [given])
+
+    def _is_leaf(self, module: Any) -> bool:
+        if not set(self.framework.children(module)) - {"parametrizations"}:
+            return True
+        if family_of(type(module).__name__) == "dropout":
+            return not any(self.framework.own_state(part) for _, part in self._walk(module))
+        return type(module).__module__.startswith(self.framework.name + ".") and bool(self.framework.own_state(module))
+
+    def _walk(self, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+        yield path, module
+        for name, child in self.framework.children(module).items():
+            yield from self._walk(child, f"{path}.{name}" if path else name)
+
+    def _add_weights_of_uncalled(self) -> None:
+        """A parent may use the weights of a child that it never calls."""
+        for parent, position in reversed(list(self._parents.values())):
+            for _, part in self._walk(parent):
+                self.weights.of(part, position)
+
+    def name_paths(self) -> None:
+        """As the user's own model names them, without the wrappers of a trainer or a loss."""
+        called = {id(module) for module, call in zip(self.modules, self.calls) if call.weights}
+        trees = [list(self._walk(module)) for module in self._outermost()]
+        paths: dict[int, str] = {}
+        for tree in sorted(trees, key=lambda tree: -len(called.intersection(id(part) for _, part in tree))):
+            for path, part in (*self._walk(self._unwrapped(tree[0][1], called)), *tree):
+                paths.setdefault(id(part), ".".join(name for name in path.split(".") if name not in WRAPPERS))
+        for call, module in zip(self.calls, self.modules):
+            call.path = paths.get(id(module)) or (call.name if call.is_module else "")
+        for weight, owner in zip(self.weights.described, self.weights.owners):
+            weight.path = paths.get(id(owner), "")
+
+    def _outermost(self) -> list[Any]:
+        modules = instances_of(self.framework.module_type)
+        inner = {id(child) for module in modules for child in self.framework.children(module).values()}
+        return [module for module in modules if id(module) not in inner]
+
+    def _unwrapped(self, module: Any, called: set[int]) -> Any:
+        only_wraps = id(module) in self._return_loss or id(module) not in self._parents
+        for name, child in self.framework.children(module).items():
+            holds_all = called <= {id(part) for _, part in self._walk(child)} and not self._is_leaf(child)
+            if holds_all and (only_wraps or name in WRAPPERS):
+                return self._unwrapped(child, called)
+        return module
+
+
+class _ReachedError(Exception):
+    pass
+
+
+class _ToFirstLayer(Tracer):
+    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+        if call.weights and call.input:
+            raise _ReachedError(summary(self.framework.to_numpy(self.first_tensor((args, kwargs)))))
+        return run(*args, **kwargs)
+
+
+def first_layer_input(framework: Framework, step: Step, batch: Sequence[Any]) -> Summary | None:
+    """The pass ends there, as a whole batch is slow."""
+    try:
+        _ToFirstLayer(framework, Weights(framework)).trace(step, batch)
+    except _ReachedError as reached:
+        return cast(Summary, reached.args[0])
+    return None
+
+
+def _arguments(function: Run, args: Any, kwargs: Any) -> dict[str, Any]:
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # a built-in function has no signature
+        return dict(kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)

@@ -1,0 +1,154 @@
+"""Chooses the reader for a file, and gathers its events into curves."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.core.curve import Curve, CurveRecorder, Points
+from autotune.core.errors import BadInputError
+from autotune.core.events import Event, LogPatterns, Loss, Metric, Restart
+from autotune.logs import LogReader, main_metric
+from autotune.logs.files.log import Log
+from autotune.logs.files.scalars import ScalarLog
+from autotune.logs.files.tables import read_table
+from autotune.logs.files.text import TextLog, read_file
+from autotune.logs.files.trackers import (
+    KitLog,
+    event_files,
+    has_json_lines,
+    has_kit_lines,
+    listed_objects,
+    read_tensorboard,
+    read_trainer_state,
+)
+
+_NO_PATTERNS = LogPatterns()
+# One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
+_SYNONYMS = (
+    ("Top_1_Accuracy", "Acc@1", "Prec@1", "eval_top1"),
+    ("Top_5_Accuracy", "Acc@5", "Prec@5", "eval_top5"),
+)
+
+
+def names_of(metric: str | None) -> tuple[str, ...]:
+    """This name, and those that other stacks give the same metric."""
+    if not metric:
+        return ()
+    others = [name for names in _SYNONYMS if metric in names for name in names]
+    others.append(re.sub("^eval/", "eval_", metric))  # Hugging Face, in TensorBoard and on the console
+    return tuple(dict.fromkeys([metric, *others]))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All that a file holds. The curve's metric is the one asked for, or else the first."""
+
+    format: str | None
+    curve: Curve
+    metrics: Mapping[str, Points]
+    notes: tuple[str, ...] = ()  # on how it was read
+
+    @property
+    def main_metric(self) -> str | None:
+        return main_metric(self.metrics)
+
+    def shown_metric(self, wanted: str | None) -> str | None:
+        return wanted if self.points_of(wanted) else self.main_metric
+
+    def points_of(self, metric: str | None) -> Points:
+        """Under this name or another stack's."""
+        return next((self.metrics[name] for name in names_of(metric) if name in self.metrics), ())
+
+
+class Surveyor:
+    """Records a run's curve and every metric in it, in bounded memory."""
+
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
+        self._curve = CurveRecorder(metric)
+        self._metrics: dict[str, CurveRecorder] = {}
+
+    def feed(self, event: Event) -> None:
+        self._curve.feed(event)
+        if isinstance(event, Loss):
+            return
+        if isinstance(event, Metric):
+            if event.name not in self._metrics:
+                self._metrics[event.name] = CurveRecorder(event.name)
+            self._metrics[event.name].feed(event)
+        elif isinstance(event, Restart):
+            for recorder in self._metrics.values():
+                recorder.feed(event)
+
+    def survey(self, format: str | None) -> Survey:
+        metrics = {name: points for name, recorder in self._metrics.items() if (points := recorder.curve().metric)}
+        found = Survey(format, self._curve.curve(), metrics)
+        return replace(found, curve=replace(found.curve, metric=found.points_of(self._metric) or found.curve.metric))
+
+
+def open_log(
+    path: Path,
+    *,
+    metric: str | None = None,
+    patterns: LogPatterns = _NO_PATTERNS,
+    columns: Mapping[str, str] | None = None,
+    format: str | None = None,
+) -> Log:
+    """A file's name tells its kind; a log's lines tell its format."""
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            state = path / "trainer_state.json"
+            scalars = read_trainer_state(state) if state.exists() else read_tensorboard(event_files(path))
+        elif "tfevents" in path.name:
+            scalars = read_tensorboard([path])
+        elif suffix in (".csv", ".tsv"):
+            scalars = read_table(path, columns or {})
+        elif suffix in (".json", ".jsonl") and (lines := listed_objects(path)):
+            return TextLog(str(path), lines, LogReader(patterns, format=format, metric=metric))
+        elif suffix == ".json" and not has_json_lines(path):
+            scalars = read_trainer_state(path)
+        elif suffix == ".jsonl" and not patterns.loss and has_kit_lines(path):
+            return KitLog(path, metric)
+        else:
+            return TextLog(str(path), read_file(path), LogReader(patterns, format=format, metric=metric))
+    except OSError as error:
+        raise BadInputError(f"{path}: cannot be read: {error.strerror}") from None
+    return ScalarLog(path, scalars, metric, columns or {})
+
+
+def survey(
+    path: Path,
+    *,
+    metric: str | None = None,
+    patterns: LogPatterns = _NO_PATTERNS,
+    columns: Mapping[str, str] | None = None,
+) -> Survey:
+    source = open_log(path, metric=metric, patterns=patterns, columns=columns)
+    surveyor = Surveyor(metric)
+    for event in source:
+        surveyor.feed(event)
+    return replace(surveyor.survey(source.format), notes=source.notes)
+
+
+def read_curve(
+    path: Path, *, metric: str | None, patterns: LogPatterns = _NO_PATTERNS, columns: Mapping[str, str] | None = None
+) -> Curve:
+    """A log is read as a trial's would be, and what that misses by its names: a reference ran on another stack."""
+    try:
+        curve = survey(path, metric=metric, patterns=patterns, columns=columns).curve
+    except BadInputError:
+        if patterns != _NO_PATTERNS:
+            with contextlib.suppress(BadInputError):
+                return read_curve(path, metric=metric, columns=columns)
+        raise
+    if patterns != _NO_PATTERNS and not (curve.loss and curve.metric):
+        with contextlib.suppress(BadInputError):
+            by_names = read_curve(path, metric=metric, columns=columns)
+            first, second = (by_names, curve) if by_names.loss and not curve.loss else (curve, by_names)
+            return replace(first, metric=first.metric or second.metric)
+    return curve

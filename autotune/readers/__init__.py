@@ -1,8 +1,0 @@
-"""A log, a table or a tracker's file in, events or a curve out. Nothing here judges a curve."""
-
-from autotune.logs import main_metric
-from autotune.readers.curves import Survey, Surveyor, names_of, open_log, read_curve, survey
-from autotune.readers.log import Log
-from autotune.readers.text import TextLog
-
-__all__ = ["Log", "Survey", "Surveyor", "TextLog", "main_metric", "names_of", "open_log", "read_curve", "survey"]
