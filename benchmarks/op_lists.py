@@ -13,11 +13,12 @@ from statistics import fmean
 from autotune import search
 from autotune.core import findings
 from autotune.core.findings import Finding
+from autotune.core.probe import Probe, Suspect
 from autotune.core.problem import Budget, Problem
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.space import Choices, Subset
-from autotune.core.trial import Cost, Ending, Outcome, Plan, Probe, Purpose, Suspect
+from autotune.core.trial import Cost, Ending, Outcome, Plan, Purpose
 from benchmarks.simulation import Study, simulate
 
 STEPS, FAULT_AT = 1000, 40

@@ -9,6 +9,7 @@ from statistics import median
 from autotune.core.attach import AttachReport
 from autotune.core.curve import Curve
 from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER, Finding
+from autotune.core.probe import Probe
 from autotune.core.recipe import Recipe
 
 
@@ -51,24 +52,6 @@ class Fault(str, Enum):
     CHECKPOINT = "checkpoint"  # it could not go on from the checkpoint of its interrupted attempt
     INTERRUPTED = "interrupted"  # the driver ended first
     USER = "user"  # cancelled from outside, as the dashboard can
-
-
-@dataclass(frozen=True)
-class Suspect:
-    name: str  # as `fp32_ops` takes it
-    score: float  # 0 when the probe saw nothing wrong
-    evidence: str
-    module_class: str = ""
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Every candidate for fp32, the likeliest culprit first."""
-
-    ranking: tuple[Suspect, ...]
-    loss_scale: float | None = None  # that suits the gradients, whether or not the script's own will do
-    needed_scale: float | None = None  # None when the script's own will do
-    faulty: tuple[str, ...] = ()  # the modules that half precision breaks at any scale, worst first
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 from autotune.core.attach import AttachReport, InForce, Observed
 from autotune.core.events import Event, Length, Loss, LossScale, Metric, Overflows
+from autotune.core.probe import Probe, Suspect
 from autotune.core.serialize import from_json
-from autotune.core.trial import Probe, Suspect
 
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 

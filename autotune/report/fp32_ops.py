@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autotune.core.probe import Probe
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, Scalar
 from autotune.core.snapshot import Snapshot
 from autotune.core.space import names_in
-from autotune.core.trial import TRAINED, Probe, Trial
+from autotune.core.trial import TRAINED, Trial
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from autotune.core.trial import History, Probe, Suspect, Trial
+from autotune.core.probe import Probe, Suspect
+from autotune.core.trial import History, Trial
 
 _MOST_SUSPECTS = 15
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from autotune.core.trial import Suspect
+from autotune.core.probe import Suspect
 
 _BLOCK_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 

@@ -16,8 +16,9 @@ from autotune.core.attach import AttachReport
 from autotune.core.curve import Curve, CurveRecorder, Points
 from autotune.core.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart
 from autotune.core.findings import Finding
+from autotune.core.probe import Probe
 from autotune.core.spec import TrialSpec
-from autotune.core.trial import Ending, Probe
+from autotune.core.trial import Ending
 from autotune.worker.attach import announced_updates
 from autotune.worker.held_events import HeldEvents
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from autotune.core.errors import BadInputError
 from autotune.core.events import Length, LogPatterns, Loss, LossScale, Metric, Overflows, Restart
-from autotune.core.trial import Probe, Suspect
+from autotune.core.probe import Probe, Suspect
 from autotune.logs import LogReader, UserPattern, read_kit_line
 from autotune.logs.suggest import suggest_pattern
 from tests.logs.corpus import losses, metrics, only, read, text_of

@@ -9,13 +9,14 @@ from autotune.core.attach import AttachReport, InForce
 from autotune.core.curve import Curve
 from autotune.core.decisions import Change, Verdict
 from autotune.core.findings import Finding
+from autotune.core.probe import Probe, Suspect
 from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.snapshot import Export, Snapshot
 from autotune.core.space import Choices, Subset
 from autotune.core.spec import Progress
-from autotune.core.trial import Cost, Ending, Outcome, Plan, Probe, Purpose, Suspect, Trial
+from autotune.core.trial import Cost, Ending, Outcome, Plan, Purpose, Trial
 
 STEPS = 600
 START = Recipe({"amp_level": "O2", "fp32_ops": []})

@@ -9,7 +9,8 @@ import pytest
 from autotune.core.comparison import PortComparison, PortFinding
 from autotune.core.curve import Curve
 from autotune.core.decisions import Change
-from autotune.core.trial import Ending, Fault, Outcome, Probe, Suspect
+from autotune.core.probe import Probe, Suspect
+from autotune.core.trial import Ending, Fault, Outcome
 from autotune.report import charts, commands, wording
 from autotune.report.html import page as render
 from autotune.report.markdown import summary

@@ -8,9 +8,10 @@ import pytest
 from autotune import search
 from autotune.core.decisions import Wait
 from autotune.core.findings import LOSS_RISE
+from autotune.core.probe import Probe, Suspect
 from autotune.core.recipe import Recipe
 from autotune.core.space import Choices, Range, Subset
-from autotune.core.trial import Ending, Outcome, Probe, Purpose, Suspect, Trial
+from autotune.core.trial import Ending, Outcome, Purpose, Trial
 from autotune.search.repeated_modules import repeated_modules
 from benchmarks.simulation import simulate
 from tests.search.world import Breaks, changes, plans, problem, solve, trainer, tried

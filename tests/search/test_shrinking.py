@@ -5,8 +5,9 @@ import pytest
 
 from autotune.core.curve import Curve
 from autotune.core.findings import SCALE_COLLAPSE
+from autotune.core.probe import Probe, Suspect
 from autotune.core.space import Choices, Subset
-from autotune.core.trial import Probe, Purpose, Suspect
+from autotune.core.trial import Purpose
 from autotune.search.curve_checks import PassingCurve
 from benchmarks.op_lists import hunt
 from benchmarks.simulation import simulate
