@@ -39,6 +39,17 @@ class Change:
     after: Value
     why: str
     trials: tuple[int, ...] = ()  # the evidence that it is needed
+    action: str = ""  # the change in a user's words, such as "keep fp32 master weights"
+
+
+@dataclass(frozen=True)
+class RecipeResult:
+    """What the study shows of one recipe that was run."""
+
+    recipe: Recipe
+    status: Literal["confirmed", "ruled-out", "not-ruled-out"]
+    evidence: str  # a sentence that gives each run's result
+    trials: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,11 +60,15 @@ class Verdict:
     recipe: Recipe
     summary: str  # a sentence or two
     changes: tuple[Change, ...] = ()
-    confirming: tuple[int, ...] = ()  # trial numbers
+    confirming: tuple[int, ...] = ()  # the trial numbers of the full confirming runs
     cautions: tuple[str, ...] = ()
     ruled_out: tuple[str, ...] = ()  # each with its evidence
     next_steps: tuple[str, ...] = ()
     is_unmet: bool = False  # `inconclusive`, although no recipe has met the reference
+    short_confirming: tuple[int, ...] = ()  # fresh seeds that were ended once they had outlasted the fault
+    model_trial: int | None = None  # the full confirming run whose checkpoint is the user's trained model
+    scope: str = ""  # what the confirming runs can and cannot rule out
+    recipes: tuple[RecipeResult, ...] = ()  # every recipe that ran, in order of its first trial
 
     @property
     def has_answer(self) -> bool:

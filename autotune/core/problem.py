@@ -22,6 +22,14 @@ class Budget:
     device_hours: float | None = None
 
 
+@dataclass(frozen=True)
+class Cure:
+    """The fix for a known pitfall in the user's job. It is the first trial after the baseline."""
+
+    changes: Recipe  # only the knobs that it sets; `Problem.start` must hold them, but the space need not
+    reason: str  # a clause, such as "the gradient is divided by the loss scale twice"
+
+
 def _forbids_nothing(recipe: Recipe) -> str | None:
     return None
 
@@ -43,6 +51,8 @@ class Problem:
     parallel: int = 1
     attached: tuple[str, ...] = ()  # the knobs that are applied inside the trainer's process
     awaits_start: bool = False  # some of their starting values are None until the first run has shown them
+    cures: tuple[Cure, ...] = ()
+    dtype: str | None = None  # fp16, bf16 or fp32, where the job's config says what it computes in
     forbids: Callable[[Recipe], str | None] = field(default=_forbids_nothing, compare=False)  # gives the reason
 
     @property
