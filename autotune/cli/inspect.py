@@ -1,13 +1,15 @@
 """`autotune status`, `report` and `dashboard`: look at a study, running or finished."""
 
 import json
+import sys
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from autotune.cli.options import Folder, Json, Storage
-from autotune.core.errors import BadInputError
 
 
 def status(folder: Folder, storage: Storage = None, as_json: Json = False) -> None:
@@ -29,7 +31,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write report.html, one self-contained page on the study."""
-    from autotune.core.files import write_atomically
+    from autotune.core.files import write_atomically, writing
     from autotune.core.layout import RunFolder
     from autotune.report.html import page
     from autotune.report.markdown import summary
@@ -42,7 +44,10 @@ def report(
     try:
         write_atomically(path, page(snapshot))
     except OSError as error:
-        raise BadInputError(f"cannot write {path}: {error.strerror}. Copy the folder to where you can.") from error
+        print(f"Cannot write {path}: {error.strerror}. The page goes to a temporary folder.", file=sys.stderr)
+        with writing(Path(tempfile.gettempdir())):
+            path = Path(tempfile.mkdtemp(prefix="autotune-"), path.name)
+            write_atomically(path, page(snapshot, is_elsewhere=True))
     print(json.dumps({"report": str(path.resolve())}) if as_json else path)
 
 

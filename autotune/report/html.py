@@ -31,7 +31,8 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def page(snapshot: Snapshot) -> str:
+def page(snapshot: Snapshot, *, is_elsewhere: bool = False) -> str:
+    """A page inside the run folder has relative links, which survive a move of that folder."""
     verdict, answer, probed = snapshot.verdict, commands.answer_of(snapshot), probed_trial(snapshot.history)
     probe = probed.outcome.probe if probed and probed.outcome else None
     return _TEMPLATES.get_template("report.html").render(
@@ -44,7 +45,7 @@ def page(snapshot: Snapshot) -> str:
         show_value=show_value,
         show_changes=show_changes,
         log_text=_log_text,
-        files=RunFolder(Path()),  # relative, so that links survive a move of the run folder
+        files=RunFolder(snapshot.folder.absolute() if is_elsewhere else Path()),
         trials={trial.number: trial for trial in snapshot.history},
         running=running_trials(snapshot),
         changes=wording.changes(snapshot),

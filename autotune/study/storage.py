@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, RDBStorage
-from sqlalchemy import URL, event, make_url
+from sqlalchemy import URL, NullPool, QueuePool, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from autotune.core.errors import BadInputError, BrokenSetupError
@@ -72,19 +74,26 @@ def _sqlite(folder: RunFolder) -> RDBStorage:
             connection.execute("PRAGMA journal_mode=WAL")  # so that a dashboard's reads never block us
         draft.replace(path)
     url = URL.create("sqlite", database=str(path)).render_as_string()
+    can_write = is_writable(folder)
+    # A reader that cannot write connects afresh each time, because the folder's owner may resume the study.
+    pool = QueuePool if can_write else NullPool
     try:
-        storage = RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}})
+        return RDBStorage(url, engine_kwargs={"creator": lambda: _connect(path, can_write), "poolclass": pool})
     except (SQLAlchemyError, RuntimeError) as error:
-        raise BadInputError(
-            f"{folder.database} cannot be opened: {_cause(error)}. Restore it, or start again with another --out."
-        ) from error
-    storage.engine.dispose()
-    event.listen(storage.engine, "connect", _sync_less_often)
-    return storage
+        advice = "Restore it, or start again with another --out" if can_write else "Try a copy that you can write to"
+        raise BadInputError(f"{folder.database} cannot be opened: {_cause(error)}. {advice}.") from error
 
 
-def _sync_less_often(connection: sqlite3.Connection, _: Any) -> None:
-    connection.execute("PRAGMA synchronous=NORMAL")  # safe under WAL; a trial's outcome.json is synced on its own
+def is_writable(folder: RunFolder) -> bool:
+    return all(os.access(path, os.W_OK) for path in (folder.path, folder.database) if path.exists())
+
+
+def _connect(path: Path, can_write: bool) -> sqlite3.Connection:
+    # Even a reader makes a write-ahead log, unless it calls the file immutable. With no log, the file is whole.
+    mode = "mode=rw" if can_write else "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    connection = sqlite3.connect(f"{path.as_uri()}?{mode}", timeout=60, uri=True, check_same_thread=False)
+    connection.execute("PRAGMA synchronous=NORMAL")  # WAL makes this safe, and outcome.json is synced on its own.
+    return connection
 
 
 def storage_for(folder: RunFolder, manifest: Manifest, url: str | None) -> BaseStorage:
