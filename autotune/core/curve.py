@@ -14,6 +14,18 @@ MOST_POINTS = 2000
 
 
 @dataclass(frozen=True)
+class Rival:
+    """One of several series in a log that could each be the metric."""
+
+    label: str  # the words that set it apart, such as `[hard] val_acc`
+    line: str  # its latest
+    points: Points
+    pattern: str | None = None  # for trial.log.metric, if one can select this series alone
+    is_outranked: bool = False  # the log's own words put it behind the first: it is training's, or the raw weights'
+    is_average: bool = False  # it scores an average of the weights, such as an EMA
+
+
+@dataclass(frozen=True)
 class Curve:
     """(step, value) pairs in order of step. `metric` is the one that the reference names."""
 
@@ -25,6 +37,7 @@ class Curve:
     step_seconds: float | None = None  # on average, where the log has times
     epochs: tuple[int, int] | None = None  # the last that was begun and those of a full run, where the log says so
     is_later_stage: bool = False  # the steps began again while the loss carried on, as when layers are unfrozen
+    rivals: tuple[Rival, ...] = ()  # none, or at least two, of which the first is the one that `metric` holds
 
     @property
     def last_step(self) -> int:

@@ -2,7 +2,7 @@
 
 from autotune.logs.formats import FORMAT_NAMES
 from autotune.logs.kit import kit_record, read_attach_line, read_kit_line
-from autotune.logs.names import main_metric
+from autotune.logs.names import main_metric, named_mode, shown_mode
 from autotune.logs.patterns import ONLY_THE_LATEST, UserPattern
 from autotune.logs.reader import LogReader, describe_guesses
 
@@ -14,6 +14,8 @@ __all__ = [
     "describe_guesses",
     "kit_record",
     "main_metric",
+    "named_mode",
     "read_attach_line",
     "read_kit_line",
+    "shown_mode",
 ]

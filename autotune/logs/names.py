@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal, cast
+
+from autotune.core.reference import Mode
 
 Role = Literal[
     "loss",
@@ -49,11 +52,23 @@ _CHINESE = {
 _WORD_BREAK = re.compile(
     r"[\W_]+|(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z])(?=Loss)|(?i:(?<=train)|(?<=val)|(?<=test))(?=(?i:loss|acc))"
 )
-_SCORE = (
-    r"\b(?:[am]?acc(?:uracy)?|top|prec(?:ision)?|recall|m?ap|ar|m?iou|m?dice|f1|m?fscore|f measure|hmean|(?:roc)?auc"
-    r"|auroc|psnr|ssim|lpips|fid|(?:sacre)?bleu|rouge\w*|meteor|cider|score|err(?:or)?|[wc]er|ppl|perplexity|bp[bcd]"
-    r"|map?e|rmse|ndcg|mrr|pearson|spearmanr?|matthews|mcc|exact match|eer|pesq|stoi|n?sdr|pck|cmc)\d*\b"
+_LOSS = "loss|ppl|perplexity"
+# Metrics by their whole words, with the way in which they improve. A paper would report an earlier row first.
+_METRICS: tuple[tuple[str, Mode], ...] = (
+    (r"(?:top|acc|prec) ?1", "max"),
+    (r"map ?(?:0 )?50? (?:0 )?95", "max"),
+    (r"m?ap|miou|m?dice", "max"),
+    (r"hmean|m?f ?score|f measure|f1", "max"),
+    (r"[am]?acc(?:uracy)?|iou|psnr|ssim|(?:sacre)?bleu|rouge\w*|(?:roc)?auc|auroc|pearson|spearmanr?", "max"),
+    (r"matthews|exact match", "max"),
+    (r"[wce]er|err(?:or)?|mae|[sw]?mape|n?rmse|rmsle|fid|nme|epe|abs rel|hd95|hausdorff|mpjpe|brier", "min"),
+    (r"score", "max"),
+    (_LOSS, "min"),
+    (r"top|prec(?:ision)?|recall|ar|meteor|cider|ndcg|mrr|mcc|pesq|stoi|n?sdr|pck|cmc|r2", "max"),
+    (r"lpips|bp[bcd]", "min"),
 )
+_LOSS_SYNONYMS = "mse|nll|b?ce|xent|cross ?entropy"  # each is the loss in one job and the score in another
+_SCORE = rf"\b(?:{'|'.join(words for words, _ in _METRICS).replace('loss|', '')})\d*\b"
 _NOT_A_MEASURE = (
     r"\b(?:time|runtime|eta|elapsed|duration|speed|throughput|[fi]ps|mem|memory|s|ms|secs?|seconds?|samples|examples"
     r"|images|instances|tokens|size|len|length|weights?|ratio|split|seed|num|count|copypaste|std|clip|type|code|k|p"
@@ -79,7 +94,7 @@ _ROLES: tuple[tuple[Role, str], ...] = (
     ("epoch", rf"(?:^|\t){_COUNTER}(?:epochs?|ep|episode)$"),
     ("step", rf"(?:^|\t){_COUNTER}{_STEP}(?: idx| id| num| max steps)?$"),
     ("score", _SCORE + _TO_THE_END),
-    ("loss", r"(?:\bloss\d|\w{2}loss\b)[^\t]*$|\b(?:cost|objective|mse|nll|b?ce|xent|cross ?entropy|criterion)$"),
+    ("loss", rf"(?:\bloss\d|\w\wloss\b)[^\t]*$|\b(?:cost|objective|criterion|{_LOSS_SYNONYMS})$"),
     ("loss", _PART),
     ("other", r"\btime\b|\bsteps$"),
 )
@@ -92,17 +107,7 @@ _ANOTHER_MEASURE = re.compile(r"\b(?:target|goal|expected|required|baseline|refe
 _OPPONENT = r"(?:[gd]\d?|gen(?:erator)?|disc?|discrim\w*|gan|critic|actor|policy|pg)"
 _ADVERSARIAL = re.compile(rf"\b{_OPPONENT} loss|\bloss {_OPPONENT}\b|^[gd] ")
 WHOLE_LOSS, LOSS_PART, LOSS_SYNONYM = 2, 1, 0
-_HEADLINES = (
-    r"\b(?:top|acc|prec) ?1\b",
-    r"\bmap ?(?:0 )?50? (?:0 )?95\b",
-    r"\b(?:map\d*|ap|miou|m?dice)\b",
-    r"\b(?:hmean|f ?score|f1)\b",
-    r"\b(?:[am]?acc(?:uracy)?|iou|psnr|ssim|\w*bleu|rouge\w*|\w*auc|pearson|spearmanr?|matthews|exact match)\b",
-    r"\b(?:[wce]er|err(?:or)?|map?e|rmse|fid|score)\b",
-    r"\b(?:loss|ppl|perplexity)\b",
-    _SCORE,
-    "",
-)
+_CLEAR_CHANGE = 0.05  # of its size: a good run's score may slip by less, as when a trained model is quantised
 
 
 @lru_cache(maxsize=4096)
@@ -151,12 +156,40 @@ def is_adversarial(loss: str) -> bool:
     return bool(_ADVERSARIAL.search(words_of(loss)))
 
 
+def _has(words: str, pattern: str) -> bool:
+    return bool(re.search(rf"\b(?:{pattern})\d*\b", words))
+
+
 def main_metric(names: Collection[str]) -> str | None:
     """The one that a paper would report: mIoU before pixel accuracy, and any score before a loss."""
 
     def rank(name: str) -> tuple[int, bool]:
         words = "loss" if role_of(name) == "loss" else words_of(name)
-        order = next(index for index, pattern in enumerate(_HEADLINES) if re.search(pattern, words))
+        order = next((index for index, row in enumerate(_METRICS) if _has(words, row[0])), len(_METRICS))
         return order, phase_of(name) not in EVALUATED
 
     return min(names, key=rank, default=None)
+
+
+def named_mode(metric: str) -> Mode | None:
+    """Which way is better, going by the name. A word for an error decides, as in `top1_error` and `dice_loss`."""
+    words = words_of(metric)
+    modes = {mode for pattern, mode in (*_METRICS, (rf"\w*loss|{_LOSS_SYNONYMS}", "min")) if _has(words, pattern)}
+    return None if _has(words, "neg(?:ative)?") else "min" if "min" in modes else "max" if modes else None
+
+
+def shown_mode(metric: str, values: Iterable[float]) -> Mode | None:
+    """Which way a good run's scores clearly moved, if they did. Where this gives an answer, it outranks the name."""
+    first, *later = [value for value in values if math.isfinite(value)] or [0.0]
+    if not later:
+        return None
+    change = later[-1] - first
+    gains = [math.copysign(1, change) * (value - first) for value in later]
+    setback = max((before - after for before, after in pairwise([0.0, *gains])), default=0.0)
+    if min(gains[len(gains) // 2 :]) <= max(0.0, setback / 2) or min(gains) < -abs(change) / 4:
+        return None  # It only wandered, or it improved and then overfitted.
+    mode: Mode = "max" if change > 0 else "min"
+    if named_mode(metric) in (mode, None):
+        return mode
+    may_overfit = _has(words_of(metric), _LOSS) and first > 0
+    return None if may_overfit or len(later) < 2 or abs(change) < _CLEAR_CHANGE * abs(first) else mode
