@@ -18,6 +18,8 @@ from autotune.core.space import Choices, Subset
 from benchmarks.replay.recording import SCALES, STEPS, WARMUPS, Playback, Recording, recordings
 
 ROOM_TO_SPARE = 0.5  # tolerances
+# Each gives the place of the reference's schedule among the best, and its seeds. The last two shaped no rule.
+VARIANTS = ((0, (0, 1, 2)), (0, (2, 3, 4)), (1, (0, 1, 2)), (0, (5, 6, 7)), (2, (5, 6, 7)))
 
 
 def events_of(run: Playback, metric: str) -> Iterator[Event]:
@@ -97,12 +99,12 @@ def _fails_reliably(scenario: Scenario) -> bool:
     return bool(misses.mean() > 1.5 and np.mean(misses <= 1) <= 0.5)
 
 
-def sound_port(recording: Recording) -> Scenario:
-    """The reference is three fp32 runs of the best schedule; the tolerance is three of its standard deviations."""
-    finals = recording.arrays["reference_metric"][..., -1].astype(float)
-    pick = np.nanargmax if recording.mode == "max" else np.nanargmin
-    lr, warmup = divmod(int(pick(finals.mean(-1))), len(WARMUPS))
-    logs = tuple(recording.reference_run(lr, warmup, seed) for seed in range(3))
+def sound_port(recording: Recording, variant: int) -> Scenario:
+    """The reference is three fp32 runs of one schedule; the tolerance is three of its standard deviations."""
+    finals, (place, seeds) = recording.arrays["reference_metric"][..., -1].astype(float), VARIANTS[variant]
+    best_first = np.argsort(finals.mean(-1).ravel() * (-1 if recording.mode == "max" else 1))
+    lr, warmup = divmod(int(best_first[place]), len(WARMUPS))
+    logs = tuple(recording.reference_run(lr, warmup, seed) for seed in seeds)
     deviation = np.std([*finals[lr, warmup], *recording.finals[-1, 0, lr, warmup]], ddof=1)
     schedule = {"lr": recording.lrs[lr], "warmup": WARMUPS[warmup]}
     start = Recipe({"amp_level": "O3", "fp32_ops": (), "loss_scale": "dynamic", **schedule})
@@ -110,8 +112,8 @@ def sound_port(recording: Recording) -> Scenario:
     return Scenario(recording, "fine", "fine", start, values, float(f"{3 * deviation:.2g}"), logs)
 
 
-def scenarios_of(recording: Recording) -> list[Scenario]:
-    sound = sound_port(recording)
+def scenarios_of(recording: Recording, variant: int) -> list[Scenario]:
+    sound = sound_port(recording, variant)
     mistakes = {  # of each kind, the first that really fails is used
         "unscaled": [{"loss_scale": 1}],
         "overscaled": [{"amp_level": level, "loss_scale": 16384} for level in ("O2", "O3")],
@@ -133,5 +135,5 @@ def scenarios_of(recording: Recording) -> list[Scenario]:
     return [*made, replace(made[0], kind="unreachable", group="unreachable", values=beyond_the_best, logs=())]
 
 
-def all_scenarios(only: str = "") -> list[Scenario]:
-    return [s for recording in recordings() for s in scenarios_of(recording) if only in s.name]
+def all_scenarios(only: str = "", variant: int = 0) -> list[Scenario]:
+    return [s for recording in recordings() for s in scenarios_of(recording, variant) if only in s.name]
