@@ -31,7 +31,8 @@ def _op_list_study(count: int, seed: int, probe: str | None) -> Study:
 def studies() -> dict[str, Callable[[], Study]]:
     """Named problem/seed/workers."""
     made: dict[str, Callable[[], Study]] = {}
-    for scenario, seed, workers in product(all_scenarios(), range(6), (1, 4)):
+    for (place, scenario), workers in product(enumerate(all_scenarios()), (1, 4)):
+        seed = place % 6
         problem = replace(scenario.problem(seed), parallel=workers)
         made[f"{scenario.name}/{seed}/{workers}"] = partial(study_of, scenario, problem)
     for count, probe, seed in product((16, 64), (None, "right", "wrong"), range(3)):

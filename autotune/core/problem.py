@@ -40,7 +40,7 @@ class Problem:
     start: Recipe  # the user's config: a value for every knob in `space`, and perhaps for others
     space: Space
     budget: Budget = field(default_factory=Budget)
-    confirm_runs: int = 3
+    confirm_runs: int | None = None  # None lets the evidence decide how many full runs confirm a recipe
     sampler: SamplerName = "guided"
     seed: int = 0  # the search's; fresh seeds count up from the next
     has_seed_knob: bool = True
@@ -59,6 +59,11 @@ class Problem:
     def same_seed(self) -> bool:
         """Whether every run keeps the user's seed, since another would give another curve. A window compares means."""
         return self.reference.take == "curve" and not (self.reference.window and self.has_seed_knob)
+
+    @property
+    def full_confirming_runs(self) -> int:
+        """How many confirm a recipe where short runs cannot stand in for some."""
+        return 3 if self.confirm_runs is None else self.confirm_runs
 
     @property
     def can_confirm(self) -> bool:

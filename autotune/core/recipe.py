@@ -10,6 +10,9 @@ Value = Scalar | tuple[Scalar, ...]
 
 AMP_LEVEL = "amp_level"
 FP32_OPS = "fp32_ops"
+CPU_OPS = "cpu_ops"
+SWITCHES = "switches"  # each entry turns off a fused kernel or another optimisation
+OVERFLOW_MODE = "overflow_mode"
 LOSS_SCALE = "loss_scale"
 LOSS_SCALE_START = "loss_scale_start"
 LOSS_SCALE_WINDOW = "loss_scale_window"

@@ -9,7 +9,6 @@ from statistics import fmean
 from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
 from autotune.core.trial import Purpose
-from autotune.search.cost import RemainingBudget
 from autotune.search.noninferiority import FEWEST_RUNS, LIMIT, Confirmation, decide, is_noisy
 from autotune.search.observations import NEAR, Grade, Observation, Observations
 from autotune.search.space import SearchSpace
@@ -34,8 +33,8 @@ def _failed_again_as_control(runs: list[Observation]) -> bool:
 
 
 class Assessment:
-    def __init__(self, problem: Problem, space: SearchSpace, runs: Observations, budget: RemainingBudget) -> None:
-        self._problem, self._space, self._runs, self._budget = problem, space, runs, budget
+    def __init__(self, problem: Problem, space: SearchSpace, runs: Observations) -> None:
+        self._problem, self._space, self._runs = problem, space, runs
         self._statuses = {recipe: self._status(recipe) for recipe in runs.by_recipe}
 
     def status(self, recipe: Recipe) -> Status:
@@ -58,14 +57,13 @@ class Assessment:
         shortfalls = [run.shortfall for run in self._runs.confirming(recipe)]
         if not shortfalls:
             return Confirmation.OPEN
-        fewest, most = self.seeds_needed(recipe)
-        if not self._runs.running and not self._budget.affords(then=1):  # the extra seeds give way to the budget
-            fewest = self._problem.confirm_runs
-        return decide(self._problem.reference, shortfalls, fewest, most)
+        result = decide(self._problem.reference, shortfalls, *self.seeds_needed(recipe))
+        is_pending = any(plan.recipe == recipe for plan in self._runs.unfinished.values())
+        return Confirmation.OPEN if is_pending and result is not Confirmation.REFUTED else result
 
     def seeds_needed(self, recipe: Recipe) -> tuple[int, int]:
         """The fewest confirming runs, and the most."""
-        asked = self._problem.confirm_runs
+        asked = self._problem.full_confirming_runs
         if asked < FEWEST_RUNS:
             return asked, asked
         # Three seeds pass a recipe that blows up on one in five half of the time, so a warning sign calls for more.

@@ -46,11 +46,14 @@ def no_effect(state: State, recipe: Recipe) -> Iterator[str]:
         )
 
 
-def cancelled(state: State) -> Iterator[tuple[Recipe, str, str]]:
-    """Each recipe that has no result because the user ended its trial, with the words for that and how to retry it."""
+def unjudged(state: State) -> Iterator[tuple[Recipe, str, str]]:
+    """Each recipe whose trial gave no result, with the words for that and how to retry it."""
     for recipe, number in state.runs.cancelled_by_user.items():
         if state.assessment.status(recipe) is Status.UNKNOWN:
             yield recipe, f"was cancelled by hand (trial {number})", "Run the same command again to retry it."
+    for (recipe, _), trial in state.runs.crashed_once.items():
+        if state.assessment.is_open(recipe):
+            yield recipe, f"crashed once (trial {trial.number})", "Raise the budget and run again to repeat it."
 
 
 def _smaller_but_unconfirmed(state: State, recipe: Recipe) -> Iterator[str]:
@@ -86,7 +89,7 @@ def cautions(state: State, recipe: Recipe) -> Iterator[str]:
     if changes and not state.runs.running and next(shrink(state, recipe), None):
         yield "Shrinking gave way to confirmation, so a smaller change may exist. Raise the budget and run again."
     yield from _smaller_but_unconfirmed(state, recipe)
-    for other, what, retry in cancelled(state):
+    for other, what, retry in unjudged(state):
         if state.space.size(other) < state.space.size(recipe):
             yield f"A smaller change is not ruled out: {show_changes(other, start)} {what}. {retry}"
     scores = [run.shortfall for run in state.runs.confirming(recipe)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from autotune.core.decisions import Move, Run, Wait
 from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
@@ -13,10 +15,16 @@ from autotune.search.verdict import verdict
 
 def next_move(problem: Problem, history: History) -> Move:
     state = state_of(problem, history)
+    if any(state.runs.must_run_alone(trial.plan) for trial in state.runs.running):
+        return Wait()
     unwanted = {trial.number for trial in state.runs.running}
     for entry in schedule(state):
         if (number := running_as(state.runs, entry)) is None:
-            return Run(entry) if isinstance(entry, Plan) else entry
+            if not isinstance(entry, Plan):
+                return entry
+            if not state.runs.must_run_alone(entry):
+                return Run(entry)
+            return Wait() if state.runs.running else Run(replace(entry, why="again, and alone, since it crashed once"))
         unwanted.discard(number)
     return Wait(tuple(sorted(unwanted))) if state.runs.running else verdict(state)
 

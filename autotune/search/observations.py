@@ -19,6 +19,7 @@ from autotune.search.space import SearchSpace
 NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
 SETTLING = 24  # steps: MindSpore starts a dynamic scale at 2**24, and halves it once a step
 _MOST_STEPS = 0.5
+_MAY_BE_CHANCE = (Fault.CRASH, Fault.OUT_OF_MEMORY, Fault.HANG)
 _LOWEST_SOUND_SCALE = 32  # a dynamic scale usually settles in the thousands
 _FAR_BELOW = 64  # times the scale that a like run held
 
@@ -118,6 +119,12 @@ def _observe(trial: Trial, reference: Reference, own_seed: int | None) -> Observ
     return Observation(trial.number, trial.plan, outcome, seed, confirms, grade, shortfall)
 
 
+def _first_crashes(history: History) -> dict[tuple[Recipe, int | None], Trial]:
+    """By recipe and seed. A crash may be due to the machine or to a neighbour, so only its repeat counts."""
+    crashes = (t for t in reversed(history) if t.outcome and t.outcome.fault in _MAY_BE_CHANCE and t.number >= 0)
+    return {(trial.plan.recipe, trial.plan.seed): trial for trial in crashes}
+
+
 def _with_collapses(graded: list[Observation], space: SearchSpace) -> list[Observation]:
     """A dynamic scale has collapsed when it is nearly gone, or far below what other pins let it hold."""
 
@@ -150,9 +157,21 @@ class Observations:
         cancelled = (t for t in history if t.outcome and t.outcome.fault is Fault.USER)
         self.cancelled_by_user = {t.plan.recipe: t.number for t in cancelled if t.plan.purpose is not Purpose.CONFIRM}
 
-        # An earlier version searched on a seed of its own, and could leave the user's unused until confirmation.
+        # In a stored study that never ran the user's seed, that seed was still fresh when it confirmed a recipe.
         own_seed = problem.own_seed if any(trial.plan.seed is None for trial in history) else None
-        graded = [run for trial in history if (run := _observe(trial, problem.reference, own_seed))]
+        crashes = _first_crashes(history)
+        counted = (t for t in history if crashes.get((t.plan.recipe, t.plan.seed)) is not t)
+        graded = [run for trial in counted if (run := _observe(trial, problem.reference, own_seed))]
+        latest = {(run.recipe, run.plan.seed): run.number for run in graded}
+        self.crashed_once = {key: trial for key, trial in crashes.items() if latest.get(key, -1) < trial.number}
+        # A confirming seed that was begun must be finished, or ending a run that looks bad would change the verdict.
+        self.unfinished = {
+            (t.plan.recipe, t.plan.seed): t.plan
+            for t in history
+            if t.plan.purpose is Purpose.CONFIRM and t.plan.seed not in (None, own_seed)
+            if latest.get((t.plan.recipe, t.plan.seed), -1) < t.number
+            if not (t.outcome and t.outcome.ending is Ending.CANCELLED and t.outcome.fault is not Fault.USER)
+        }
         passed = (run for run in reversed(graded) if run.grade is Grade.PASSED and run.number >= 0)
         self._passing = {space.hyperparameters(run.recipe): PassingCurve(run.outcome.curve) for run in passed}
         self.all = [_regraded(run, self.passing_curve(run.recipe)) for run in _with_collapses(graded, space)]
@@ -186,6 +205,9 @@ class Observations:
 
     def overflows_mostly(self, recipe: Recipe) -> bool:
         return any((overflow_share(run.outcome.curve) or 0) > _MOST_STEPS for run in self.of(recipe) if not run.failed)
+
+    def must_run_alone(self, plan: Plan) -> bool:
+        return (plan.recipe, plan.seed) in self.crashed_once
 
     def is_running(self, recipe: Recipe) -> bool:
         return any(trial.plan.recipe == recipe for trial in self.running)

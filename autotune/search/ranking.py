@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from autotune.core.problem import Problem
-from autotune.core.recipe import AMP_LEVEL, Recipe
+from autotune.core.recipe import Recipe
 from autotune.core.trial import Purpose
 from autotune.search.assessment import Assessment, Status
 from autotune.search.noninferiority import FEWEST_RUNS, Confirmation, has_stalled, room
@@ -41,7 +41,7 @@ def _mean_shortfalls(runs: Observations) -> dict[Recipe, float]:
 
 def _stalled(problem: Problem, space: SearchSpace, runs: Observations) -> set[Recipe]:
     """Hyperparameters of ours under which confirmation is going nowhere."""
-    most = problem.confirm_runs + FEWEST_RUNS
+    most = problem.full_confirming_runs + FEWEST_RUNS
     shortfalls = {recipe: [run.shortfall for run in runs.confirming(recipe)] for recipe in runs.by_recipe}
     stalled = (recipe for recipe in shortfalls if has_stalled(problem.reference, shortfalls[recipe], most))
     return set(map(space.hyperparameters, stalled)) - {space.start}
@@ -49,7 +49,7 @@ def _stalled(problem: Problem, space: SearchSpace, runs: Observations) -> set[Re
 
 def _marginal(problem: Problem, space: SearchSpace, runs: Observations, means: Mapping[Recipe, float]) -> set[Recipe]:
     moved = means.keys() - {space.start}
-    limit = room(problem.reference, problem.confirm_runs + FEWEST_RUNS) if moved else 0.0
+    limit = room(problem.reference, problem.full_confirming_runs + FEWEST_RUNS) if moved else 0.0
     # Once confirmation has begun, looking elsewhere costs more.
     begun = {space.hyperparameters(run.recipe) for run in runs.all if run.confirms}
     return {key for key in moved if means[key] > (limit + _CLEARLY / 2 if key in begun else min(limit, _ROOM))}
@@ -57,14 +57,13 @@ def _marginal(problem: Problem, space: SearchSpace, runs: Observations, means: M
 
 def _is_overtaken(space: SearchSpace, runs: Observations, assessment: Assessment, recipe: Recipe) -> bool:
     """Whether the safest precision has failed with these hyperparameters since the recipe last ran to the end."""
-    safest = space.levels[-1]
     # A spare worker may have begun to shrink the control before that failed.
     is_guess = all(run.plan.purpose is Purpose.SHRINK and not run.is_full_run for run in runs.of(recipe))
-    if (safest == recipe.get(AMP_LEVEL) and not is_guess) or assessment.confirmation(recipe) is Confirmation.CONFIRMED:
+    if (space.is_safest(recipe) and not is_guess) or assessment.confirmation(recipe) is Confirmation.CONFIRMED:
         return False
     last = max((run.number for run in runs.of(recipe) if run.is_full_run), default=-math.inf)
     later = (run.recipe for run in runs.same_hyperparameters(recipe) if run.number > last and run.failed)
-    return any(other.get(AMP_LEVEL) == safest and assessment.status(other) is Status.FAILED for other in later)
+    return any(space.is_safest(other) and assessment.status(other) is Status.FAILED for other in later)
 
 
 def rank(problem: Problem, space: SearchSpace, runs: Observations, assessment: Assessment) -> Ranking:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autotune.core.comparison import COMPARE_ADVICE
 from autotune.core.decisions import Verdict
 from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe, show_changes, show_value
-from autotune.search.cautions import cancelled, ignored_knobs, no_effect
+from autotune.search.cautions import ignored_knobs, no_effect, unjudged
 from autotune.search.observations import NEAR, Observation
 from autotune.search.space import SPEED
 from autotune.search.stages.control import changed_nothing, control
@@ -87,7 +87,7 @@ def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str
 def _doubts(state: State, *, has_more: bool) -> Iterator[tuple[Recipe, str, str]]:
     """Each recipe that may yet recover, with why it is not ruled out and what would settle it."""
     problem, raise_budget = state.problem, "Raise the budget and run again: the study continues."
-    yield from cancelled(state)
+    yield from unjudged(state)
     for recipe in state.ranking.candidates[:1]:
         yield recipe, "got through a short run, and the budget ran out before a full one", raise_budget
     for recipe in near_misses(state)[:1]:

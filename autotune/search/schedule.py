@@ -56,7 +56,7 @@ def incumbent(state: State) -> Recipe | None:
         if confirmation is Confirmation.UNDECIDED:
             continue
         started = sum(t.plan.recipe == recipe and t.plan.purpose is Purpose.CONFIRM for t in state.runs.running)
-        needed = max(1, state.problem.confirm_runs - len(state.runs.confirming(recipe))) - started
+        needed = max(1, state.problem.full_confirming_runs - len(state.runs.confirming(recipe))) - started
         if confirmation is Confirmation.CONFIRMED or needed <= 0 or state.budget.affords(then=needed):
             return recipe
     return next((recipe for recipe, confirmation in confirmations.items() if confirmation is Confirmation.OPEN), None)
@@ -64,7 +64,7 @@ def incumbent(state: State) -> Recipe | None:
 
 def _is_too_noisy(state: State) -> bool:
     confirmations = [state.assessment.confirmation(recipe) for recipe in state.ranking.candidates]
-    fewer = state.problem.confirm_runs < FEWEST_RUNS
+    fewer = state.problem.full_confirming_runs < FEWEST_RUNS
     return confirmations.count(Confirmation.UNDECIDED) >= (1 if fewer else _UNDECIDED_RECIPES)
 
 
@@ -107,7 +107,7 @@ def schedule(state: State) -> Iterator[Entry]:
     if state.problem.awaits_start:  # no change can be named until the first run has shown the script's own values
         yield from _admitted(state, baseline(state), 0)
         return
-    reserve = state.problem.confirm_runs if state.problem.can_confirm else 0
+    reserve = state.problem.full_confirming_runs if state.problem.can_confirm else 0
     if (recipe := incumbent(state)) is not None:
         yield from _improve_and_confirm(state, recipe, reserve)
     elif state.ranking.candidates:

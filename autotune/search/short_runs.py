@@ -114,7 +114,7 @@ def trial(
         return Plan(recipe, None, purpose, why, until, from_checkpoint=True, probe=probe)
     # What cannot be confirmed afterwards must pass on this run.
     short = short and state.problem.can_confirm and recipe != state.start
-    short = short and state.budget.affords(then=state.problem.confirm_runs + 2)
+    short = short and state.budget.affords(then=state.problem.full_confirming_runs + 2)
     until = horizon(state, recipe) if short else None
     if short and is_likely and not state.problem.reference.window:
         until = until or _brief(state.runs, recipe)

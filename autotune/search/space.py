@@ -63,7 +63,7 @@ class SearchSpace:
     """The search space, with the probe's candidates filled in."""
 
     def __init__(self, problem: Problem, history: History) -> None:
-        self.start, self._forbids = problem.start, problem.forbids
+        self.start, self._forbids, self.cures = problem.start, problem.forbids, problem.cures
         self.probes = [t.outcome.probe for t in history if t.outcome and t.outcome.probe]
         self.probe = next(iter(self.probes), None)
         self.dimensions: dict[str, Dimension] = dict(problem.space)
@@ -113,6 +113,8 @@ class SearchSpace:
 
     def _holds(self, knob: str, value: Value) -> bool:
         dimension, own = self.dimensions.get(knob), self.start.get(knob)
+        if any((knob, value) in cure.changes.items() for cure in self.cures):
+            return True
         if isinstance(dimension, Subset):
             kept, offered = set(names_in(own)), {*dimension.subset_of, *self.patterns}
             return isinstance(value, tuple) and kept <= set(names_in(value)) <= kept | offered
@@ -164,9 +166,25 @@ class SearchSpace:
         offered = Subset((*self._subset.subset_of, *self.patterns))
         return recipe | {FP32_OPS: offered.added_to(self.start.get(FP32_OPS), outermost)}
 
+    def fully_pinned(self, recipe: Recipe) -> Recipe:
+        """The recipe with the longest list of fp32 ops on offer. Pins change nothing in full precision."""
+        pinned = self.pinning(recipe, self.candidates)
+        if isinstance(lists := self.dimensions.get(FP32_OPS), Choices):
+            pinned = recipe | {FP32_OPS: max(lists.choices, key=lambda ops: len(names_in(ops)))}
+        return recipe if recipe.get(AMP_LEVEL) in FULL_PRECISION or not self.allows(pinned) else pinned
+
+    def cured(self, recipe: Recipe) -> Recipe:
+        """The recipe with the cure of every known pitfall."""
+        return recipe | {knob: value for cure in self.cures for knob, value in cure.changes.items()}
+
+    def is_safest(self, recipe: Recipe) -> bool:
+        """Whether the space offers no safer precision than the recipe's."""
+        return recipe.get(AMP_LEVEL) == self.levels[-1] and self.fully_pinned(recipe) == recipe
+
     def restored(self, recipe: Recipe, *knobs: str) -> Recipe:
         """The recipe with the user's own values for these knobs."""
-        return recipe | {knob: self.start.get(knob) for knob in knobs if knob in recipe}
+        kept = (knob for knob in recipe if knob in self.start or knob not in knobs)
+        return Recipe({knob: (self.start if knob in knobs else recipe)[knob] for knob in kept})
 
     def hyperparameters(self, recipe: Recipe) -> Recipe:
         """All but precision and loss scaling. Recipes that share them would train alike in exact arithmetic."""

@@ -29,7 +29,7 @@ class State:
 def state_of(problem: Problem, history: History) -> State:
     space, budget = SearchSpace(problem, history), RemainingBudget(problem, history)
     runs = Observations(problem, history, space)
-    assessment = Assessment(problem, space, runs, budget)
+    assessment = Assessment(problem, space, runs)
     return State(
         problem, history, problem.start, space, budget, runs, assessment, rank(problem, space, runs, assessment)
     )

@@ -59,9 +59,8 @@ def _stages(state: State) -> list[str]:
     stages.append(f"Shrink what passes{', starting from the probe' if space.wants_probe else ops}.")
     if state.problem.can_confirm:
         seeds = "on your own seed" if state.problem.same_seed else "on fresh seeds"
-        stages.append(
-            f"Confirm it with {show_runs(problem, problem.confirm_runs)} {seeds}, and more if the result is close."
-        )
+        count = show_runs(problem, problem.full_confirming_runs)
+        stages.append(f"Confirm it with {count} {seeds}, and more if the result is close.")
     return stages
 
 
@@ -70,7 +69,7 @@ def _least_runs(state: State) -> tuple[int, int]:
     if (recipe := incumbent(state)) is not None:
         return 0, runs_left(state, recipe)
     is_unknown = state.assessment.status(state.start) is Status.UNKNOWN
-    return int(is_unknown), state.problem.confirm_runs * state.problem.can_confirm
+    return int(is_unknown), state.problem.full_confirming_runs * state.problem.can_confirm
 
 
 def _trial_hours(problem: Problem, history: History, run_hours: float | None) -> float | None:
@@ -104,21 +103,21 @@ def warnings(problem: Problem, history: History) -> tuple[str, ...]:
     state, reference, lines = state_of(problem, history), problem.reference, []
     if not state.problem.can_confirm:
         lines.append("There is no seed knob, so the best verdict is inconclusive. Bind `seed` under trial.knobs.")
-    elif problem.confirm_runs < FEWEST_RUNS:
-        lines.append(f"confirm.runs is {problem.confirm_runs}, so the best verdict is inconclusive.")
-    elif problem.budget.trials <= problem.confirm_runs:
+    elif problem.full_confirming_runs < FEWEST_RUNS:
+        lines.append(f"confirm.runs is {problem.full_confirming_runs}, so the best verdict is inconclusive.")
+    elif problem.budget.trials <= problem.full_confirming_runs:
         lines.append(
-            f"A budget of {problem.budget.trials} trials cannot hold one search run and {problem.confirm_runs} "
+            f"A budget of {problem.budget.trials} trials cannot hold one search run and {problem.full_confirming_runs} "
             "confirming ones, so the best verdict is inconclusive."
         )
     deviation = spread(reference)
-    if deviation and (needed := max(deviation, margin(reference, deviation, problem.confirm_runs))) > 1:
+    if deviation and (needed := max(deviation, margin(reference, deviation, problem.full_confirming_runs))) > 1:
         lines.append(
             f"The tolerance, {reference.tolerance:.5g}, is tighter than the noise: the reference's own seeds have a "
             f"standard deviation of {deviation * reference.tolerance:.3g}. Even a faithful port may not be confirmed. "
             f"A tolerance of {2 * needed * reference.tolerance:.2g} would be safe."
         )
     hours, limit = full_run_hours(problem, history), problem.budget.device_hours
-    if hours and limit and limit < hours * problem.confirm_runs:
+    if hours and limit and limit < hours * problem.full_confirming_runs:
         lines.append(f"A full run takes {hours:.3g} device-hours, so a budget of {limit:g} cannot hold confirmation.")
     return tuple(lines)

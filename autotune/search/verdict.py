@@ -14,6 +14,7 @@ from autotune.search.noninferiority import CONFIDENCE, FEWEST_RUNS, Confirmation
 from autotune.search.observations import Observation
 from autotune.search.ruled_out import unmet
 from autotune.search.space import SPEED, SearchSpace
+from autotune.search.stages.confirm import runs_left
 from autotune.search.stages.shrink import safer_failure
 from autotune.search.state import State
 
@@ -49,6 +50,7 @@ def _change(state: State, recipe: Recipe, knob: str) -> Change:
     elif state.assessment.status(without) is Status.PASSED:
         run = next(run for run in state.runs.of(without) if run.is_full_run)
         why, trials = f"Without it, the run {run.describe(reference)}: too close to confirm.", [run.number]
+    why += "".join(f" The check found that {cure.reason}." for cure in state.space.cures if knob in cure.changes)
     why += _probes_evidence(state.space, recipe, knob)
     return Change(knob, before, recipe[knob], why, tuple(number for number in trials if number >= 0))
 
@@ -61,13 +63,13 @@ def _scores(problem: Problem, runs: list[Observation]) -> str:
 
 
 def _what_would_settle_it(state: State, recipe: Recipe) -> tuple[str, tuple[str, ...]]:
-    asked, shortfalls = state.problem.confirm_runs, [run.shortfall for run in state.runs.confirming(recipe)]
+    asked, shortfalls = state.problem.full_confirming_runs, [run.shortfall for run in state.runs.confirming(recipe)]
     if not state.problem.can_confirm:
         return "there is no seed knob", ("Bind `seed` under trial.knobs, or put {seed} in the command, and run again.",)
     if asked < FEWEST_RUNS:
         return f"confirm.runs is {asked}", (f"Raise confirm.runs to {FEWEST_RUNS} and run again: the study continues.",)
-    if len(shortfalls) < asked:
-        more = asked - len(shortfalls)
+    if len(shortfalls) < state.assessment.seeds_needed(recipe)[0] or state.runs.unfinished:
+        more = max(1, runs_left(state, recipe))
         return "the budget ran out", (f"Raise the budget by {show_runs(state.problem, more)} and run again.",)
     worst = bound(state.problem.reference, shortfalls) * state.problem.reference.tolerance
     limit = "the budget" if state.assessment.confirmation(recipe) is Confirmation.OPEN else "confirm.runs"

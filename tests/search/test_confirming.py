@@ -101,14 +101,28 @@ def test_device_hours_are_kept_with_confirmation_set_aside():
 
 @pytest.mark.parametrize(("fault", "again"), [(Fault.LOST, True), (Fault.USER, False)])
 @pytest.mark.parametrize("done", [0, 1, 3])
-def test_a_lost_trial_is_proposed_again_but_not_one_that_the_user_cancelled(done, fault, again):
+def test_a_lost_trial_is_proposed_again_but_one_that_the_user_cancelled_only_if_it_confirms(done, fault, again):
     job = problem()
     *history, last = solve(needs_a_scale).history[: done + 1]
     ending = Ending.CANCELLED if fault is Fault.USER else Ending.INFRASTRUCTURE
     history = (*history, replace(last, outcome=Outcome(ending, fault=fault)))
     plan = search.next_move(job, history).plan
-    assert ((plan.recipe, plan.seed) == (last.plan.recipe, last.plan.seed)) is again
+    assert ((plan.recipe, plan.seed) == (last.plan.recipe, last.plan.seed)) is (again or done == 3)
     assert search.spent(job, history).trials == done + (not again)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("times", [1, 100])
+def test_ending_the_confirming_run_that_looks_bad_does_not_pass_the_recipe(workers, times):
+    cancels = iter(range(times))
+
+    def train(plan):
+        if plan.seed == 2 and next(cancels, None) is not None:
+            return Outcome(Ending.CANCELLED, fault=Fault.USER, cost=Cost(50, 180))
+        return trainer(lambda recipe, seed: Breaks(100) if seed == 2 else 0)(plan)
+
+    verdict = simulate(problem(space={}, parallel=workers), train).verdict
+    assert verdict.kind == ("not-recovered" if times == 1 else "inconclusive")
 
 
 def test_four_workers_confirm_side_by_side_and_cancel_the_control():

@@ -1,11 +1,14 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 from autotune.core.findings import BEHIND_REFERENCE, FLAT_LOSS, SCALE_COLLAPSE
+from autotune.core.problem import Cure
+from autotune.core.recipe import Recipe
 from autotune.core.space import Choices, Range, Subset
 from autotune.core.trial import Cost, Ending, Outcome, Purpose
-from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, tried
+from tests.search.world import OPS, REFUSED, SPACE, START, Breaks, changes, pins, plans, problem, solve, tried
 
 
 def test_a_config_that_is_fine_is_confirmed_unchanged_in_four_runs():
@@ -103,6 +106,41 @@ def test_a_knob_that_we_have_never_heard_of_is_the_whole_answer(start, dimension
     assert study.verdict.kind == "recovered"
     assert list(changes(study)) == ["mystery"]
     assert not isinstance(dimension, Subset) or changes(study)["mystery"] == ("y",)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("fault", [Breaks(), Breaks(800), 20])
+@pytest.mark.parametrize(
+    ("knob", "dimension", "answer"),
+    [
+        ("amp_level", SPACE["amp_level"], "O1"),
+        ("fp32_ops", SPACE["fp32_ops"], ("Gelu",)),
+        ("fp32_ops", Choices((OPS, OPS[:1], OPS[:3])), OPS[:3]),
+        ("loss_scale", SPACE["loss_scale"], 128),
+        ("lr", SPACE["lr"], 0.003),
+        ("warmup", SPACE["warmup"], 5),
+        ("switches", Subset(tuple("abcdef")), ("e",)),
+    ],
+)
+def test_each_knob_is_searched_alone(knob, dimension, answer, fault, workers):
+    def truth(recipe, seed):
+        is_cured = set(answer) <= set(recipe[knob]) if isinstance(answer, tuple) else recipe[knob] in (answer, "O0")
+        return 0 if is_cured else fault
+
+    start = Recipe({knob: START.get(knob, ())})
+    study = solve(truth, replace(problem(space={knob: dimension}, parallel=workers), start=start))
+    assert (study.verdict.kind, changes(study)) == ("recovered", {knob: answer})
+
+
+@pytest.mark.parametrize("sampler", ["guided", "random"])
+@pytest.mark.parametrize("needed", [(), ("Add",)])
+def test_a_known_pitfalls_cure_is_the_first_trial_though_the_space_lacks_it(needed, sampler):
+    cure = Cure(Recipe({"divides": "once"}), "the gradient is divided twice")
+    job = problem({"divides": "twice"}, cures=(cure,), sampler="guided" if needed else sampler)
+    study = solve(lambda r, seed: Breaks() if not pins(r, *needed) else 20 * (r["divides"] == "twice"), job)
+    assert (plans(study)[1].recipe, plans(study)[1].why) == (job.start | cure.changes, cure.reason)
+    assert changes(study) == {"divides": "once"} | ({"fp32_ops": needed} if needed else {})
+    assert cure.reason in study.verdict.changes[-1].why
 
 
 def test_the_sampler_finds_two_knobs_that_matter_only_together():

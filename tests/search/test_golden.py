@@ -6,5 +6,5 @@ from benchmarks.golden import digest, stored, studies
 def test_the_search_chooses_the_stored_trials():
     every, expected = studies(), stored()
     assert list(every) == list(expected)
-    part = list(every)[::7]  # a problem has 12 studies, so this meets every problem, seed and number of workers
+    part = list(every)[::3]  # An odd stride meets both numbers of workers.
     assert {name: digest(every[name]()) for name in part} == {name: expected[name] for name in part}

@@ -7,9 +7,10 @@ import pytest
 
 from autotune import search
 from autotune.core.curve import Curve
+from autotune.core.decisions import Wait
 from autotune.core.findings import BEHIND_REFERENCE, Finding
 from autotune.core.space import Choices
-from autotune.core.trial import Ending, Fault, Outcome, Purpose
+from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
 from benchmarks.confirmation import noisy_study
 from benchmarks.simulation import simulate
 from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, trainer
@@ -80,6 +81,37 @@ def test_a_near_miss_on_one_seed_is_not_ruled_out_and_a_raised_budget_settles_it
     first = solve(truth, problem(space=SCALES, trials=2))
     assert (first.verdict.kind, first.verdict.has_answer, first.verdict.ruled_out) == ("inconclusive", False, ())
     assert solve(truth, problem(space=SCALES), first.history).verdict.kind == "recovered"
+
+
+def crashing(times):
+    crashes = iter(range(times))
+
+    def train(plan):
+        if plan.recipe["loss_scale"] == 1024 and next(crashes, None) is not None:
+            return Outcome(Ending.INVALID, fault=Fault.CRASH, cost=Cost(0, 1))
+        return trainer(lambda recipe, seed: 0 if recipe["loss_scale"] == 1024 else 20)(plan)
+
+    return train
+
+
+@pytest.mark.parametrize("sampler", ["guided", "random"])
+@pytest.mark.parametrize(
+    ("crashes", "trials", "kind"), [(1, 40, "recovered"), (2, 40, "not-recovered"), (1, 2, "inconclusive")]
+)
+def test_a_crash_rules_a_recipe_out_only_once_it_is_repeated(crashes, trials, kind, sampler):
+    assert simulate(problem(space=SCALES, trials=trials, sampler=sampler), crashing(crashes)).verdict.kind == kind
+
+
+def test_a_crash_is_repeated_alone():
+    job = problem(space=SMALL, parallel=4)
+    baseline = Trial(0, search.next_move(job, ()).plan)
+    plan = search.next_move(job, (baseline,)).plan
+    crashed = Trial(1, plan, Outcome(Ending.INVALID, fault=Fault.CRASH))
+    assert search.next_move(job, (baseline, crashed)) == Wait()
+    ended = replace(baseline, outcome=crashing(0)(baseline.plan))
+    again = search.next_move(job, (ended, crashed)).plan
+    assert (again.recipe, again.seed) == (plan.recipe, plan.seed)
+    assert search.next_move(job, (ended, crashed, Trial(2, again))) == Wait()
 
 
 def cancelling(knob, value, truth):

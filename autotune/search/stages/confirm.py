@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from autotune.core.recipe import Recipe
-from autotune.core.trial import Ending, Fault, Plan, Purpose, Trial
+from autotune.core.trial import Ending, Plan, Purpose, Trial
 from autotune.search.assessment import Status
 from autotune.search.noninferiority import Confirmation
 from autotune.search.seeds import other_seeds
@@ -13,11 +14,9 @@ from autotune.search.state import State
 
 
 def _uses_up_its_seed(trial: Trial, recipe: Recipe) -> bool:
-    """A confirming run that came to nothing may be repeated on the same seed."""
-    outcome = trial.outcome
-    is_void = outcome is not None and outcome.ending in (Ending.INFRASTRUCTURE, Ending.CANCELLED)
+    """A confirming run that the search itself cancelled leaves its seed fresh for the same recipe."""
     is_ours = trial.plan.recipe == recipe and trial.plan.purpose is Purpose.CONFIRM
-    return not (is_ours and is_void and outcome is not None and outcome.fault is not Fault.USER)
+    return not (is_ours and trial.outcome and trial.outcome.ending is Ending.CANCELLED and not trial.outcome.fault)
 
 
 def runs_left(state: State, recipe: Recipe) -> int:
@@ -32,14 +31,16 @@ def confirm(state: State, recipe: Recipe) -> Iterator[Plan]:
         return
     running = [t.plan for t in state.runs.running if t.plan.recipe == recipe and t.plan.purpose is Purpose.CONFIRM]
     yield from running
-    used = {trial.plan.seed for trial in state.history if _uses_up_its_seed(trial, recipe)}
-    fresh = other_seeds(state.problem, used)
+    again = [plan for plan in state.runs.unfinished.values() if plan.recipe == recipe and plan not in running]
+    yield from (replace(plan, why="a confirming run again, on the seed that gave no result") for plan in again)
+    running += again
+    fresh = other_seeds(state.problem, {trial.plan.seed for trial in state.history if _uses_up_its_seed(trial, recipe)})
     done = len(state.runs.confirming(recipe))
     fewest, most = state.assessment.seeds_needed(recipe)
     # Once the result is close, spare workers take all the seeds that it may need.
     for place in range(done + len(running) + 1, (done + left if done < fewest else most) + 1):
         why = f"a confirming run, on {'your own seed' if state.problem.same_seed else 'a fresh seed'}"
-        if place > state.problem.confirm_runs:
+        if place > state.problem.full_confirming_runs:
             is_close = place > fewest or any(run.failed for run in state.runs.confirming(recipe))
             why += ": the result is close" if is_close else ": its runs are unsteady"
         # Once a full run has passed, a slow start proves nothing, and stopping on one would refute a good recipe.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.core.curve import are_identical
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe
-from autotune.core.space import Choices, names_in
+from autotune.core.recipe import AMP_LEVEL, Recipe
 from autotune.search.observations import Grade
 from autotune.search.state import State
 
@@ -14,15 +13,13 @@ from autotune.search.state import State
 def _safest_first(state: State) -> Iterator[Recipe]:
     space, start = state.space, state.start
     for level in reversed(space.levels):
-        plain = start | {AMP_LEVEL: level} if AMP_LEVEL in start else start
-        pinned = space.pinning(plain, space.candidates)
-        if isinstance(lists := space.dimensions.get(FP32_OPS), Choices):
-            pinned = plain | {FP32_OPS: max(lists.choices, key=lambda ops: len(names_in(ops)))}
-        recipe = plain if level in FULL_PRECISION or not space.allows(pinned) else pinned
+        recipe = space.fully_pinned(start | {AMP_LEVEL: level} if AMP_LEVEL in start else start)
         if recipe != start:
             scaled = space.with_dynamic_scale(recipe)
             refused = any(run.grade is Grade.INVALID for run in state.runs.of(space.with_dynamic_scale(start)))
-            yield from [recipe] if refused else [scaled, recipe]
+            for variant in [recipe] if refused else [scaled, recipe]:
+                # A known pitfall would fail the control whatever the precision, so its cure is applied too.
+                yield from (space.cured(variant), variant)
 
 
 def changed_nothing(state: State, recipe: Recipe) -> bool:

@@ -20,7 +20,7 @@ from autotune.search.stages.exhaustive import exhaustive
 from autotune.search.stages.explore import explore, near, patience, scale_is_settled
 from autotune.search.stages.probed import probe_cures
 from autotune.search.stages.remedies import free_remedies, overflowed, scale_remedies
-from autotune.search.stages.repeats import repeat_closest, repeat_near_misses
+from autotune.search.stages.repeats import last_repeats, repeat_closest
 from autotune.search.stages.shrink import shrink
 from autotune.search.state import State
 
@@ -83,7 +83,7 @@ def _rounds(state: State, safest: Recipe | None) -> Iterator[Iterator[Plan | Exp
     if patience(state, centre) > 0:
         yield explore(state, centre, near(state, centre), "the sampler's choice near the best recipe so far")
     yield (t.plan for t in state.runs.running if t.plan.purpose is Purpose.EXPLORE)
-    yield repeat_near_misses(state)
+    yield last_repeats(state)
 
 
 def _beyond_precision(state: State, safest: Recipe | None) -> Iterator[Plan | Explore]:
@@ -97,16 +97,17 @@ def _beyond_precision(state: State, safest: Recipe | None) -> Iterator[Plan | Ex
 
 def find(state: State) -> Iterator[Plan | Explore]:
     problem = state.problem
-    if problem.sampler != "guided":
-        choices = list(explore(state, state.start, state.space.dimensions, f"the {problem.sampler} sampler's choice"))
-        yield from choices or repeat_near_misses(state)
-        return
-    safest, cures = control(state), list(probe_cures(state))
+    cures = list(probe_cures(state))
     yield from cures
     if any(state.runs.is_running(plan.recipe) for plan in cures):
-        return  # the probe is right too often for anything else to be worth a guess
+        return  # These cures are right too often for anything else to be worth a guess.
+    if problem.sampler != "guided":
+        choices = list(explore(state, state.start, state.space.dimensions, f"the {problem.sampler} sampler's choice"))
+        yield from choices or last_repeats(state)
+        return
+    safest = control(state)
     # On a tight budget a sure pass is worth more than a chance of a small one.
-    if safest is None or state.budget.affords(then=problem.confirm_runs + 2) or state.runs.running:
+    if safest is None or state.budget.affords(then=problem.full_confirming_runs + 2) or state.runs.running:
         yield from _plans(state, _symptoms_remedy(state), short=True)
     if state.space.wants_probe and state.runs.is_running(state.start):
         return  # its probe is still to come

@@ -65,16 +65,25 @@ def _cures(state: State) -> Iterator[Idea]:
     yield space.pinning(scaled[0] if scaled else start, widened), "the probe's suspects, in every repeated block"
 
 
+def known_cures(state: State) -> Iterator[Idea]:
+    """The cures of the pitfalls in the user's job: all together, then each alone."""
+    if cures := state.space.cures:
+        yield state.space.cured(state.start), ", and ".join(cure.reason for cure in cures)
+    if len(cures) > 1:
+        yield from ((state.start | cure.changes, cure.reason) for cure in cures)
+
+
 def probe_cures(state: State) -> Iterator[Plan]:
     """Each is probed too, since one fault can hide another that comes later."""
-    if not state.space.probes or state.start.get(AMP_LEVEL) in FULL_PRECISION:
-        return
+    is_probed = state.space.probes and state.problem.sampler == "guided"
+    is_probed = is_probed and state.start.get(AMP_LEVEL) not in FULL_PRECISION
     reasons: dict[Recipe, str] = {}
-    for recipe, why in _cures(state):
+    for recipe, why in (*known_cures(state), *(_cures(state) if is_probed else ())):
         reasons.setdefault(recipe, why)
     for recipe, why in reasons.items():
         if recipe != state.start and state.assessment.is_open(recipe):
-            yield replace(trial(state, recipe, Purpose.REMEDY, why, short=True, is_likely=True), probe=True)
+            plan = trial(state, recipe, Purpose.REMEDY, why, short=True, is_likely=True)
+            yield replace(plan, probe=plan.probe or bool(is_probed))
 
 
 def _added_pins(space: SearchSpace, recipe: Recipe) -> list[str]:

@@ -44,9 +44,10 @@ def near_misses(state: State) -> list[Recipe]:
     return sorted(not_ruled_out(state.problem.reference, shortfalls), key=lambda recipe: fmean(shortfalls[recipe]))
 
 
-def repeat_near_misses(state: State) -> Iterator[Plan]:
-    """Until each passes or is ruled out. Once one has had all its seeds, the noise is too great to tell."""
-    recipes, most = near_misses(state), state.problem.confirm_runs + FEWEST_RUNS
+def last_repeats(state: State) -> Iterator[Plan]:
+    """Each crash is repeated, and each near miss until it passes, is ruled out or has had all its seeds."""
+    yield from (t.plan for t in state.runs.crashed_once.values() if state.assessment.is_open(t.plan.recipe))
+    recipes, most = near_misses(state), state.problem.full_confirming_runs + FEWEST_RUNS
     if can_change_seed(state.problem) and all(len(state.runs.of(recipe)) < most for recipe in recipes):
         for recipe in filter(state.assessment.may_run, recipes):
             yield _repeat(state, recipe, "another seed, since it missed by less than seeds may differ")

@@ -12,7 +12,7 @@ from autotune.search.observations import Grade, Observation
 from autotune.search.short_runs import Idea, horizon, is_unscaled_nan, new_trials, onset
 from autotune.search.space import SCALING, SPEED, SearchSpace
 from autotune.search.stages.op_lists import OpSearch
-from autotune.search.stages.probed import fewer_pins, is_explained
+from autotune.search.stages.probed import fewer_pins, is_explained, known_cures
 from autotune.search.stages.remedies import every_fixed_scale, free_remedies
 from autotune.search.state import State
 
@@ -25,10 +25,9 @@ def _plans(state: State, ideas: Iterable[Idea], *, short: bool) -> Iterator[Plan
 
 
 def safer_failure(state: State, recipe: Recipe) -> Recipe | None:
-    """A recipe with the same hyperparameters that failed at the safest amp level."""
-    safest = state.space.levels[-1]
+    """A safer recipe with the same hyperparameters that failed, although the space has none safer still."""
     related = (run.recipe for run in state.runs.same_hyperparameters(recipe))
-    safer = (other for other in related if other.get(AMP_LEVEL) == safest != recipe.get(AMP_LEVEL))
+    safer = (other for other in related if state.space.is_safest(other) and not state.space.is_safest(recipe))
     return next((r for r in safer if state.assessment.status(r) is Status.FAILED and state.assessment.may_run(r)), None)
 
 
@@ -126,7 +125,7 @@ def _faster(state: State, incumbent: Recipe) -> Iterator[Plan]:
         (scaled, "to see whether your own amp level and ops will do with this loss scale"),
     ]
     # A cure that costs no speed would be the smaller change, but looking for it must not starve the op lists.
-    if state.budget.trials > state.problem.confirm_runs + 2 * len(space.candidates).bit_length():
+    if state.budget.trials > state.problem.full_confirming_runs + 2 * len(space.candidates).bit_length():
         cures += free_remedies(state, own)
     yield from unpinned(cures)
     if _shows_sooner_unscaled(state, own, scaled):
@@ -166,6 +165,8 @@ def _recheck(state: State, incumbent: Recipe) -> Iterator[Plan]:
 
 def shrink(state: State, incumbent: Recipe) -> Iterator[Plan]:
     """Hyperparameters come first, because what is learnt about precision holds for one set of them."""
+    if incumbent in dict(known_cures(state)):
+        return
     if is_explained(state, incumbent):
         yield from fewer_pins(state, incumbent)
         return
