@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR_FACTOR, SEED, WARMUP, Recipe
 
@@ -70,3 +71,21 @@ class AttachReport:
             f"attach saw {self.imported} imported, but no training step. The script must reach a backward pass and "
             f"an optimizer's update, or else use autotune_kit; {reset}"
         )
+
+
+@dataclass(frozen=True)
+class Pin:
+    """An entry of `fp32_ops`, taken apart."""
+
+    kind: Literal["module", "line", "function", "operator"]
+    name: str  # a module's path, pattern or class; a line's number; a function; or an operator
+    file: str | None = None  # of a line or a function
+
+
+def parse_pin(entry: str) -> Pin:
+    file, _, name = entry.rpartition(":")
+    if entry.startswith("op:"):
+        return Pin("operator", name)
+    if file.endswith(".py"):
+        return Pin("line" if name.isdecimal() else "function", name, file)
+    return Pin("module", entry)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import jinja2
 
 from autotune.core.attach import ATTACH_KNOBS, Observed
+from autotune.export.joining import hook_text
 
 MOST_LINES = 80
 _TEMPLATES = jinja2.Environment(
@@ -23,6 +24,8 @@ _TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
 def hook_source(changes: Mapping[str, object], observed: Observed) -> str:
     """`changes` are the in-process knobs that differ from the script's own values."""
+    if f"{observed.framework}.py.jinja" not in _TEMPLATES.list_templates():
+        return hook_text(observed.framework, changes, "Changes that bring this training back to its reference.")
     template = _TEMPLATES.get_template(f"{observed.framework}.py.jinja")
     text = template.render(dict.fromkeys(ATTACH_KNOBS) | dict(changes), script=observed)
     for gap in ("\n\n\n", "\n\n    ", "\n\n"):  # a recipe of many changes gives up its blank lines

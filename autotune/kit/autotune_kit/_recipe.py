@@ -9,13 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-
-class RecipeError(ValueError):
-    """A recipe that cannot be applied as it is written."""
-
-
-class PinError(RecipeError):
-    """An entry of `fp32_ops` that matches no module."""
+from autotune_kit._apply.knobs import RecipeError as RecipeError
 
 
 def get(name: str, default: Any = None) -> Any:

@@ -8,11 +8,12 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from autotune_kit._recipe import RecipeError, get
+from autotune_kit._apply.knobs import DYNAMIC as DYNAMIC
+from autotune_kit._apply.knobs import DYNAMIC_START as DYNAMIC_START
+from autotune_kit._apply.knobs import Knobs, RecipeError
+from autotune_kit._apply.knobs import Scaling as Scaling
+from autotune_kit._recipe import get
 
-DYNAMIC = "dynamic"
-DYNAMIC_START = 2.0**16  # as in GradScaler
-SCALE_WINDOW = 2000  # as both frameworks have it
 FIRST_STEPS = 4  # that are always probed
 
 
@@ -30,13 +31,6 @@ HALVES = {"fp16": Half("fp16", 65504.0, 2.0**-24, 2.0**-10), "bf16": Half("bf16"
 
 
 @dataclass(frozen=True)
-class Scaling:
-    start: float
-    window: int | None  # clean steps after which a dynamic scale doubles; None for a fixed scale
-    drops: bool  # whether a step that overflows is skipped
-
-
-@dataclass(frozen=True)
 class Settings:
     level: str
     half: Half
@@ -46,17 +40,36 @@ class Settings:
 
 
 def settings(script: dict[str, Any], levels: Sequence[str], dynamic_start: float) -> Settings:
-    """`script` holds the script's own value for each knob, which the recipe overrides."""
-    attach = sys.modules.get("autotune_kit._watch")  # an exported kit has none
+    knobs = kit_knobs(script, levels)
+    half = HALVES[str(knobs.amp_dtype)]
+    return Settings(str(knobs.amp_level), half, tuple(knobs.fp32_ops), knobs.scaling(dynamic_start), knobs.warmup)
+
+
+def kit_knobs(script: dict[str, Any], levels: Sequence[str]) -> Knobs:
+    """The knobs for `prepare`. `script` holds the script's own value for each, which the recipe overrides."""
+    attach = sys.modules.get("autotune_kit._watch")  # An exported kit has no attach.
     if attach:
         attach.stand_down()
-    knobs = {name: get(name, value) for name, value in script.items()}
-    level = one_of("amp_level", knobs["amp_level"], levels)
-    half = HALVES[one_of("amp_dtype", knobs["amp_dtype"], list(HALVES))]
-    if knobs["loss_scale"] is None:
-        knobs["loss_scale"] = DYNAMIC if (level, half.name) == ("O2", "fp16") else 1  # as MindSpore's Model and apex
-    warmup = int(at_least(0, "warmup", knobs["warmup"] or 0, whole=True))
-    return Settings(level, half, pin_names(knobs["fp32_ops"]), _scaling(knobs, dynamic_start), warmup)
+    knobs = checked_knobs({name: get(name, value) for name, value in script.items()})
+    one_of("amp_level", knobs.amp_level, levels)
+    if knobs.loss_scale is None and (knobs.amp_level, knobs.amp_dtype) == ("O2", "fp16"):
+        return knobs._replace(loss_scale=DYNAMIC)  # MindSpore's Model and apex have the same default.
+    return knobs
+
+
+def checked_knobs(values: dict[str, Any]) -> Knobs:
+    given = {one_of("A knob", name, Knobs._fields): value for name, value in values.items() if value is not None}
+    for name, least in (("loss_scale_window", 1), ("warmup", 0), ("seed", 0)):
+        if name in given:
+            given[name] = int(at_least(least, name, given[name], whole=True))
+    for name, least in (("loss_scale_start", 1), ("lr_factor", 0)):
+        if name in given:
+            given[name] = at_least(least, name, given[name])
+    if given.get("loss_scale", DYNAMIC) != DYNAMIC:
+        given["loss_scale"] = at_least(1, 'loss_scale, unless "dynamic",', given["loss_scale"])
+    one_of("amp_dtype", given.get("amp_dtype", "fp16"), list(HALVES))
+    one_of("drop_overflow", given.get("drop_overflow", True), [True, False])
+    return Knobs(**{**given, "fp32_ops": pin_names(given.get("fp32_ops"))})
 
 
 def ascend_options(**script: Any) -> dict[str, Any]:
@@ -78,19 +91,6 @@ def is_probed_step(step: int) -> bool:
 def warmup_ramp(update: int, warmup: int) -> float:
     """The share of the learning rate that an update gets, counting from 1."""
     return update / warmup if update < warmup else 1.0
-
-
-def _scaling(knobs: dict[str, Any], dynamic_start: float) -> Scaling:
-    if knobs["loss_scale"] == DYNAMIC:
-        start, window = knobs["loss_scale_start"], knobs["loss_scale_window"]
-        return Scaling(
-            start=at_least(1, "loss_scale_start", dynamic_start if start is None else start),
-            window=int(at_least(1, "loss_scale_window", SCALE_WINDOW if window is None else window, whole=True)),
-            drops=True,
-        )
-    scale = at_least(1, 'loss_scale, unless "dynamic",', knobs["loss_scale"])
-    drops = knobs["drop_overflow"]
-    return Scaling(scale, None, scale > 1 if drops is None else bool(one_of("drop_overflow", drops, [True, False])))
 
 
 def pin_names(value: Any) -> tuple[str, ...]:

@@ -7,18 +7,18 @@ import math
 import os
 import sys
 import traceback
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Callable, Iterable, Iterator, Mapping, NoReturn, Sequence
 
 from autotune_kit import _events
+from autotune_kit._apply.imports import on_import
+from autotune_kit._apply.knobs import PinError, RecipeError
+from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import replaced
-from autotune_kit._recipe import PinError, RecipeError
 from autotune_kit._settings import is_probed_step
-from autotune_kit._watch.imports import ImportWatcher
-from autotune_kit._watch.request import Knobs, Request
+from autotune_kit._watch.request import Request
 from autotune_kit._watch.seeds import Seeds
 
 STEPS_AFTER_NAN = 100  # that are probed at most, until one of them fails too
@@ -35,14 +35,35 @@ def exit_at_once() -> NoReturn:
     os._exit(0)
 
 
-class Run:
+class _Original:
+    """Stands for a patched function in one call, and records how the function's own part of that call ended."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+        self.results: list[Any] = []
+        self.error: Exception | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        self = args[0]  # The script may pass a keyword named `self`.
+        try:
+            self.results = [self.__wrapped__(*args[1:], **kwargs)]
+        except Exception as error:
+            self.error = error
+            raise
+        return self.results[0]
+
+
+class Run(Patcher):
     def __init__(self, request: Request) -> None:
+        super().__init__()
         self.request = request
         self.active = True
         self.steps = 0
-        self._imports = ImportWatcher()
         self._seeds = Seeds(request.knobs.seed)
-        self._undo = ExitStack()
+        self._listeners: dict[str, list[Callable[..., None]]] = {"error": [_announce_error], "found": [_announce_site]}
         self._start: dict[str, Any] = {}
         self._unsupported: dict[str, str] = {}
         self._file: int | None = None
@@ -56,8 +77,7 @@ class Run:
         try:
             yield
         except RecipeError as error:
-            knob = "fp32_ops" if isinstance(error, PinError) else None
-            _events.announce({"error": {"knob": knob, "message": str(error)}})
+            _announce_error(error)
             raise
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -68,47 +88,52 @@ class Run:
 
     def on_import(self, name: str, callback: Callable[[Any], None]) -> None:
         def guarded(module: Any) -> None:
-            if self.active:
-                with self.guard():
-                    callback(module)
+            with self.guard():
+                callback(module)
 
-        self._imports.add(name, guarded)
+        if self.active:
+            on_import(self, name, guarded)
 
-    def patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-        """Calls go to `wrapper(original, ...)` until the function that is returned undoes it.
+    def patch(self, owner: Any, name: str, wrapper: Callable[..., Any], guarded: bool = True) -> Callable[[], None]:
+        """If a guarded wrapper fails, attach detaches and the call goes on as if it had never been patched.
 
-        Where the script may pass keywords of any name, a wrapper's own parameters begin with `__`, since Python 3.7 has
-        no positional-only ones.
+        An error of the patched function itself is the script's, and passes, as does any that is no `Exception`.
+        `record` and `compare` must never let training go on, so nothing is guarded for them.
         """
-        original, own = getattr(owner, name), vars(owner).get(name)
-        is_live = True
+        is_guarded = guarded and self.request.mode in ("train", "probe")
+        return super().patch(owner, name, partial(self._guarded, wrapper) if is_guarded else wrapper)
 
-        @wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs) if is_live else original(*args, **kwargs)
+    def _guarded(__self, __wrapper: Callable[..., Any], __function: Any, *args: Any, **kwargs: Any) -> Any:
+        original = _Original(__function)
+        try:
+            return __wrapper(original, *args, **kwargs)
+        except Exception as error:
+            if error is original.error:
+                raise
+            with __self.guard():
+                raise
+        finally:
+            results, original.results, original.error = original.results, [], None
+        return results[0] if results else __function(*args, **kwargs)
 
-        def undo() -> None:
-            nonlocal is_live
-            is_live = False  # the script may hold the function, or have wrapped it in turn
-            if vars(owner).get(name) is patched:
-                delattr(owner, name) if own is None else setattr(owner, name, own)
+    def listen(self, fact: str, listener: Callable[..., None]) -> None:
+        """`listener` gets the values of each `note` of this fact, by which the code in `_apply` says what it did."""
+        self._listeners.setdefault(fact, []).append(listener)
 
-        if isinstance(owner, ModuleType):  # so that pickle finds it, as for `worker_init_fn=numpy.random.seed`
-            patched.__module__, patched.__qualname__ = owner.__name__, name
-        setattr(owner, name, patched)
-        self.on_detach(undo)
-        return undo
+    def note(self, fact: str, *values: Any) -> None:
+        for listener in self._listeners.get(fact, ()):
+            listener(*values)
 
     def replace(self, holder: dict[str, Any], name: str, value: Any) -> None:
         """Until the hooks are removed."""
-        self._undo.enter_context(replaced(holder, name, value))
+        self.undo.enter_context(replaced(holder, name, value))
 
     def on_detach(self, undo: Callable[[], Any]) -> None:
-        self._undo.callback(undo)
+        self.undo.callback(undo)
 
     def remove_hooks(self) -> None:
         self.active = False
-        self._undo.close()
+        self.undo.close()
 
     def shift_seed(self, owner: Any, name: str) -> None:
         if self.request.knobs.seed:
@@ -176,4 +201,12 @@ class Run:
         exit_at_once()
 
     def _is_changed(self, knob: str) -> bool:
-        return getattr(self.request.knobs, knob) not in (getattr(Knobs, knob), self._start.get(knob))
+        return self.request.knobs.is_set(knob) and getattr(self.request.knobs, knob) != self._start.get(knob)
+
+
+def _announce_error(error: RecipeError) -> None:
+    _events.announce({"error": {"knob": "fp32_ops" if isinstance(error, PinError) else None, "message": str(error)}})
+
+
+def _announce_site(pin: str, path: str, anchor: str) -> None:
+    _events.announce({"site": {"pin": pin, "path": str(Path(path).resolve()), "anchor": anchor}})

@@ -17,7 +17,7 @@ class Autocast:
         self.script_dtype: Any = None  # of the regions in which it trains
         self.entered = 0  # regions in half precision
         self._is_off = run.request.knobs.amp_level == "O0"
-        run.patch(torch.autocast, "__enter__", self._enter)  # the classes of CUDA and torch_npu end up here
+        run.patch(torch.autocast, "__enter__", self._enter, guarded=False)
 
     @contextmanager
     def off(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ class Forward:
         if not is_needed or self._setups.hides_modules:
             self._remove_hook()
         elif not self._unhook and self._run.active:
-            self._unhook = self._run.patch(nn.Module, "__call__", self._call)
+            self._unhook = self._run.patch(nn.Module, "__call__", self._call, guarded=False)
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:

@@ -9,7 +9,8 @@ from typing import Any, Hashable, Iterable, Sequence
 import torch
 from torch import nn
 
-from autotune_kit._pins import matches, resolve
+from autotune_kit._apply.entries import matches_module as matches
+from autotune_kit._pins import resolve
 from autotune_kit._watch.run import Run
 
 WRAPPED = (["module"], ["_orig_mod"])  # the only child of DistributedDataParallel, an averaged model and the like

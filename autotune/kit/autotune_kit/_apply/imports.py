@@ -5,6 +5,15 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable
 
+from autotune_kit._apply.patcher import Patcher
+
+
+def on_import(patcher: Patcher, name: str, callback: Callable[[Any], None]) -> None:
+    """Calls `callback` with the module once it is imported, unless the patches have been undone by then."""
+    waiting = [callback]
+    patcher.undo.callback(waiting.clear)
+    _import_watcher.add(name, lambda module: waiting.pop()(module) if waiting else None)
+
 
 class ImportWatcher:
     """A finder that finds nothing by itself: it asks the others, and waits for the module to have run."""
@@ -14,7 +23,8 @@ class ImportWatcher:
         self._searching: set[str] = set()
 
     def add(self, name: str, callback: Callable[[Any], None]) -> None:
-        if name in sys.modules and name not in self._callbacks:
+        is_running = getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+        if name in sys.modules and not (is_running and name in self._callbacks):
             callback(sys.modules[name])
             return
         self._callbacks.setdefault(name, []).append(callback)
@@ -22,7 +32,7 @@ class ImportWatcher:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._callbacks or name in self._searching:  # another watcher may ask us in turn
+        if name not in self._callbacks or name in self._searching:  # Another watcher may ask us in turn.
             return None
         self._searching.add(name)
         try:
@@ -44,3 +54,6 @@ class ImportWatcher:
                 callback(sys.modules[name])
 
         loader.exec_module = exec_module
+
+
+_import_watcher = ImportWatcher()

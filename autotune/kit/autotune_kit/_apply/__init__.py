@@ -1,0 +1,24 @@
+"""The code that applies a recipe. A trial, `autotune exec`, the kit and an exported file all run these same files.
+
+`autotune export` joins the files that a recipe needs into one, so three rules hold for each of them:
+
+- It imports only the standard library, its framework and other files of this package.
+- It imports those files at the top, as `from autotune_kit._apply.FILE import NAME`, and never renames.
+- Its top-level names, private ones too, are in no other file that it can be joined with.
+
+Each framework's package has a table `FILES`, which gives for each of its files the knobs that the file applies. Such a
+file `NAME.py` has a function `apply_NAME(patcher, knobs)`. They are called in the table's order.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from autotune_kit._apply.knobs import Knobs
+from autotune_kit._apply.patcher import Patcher
+
+
+def apply_knobs(framework: str, patcher: Patcher, knobs: Knobs) -> None:
+    package = import_module(f"{__name__}.{framework}")
+    for name in knobs.files_among(package.FILES):
+        getattr(import_module(f"{package.__name__}.{name}"), f"apply_{name}")(patcher, knobs)

@@ -1,0 +1,56 @@
+"""The values of a recipe."""
+
+from __future__ import annotations
+
+from typing import Mapping, NamedTuple, Sequence
+
+DYNAMIC = "dynamic"
+DYNAMIC_START = 2.0**16  # as in GradScaler
+SCALE_WINDOW = 2000  # as both frameworks have it
+
+
+class RecipeError(ValueError):
+    """A recipe that cannot be applied as it is written."""
+
+
+class PinError(RecipeError):
+    """An entry of `fp32_ops` that names nothing in this script."""
+
+
+class Scaling(NamedTuple):
+    start: float
+    window: int | None  # clean steps after which a dynamic scale doubles; None for a fixed scale
+    drops: bool  # whether an update that overflows is skipped
+
+
+class Knobs(NamedTuple):
+    """Each default leaves the script as it is."""
+
+    amp_level: str | None = None
+    amp_dtype: str | None = None  # fp16 or bf16
+    fp32_ops: Sequence[str] = ()
+    loss_scale: float | str | None = None
+    loss_scale_start: float | None = None
+    loss_scale_window: int | None = None
+    drop_overflow: bool | None = None
+    lr_factor: float = 1.0
+    warmup: int = 0
+    seed: int = 0  # a shift of the script's own seeds
+    anchors: Mapping[str, str] | None = None  # for each pinned line or function, what its code was in the study
+
+    def lr_multiplier(self, update: int) -> float:
+        """The factor on the script's learning rate in this update, counting from 1."""
+        return self.lr_factor * (update / self.warmup if update < self.warmup else 1.0)
+
+    def scaling(self, dynamic_start: float = DYNAMIC_START) -> Scaling:
+        if self.loss_scale == DYNAMIC:
+            return Scaling(self.loss_scale_start or dynamic_start, self.loss_scale_window or SCALE_WINDOW, drops=True)
+        scale = float(self.loss_scale or 1)
+        return Scaling(scale, None, drops=scale > 1 if self.drop_overflow is None else self.drop_overflow)
+
+    def is_set(self, knob: str) -> bool:
+        return bool(getattr(self, knob) != self._field_defaults[knob])
+
+    def files_among(self, files: Mapping[str, Sequence[str]]) -> list[str]:
+        """Those that apply a knob which is set."""
+        return [name for name, knobs in files.items() if any(map(self.is_set, knobs))]

@@ -1,0 +1,190 @@
+"""Runs pinned files with their pins edited in. The files stay as they are, and tracebacks keep their line numbers."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import gc
+import linecache
+import runpy
+import sys
+import tokenize
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+from autotune_kit._apply.knobs import PinError
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.source import Edit, Site, SourceFile
+
+
+class Rewriter:
+    """`header` is an import statement for the names that `edit` uses."""
+
+    def __init__(
+        self, patcher: Patcher, pins: Sequence[str], anchors: Mapping[str, str] | None, edit: Edit, header: str
+    ) -> None:
+        self._patcher, self._anchors, self._edit, self._header = patcher, anchors, edit, header
+        self._files = {pin: Path(pin.rpartition(":")[0]) for pin in pins}
+        self._names = tuple(file.name for file in self._files.values())
+        self._folder = Path.cwd()
+        self._found: set[str] = set()
+        self._waiting: dict[FrameType, int] = {}  # each module that is under way, and the line that it has reached
+        self._script_trace = sys.gettrace()
+        patcher.patch(SourceFileLoader, "get_code", self._get_code, guarded=False)
+        patcher.patch(runpy, "_run_code", self._run_code, guarded=False)
+        self._change_running_code()
+
+    def check_files(self) -> None:
+        """Raises for a pin whose file has not been imported and could not be. Call it once training has begun."""
+        for pin, file in self._files.items():
+            if pin not in self._found and not any(Path(top, file).is_file() for top in (str(self._folder), *sys.path)):
+                raise PinError(
+                    f"fp32_ops: {pin!r} names a file that is neither in {self._folder} nor on Python's path."
+                )
+
+    def _pins_of(self, path: str) -> list[str]:
+        """A pin's file is relative to the working folder, or else to its package's parent."""
+
+        def is_named(file: Path) -> bool:
+            if (self._folder / file).is_file():
+                return (self._folder / file).samefile(path)
+            parts, depth = Path(self._folder, path).parts, len(file.parts)
+            return parts[-depth:] == file.parts and not Path(*parts[:-depth], "__init__.py").exists()
+
+        is_candidate = path.endswith(self._names) and Path(path).is_file()
+        return [pin for pin, file in self._files.items() if is_named(file)] if is_candidate else []
+
+    def _read(self, path: str) -> tuple[SourceFile, list[Site]]:
+        with tokenize.open(path) as file:
+            source = SourceFile(file.read())
+        try:
+            sites = source.find(self._pins_of(path), self._anchors)
+        except PinError as error:
+            self._patcher.note("error", error)
+            raise
+        for site in sites:
+            if site.pin not in self._found:
+                self._found.add(site.pin)
+                self._patcher.note("found", site.pin, path, source.anchor(site))
+        return source, sites
+
+    def _compiled(self, path: str, lines: range | None = None, bodies: bool = False) -> CodeType:
+        """The top-level statements that begin in `lines`, or all. With `bodies`, no `def` line is edited."""
+        source, sites = self._read(path)
+        if bodies:
+            sites = [part for site in sites for part in (source.statements_in(site) if site.is_function else [site])]
+        self._edit(source, sites)
+        numbers = [number for number, item in enumerate(source.lines, 1) for _ in range(item.count("\n"))]
+        if len(numbers) == len(source.lines):  # A compiler that reads source text then reads the edited one.
+            linecache.cache[path] = (0, None, source.lines, path)
+            self._patcher.undo.callback(linecache.cache.pop, path, None)
+        tree = ast.parse("".join(source.lines), path)
+        for node in ast.walk(tree):
+            _renumber(node, numbers)
+        tree.body = [node for node in tree.body if lines is None or node.lineno in lines]
+        tree.body[preamble_length(tree) : preamble_length(tree)] = ast.parse(self._header).body
+        futures = (node for node in source.tree.body if getattr(node, "module", "") == "__future__")
+        tree.body[:0] = futures if lines else ()
+        return compile(tree, path, "exec", dont_inherit=True)
+
+    def _get_code(self, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
+        """The cache of compiled files is neither read nor written for a pinned file."""
+        return self._compiled(loader.path) if self._pins_of(loader.path) else get_code(loader, name)
+
+    def _run_code(self, run: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        return run(self._compiled(code.co_filename) if self._pins_of(code.co_filename) else code, *args, **kwargs)
+
+    def _change_running_code(self) -> None:
+        """The script itself was compiled before this ran, and so were the modules that it has imported so far."""
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if frame.f_code.co_name == "<module>" and self._pins_of(frame.f_code.co_filename):
+                self._waiting[frame], frame.f_trace = frame.f_lineno, self._trace
+                sys.settrace(self._script_trace or (lambda *_: None))
+            frame = frame.f_back
+        reached = {frame.f_code.co_filename: line for frame, line in self._waiting.items()}
+        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        for path in filter(self._pins_of, {*reached, *(path for path in loaded if isinstance(path, str))}):
+            for site in self._read(path)[1]:
+                if not (site.in_function or site.is_function or site.first > reached.get(path, site.first)):
+                    raise PinError(f"fp32_ops: {site.pin!r} had run before the pins were applied.")
+            self._change_functions(path)
+
+    def _change_functions(self, path: str) -> None:
+        """Gives new code to the functions of this file that exist already."""
+        functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+        functions = [function for function in functions if function.__code__.co_filename == path]
+        codes = list(_codes_in(self._compiled(path, bodies=True))) if functions else []
+        for function in functions:
+            same = [code for code in codes if _place_of(code) == _place_of(function.__code__)]
+            if len(same) == 1 and self._header.split()[-1] not in function.__code__.co_names:
+                exec(self._header, function.__globals__)
+                self._patcher.undo.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = same[0]
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        """Waits until a module that is under way comes to its next top-level statement, and takes over from there."""
+        path = frame.f_code.co_filename
+        if event == "return":
+            self._stop_waiting(frame)
+            self._change_functions(path)
+        elif event == "line" and frame.f_lineno > self._waiting[frame]:
+            source, sites = self._read(path)
+            tops = [site for site in source.sites if site.node in source.tree.body]
+            self._waiting[frame] = done = min(site.last for site in tops if site.last >= self._waiting[frame])
+            if frame.f_lineno > done:
+                self._take_over(frame, done, [site for site in tops if site.first > done], sites)
+        return self._trace
+
+    def _take_over(self, frame: FrameType, done: int, rest: list[Site], sites: list[Site]) -> None:
+        path, names, last = frame.f_code.co_filename, frame.f_globals, rest[-1]
+        if names.get("__name__") == "__main__":
+            self._stop_waiting(frame)
+            sys.call_tracing(exec, (self._compiled(path, range(done + 1, last.last + 1)), names))
+            raise SystemExit
+        # An imported module has to return, so its frame skips to its last statement, and runs that as it was.
+        self._waiting[frame] = last.last
+        outside = [site for site in sites if not (site.in_function or site.is_function)]
+        is_main_guard = "__name__" in {
+            getattr(node, "id", "") for node in ast.walk(getattr(last.node, "test", last.node))
+        }
+        for site in outside:
+            if site.first >= last.first and not is_main_guard:
+                raise PinError(f"fp32_ops: {site.pin!r} ends a module that was being imported, and cannot be pinned.")
+        if outside and rest[:-1]:
+            sys.call_tracing(exec, (self._compiled(path, range(done + 1, rest[-2].last + 1)), names))
+            starts = (line for _, line in dis.findlinestarts(frame.f_code) if line and line > rest[-2].last)
+            frame.f_lineno = next(starts)  # type: ignore[misc]
+
+    def _stop_waiting(self, frame: FrameType) -> None:
+        self._waiting.pop(frame, None)
+        if not self._waiting:
+            sys.settrace(self._script_trace)
+
+
+def preamble_length(tree: ast.Module) -> int:
+    """The number of statements that must stay first: a docstring, and imports from `__future__`."""
+    futures = sum(getattr(node, "module", "") == "__future__" for node in tree.body)
+    return futures + (ast.get_docstring(tree) is not None)
+
+
+def _renumber(node: Any, numbers: list[int]) -> None:
+    if getattr(node, "lineno", None):
+        node.lineno = numbers[node.lineno - 1]
+    if getattr(node, "end_lineno", None):
+        node.end_lineno = numbers[node.end_lineno - 1]
+        if node.end_lineno == node.lineno:
+            node.end_col_offset = max(node.col_offset, node.end_col_offset)
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes_in(constant)
+
+
+def _place_of(code: CodeType) -> tuple[Any, ...]:
+    return code.co_name, code.co_firstlineno, code.co_freevars
