@@ -7,22 +7,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from autotune.core.events import Epoch, Event, Length, Loss, LossScale, Metric, Overflows, Restart
-
-Points = tuple[tuple[int, float], ...]
-
-MOST_POINTS = 2000
-
-
-@dataclass(frozen=True)
-class Rival:
-    """One of several series in a log that could each be the metric."""
-
-    label: str  # the words that set it apart, such as `[hard] val_acc`
-    line: str  # its latest
-    points: Points
-    pattern: str | None = None  # for trial.log.metric, if one can select this series alone
-    is_outranked: bool = False  # the log's own words put it behind the first: it is training's, or the raw weights'
-    is_average: bool = False  # it scores an average of the weights, such as an EMA
+from autotune.core.rivals import MOST_POINTS as MOST_POINTS
+from autotune.core.rivals import MetricRecorder
+from autotune.core.rivals import Points as Points
+from autotune.core.rivals import Rival as Rival
 
 
 @dataclass(frozen=True)
@@ -101,9 +89,8 @@ class CurveRecorder:
     """Events in, a curve out. With `metric` left out, it follows the first metric that it sees."""
 
     def __init__(self, metric: str | None = None) -> None:
-        self._metric_name = metric
         self._loss, self._overflows, self._scale = _Buckets(), _Buckets(), _Buckets()
-        self._metric: list[tuple[int, float]] = []
+        self._metric = MetricRecorder(metric) if metric else None
         self._steps: int | None = None
         self._epochs: tuple[int, int] | None = None
         self._first_timed: Loss | None = None
@@ -119,18 +106,19 @@ class CurveRecorder:
         elif isinstance(event, LossScale):
             self._scale.add(event.step, event.value)
         elif isinstance(event, Metric):
-            self._add_metric(event)
+            self._metric = self._metric or MetricRecorder(event.name)
+            self._metric.add(event)
         elif isinstance(event, Length):
             self._steps = event.steps or None
         elif isinstance(event, Epoch) and event.epochs:
             self._epochs = event.number, event.epochs
         elif isinstance(event, Restart):
             self._first_timed = None  # the pause between two attempts is no training time
-            if (losses := self._loss.means()) and event.step <= losses[0][0]:
+            if (losses := self._loss.means()) and event.step <= losses[0][0] and not event.after_range_test:
                 self._before_restart = losses[0][1], losses[-1][1]
-            for series in (self._loss, self._overflows, self._scale):
-                series.rewind(event.step)
-            self._metric = [point for point in self._metric if point[0] < event.step]
+            for series in (self._loss, self._overflows, self._scale, self._metric):
+                if series:
+                    series.rewind(event.step)
 
     def _add_loss(self, event: Loss) -> None:
         if self._before_restart:
@@ -141,21 +129,10 @@ class CurveRecorder:
             if event.time is not None:
                 self._first_timed, self._last_timed = self._first_timed or event, event
 
-    def _add_metric(self, event: Metric) -> None:
-        self._metric_name = self._metric_name or event.name
-        if event.name != self._metric_name:
-            return
-        if len(self._metric) >= MOST_POINTS:
-            # A metric is scored by its last or its best value, so it is thinned, never averaged.
-            finite = [value for _, value in self._metric if math.isfinite(value)]
-            extremes = [min(finite), max(finite)] if finite else []
-            keep = {next(i for i, p in enumerate(self._metric) if p[1] == value) for value in extremes}
-            self._metric = [point for i, point in enumerate(self._metric) if i % 2 == 0 or i in keep]
-        self._metric.append((event.step, event.value))
-
     def curve(self) -> Curve:
-        series = self._loss.means(), tuple(self._metric), self._overflows.sums(), self._scale.means()
-        return Curve(*series, self._steps, self._step_seconds(), self._epochs, self._is_later_stage)
+        metric, rivals = self._metric.result() if self._metric else ((), ())
+        series = self._loss.means(), metric, self._overflows.sums(), self._scale.means()
+        return Curve(*series, self._steps, self._step_seconds(), self._epochs, self._is_later_stage, rivals)
 
     def _step_seconds(self) -> float | None:
         first, last = self._first_timed, self._last_timed

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal
 
 Unit = Literal["step", "epoch", "record"]
@@ -36,12 +37,46 @@ class Reward:
     value: float
 
 
+class Standing(IntEnum):
+    """How surely a printed score is the wanted evaluation's. A lead of one is a guess, and a lead of two settles it."""
+
+    TRAINING = -2
+    RUNNING_MEAN = 0  # or one class's score
+    BESIDE_THE_LOSS = 2
+    UNMARKED = 3
+    EVALUATION = 4  # a word such as `val` marks it
+    NAMED = 5  # it has exactly the wanted name
+    NAMED_EVALUATION = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where in a log a score was printed."""
+
+    metric: str  # that it could be, which may differ from its printed name
+    statement: tuple[str, int] = ("", 0)  # the line's words, and how often this evaluation had printed them before
+    evaluation: int = 0  # counted from 1
+    line: str = ""
+    at: int = 0  # the score's place in the line
+    standing: Standing = Standing.TRAINING
+    is_average: bool = False  # of the weights, which is the model that such a job ships
+    is_final: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.standing + 10 * self.is_average
+
+
 @dataclass(frozen=True, slots=True)
 class Metric:
     step: int
     name: str
     value: float
     time: float | None = None
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+
+    def may_be(self, metric: str) -> bool:
+        return metric == self.name or (self.origin is not None and metric == self.origin.metric)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +114,7 @@ class Restart:
     """The job started again, or resumed from an earlier checkpoint, at this step."""
 
     step: int
+    after_range_test: bool = False  # what came before only tried out learning rates
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,6 +114,9 @@ class Analysis:
             self._overflows = (self._overflows or 0) + event.count
         elif isinstance(event, Epoch):
             self._first_epoch = self._first_epoch or event.number
+        elif isinstance(event, Restart) and event.after_range_test:
+            self._first_step = None
+            del self._loss[:]
         elif isinstance(event, Restart):
             self._on_restart(event.step)
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from autotune import divergence
 from autotune.core import findings
 from autotune.core.curve import Points
 from autotune.core.findings import Finding
+from autotune.logs import named_mode
 
 # Of the way to a perfect result. A dead model still learns its biases, which lowers its loss more than its error.
 _SCORE_GAIN, _LOSS_GAIN = 0.25, 0.5
@@ -30,7 +30,7 @@ def has_recovered(found: Sequence[Finding], loss: Points, metric: str | None, sc
 def never_scored(metric: str | None, scores: Points) -> Finding | None:
     """No reason to stop, as a slow start looks the same. A small score that keeps its gains is sound."""
     values = [value for _, value in scores if math.isfinite(value)]
-    if len(values) < _FEWEST_SCORES or divergence.mode_of(metric or "") != "max":
+    if len(values) < _FEWEST_SCORES or named_mode(metric or "") != "max":
         return None
     if not 0 < max(values) < _NEAR_ZERO or max(values[-3:]) > max(values) / 2:
         return None
@@ -40,7 +40,7 @@ def never_scored(metric: str | None, scores: Points) -> Finding | None:
 
 def _errors(metric: str, scores: Points) -> Points:
     """How far each score is from a perfect one, which is 0, 1 or 100."""
-    mode = divergence.mode_of(metric)
+    mode = named_mode(metric)
     perfect = 0 if mode == "min" else 100 if any(score > 1 for _, score in scores) else 1
     return tuple((step, abs(perfect - score)) for step, score in scores) if mode else ()
 

@@ -34,11 +34,10 @@ from autotune.divergence.metric import MetricHealth
 from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLosses
 from autotune.divergence.reference_curves import ReferenceCurves, events_of
 from autotune.divergence.rise import rise
-from autotune.divergence.score import mode_of
 from autotune.divergence.smoothed_loss import SmoothedLoss
 from autotune.divergence.warm_up import WarmUp
 from autotune.divergence.window import WindowError
-from autotune.logs import main_metric
+from autotune.logs import main_metric, named_mode
 
 _STUCK = frozenset({findings.FLAT_LOSS, findings.CHANCE_LOSS})
 _SHAPES = _STUCK | {findings.LOSS_RISE}
@@ -71,13 +70,17 @@ class Detector:
         self._loss, self._warm_up = SmoothedLoss(), WarmUp()
         self._scaler, self._explosion = Scaler(), Explosion()
         self._invalid, self._gradients = InvalidLosses(), InvalidGradients()
-        self._metrics: dict[Mode | None, MetricHealth] = {}
-        self._is_met = False
+        self._begin_metrics(None)
         reference = self._reference
-        self._progress = MetricProgress(self._goal, self._curves) if self._goal else None
         self._curve_error: CurveError | WindowError | None = None
         if reference and reference.take == "curve" and reference.curves and not reference.curves[0].is_later_stage:
             self._curve_error = WindowError(reference, reference.window) if reference.window else CurveError(reference)
+
+    def _begin_metrics(self, followed: tuple[int, str] | None) -> None:
+        self._followed = followed  # the rank and the printed name of the series that is taken as the goal's
+        self._metrics: dict[Mode | None, MetricHealth] = {}
+        self._is_met = False
+        self._progress = MetricProgress(self._goal, self._curves) if self._goal else None
 
     @property
     def stop(self) -> Finding | None:
@@ -126,7 +129,8 @@ class Detector:
         if isinstance(event, Loss):
             self._on_loss(event)
         elif isinstance(event, Metric):
-            self._on_metric(event.step, event.name, event.value)
+            if name := self._followed_name(event):
+                self._on_metric(event.step, name, event.value)
         elif isinstance(event, Overflows):
             self._step = max(self._step, event.step)
             self._consider(self._scaler.overflows(event.step, event.count))
@@ -235,6 +239,17 @@ class Detector:
             return found if found and found.kind == findings.CHANCE_LOSS else None
         return None
 
+    def _followed_name(self, event: Metric) -> str | None:
+        """Of rival series, the highest in rank is judged. An average lags, so it is held only against an average."""
+        goal, origin = self._goal, event.origin
+        if goal is None or origin is None or not event.may_be(goal.metric):
+            return event.name
+        has_average = any(curve.rivals and curve.rivals[0].is_average for curve in goal.curves)
+        rank = origin.rank if has_average else origin.standing - 10 * origin.is_average
+        if self._followed is None or rank > self._followed[0]:
+            self._begin_metrics((rank, event.name))
+        return goal.metric if (rank, event.name) == self._followed else None
+
     def _on_metric(self, step: int, name: str, value: float) -> None:
         health = self._health_of(name)
         if health is None or (step <= health.step and (value == health.latest or not math.isfinite(value))):
@@ -266,7 +281,7 @@ class Detector:
         goal = self._goal
         if goal and name != goal.metric:
             return None
-        mode = goal.mode if goal else mode_of(name)
+        mode = goal.mode if goal else named_mode(name)
         health = self._metrics.get(mode)
         if health is None or (name != health.name and name == main_metric([health.name, name])):
             health = self._metrics[mode] = MetricHealth(name, mode, goal.value if goal else None)

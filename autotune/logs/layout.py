@@ -18,6 +18,7 @@ from autotune.logs.names import (
     choose_loss,
     is_adversarial,
     is_named,
+    raw_name,
     words_of,
 )
 
@@ -186,7 +187,7 @@ def _scores_among(record: list[Field], metric: str | None, *, is_known: bool) ->
     phase: Phase | None = None
     for each in record:
         is_evaluated = each.phase in EVALUATED
-        is_wanted = is_named(each.name, metric)
+        is_wanted = is_named(each.name, metric) or is_named(raw_name(each.name), metric)
         if each.role == "loss" and not _is_wanted_score(each, metric):
             # A plain `loss` would pass for the training loss, but it is how a language model is scored.
             if is_evaluated and (words_of(each.name) not in ("loss", "loss ema") or is_wanted or has_perplexity):

@@ -31,7 +31,7 @@ EVALUATED = ("val", "dev", "test")
 
 PHASE_WORDS = (
     r"(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?)|(?P<dev>dev)"
-    r"|val(?:i|id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|cv"
+    r"|val(?:i|id(?:at(?:e|ion|ing))?)?|eval(?:uat(?:e|ion|ing))?|cv|hold.?out|held.?out"
 )
 _PHASE = re.compile(rf"\b(?:{PHASE_WORDS})\b")
 _CHINESE = {
@@ -106,6 +106,8 @@ _WHOLE_LOSSES = (  # the likeliest first: a "total" may also be a running sum
 _ANOTHER_MEASURE = re.compile(r"\b(?:target|goal|expected|required|baseline|reference|top\d*|class|ema|teacher|grad)\b")
 _OPPONENT = r"(?:[gd]\d?|gen(?:erator)?|disc?|discrim\w*|gan|critic|actor|policy|pg)"
 _ADVERSARIAL = re.compile(rf"\b{_OPPONENT} loss|\bloss {_OPPONENT}\b|^[gd] ")
+_AVERAGES = r"ema|swa|polyak|shadow|averaged|(?:avg|average) (?:model|weights)"
+AVERAGE = re.compile(rf"\b(?:{_AVERAGES})\b(?! (?:decay|rate|momentum|false|off|none))")
 WHOLE_LOSS, LOSS_PART, LOSS_SYNONYM = 2, 1, 0
 _CLEAR_CHANGE = 0.05  # of its size: a good run's score may slip by less, as when a trained model is quantised
 
@@ -135,6 +137,18 @@ def is_named(name: str, wanted: str | None) -> bool:
     """Whether it is the wanted name, less case, punctuation and what comes before, such as `val_`."""
     words, own = f" {words_of(name)}", f" {words_of(wanted or '')}"
     return own != " " and words.endswith(own) and not _ANOTHER_MEASURE.search(words.removesuffix(own))
+
+
+def raw_name(name: str) -> str:
+    """The name of an averaged model's score, less the word that says so: `ema_acc` and `acc (EMA)` are `acc`."""
+    word = rf"(?<![a-z])\(?(?:{_AVERAGES.replace(' ', '[ _]')})\)?(?![a-z])"
+    return re.sub(rf"(?i)[ _/-]?{word}$|{word}[ _/-]?", "", name) or name
+
+
+def is_same_measure(name: str, phase: Phase | None, wanted: str) -> bool:
+    """Whether the names differ only in a spelling, or in a word for the data that just one of them has."""
+    one, other = (_PHASE.sub("", words_of(each)).replace("accuracy", "acc").split() for each in (name, wanted))
+    return one == other and (phase not in EVALUATED or phase_of(wanted) in (None, phase))
 
 
 def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:

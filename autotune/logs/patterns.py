@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from autotune.core.errors import BadInputError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 ONLY_THE_LATEST = "A best score so far counts only if you put `best` in the pattern"
 _PATIENCE = 0.2  # CPU seconds for one pattern on one line
 _FORGIVEN = 2
+_MOST_SCORES = 8  # on one line
 
 NUMBER = (
     r"[-+]?(?:(?:\d{1,310}(?:\.\d{0,50})?|\.\d{1,50})(?:[eE][-+]?\d{1,3})?(?!\.?\d)"  # never part of a number
@@ -104,19 +106,17 @@ class UserPattern:
             yield found
             start = found[2]
 
-    def score_in(self, line: str) -> str | None:
-        """The first number that is not a best score so far, unless the pattern itself asks for the best."""
+    def scores_in(self, line: str) -> Iterator[tuple[str, int]]:
+        """Each number with its place, less any best score so far, unless the pattern itself asks for the best."""
         line = line[:LONGEST_LINE]
         for text, start, end in self.find_all(line):
             place = line.rfind(text, start, end)
             if self._asks_for_best or not is_best_so_far(line[: end if place < 0 else place]):
                 self.has_scored = True
-                return text
-        return None
+                yield text, max(start, place)
 
     def number_in(self, line: str) -> float | None:
-        score = self.score_in(line)
-        return None if score is None else float(score)
+        return next((float(text) for text, _ in self.scores_in(line)), None)
 
 
 class UserPatterns:
@@ -152,6 +152,9 @@ class UserPatterns:
         values, repeats = self._read(line)
         return [(piece, self._read(piece)[0]) for piece in self._split(line)] if repeats else [(line, values)]
 
+    def scores_in(self, line: str) -> Iterator[tuple[str, int]]:
+        return islice(self._by_role["metric"].scores_in(line), _MOST_SCORES)
+
     def overrule(self, values: dict[str, str], own: dict[str, str]) -> None:
         """Puts what the patterns found in place of what was read by its name."""
         step, had_loss = values.get("step"), "loss" in values
@@ -185,7 +188,7 @@ class UserPatterns:
         repeats = False
         for role, pattern in self._by_role.items():
             found = pattern.find(line)
-            if found and (text := pattern.score_in(line) if role == "metric" else found[0]):
+            if found and (text := (next(pattern.scores_in(line), ("",)) if role == "metric" else found)[0]):
                 values[role] = text
                 if role == "loss" and 2 * (len(line) - found[2]) > found[2] - found[1]:  # with room for another
                     repeats = pattern.find(line, found[2]) is not None

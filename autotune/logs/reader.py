@@ -6,14 +6,17 @@ import re
 from collections.abc import Mapping
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Event, LogPatterns, Restart, Unit
+from autotune.core.events import Event, Length, LogPatterns, Restart, Unit
 from autotune.logs.formats import FORMAT_NAMES, Format, Rule
 from autotune.logs.headings import Headings
 from autotune.logs.layout import Layout, Values
 from autotune.logs.lines import LineBuffer
+from autotune.logs.origins import Origins
 from autotune.logs.patterns import UserPatterns
+from autotune.logs.range_test import RangeTest
 from autotune.logs.records import Record, RecordFinder
 from autotune.logs.selection import LossSelector, MetricSelector
+from autotune.logs.steps import number_in
 from autotune.logs.timeline import Timeline
 
 GENERIC, CUSTOM = "generic", "custom"
@@ -45,11 +48,12 @@ class LogReader:
         if format is not None and format not in FORMAT_NAMES:
             raise BadInputError(f"There is no log format {format!r}. The formats are {', '.join(FORMAT_NAMES)}")
         self.patterns = UserPatterns(patterns)
-        self._metric = metric
+        self._metric, self._format = metric, format
         self._lines = LineBuffer(self._cut)
         self._finder = RecordFinder(metric)
-        self._timeline = Timeline()
+        self._timeline, self._range_test = Timeline([]), RangeTest()
         self._losses, self._metrics = LossSelector(format), MetricSelector(metric)
+        self._origins = Origins(metric)
         self._trainer: Layout | None = None  # of the training lines
         self._usual: Layout | None = None  # a training line that needs nothing but its place on the timeline
         self._seen: dict[Format, bool] = {}  # and whether by more than a library's message
@@ -66,12 +70,14 @@ class LogReader:
     def close(self) -> list[Event]:
         """Reads a last line that has no line break. If that line is known to be whole, feed a line break first."""
         self._read(self._lines.close())
+        for record in self._range_test.release():
+            self._add_record(record)
         for record in self._losses.close():
             self._add_training(record)
         self._timeline.release_held()
         for step, name, value in self._metrics.close(has_loss=self._timeline.has_loss):
             self._has_generic_results = True
-            self._timeline.add_metric(name, value, None, step)
+            self._timeline.add_metric(name, value, None, None, step)
         return self._take_events()
 
     @property
@@ -132,6 +138,18 @@ class LogReader:
                     self._add_with(own, records, piece)
 
     def _add(self, record: Record) -> None:
+        test = self._range_test
+        if not test.may_be_running:
+            self._add_record(record)
+            return
+        records = test.filter(record)
+        if test.was_found:
+            events = [*self._timeline.events, Length(0), Restart(0, after_range_test=True)]
+            self._timeline, self._losses, self._trainer = Timeline(events), LossSelector(self._format), None
+        for each in records:
+            self._add_record(each)
+
+    def _add_record(self, record: Record) -> None:
         layout, values = record.layout, record.values
         if layout.format and not self._seen.get(layout.format) and not (layout.rule and layout.rule.is_header):
             self._seen[layout.format] = not layout.rule
@@ -162,7 +180,7 @@ class LogReader:
             self._usual = layout
 
     def _is_usual(self, layout: Layout) -> bool:
-        return not layout.scores and bool(layout.format or not self._headings)
+        return not (layout.scores or self._range_test.may_be_running) and bool(layout.format or not self._headings)
 
     def _follow(self, trainer: Layout) -> None:
         if trainer is not self._trainer and (trainer.format or not (self._trainer and self._trainer.format)):
@@ -215,8 +233,10 @@ class LogReader:
         if results and not timeline.has_loss:
             self._has_generic_results = True
             timeline.move(record)
-        for name, value in results:
-            timeline.add_metric(name, value, record.time)
+        for name, score in results:
+            text = record.values[score.key]
+            origin = self._origins.of_score(record, timeline.step, score.name, score.phase, text)
+            timeline.add_metric(name, number_in(text), record.time, origin)
 
     def _add_with(self, own: Values, records: list[Record], line: str) -> None:
         """A line's records, with what the user's patterns found in it in place of our own reading."""
@@ -234,9 +254,13 @@ class LogReader:
                 timeline.add_scaling(own)
             self._add(record)
         if metric:
+            timeline = self._timeline
             if not timeline.has_loss:
                 timeline.move(host)
-            timeline.add_metric(self._metric or "metric", float(metric), host.time)
+            for index, (text, at) in enumerate(self.patterns.scores_in(line)):
+                origin = self._origins.of_match(host._replace(line=line), timeline.step, at, text)
+                name = f"{origin.metric} ({index + 1})" if index else origin.metric
+                timeline.add_metric(name, float(text), host.time, origin)
 
     def _cut(self, line: str) -> int:
         """Where an overlong line can be divided: between records, well before the end of what has arrived."""

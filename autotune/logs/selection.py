@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from autotune.core.curve import MOST_POINTS
 from autotune.logs.layout import Layout, Score
-from autotune.logs.names import EVALUATED, WHOLE_LOSS, Phase, is_named, main_metric, role_of
+from autotune.logs.names import EVALUATED, WHOLE_LOSS, Phase, is_named, main_metric, raw_name, role_of
 from autotune.logs.records import Record
-from autotune.logs.steps import count_in, number_in
+from autotune.logs.steps import count_in, number_in, place_of
 
 MOST_METRICS = 500  # names in one log
 _SETTLED = 3  # lines of one series, after which another is taken for a summary or a second print of it
@@ -53,7 +53,7 @@ class LossSelector:
         waiting = self._waiting.setdefault(layout.series, deque(maxlen=_SETTLED))
         waiting.append(record)
         if latest and self._is_next_stage(waiting, latest):
-            return self._follow(waiting), _place(waiting[0]) > _place(latest)
+            return self._follow(waiting), place_of(waiting[0]) > place_of(latest)
         is_training = _has_position(record) or _is_repeated(waiting)
         return self._follow(waiting) if is_training and self._takes_over(layout, len(waiting)) else [], False
 
@@ -74,7 +74,7 @@ class LossSelector:
         new, old = records[0].layout, latest.layout
         if not self.is_settled or new.format or old.format or new.series in self._beside:
             return False
-        (epoch, step), places = _place(latest), {_place(record) for record in records}
+        (epoch, step), places = place_of(latest), {place_of(record) for record in records}
         if len(places) < _SETTLED or new.names.get("step") != old.names.get("step"):
             return False
         return all(place[0] not in (epoch, -1) or (place[0] == epoch and place[1] > step) for place in places)
@@ -99,10 +99,6 @@ class LossSelector:
             layout.loss_rank,
             "epoch" in layout.slots,
         )
-
-
-def _place(record: Record) -> tuple[float, float]:
-    return number_in(record.values.get("epoch", "-1")), number_in(record.values.get("step", "-1"))
 
 
 def _has_position(record: Record) -> bool:
@@ -136,7 +132,7 @@ class MetricSelector:
         """As printed: the wanted metric, or with none wanted the one that stands for the run."""
         return self._printed_name if self._wanted else main_metric(list(self._phases))
 
-    def select(self, record: Record, trainer: Layout | None, step: int, length: int | None) -> list[tuple[str, float]]:
+    def select(self, record: Record, trainer: Layout | None, step: int, length: int | None) -> list[tuple[str, Score]]:
         layout, values = record.layout, record.values
         if "done" in values and values["done"] != values["batches"] and count_in(values["batches"]) != length:
             return []  # an evaluation that is under way
@@ -153,18 +149,18 @@ class MetricSelector:
             if not score.is_known and not (_is_measured(text, layout) and (is_known or has_company or is_error_rate)):
                 continue
             if self._is_result(score, record, trainer):
-                results.append((self._name(score, is_known=is_known), number_in(text)))
+                results.append((self._name(score, is_known=is_known), score))
             elif not is_known and score.phase != "train" and (not trainer or is_named(score.name, self._wanted)):
                 self._doubtful.append((step, score, number_in(text)))
-        return [(name, value) for name, value in results if name in self._phases]
+        return [(name, score) for name, score in results if name in self._phases]
 
-    def select_last_batch(self, record: Record) -> list[tuple[str, float]]:
+    def select_last_batch(self, record: Record) -> list[tuple[str, Score]]:
         """Of an evaluation that prints as training does, whose running means end as its results."""
         values = record.values
         if values["step"] != values["of"]:
             return []
         scores = (replace(score, phase=score.phase or "val") for score in record.layout.scores if score.is_known)
-        return [(self._name(score, is_known=False), number_in(values[score.key])) for score in scores]
+        return [(self._name(score, is_known=False), score) for score in scores]
 
     def close(self, *, has_loss: bool) -> Iterator[tuple[int, str, float]]:
         """Where nothing better came: the wanted metric from training lines, or the scores of a log with no loss."""
@@ -194,7 +190,7 @@ class MetricSelector:
             return False  # beside the loss of a batch that has no number
         if layout.format:
             return not (layout.format.steps_from_bar and layout.series)
-        if is_named(score.name, self._wanted):
+        if is_named(raw_name(score.name), self._wanted) or is_named(score.name, self._wanted):
             return True
         if trainer and trainer.format:
             return "epoch" in layout.slots

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from autotune.logs.layout import Layout, Values
 from autotune.logs.prefix import rank_in
+from autotune.logs.records import Record
 
 _RANK_LAG = 3  # records by which one rank's output may trail another's, where the lines do not name their rank
 _EPOCH_ROUNDING = 0.005  # Hugging Face prints two decimals
@@ -27,6 +28,11 @@ def count_in(text: str | None) -> int | None:
         return int(text)
     value = number_in(text)
     return int(value) if 0 <= value < _MOST_STEPS and value.is_integer() else None
+
+
+def place_of(record: Record) -> tuple[float, float]:
+    """Its epoch and step as printed, with -1 for one that it lacks."""
+    return number_in(record.values.get("epoch", "-1")), number_in(record.values.get("step", "-1"))
 
 
 class StepCounter:

@@ -14,6 +14,7 @@ from autotune.core.events import (
     LossScale,
     Metric,
     MissingLoss,
+    Origin,
     Overflows,
     Restart,
     Reward,
@@ -27,8 +28,8 @@ _LONGEST_LAG = 120  # seconds between two ranks' reports of one step
 
 
 class Timeline:
-    def __init__(self) -> None:
-        self.events: list[Event] = []
+    def __init__(self, events: list[Event]) -> None:
+        self.events = events
         self.counter = StepCounter()
         self.positions = Positions(self.counter)
         self.length: int | None = None
@@ -98,8 +99,8 @@ class Timeline:
     def add_missing_loss(self) -> None:
         self.events.append(MissingLoss(self.counter.step))
 
-    def add_metric(self, name: str, value: float, time: float | None, step: int | None = None) -> None:
-        self.events.append(Metric(step or self._now(name), name, value, time or self._elapsed))
+    def add_metric(self, name: str, value: float, time: float | None, origin: Origin | None, step: int = 0) -> None:
+        self.events.append(Metric(step or self._now(name), name, value, time or self._elapsed, origin))
 
     def _add_epoch(self, values: Values) -> None:
         self._printed_epoch = values["epoch"]
@@ -181,9 +182,12 @@ class Timeline:
         is_same_loss = math.isclose(loss, earlier, rel_tol=1e-3) or (math.isnan(loss) and math.isnan(earlier))
         return is_same_loss and math.isclose(epoch, earlier_epoch, abs_tol=0.005)
 
+    @property
+    def step(self) -> int | None:
+        """The latest, or None in a log that has shown none."""
+        return max(self.counter.step, self._bar.count) if self._has_position or self.has_loss else None
+
     def _now(self, series: str) -> int:
         """The latest step; in a log that has shown none, the record's number in its series."""
         self._records[series] += 1
-        if self._has_position or self.has_loss:
-            return max(self.counter.step, self._bar.count)
-        return self._records[series]
+        return self._records[series] if self.step is None else self.step

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from autotune.core.curve import Curve, CurveRecorder, Points
 from autotune.core.errors import BadInputError
-from autotune.core.events import Event, LogPatterns, Loss, Metric, Restart
+from autotune.core.events import Event, LogPatterns, Metric, Restart
+from autotune.core.rivals import MetricRecorder
 from autotune.logs import LogReader, main_metric
 from autotune.logs.files.log import Log
 from autotune.logs.files.scalars import ScalarLog
@@ -54,7 +55,7 @@ class Survey:
 
     @property
     def main_metric(self) -> str | None:
-        return main_metric(self.metrics)
+        return main_metric(sorted(self.metrics, key=lambda name: len(self.metrics[name]) == 1))
 
     def shown_metric(self, wanted: str | None) -> str | None:
         return wanted if self.points_of(wanted) else self.main_metric
@@ -70,24 +71,24 @@ class Surveyor:
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
         self._curve = CurveRecorder(metric)
-        self._metrics: dict[str, CurveRecorder] = {}
+        self._metrics: dict[str, MetricRecorder] = {}
 
     def feed(self, event: Event) -> None:
-        self._curve.feed(event)
-        if isinstance(event, Loss):
-            return
         if isinstance(event, Metric):
-            if event.name not in self._metrics:
-                self._metrics[event.name] = CurveRecorder(event.name)
-            self._metrics[event.name].feed(event)
-        elif isinstance(event, Restart):
+            for name in dict.fromkeys([event.origin.metric if event.origin else event.name, event.name]):
+                self._metrics.setdefault(name, MetricRecorder(name)).add(event)
+            return
+        self._curve.feed(event)
+        if isinstance(event, Restart):
             for recorder in self._metrics.values():
-                recorder.feed(event)
+                recorder.rewind(event.step)
 
     def survey(self, format: str | None) -> Survey:
-        metrics = {name: points for name, recorder in self._metrics.items() if (points := recorder.curve().metric)}
-        found = Survey(format, self._curve.curve(), metrics)
-        return replace(found, curve=replace(found.curve, metric=found.points_of(self._metric) or found.curve.metric))
+        found = {name: result for name, recorder in self._metrics.items() if (result := recorder.result())[0]}
+        names = names_of(self._metric) or list(found)
+        points, rivals = next((found[name] for name in names if name in found), ((), ()))
+        curve = replace(self._curve.curve(), metric=points, rivals=rivals)
+        return Survey(format, curve, {name: points for name, (points, _) in found.items()})
 
 
 def open_log(
@@ -150,5 +151,5 @@ def read_curve(
         with contextlib.suppress(BadInputError):
             by_names = read_curve(path, metric=metric, columns=columns)
             first, second = (by_names, curve) if by_names.loss and not curve.loss else (curve, by_names)
-            return replace(first, metric=first.metric or second.metric)
+            return first if first.metric else replace(first, metric=second.metric, rivals=second.rivals)
     return curve

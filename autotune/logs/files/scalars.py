@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Event, Length, Loss, LossScale, Metric, Restart, Reward, Unit
+from autotune.core.events import Event, Length, Loss, LossScale, Metric, Origin, Restart, Reward, Standing, Unit
 from autotune.logs.best import is_best_so_far
-from autotune.logs.names import EVALUATED, Role, choose_loss, is_adversarial, is_named, phase_of, role_of
+from autotune.logs.names import EVALUATED, Role, choose_loss, is_adversarial, is_named, phase_of, raw_name, role_of
 
 _BESIDE_THE_LOSS: tuple[Role, ...] = ("reward", "scale", "norm", "lr")
 _NAME_THEM = "To choose, name them in the target file: `reference.columns: {loss: NAME, metric: NAME}`"
@@ -114,7 +114,10 @@ class ScalarLog:
             yield LossScale(row.step, scale)
         for name, value in row.values.items():
             if name in self._metrics:
-                yield Metric(row.step, self._metrics[name], value, row.time)
+                own = self._metrics[name]
+                is_average = raw_name(own) != own
+                origin = Origin(raw_name(own), (name, 0), row.step + 1, name, len(name), Standing.NAMED, is_average)
+                yield Metric(row.step, own, value, row.time, origin)
 
 
 def _results_among(names: Mapping[str, str], scalars: Scalars) -> Iterator[str]:
