@@ -94,6 +94,15 @@ class LossScale:
 
 
 @dataclass(frozen=True, slots=True)
+class UpdateError:
+    """What the probe measured of one update, as shares of what fp32 would have given."""
+
+    step: int
+    gradient_error: float = 0.0
+    lost_updates: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Length:
     """The log says how many steps a full run has. 0 takes back what turned out to be the length of an epoch."""
 
@@ -126,7 +135,7 @@ class GaveUp:
     line: str
 
 
-Event = Loss | MissingLoss | Reward | Metric | Overflows | LossScale | Length | Epoch | Restart | GaveUp
+Event = Loss | MissingLoss | Reward | Metric | Overflows | LossScale | UpdateError | Length | Epoch | Restart | GaveUp
 
 
 @dataclass(frozen=True)
