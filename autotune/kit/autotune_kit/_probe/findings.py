@@ -1,0 +1,245 @@
+"""Which of the errors in the probed updates are faults, and the event that reports them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import median_high
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from autotune_kit._probe.blame import SPOILED, Lineage, Origin
+from autotune_kit._probe.sites import Site
+from autotune_kit._probe.state import Change, lost_share, update_error
+from autotune_kit._probe.suspects import Finding, percent, ranking, what_happened
+from autotune_kit._settings import Half
+
+# Each limit is the error at which a finding scores 1, and so becomes a fault.
+SPOILED_RESULT = 0.1  # of a forward result, together with that of a gradient which it spoils
+SPOILED_OPERAND = 0.2  # of a layer's input, whatever the gradients show yet
+NOISY_GRADIENTS = 0.5  # noise of this size adds a quarter to the variance between batches, at the least
+BIASED_GRADIENT = 0.15  # bias does not average out, so less of it is enough
+LOST_UPDATES = 0.5
+WRONG_UPDATES = 0.25
+STALLED_AVERAGE = 0.1  # how far from its target a moving average may come to rest
+CHANGED_INDICES = 0.3
+WRONG_READING = 0.05
+CERTAIN = 20.0  # the score of a value that is not finite, which need show only once
+
+NEGLIGIBLE = 1e-4  # a gradient's size beside the largest one's
+FEW_ELEMENTS = 16  # an error in fewer may be large by chance
+SCALE_HEADROOM = 64  # gradients grow in training
+LITTLE_HEADROOM = 8
+
+
+@dataclass
+class Gradient:
+    """A sample of one weight's gradient."""
+
+    lineage: Lineage
+    real: Any
+    exact: Any
+    key: Any = None  # the same in each update
+
+    @property
+    def bias(self) -> float:
+        """By how much it is too long or too short along its shadow."""
+        exact = self.exact.astype(np.float64)
+        return abs(1 - float(self.real @ exact) / float(exact @ exact)) if len(exact) >= FEW_ELEMENTS else 0.0
+
+
+@dataclass
+class Findings:
+    half: Half | None = None
+    unchecked: list[str] = field(default_factory=list)
+    covered: list[str] = field(default_factory=list)
+    casts: list[Site] = field(default_factory=list)  # that made weights half
+    updates: int = 0
+    step: int = 0
+    gradient_error: float | None = None
+    lost_updates: float | None = None
+    loss_scale: float | None = None
+    scale_evidence: str | None = None
+    _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
+    _history: dict[Any, list[Finding]] = field(default_factory=dict)
+    _gated: set[Any] = field(default_factory=set)
+    _gradient_peak: float = 0.0
+    _peaks: dict[Site, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
+
+    def add(self, finding: Finding) -> None:
+        key = (finding.site.line or finding.site, finding.kind == "state", finding.is_certain)
+        if key not in self._now or finding.score > self._now[key].score:
+            self._now[key] = finding
+
+    def note_peak(self, site: Site, lineage: Lineage, peak: float) -> None:
+        """Records the largest magnitude of a result in fp16."""
+        if lineage.is_gradient:
+            self._gradient_peak = max(self._gradient_peak, peak)
+        elif not site.is_backward and peak:
+            first, highest = self._peaks.get(site, (peak, peak))
+            self._peaks[site] = first if self.updates else max(first, peak), max(highest, peak)
+
+    def note_operand(self, lineage: Lineage) -> None:
+        """A layer's spoiled input is a fault before it reaches the gradients, as rotary angles are at first."""
+        if lineage.origin and not lineage.is_broken:
+            self._blame(
+                lineage.origin, min(lineage.error, 1) / SPOILED_OPERAND, "the next layer's input", lineage.error
+            )
+
+    def note_indices(self, site: Site, lineage: Lineage, changed: float) -> None:
+        """Indices follow the real run, so the gradients cannot show that they are wrong."""
+        evidence = f"{percent(changed)} of its integer results differ from those in fp32."
+        sources = sorted(lineage.sources, key=lambda source: -lineage.sources[source])
+        self.add(Finding(site, changed / CHANGED_INDICES, "rounding", evidence, sources))
+
+    def note_reading(self, lineage: Lineage, error: float) -> None:
+        """Judges the numbers that one line of an evaluation has read, by the error of their sum."""
+        if lineage.origin:
+            self._blame(lineage.origin, error / WRONG_READING, "the evaluation's result", error, is_certain=True)
+
+    def note_failed_loss(self, origin: Origin) -> None:
+        self._blame(origin, CERTAIN, "the loss", math.inf, is_certain=True)
+
+    def add_gradients(self, gradients: Sequence[Gradient], scale: float = 1.0, is_dynamic: bool = False) -> bool:
+        """Returns False if they overflowed only because a dynamic loss scale is still coming down."""
+        peak, self._gradient_peak = self._gradient_peak / scale, 0.0
+        room = self.half.largest / peak if self.half and 0 < peak < math.inf else 0.0
+        suited = 2.0 ** max(0, round(math.log2(room / SCALE_HEADROOM))) if room else scale
+        broken = [each.lineage.origin for each in gradients if each.lineage.is_broken and each.lineage.origin]
+        by_scale = [each for each in broken if each.is_gradient and each.measurement.kind == "overflow"]
+        if broken and by_scale == broken and room < scale and is_dynamic and scale > 1:
+            return False
+        if room and not self.scale_evidence:
+            self.loss_scale = min(suited, self.loss_scale or math.inf)
+        for origin in broken:
+            better = suited if origin in by_scale and 1 < room < scale else None
+            self._blame_gradients(origin, CERTAIN, math.inf, scale, better)
+        if broken:
+            self.gradient_error = max(1.0, self.gradient_error or 0.0)
+        elif gradients:
+            self._judge(self._significant(gradients), scale, suited if suited >= 4 * scale else None)
+        return True
+
+    def add_changes(
+        self, weights: Sequence[Change], others: Sequence[Change], averages: Sequence[Change], by: str
+    ) -> None:
+        """`others` are the optimizer's state, which is judged by the update that it gives. `by` names the optimizer."""
+        if weights:
+            worst = max(weights, key=lambda change: (change.lineage.is_broken, change.lineage.error))
+            lost, wrong = lost_share(weights, [*others, *averages]), update_error(weights)
+            self.lost_updates = max(lost, self.lost_updates or 0.0)
+            name = self.half.name if self.half else "half precision"
+            evidence = f"{percent(lost)} of the update that {by} makes is rounded away, as the weights are {name}."
+            self._blame_state(max(weights, key=lambda change: change.elements), lost / LOST_UPDATES, evidence)
+            effect = "is not finite" if worst.lineage.is_broken else f"is off by {percent(wrong)}"
+            evidence = f"With the same gradients, the update that {by} makes {effect}, as its state is {name}."
+            self._blame_state(worst, CERTAIN if worst.lineage.is_broken else wrong / WRONG_UPDATES, evidence)
+        for line in {change.site.line for change in averages}:
+            group = [change for change in averages if change.site.line == line]
+            lost, rate, half = lost_share(group, averages), median_high(each.rate for each in group), group[0].half
+            if half:
+                stall = half.epsilon / 2 / rate / STALLED_AVERAGE if rate else math.inf
+                evidence = f"{percent(lost)} of its change to a running average or sum in {half.name} is rounded away."
+                self._blame_state(group[0], min(lost / LOST_UPDATES, stall), evidence)
+
+    def end_step(self, step: int, is_update: bool = True) -> None:
+        for key, finding in self._now.items():
+            finding.step = step
+            self._history[key] = sorted([*self._history.get(key, ()), finding], key=lambda each: -each.score)[:2]
+        self._now, self.step, self.updates = {}, step, self.updates + is_update
+
+    def blame_growth(self) -> bool:
+        """For an overflow in an update that was not probed: blames the result that was growing towards the limit."""
+        limit = self.half.largest if self.half else math.inf
+        for site, (first, highest) in self._peaks.items():  # in the order in which they ran
+            if highest / first > max(LITTLE_HEADROOM, limit / highest):
+                evidence = f"Its result grew from {first:.3g} to {highest:.3g} before the loss stopped being finite."
+                self.add(Finding(site, 1.0, "overflow", evidence, [site], is_certain=True))
+                return True
+        return False
+
+    @property
+    def has_certain_fault(self) -> bool:
+        return any(seen[0].score >= CERTAIN for seen in self._history.values())
+
+    def event(self, modules: Mapping[str, Any] | None = None, **facts: Any) -> dict[str, Any]:
+        """The probe's result so far. `modules` are the job's, by the names that `fp32_ops` takes."""
+        # One batch may be unlucky, so a finite error counts by its second worst update.
+        needed = min(2, max(1, self.updates))
+        found = [seen[0] for seen in self._history.values() if seen[0].is_certain]
+        found += [seen[needed - 1] for seen in self._history.values() if seen[needed - 1 :] and not seen[0].is_certain]
+        faults = [each for each in found if each.score >= 1]
+        suspects = ranking([*found, *self._headroom()], modules or {}, self.casts)
+        return {
+            "ranking": suspects,
+            "faulty": [suspect["name"] for suspect in suspects if suspect["score"] >= 1],
+            "needed_scale": self.loss_scale if self.scale_evidence else None,
+            "step": min((each.step for each in faults), default=self.step),
+            "half": self.half and self.half.name,
+            **{name: list(dict.fromkeys(getattr(self, name))) for name in ("unchecked", "covered")},
+            **{
+                name: getattr(self, name)
+                for name in ("loss_scale", "scale_evidence", "gradient_error", "lost_updates", "updates")
+            },
+            **facts,
+        }
+
+    def _significant(self, gradients: Sequence[Gradient]) -> list[Gradient]:
+        """Leaves out those that are zero by symmetry, and those behind a weight that starts at zero: both are noise."""
+        self._gated.update(each.key for each in gradients if not each.lineage.size and not self.updates)
+        least = NEGLIGIBLE * max(each.lineage.size for each in gradients)
+        return [
+            each
+            for each in gradients
+            if each.lineage.size > least
+            or (each.lineage.size and each.key not in self._gated and _underflows(each.lineage.origin))
+        ]
+
+    def _judge(self, gradients: Sequence[Gradient], scale: float, better: float | None) -> None:
+        if not gradients:
+            return
+        typical = median_high(each.lineage.error for each in gradients)
+        self.gradient_error = max(typical, self.gradient_error or 0.0)
+        lines = Counter(each.lineage.origin.site.line for each in gradients if each.lineage.origin)
+        for each in gradients:
+            origin, error = each.lineage.origin, each.lineage.error
+            if origin is None or error < SPOILED:
+                continue
+            scores = [each.bias / BIASED_GRADIENT]
+            if lines[origin.site.line] == max(lines.values()):
+                scores.append(min(error, typical) / NOISY_GRADIENTS)
+            if len(each.exact) >= FEW_ELEMENTS or error <= typical:
+                scores.append(min(origin.worst, error) / SPOILED_RESULT)
+            self._blame_gradients(
+                origin, min(max(scores), CERTAIN / 2), error, scale, better if _underflows(origin) else None
+            )
+
+    def _blame_gradients(self, origin: Origin, score: float, error: float, scale: float, better: float | None) -> None:
+        if better and score >= 1:  # the line is then only a remark, for a pin to be tried if the scale fails
+            fault = (
+                f"the gradients {origin.measurement.kind} at a loss scale of {scale:.0f}, first at {origin.site.line}"
+            )
+            self.scale_evidence, score = self.scale_evidence or fault, 0.4
+        self._blame(origin, score, "the gradients", error, is_certain=score >= CERTAIN)
+
+    def _blame(self, origin: Origin, score: float, victim: str, error: float, is_certain: bool = False) -> None:
+        evidence = what_happened(origin, victim, error, self.half)
+        self.add(Finding(origin.site, score, origin.measurement.kind, evidence, origin.sources, is_certain))
+
+    def _blame_state(self, change: Change, score: float, evidence: str) -> None:
+        casts = [change.lineage.cast_at] if change.lineage.cast_at else []
+        self.add(Finding(change.site, min(score, CERTAIN), "state", evidence, casts, score >= CERTAIN))
+
+    def _headroom(self) -> list[Finding]:
+        limit = self.half.largest if self.half else math.inf
+        near = [(site, peak) for site, (_, peak) in self._peaks.items() if limit / LITTLE_HEADROOM < peak <= limit]
+        return [
+            Finding(site, 0.5, "overflow", f"Its result reaches {peak:.3g}, and fp16 ends at {limit:g}.", [site])
+            for site, peak in near[:1]
+        ]
+
+
+def _underflows(origin: Origin | None) -> bool:
+    return bool(origin and origin.is_gradient and origin.measurement.kind == "underflow")
