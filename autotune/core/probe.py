@@ -43,6 +43,7 @@ class Probe:
     half: str | None = None  # fp16 or bf16
     is_prediction: bool = False  # the script trains in fp32, and was probed under fp16 autocast
     missed_step: int | None = None  # an update that was not probed, in which the weights stopped being finite
+    needs_own_run: bool = False  # the job is compiled, which only a run of its own can turn off
     failure: str | None = None  # why the probe itself stopped early
 
     @property

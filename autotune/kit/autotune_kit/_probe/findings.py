@@ -10,7 +10,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._probe.blame import SPOILED, Lineage, Origin
+from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, Origin
 from autotune_kit._probe.sites import Site
 from autotune_kit._probe.state import Change, lost_share, update_error
 from autotune_kit._probe.suspects import Finding, percent, ranking, what_happened
@@ -30,6 +30,7 @@ CERTAIN = 20.0  # the score of a value that is not finite, which need show only 
 
 NEGLIGIBLE = 1e-4  # a gradient's size beside the largest one's
 FEW_ELEMENTS = 16  # an error in fewer may be large by chance
+MANY_INDICES = 200  # and in this many it cannot
 SCALE_HEADROOM = 64  # gradients grow in training
 LITTLE_HEADROOM = 8
 
@@ -62,6 +63,10 @@ class Findings:
     lost_updates: float | None = None
     loss_scale: float | None = None
     scale_evidence: str | None = None
+    failed_losses: list[Origin] = field(default_factory=list)  # of the scalars of this update that are not finite
+    _errors: dict[str, float] = field(default_factory=dict)  # of this update's gradients and weights
+    _readings: dict[Site, tuple[Lineage, float, float]] = field(default_factory=dict)  # the real sum, and the exact
+    _indices: dict[Site, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
     _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
     _history: dict[Any, list[Finding]] = field(default_factory=dict)
     _gated: set[Any] = field(default_factory=set)
@@ -72,6 +77,17 @@ class Findings:
         key = (finding.site.line or finding.site, finding.kind == "state", finding.is_certain)
         if key not in self._now or finding.score > self._now[key].score:
             self._now[key] = finding
+
+    def note_result(self, site: Site, lineage: Lineage, seen: Measurement, is_scalar: bool = False) -> None:
+        """Records a result that is part of the training."""
+        if seen.half and seen.half.name == "fp16":  # its range is the narrower, so it outranks bf16
+            self.half = seen.half
+            self.note_peak(site, lineage, seen.peak)
+        elif seen.half and seen.half.name == "bf16":
+            self.half = self.half or seen.half
+        is_failed_loss = is_scalar and lineage.is_broken and not site.is_backward
+        if is_failed_loss and lineage.origin and lineage.origin not in self.failed_losses:
+            self.failed_losses.append(lineage.origin)
 
     def note_peak(self, site: Site, lineage: Lineage, peak: float) -> None:
         """Records the largest magnitude of a result in fp16."""
@@ -88,19 +104,21 @@ class Findings:
                 lineage.origin, min(lineage.error, 1) / SPOILED_OPERAND, "the next layer's input", lineage.error
             )
 
-    def note_indices(self, site: Site, lineage: Lineage, changed: float) -> None:
+    def note_indices(self, site: Site, lineage: Lineage, changed: int, count: int) -> None:
         """Indices follow the real run, so the gradients cannot show that they are wrong."""
-        evidence = f"{percent(changed)} of its integer results differ from those in fp32."
-        sources = sorted(lineage.sources, key=lambda source: -lineage.sources[source])
-        self.add(Finding(site, changed / CHANGED_INDICES, "rounding", evidence, sources))
+        _, earlier, total = self._indices.get(site, (None, 0, 0))
+        self._indices[site] = lineage, earlier + changed, total + count
 
-    def note_reading(self, lineage: Lineage, error: float) -> None:
-        """Judges the numbers that one line of an evaluation has read, by the error of their sum."""
-        if lineage.origin:
-            self._blame(lineage.origin, error / WRONG_READING, "the evaluation's result", error, is_certain=True)
+    def note_reading(self, site: Site, lineage: Lineage, real: float, exact: float) -> None:
+        """The numbers that one line of an evaluation reads are judged by their sum, as one batch may be unlucky."""
+        worst, reals, exacts = self._readings.get(site, (lineage, 0.0, 0.0))
+        worst = max(worst, lineage, key=lambda each: (each.is_broken, each.error * each.size))
+        self._readings[site] = worst, reals + real, exacts + exact
 
-    def note_failed_loss(self, origin: Origin) -> None:
-        self._blame(origin, CERTAIN, "the loss", math.inf, is_certain=True)
+    def blame_failed_loss(self) -> None:
+        """For a loss that is not finite, and that no backward pass follows."""
+        for origin in self.failed_losses[:1]:
+            self._blame(origin, CERTAIN, "the loss", math.inf, is_certain=True)
 
     def add_gradients(self, gradients: Sequence[Gradient], scale: float = 1.0, is_dynamic: bool = False) -> bool:
         """Returns False if they overflowed only because a dynamic loss scale is still coming down."""
@@ -111,13 +129,17 @@ class Findings:
         by_scale = [each for each in broken if each.is_gradient and each.measurement.kind == "overflow"]
         if broken and by_scale == broken and room < scale and is_dynamic and scale > 1:
             return False
+        if gradients:
+            self.covered += ["the forward pass", "the loss", "the backward pass"]
+        else:
+            self.unchecked.append("the gradients, as none was seen to reach a weight")
         if room and not self.scale_evidence:
             self.loss_scale = min(suited, self.loss_scale or math.inf)
         for origin in broken:
             better = suited if origin in by_scale and 1 < room < scale else None
             self._blame_gradients(origin, CERTAIN, math.inf, scale, better)
         if broken:
-            self.gradient_error = max(1.0, self.gradient_error or 0.0)
+            self._note_error("gradient_error", 1.0)
         elif gradients:
             self._judge(self._significant(gradients), scale, suited if suited >= 4 * scale else None)
         return True
@@ -129,13 +151,14 @@ class Findings:
         if weights:
             worst = max(weights, key=lambda change: (change.lineage.is_broken, change.lineage.error))
             lost, wrong = lost_share(weights, [*others, *averages]), update_error(weights)
-            self.lost_updates = max(lost, self.lost_updates or 0.0)
+            self._note_error("lost_updates", lost)
             name = self.half.name if self.half else "half precision"
             evidence = f"{percent(lost)} of the update that {by} makes is rounded away, as the weights are {name}."
             self._blame_state(max(weights, key=lambda change: change.elements), lost / LOST_UPDATES, evidence)
             effect = "is not finite" if worst.lineage.is_broken else f"is off by {percent(wrong)}"
             evidence = f"With the same gradients, the update that {by} makes {effect}, as its state is {name}."
             self._blame_state(worst, CERTAIN if worst.lineage.is_broken else wrong / WRONG_UPDATES, evidence)
+        self.covered += ["running averages"] * bool(averages)
         for line in {change.site.line for change in averages}:
             group = [change for change in averages if change.site.line == line]
             lost, rate, half = lost_share(group, averages), median_high(each.rate for each in group), group[0].half
@@ -144,21 +167,38 @@ class Findings:
                 evidence = f"{percent(lost)} of its change to a running average or sum in {half.name} is rounded away."
                 self._blame_state(group[0], min(lost / LOST_UPDATES, stall), evidence)
 
-    def end_step(self, step: int, is_update: bool = True) -> None:
+    def end_step(self, step: int, is_update: bool = True) -> dict[str, float]:
+        """Returns the errors of this update's gradients and weights."""
+        for lineage, real, exact in self._readings.values():
+            self.covered.append("evaluation")
+            error = abs(real - exact) / (abs(exact) or 1.0) if math.isfinite(real) else math.inf
+            if lineage.origin and math.isfinite(exact):
+                score = min(error / WRONG_READING, CERTAIN / 2)
+                self._blame(lineage.origin, score, "the evaluation's result", error, is_certain=True)
+        for site, (lineage, changed, count) in self._indices.items():
+            evidence = f"{percent(changed / count)} of its integer results differ from those in fp32."
+            score = changed / max(count, FEW_ELEMENTS) / CHANGED_INDICES
+            self.add(Finding(site, score, "rounding", evidence, list(lineage.sources), count >= MANY_INDICES))
         for key, finding in self._now.items():
-            finding.step = step
+            earlier = [each.step for each in self._history.get(key, ()) if each.score >= 1]
+            finding.step = min([step, *earlier])
             self._history[key] = sorted([*self._history.get(key, ()), finding], key=lambda each: -each.score)[:2]
-        self._now, self.step, self.updates = {}, step, self.updates + is_update
+        errors, self.step, self.updates = self._errors, step, self.updates + is_update
+        self._now, self._errors, self._readings, self._indices, self.failed_losses = {}, {}, {}, {}, []
+        return errors
 
-    def blame_growth(self) -> bool:
-        """For an overflow in an update that was not probed: blames the result that was growing towards the limit."""
+    def explain_ruin(self, step: int) -> int | None:
+        """For weights that are not finite after `step`. Returns that step if only a probe of it can tell why."""
+        if self.has_certain_fault or self.scale_evidence:
+            return None
         limit = self.half.largest if self.half else math.inf
         for site, (first, highest) in self._peaks.items():  # in the order in which they ran
-            if highest / first > max(LITTLE_HEADROOM, limit / highest):
-                evidence = f"Its result grew from {first:.3g} to {highest:.3g} before the loss stopped being finite."
-                self.add(Finding(site, 1.0, "overflow", evidence, [site], is_certain=True))
-                return True
-        return False
+            if highest / first > max(LITTLE_HEADROOM, limit / highest):  # as much growth again would overflow
+                evidence = f"Its result grew from {first:.3g} to {highest:.3g} before the weights became NaN."
+                self._history[site] = [Finding(site, 1.0, "overflow", evidence, [site], True, step=step)]
+                return None
+        self.unchecked.append(f"why the weights are not finite after update {step}")
+        return step if self.step < step else None
 
     @property
     def has_certain_fault(self) -> bool:
@@ -186,6 +226,10 @@ class Findings:
             **facts,
         }
 
+    def _note_error(self, name: str, error: float) -> None:
+        self._errors[name] = error
+        setattr(self, name, max(error, getattr(self, name) or 0.0))
+
     def _significant(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         """Leaves out those that are zero by symmetry, and those behind a weight that starts at zero: both are noise."""
         self._gated.update(each.key for each in gradients if not each.lineage.size and not self.updates)
@@ -201,7 +245,7 @@ class Findings:
         if not gradients:
             return
         typical = median_high(each.lineage.error for each in gradients)
-        self.gradient_error = max(typical, self.gradient_error or 0.0)
+        self._note_error("gradient_error", typical)
         lines = Counter(each.lineage.origin.site.line for each in gradients if each.lineage.origin)
         for each in gradients:
             origin, error = each.lineage.origin, each.lineage.error

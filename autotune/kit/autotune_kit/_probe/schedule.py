@@ -18,7 +18,9 @@ class Schedule:
         self._first, self._until = first, FIRST_UPDATES
         self._losses: deque[float] = deque(maxlen=RECENT_LOSSES)
         self._has_risen = False
-        self.overflow_step: int | None = None  # the first whose loss was not finite
+        self._has_overflowed = False
+        self._calls = self._evaluations = 0  # of modules without gradients in this step, and in all
+        self._usual_calls = math.inf  # in a step of training, as a teacher's are
 
     def is_due(self, step: int) -> bool:
         """Later updates come in pairs, as an error must show twice, and end at each power of two."""
@@ -29,8 +31,8 @@ class Schedule:
     def see_loss(self, step: int, loss: float) -> None:
         """The first loss that is not finite, and the first that rises sharply, have the next updates probed."""
         if not math.isfinite(loss):
-            if self.overflow_step is None:
-                self.overflow_step, self._until = step, step + AFTER_OVERFLOW
+            if not self._has_overflowed:
+                self._has_overflowed, self._until = True, step + AFTER_OVERFLOW
             return
         if not self._has_risen and len(self._losses) == RECENT_LOSSES:
             usual = median(self._losses)
@@ -38,9 +40,16 @@ class Schedule:
                 self._has_risen, self._until = True, max(self._until, step + FIRST_UPDATES)
         self._losses.append(loss)
 
-    def stop_following(self) -> None:
-        """The overflow has been explained, or the weights are ruined, so more updates would add nothing."""
-        self._until = FIRST_UPDATES
+    def begins_evaluation(self) -> bool:
+        """Counts a module call without gradients. Returns whether it begins the 1st, 2nd, 4th... evaluation."""
+        self._calls += 1
+        self._evaluations += self._calls == self._usual_calls + 1
+        return self._calls == self._usual_calls + 1 and is_power_of_two(self._evaluations)
+
+    def end_step(self, is_counted: bool, is_explained: bool) -> None:
+        """An update that a dynamic scale skips is made up for. Once an overflow is explained, no more are needed."""
+        self._usual_calls, self._calls = min(self._usual_calls, self._calls), 0
+        self._until = FIRST_UPDATES if is_explained else self._until + (not is_counted)
 
 
 def is_power_of_two(number: int) -> bool:

@@ -1,0 +1,57 @@
+"""How the probe gets between a script and its operators."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+
+class ProbeMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, dispatch: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dispatch = dispatch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # no compiled code is probed
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wrappers = [kind for kind in types if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__]
+        if any(kind.__name__ in ("FakeTensor", "FunctionalTensor") for kind in wrappers):
+            return func(*args, **(kwargs or {}))  # these only work out shapes
+        if wrappers:
+            return NotImplemented  # a DTensor or the like comes back as plain tensors
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def install(self, is_wanted: bool) -> None:
+        """The mode goes below the script's own, so that their `with` blocks still nest."""
+        stack: Any = torch.utils._python_dispatch
+        others = [stack._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in [self] * is_wanted + [each for each in reversed(others) if each is not self]:
+            stack._push_mode(mode)
+
+
+def run_modules_in_fp16(unchecked: list[str]) -> Callable[[], None]:
+    """Puts each outermost module call under fp16 autocast. Returns the function that undoes that."""
+    plain = torch.nn.Module.__call__
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        weight = next(args[0].parameters(), None)
+        if weight is None or torch._C._is_any_autocast_enabled():
+            return plain(*args, **kwargs)
+        try:
+            with torch.autocast(weight.device.type, torch.float16):
+                output = plain(*args, **kwargs)
+        except RuntimeError:  # its parts are then tried one by one
+            unchecked.extend([f"{type(args[0]).__name__}, which does not run in fp16 here"] * (not args[0]._modules))
+            return plain(*args, **kwargs)
+        return tree_map(lambda x: x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x, output)
+
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+    return lambda: setattr(torch.nn.Module, "__call__", plain)

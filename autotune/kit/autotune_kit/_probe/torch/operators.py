@@ -1,0 +1,202 @@
+"""One call of an operator: what it reads and writes, and how it is done again on the shadows."""
+
+from __future__ import annotations
+
+import re
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any, Callable, Iterator
+
+import torch
+
+from autotune_kit._probe.torch.shadows import HALF_TYPES, Shadows, is_float, widened
+from autotune_kit._settings import HALVES, Half
+
+TF32 = Half("tf32", 3.39e38, 2.0**-136, 2.0**-10)
+_PRODUCTS = r"b?mm|addb?mm|baddbmm|matmul|linear|convolution(_backward)?"
+_SHAPE_ONLY = r"\w+_like|new_\w+"
+_COPIES = r"(_foreach_)?(copy|zero)_|clone|_to_copy|cat|stack|\w+_copy|embedding|index(_select)?|(zeros|ones)(_like)?"
+_BRANCHES = {"threshold_backward": 1, "hardtanh_backward": 1, "leaky_relu_backward": 1}  # the argument that picks one
+_PLAIN_NAMES = {"_to_copy": "cast", "to": "cast", "rsub": "sub", "mm": "matmul", "bmm": "matmul", "addmm": "linear"}
+
+
+class Operator:
+    """What the probe needs to know of an operator, worked out once."""
+
+    def __init__(self, func: Any) -> None:
+        self.func, self.name = func, func.overloadpacket.__name__
+        self.arguments = [each.name for each in func._schema.arguments]
+        self.plain_name = _PLAIN_NAMES.get(self.name) or re.sub(r"^(native_|_foreach_|_)|_$", "", self.name)
+        self.is_foreign = func.namespace != "aten"  # its schema may not say what it writes, or that it is random
+        self.is_collective = "c10d" in func.namespace or "hcom" in self.arguments
+        self.may_alias = self._is("to|type_as|reshape|contiguous|flatten")  # these come only under inference mode
+        self.is_skipped = (func.is_view and not self.may_alias) or torch.Tag.inplace_view in func.tags
+        self.is_skipped |= func.namespace == "profiler"
+        self.is_skipped |= self._is(r"\w*empty\w*|_unsafe_view|record_stream|_?pin_memory|is_\w+|equal|_assert\w+")
+        # Batch norm's schema does not say that it writes its running statistics.
+        self.written = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+        self.written += [name for name in self.arguments if name.startswith("running_") and "backward" not in self.name]
+        self.unread = {each.name for each in func._schema.arguments if each.is_out}
+        self.unread |= {"self"} if self._is(rf"(_foreach_)?(copy|zero|fill)_|{_SHAPE_ONLY}") else set()
+        is_seeded = torch.Tag.nondeterministic_seeded in func.tags
+        self.is_sampler = is_seeded and (bool(self.written) or self._is(r"rand\w*|bernoulli|multinomial|poisson"))
+        self.is_random = is_seeded or self.is_foreign
+        self.draws_by_type = self._is("native_dropout|normal")  # in another type it may draw other numbers
+        self.is_copy = self._is(_COPIES)
+        self.is_product = self._is(_PRODUCTS)
+        self.is_layer = self.is_product or self._is(r"\w*attention\w*|topk|sort")
+        self.is_sum = self._is(r"(_foreach_)?(add|sub)_?|rsub|cat|stack|where")
+        self.is_paired = self._is(
+            r"_(amp_)?foreach_\w+|_fused_(adam|sgd|adagrad)\w*"
+        )  # it works on lists, item by item
+        self.picks_index = self._is("argm(ax|in)|m(ax|in)|_to_copy")
+
+    def _is(self, pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, self.name))
+
+
+operator_of = lru_cache(maxsize=None)(Operator)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+class OperatorCall:
+    def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any], shadows: Shadows) -> None:
+        self.operator, self._shadows = operator, shadows
+        self._positions = len(args)
+        self.given = {**dict(zip(operator.arguments, args)), **kwargs}
+        by_name = {name: tensors_in(value) for name, value in self.given.items()}
+        self.tensors = [x for tensors in by_name.values() for x in tensors]
+        self.read = [x for name in by_name if name not in operator.unread for x in by_name[name] if is_float(x)]
+        targets = [(name, x) for name in dict.fromkeys(operator.written) for x in by_name.get(name, ())]
+        # The shadows take the real run's branches, so a scaler's verdict is the real one.
+        self.written = [x for name, x in targets if is_float(x) and name != "found_inf"]
+        self._discrete = [x for name, x in targets if not is_float(x) or name == "found_inf"]
+        self._scratch: dict[int, Any] = {}
+        self._random_state: list[tuple[Callable[[Any], Any], Callable[[], Any], Any]] = []
+        self.is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
+        self.has_values = any(map(shadows.has_values, self.read + self.written))
+        self.product_type = product_type(self.read[0].device) if operator.is_product and self.read else None
+
+    @property
+    def rounds(self) -> bool:
+        """Whether half precision can make its result differ from fp32's, even if its inputs are exact."""
+        default = None if self.tensors else torch.get_default_dtype()
+        made = self.given.get("dtype") or next((x.dtype for x in self.written), default)
+        if self.operator.is_copy:
+            return made in HALF_TYPES and any(x.dtype != made for x in self.read or self.tensors)
+        return made in HALF_TYPES or bool(self.product_type) or any(x.dtype in HALF_TYPES for x in self.read)
+
+    def prepare(self, has_shadow: bool) -> None:
+        """Keeps what the real operator is about to change."""
+        for x in self._discrete:
+            self._scratch[id(x)] = x.clone()
+            if x.layout is torch.strided and not x.is_floating_point():  # it may be a view of a float's bytes
+                self._shadows.forget(x)
+        for x in self.written if has_shadow else ():
+            self._shadows.materialize(x)
+        if self.operator.is_random and has_shadow and self.tensors:
+            device, generator = self.tensors[0].device, self.given.get("generator")
+            accessors: list[Any] = [(torch.set_rng_state, torch.get_rng_state)]
+            accessors += [(generator.set_state, generator.get_state)] if generator else []
+            if device.type != "cpu":
+                card = getattr(torch, device.type)
+                accessors.append((lambda state: card.set_rng_state(state, device), lambda: card.get_rng_state(device)))
+            self._random_state = [(put, get, get()) for put, get in accessors]
+
+    def inputs_of(self, index: int) -> list[Any]:
+        """Returns the tensors from which the `index`th result is made."""
+        if not self.operator.is_paired:
+            return self.read
+        values = [value for name, value in self.given.items() if name not in self.operator.unread]
+        items = [each[index % len(each)] if isinstance(each, (list, tuple)) and each else each for each in values]
+        return list(filter(is_float, items))
+
+    def in_fp32(self) -> Any:
+        """Runs the operator on the shadows."""
+        given = {name: _mapped(self._widened, value) for name, value in self.given.items()}
+        if self.operator.name in _BRANCHES:
+            name = self.operator.arguments[_BRANCHES[self.operator.name]]
+            given[name] = widened(self.given[name]).to(given[name].device)
+        if "half_to_float" in given:
+            given["half_to_float"] = False
+        if "dtype" in self.operator.arguments and not (self.tensors or given.get("dtype")):  # the default is half
+            given["dtype"] = torch.float32
+        if self.product_type and not self.written:  # in this chip's fp32 the shadow would round as the real one does
+            home = tensors_in(list(given.values()))[0].device
+            device = home if home.type == "cuda" else "cpu"
+            wide = {name: _mapped(lambda x: _double(x, device), value) for name, value in given.items()}
+            return _mapped(lambda x: x.to(home, torch.float32) if is_float(x) else x, self._run(wide))
+        with _exact_convolutions(self.operator.is_product and self.tensors[0].device.type != "cpu"):
+            return self._run(given)
+
+    def narrowed(self) -> Any:
+        """Passes the shadows' error through an operator that cannot be done in fp32. Its own rounding stays unseen."""
+        exact = self._shadows.exact
+        given = {
+            name: _mapped(lambda x: exact(x).to(x, copy=True) if is_float(x) else self._scratch.get(id(x), x), value)
+            for name, value in self.given.items()
+        }
+        return _mapped(lambda x: widened(x) if is_float(x) else x, self._run(given))
+
+    def on_real_inputs(self) -> Any:
+        return self._run({name: _mapped(_in_fp32, value) for name, value in self.given.items()})
+
+    def _widened(self, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return torch.device("cpu") if isinstance(x, torch.device) and self._shadows.is_on_host else _in_fp32(x)
+        if "rnn" in self.operator.name and x.dtype == torch.uint8 and x.numel():
+            return self._shadows.workspaces[x.untyped_storage()]
+        if is_float(x) and id(x) not in self._scratch:
+            exact = self._shadows.exact(x)
+            return exact.clone() if exact is x and self.operator.is_foreign else exact
+        x = widened(self._scratch.get(id(x), x))
+        return x.cpu() if self._shadows.is_on_host else x
+
+    def _run(self, given: dict[str, Any]) -> Any:
+        args = [given.pop(name) for name in self.operator.arguments[: self._positions]]
+        with ExitStack() as undo:
+            for put, get, before in self._random_state:
+                undo.callback(put, get())
+                put(before)
+            return self.operator.func(*args, **given)
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    return [_mapped(change, item) for item in value] if isinstance(value, (list, tuple)) else change(value)
+
+
+def _in_fp32(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return widened(x)
+    return torch.float32 if isinstance(x, torch.dtype) and x in HALF_TYPES else x
+
+
+def _double(x: Any, device: Any) -> Any:
+    return x.to(device).double() if is_float(x) and not x.is_complex() else x
+
+
+@lru_cache(maxsize=None)
+def product_type(device: Any) -> Half | None:
+    """Returns the type to which this device rounds the operands of an fp32 product, as a first-generation 910 does."""
+    if device.type == "meta":
+        return None
+    values = torch.tensor([1 + 2.0**-20, 2.0**-40], dtype=torch.float32).repeat(64, 32).to(device)
+    fine, tiny = torch.mm(values, torch.eye(64, dtype=torch.float32, device=device))[0, :2].tolist()
+    return HALVES["fp16"] if not tiny else TF32 if fine == 1 else None
+
+
+@contextmanager
+def _exact_convolutions(is_needed: bool) -> Iterator[None]:
+    """Convolutions keep only 11 bits of fp32 by default, on a GPU and on a 910B."""
+    npu = getattr(getattr(torch, "npu", None), "conv", None)
+    owner, flag = (npu, "allow_hf32") if npu else (torch.backends.cudnn, "allow_tf32")
+    with ExitStack() as undo:
+        if is_needed and getattr(owner, flag):
+            undo.callback(setattr, owner, flag, True)
+            setattr(owner, flag, False)
+        yield

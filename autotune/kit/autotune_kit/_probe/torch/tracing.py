@@ -1,0 +1,232 @@
+"""Follows each operator of the job: keeps the shadows up to date, and gathers the evidence of one update."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, derive
+from autotune_kit._probe.findings import FEW_ELEMENTS, Findings, Gradient
+from autotune_kit._probe.sites import Site, Sites
+from autotune_kit._probe.state import Change
+from autotune_kit._probe.torch.changes import Changes
+from autotune_kit._probe.torch.operators import OperatorCall, tensors_in
+from autotune_kit._probe.torch.shadows import HALF_TYPES, Phase, Shadows, compare, is_float, sample, widened
+
+LARGE_WEIGHT, LARGE_TENSOR = 2**16, 2**24  # elements; what start-up does to these is not shadowed, to save memory
+WRONG_KERNEL = 8  # units in the last place, by which a result may differ from fp32's for the same inputs
+KEPT_SITES = 200_000  # a generator's graph is made before the discriminator's update, and differentiated after it
+_ENGINE = getattr(torch.autograd.graph, "_engine_run_backward", torch.autograd.backward).__code__
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class Tracer:
+    def __init__(self, findings: Findings) -> None:
+        self.shadows, self._findings = Shadows(), findings
+        self.changes = Changes(self.shadows)
+        self.gradients: dict[int, tuple[Any, Gradient]] = {}  # with a weak reference to each one's weight
+        self.has_trained = False
+        folder = str(Path(torch.__file__).parent)
+        self._sites = Sites([folder, f"{folder}_npu"], torch.nn.Module._call_impl.__code__)
+        self._forward_sites: dict[int, Site] = {}  # by the sequence number of each node of the autograd graph
+        self._latest = Site(None)
+        self._leaf: int | None = None
+
+    def end_update(self) -> None:
+        self.shadows.end_update()
+        self.changes, self.gradients = Changes(self.shadows), {}
+        self._forward_sites = dict(list(self._forward_sites.items())[-KEPT_SITES:])
+
+    def before(self, call: OperatorCall) -> bool:
+        """Returns whether the operator is to be done on the shadows too."""
+        operator, is_backward = call.operator, is_in_backward()
+        is_startup = not (self.has_trained or call.is_tracked or is_backward)
+        is_large = is_startup and any(map(_is_large, call.written or call.read[: operator.is_copy]))
+        has_shadow = (call.has_values or call.rounds) and not (
+            operator.is_collective or operator.is_sampler or is_large
+        )
+        if has_shadow and not (is_startup or is_backward):
+            self.changes.anchor(call)
+        call.prepare(has_shadow)
+        return has_shadow
+
+    def after(self, call: OperatorCall, result: Any, has_shadow: bool) -> None:
+        operator = call.operator
+        is_seed = operator.name == "ones_like" and call.tensors[0].requires_grad and is_float(result)
+        is_involved = has_shadow or call.has_values or any(x.dtype in HALF_TYPES for x in call.read + call.written)
+        is_training = call.is_tracked or is_seed or is_in_backward()
+        if not (is_involved or is_training or any(x.dtype in HALF_TYPES for x in tensors_in(result))):
+            return
+        site = self._site(call)
+        if operator.is_collective:
+            self._note_collective(call, site)
+        elif operator.name == "_local_scalar_dense":
+            shadow = self.shadows.get(call.tensors[0])
+            if shadow and shadow.phase is Phase.EVALUATION and isinstance(result, float):
+                self._findings.note_reading(site, shadow.lineage, result, float(self.shadows.exact(call.tensors[0])))
+        elif has_shadow:
+            self._follow(call, site, result)
+        else:
+            self._take_for_exact(call, site, result)
+        if is_seed:  # a backward pass starts from it
+            seed = self.shadows.ensure(result).lineage
+            seed.is_gradient = True
+            self._findings.note_result(site, seed, Measurement(0.0, 1.0, 1.0, half=HALF_TYPES.get(result.dtype)))
+
+    def note_gradient(self, name: str, result: Any) -> None:
+        """Measures a gradient as it reaches its weight, which is before any engine reduces or shards it."""
+        weight = getattr(torch._C._current_autograd_node(), "variable", None)
+        if weight is None:
+            self._leaf = None
+        elif name in ("detach", "add_", "add", "copy_", "clone") and self._leaf != id(weight) and is_float(result):
+            self._leaf = id(weight)
+            if result.numel():
+                self.gradients[id(weight)] = weakref.ref(weight), self.gradient(result, id(weight))
+
+    def gradient(self, x: Any, key: Any) -> Gradient:
+        shadow, real = self.shadows.get(x), sample(x)
+        exact = sample(self.shadows.exact(x)) if self.shadows.has_values(x) else real
+        return Gradient(shadow.lineage if shadow else Lineage(), real, exact, key)
+
+    def _site(self, call: OperatorCall) -> Site:
+        name, node = call.operator.plain_name, torch._C._current_autograd_node()
+        if hasattr(node, "variable"):
+            return self._sites.here("accumulate").in_backward()
+        site = self._sites.here(name, stop=_ENGINE)
+        if node is not None and not site.module():  # with a module, it is a forward pass that a checkpoint repeats
+            # A line is that of a hook or a custom backward. A view's backward is put down to its neighbour.
+            self._latest = site if site.line else self._forward_sites.get(node._sequence_nr(), self._latest)
+            return self._latest.in_backward()
+        if call.is_tracked:
+            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
+        return site
+
+    def _follow(self, call: OperatorCall, site: Site, result: Any) -> None:
+        operator, inputs = call.operator, {id(x): self.shadows.get(x) for x in call.read}
+        lineages = {key: shadow.lineage for key, shadow in inputs.items() if shadow}
+        phases = [shadow.phase for shadow in inputs.values() if shadow]
+        phase = max([*phases, Phase.EVALUATION if site.module() else Phase.OTHER])
+        phase = Phase.TRAINING if call.is_tracked or site.is_backward else phase
+        if phase and not site.is_backward:
+            self._note_inputs(call, site)
+        first: Lineage | None = None
+        for index, (x, is_new) in enumerate(self._shadowed_results(call, site, result)):
+            sources, half = call.inputs_of(index), HALF_TYPES.get(x.dtype)
+            seen, real, exact = compare(x, self.shadows.exact(x), half or call.product_type)
+            arriving = [lineages.get(id(source)) for source in sources]
+            lineage = derive(site, seen, arriving, operator.is_sum)
+            if not index and lineage.origin and lineage.origin.measurement is seen and _is_kernel_wrong(call, x, seen):
+                seen.kind = "kernel"
+                lineage = derive(site, seen, arriving, operator.is_sum)
+            if first and is_new and not (operator.is_paired or site.is_backward or lineage.is_broken):
+                lineage = first  # a further result, such as a norm's mean, serves only the backward pass
+            else:
+                first, lineage.cast_at = lineage, self._cast_site(sources, x, site)
+            self._store(x, lineage, phase, is_new)
+            if phase is Phase.TRAINING:
+                self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
+            if not (site.is_backward or (is_new and call.is_tracked)):
+                momentum = call.given.get("momentum") or 0.0
+                self.changes.note(x, sources, Change(site, lineage, half, x.numel(), None, real, exact, momentum))
+
+    def _shadowed_results(self, call: OperatorCall, site: Site, result: Any) -> list[tuple[Any, bool]]:
+        """Updates the shadows. Returns each result that has one, and whether it is a new tensor."""
+        shadows, results = self.shadows, []
+        try:
+            exact = call.narrowed() if call.operator.draws_by_type else call.in_fp32()
+        except (RuntimeError, KeyError, TypeError) as error:
+            if shadows.make_room(error):
+                return self._shadowed_results(call, site, result)
+            self._findings.unchecked.append(f"{site.op} at {site.line}, which cannot be done in fp32")
+            if call.written:
+                self._take_for_exact(call, site, result)
+                return []
+            exact = call.narrowed()
+        given = {x.untyped_storage() for x in call.tensors if is_float(x)}
+        for x, wide in zip(*(each if isinstance(each, (list, tuple)) else [each] for each in (result, exact))):
+            if not (isinstance(x, torch.Tensor) and isinstance(wide, torch.Tensor) and x.numel()):
+                continue
+            if is_float(x) and x.untyped_storage() not in given and x.shape == wide.shape:
+                shadows.adopt(x, wide.clone() if call.operator.may_alias else widened(wide))
+                results.append((x, True))
+            elif x.dtype == torch.uint8 and "rnn" in call.operator.name:
+                shadows.workspaces[x.untyped_storage()] = wide
+            elif x.dtype in (torch.int64, torch.int32) and call.operator.picks_index and call.has_values:
+                changed = int((x != wide.to(x.device)).sum())
+                self._findings.note_indices(site, shadows.ensure(call.read[0]).lineage, changed, x.numel())
+        return results + [(x, False) for x in call.written if x.numel()]
+
+    def _store(self, x: Any, lineage: Lineage, phase: Phase, is_new: bool) -> None:
+        shadow = self.shadows.ensure(x)
+        is_part, old = not is_new and x.numel() * x.element_size() < shadow.nbytes, shadow.lineage
+        if not (is_part and (old.is_broken, old.error) > (lineage.is_broken, lineage.error)):
+            shadow.lineage = lineage
+        shadow.phase = phase
+        shadow.is_overwritten |= not is_new and self.has_trained and not x.requires_grad
+
+    def _take_for_exact(self, call: OperatorCall, site: Site, result: Any) -> None:
+        """For an operator that rounds nothing, or whose results are taken as they are. Only NaN is looked for."""
+        lineages = [shadow.lineage for shadow in map(self.shadows.get, call.read) if shadow]
+        for index, x in enumerate(filter(is_float, call.written or tensors_in(result))):
+            lineage = Lineage(is_gradient=any(each.is_gradient for each in lineages))
+            if (call.is_tracked or site.is_backward) and x.numel() and not x.is_complex() and math.isnan(x.amax()):
+                seen = Measurement(1.0, 0.0, 0.0, "kernel", is_broken=True)
+                lineage = derive(site, seen, lineages)
+                self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
+            lineage.cast_at = self._cast_site(call.inputs_of(index), x, site)
+            if self.shadows.has_values(x):
+                self.shadows.exact(x).copy_(x)
+            self._store(x, lineage, Phase.TRAINING if call.is_tracked else Phase.OTHER, not call.written)
+
+    def _cast_site(self, sources: list[Any], x: Any, site: Site) -> Site | None:
+        if x.dtype not in HALF_TYPES:
+            return None
+        halves = [self.shadows.get(source) for source in sources if source.dtype in HALF_TYPES]
+        if halves:
+            return next((shadow.lineage.cast_at for shadow in halves if shadow and shadow.lineage.cast_at), None)
+        is_weight = any(isinstance(source, torch.nn.Parameter) for source in sources)
+        if is_weight and not site.module() and site not in self._findings.casts:
+            self._findings.casts.append(site)
+        return site
+
+    def _note_inputs(self, call: OperatorCall, site: Site) -> None:
+        for x in call.read:
+            shadow = self.shadows.get(x)
+            if shadow and call.operator.is_layer and x.numel() >= FEW_ELEMENTS:
+                self._findings.note_operand(shadow.lineage)
+            elif not shadow and x.dtype in HALF_TYPES and x._base is None and isinstance(x.grad_fn, BackwardCFunction):
+                name = type(x.grad_fn).__name__.replace("Backward", "")
+                self._findings.unchecked.append(f"{name} before {site.line}, whose kernel is not a PyTorch operator")
+
+    def _note_collective(self, call: OperatorCall, site: Site) -> None:
+        """No shadow is sent, so one rank can be probed alone and can never keep the others waiting."""
+        if call.operator.name in ("send", "recv_") and call.read:
+            self._findings.unchecked.append("the other ranks, which exchange tensors with this one, as in a pipeline")
+        for x in call.read + call.written:
+            lineage = self.shadows.ensure(x).lineage
+            if x.requires_grad and lineage.error > SPOILED and not lineage.is_gradient:
+                self._findings.unchecked.append(f"what becomes of an error that enters the {site.op} at {site.line}")
+            self.shadows.forget(x)
+
+
+def _is_large(x: Any) -> bool:
+    return bool(x.numel() > (LARGE_WEIGHT if isinstance(x, torch.nn.Parameter) else LARGE_TENSOR))
+
+
+def _is_kernel_wrong(call: OperatorCall, x: Any, seen: Measurement) -> bool:
+    """Whether the error is the operator's own, and not that of its inputs."""
+    if seen.kind != "rounding" or x.dtype not in HALF_TYPES or call.written or call.operator.is_random:
+        return False
+    try:
+        own = compare(x, next(filter(is_float, tensors_in(call.on_real_inputs()))), seen.half)[0]
+    except RuntimeError:
+        return False
+    return own.error > max(WRONG_KERNEL * HALF_TYPES[x.dtype].epsilon, seen.error / 2)

@@ -1,0 +1,142 @@
+"""Probes a command, and finds the smallest change that removes its fault by probing it again."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.core.errors import BadInputError, BrokenSetupError
+from autotune.core.layout import TrialFolder
+from autotune.core.probe import Probe
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, Recipe
+from autotune.core.space import names_in
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import Ending, Outcome
+from autotune.logs.probe import probe_of
+from autotune.worker.one_off import run_attached
+from autotune.worker.supervised import Command
+
+STEPS = 4
+_MOST_PROBES = 8  # in which pins are added; as many again may drop them
+_LEFTOVER = 0.4  # the score at which a suspect that has become a remark is still not cured
+
+ProbeWith = Callable[[Recipe], Probe | None]  # None if the command failed with those knobs
+
+
+def probe_command(argv: Sequence[str], steps: int, knobs: Recipe, first: int = 1, **how: Any) -> Probe:
+    """Probes updates `first` to `steps`. A probe that was cut off is an error, unless it has found a fault."""
+    request = {"mode": "probe", "updates": steps, "first": first, "knobs": knobs.to_json()}
+    run = run_attached(argv, request, may_fail_later=True, **how)
+    lines = [record["probe"] for record in run.records if "probe" in record]
+    probe = probe_of(lines[-1]) if lines else Probe(())
+    failure = probe.failure or run.failure
+    if probe.has_fault or (probe.updates and not failure):
+        return replace(probe, failure=failure)
+    reason = failure or run.report.unsupported.get(FP32_OPS) or "no training step reached the probe"
+    raise BrokenSetupError(f"the model could not be probed: {reason}")
+
+
+def prober(argv: Sequence[str], steps: int, base: Recipe, first: int = 1, **how: Any) -> ProbeWith:
+    """Returns a function that probes the command with some changes laid over `base`."""
+
+    def probe_with(changes: Recipe) -> Probe | None:
+        pins = (*names_in(base.get(FP32_OPS)), *names_in(changes.get(FP32_OPS)))
+        try:
+            return probe_command(argv, steps, base | changes | {FP32_OPS: pins}, first, **how)
+        except (BadInputError, BrokenSetupError):  # a pin may not apply, or may mix types that an operator refuses
+            return None
+
+    return probe_with
+
+
+def with_smallest_fix(found: Probe, probe_with: ProbeWith) -> Probe:
+    """Adds the likeliest change until the error is gone, and then drops each that is not needed."""
+    fix, latest, tried = Recipe({}), found, set()
+    cures: list[tuple[Recipe, Probe]] = []
+    for _ in range(_MOST_PROBES if found.has_fault else 0):
+        idea = next((idea for idea in _ideas(fix, latest, found) if idea not in tried), None)
+        if idea is None:
+            break
+        tried.add(idea)
+        result = probe_with(idea)
+        if result and _is_cured(result, found):
+            cures.append((idea, result))
+        if result and (_is_cured(result, found) or _has_changed(result, latest)):
+            fix, latest = idea, result
+    if not cures:
+        return found
+    fix, latest = min(cures, key=lambda cure: max(_leftover(cure[1], found), _LEFTOVER))
+    for part in [*names_in(fix.get(FP32_OPS)), *(knob for knob in fix if knob != FP32_OPS)]:
+        fewer = _without(fix, part)
+        result = probe_with(fewer) if fewer and fewer not in tried else None
+        if result and _is_cured(result, found) and _leftover(result, found) <= max(_LEFTOVER, _leftover(latest, found)):
+            fix, latest = fewer, result
+    return replace(found, fix=fix, fixed_error=latest.gradient_error)
+
+
+def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Callable[[], bool]) -> Outcome:
+    """Completes a trial's probe, on the trial's own cards. A late fault gets no fix, as a few steps cannot show it."""
+    found, began, steps = outcome.probe, time.monotonic(), 0
+    if not found or spec.attach is None or spec.request.nodes > 1 or outcome.ending is Ending.CANCELLED:
+        return outcome
+
+    def probe_with(changes: Recipe, first: int = 1, last: int = STEPS) -> Probe | None:
+        nonlocal steps
+        if cancelled():
+            return None
+        steps += last
+        return prober(training.argv, last, spec.attach or Recipe({}), first, like=training, cancelled=cancelled)(
+            changes
+        )
+
+    if found.needs_own_run:
+        found = probe_with(Recipe({})) or found
+    elif missed := found.missed_step:  # the run is repeated, and on a card it may fail a little earlier or later
+        again = probe_with(Recipe({}), max(1, missed * 9 // 10 - STEPS), missed * 11 // 10 + STEPS)
+        found = again if again and again.has_fault else found
+    # A trainer that goes on from the trial's checkpoint may not meet the fault, and any pin would then seem to cure it.
+    may_resume = any(path.is_file() for path in TrialFolder(spec.folder).out.rglob("*"))
+    is_early = found.has_fault and found.step <= STEPS
+    if is_early and (not may_resume or ((again := probe_with(Recipe({}))) and again.has_fault)):
+        found = with_smallest_fix(found, probe_with)
+    cost = replace(outcome.cost, steps=outcome.cost.steps + steps)
+    return replace(outcome, probe=found, cost=replace(cost, seconds=cost.seconds + time.monotonic() - began))
+
+
+def _ideas(fix: Recipe, latest: Probe, found: Probe) -> Iterator[Recipe]:
+    """Yields `fix` with one change more, for what the latest probe still shows. The likeliest comes first."""
+    if not latest.has_fault and _leftover(latest, found) < _LEFTOVER:
+        return
+    if latest.needed_scale:
+        yield fix | {LOSS_SCALE: int(latest.needed_scale)}
+    pins = names_in(fix.get(FP32_OPS))
+    for suspect in [each for each in latest.ranking if each.score > 0][:2]:
+        new = [pin for pin in suspect.pins or (suspect.name,) if pin not in pins]
+        yield from (fix | {FP32_OPS: (*pins, pin)} for pin in new[:3])
+        if suspect.kind == "state":  # the weights may have been loaded in half, with no cast to pin
+            yield fix | {AMP_LEVEL: "O1"}
+
+
+def _is_cured(result: Probe, found: Probe) -> bool:
+    return not (result.has_fault or result.failure) and len(result.unchecked) <= len(found.unchecked)
+
+
+def _has_changed(result: Probe, before: Probe) -> bool:
+    def summary(probe: Probe) -> object:
+        return probe.needed_scale, [(each.name, each.line, round(each.score, 1)) for each in probe.ranking[:1]]
+
+    return summary(result) != summary(before)
+
+
+def _leftover(result: Probe, found: Probe) -> float:
+    """Returns the highest score that is left in the functions where the fault was."""
+    places = {suspect.function or suspect.line for suspect in found.suspects}
+    left = (each for each in result.ranking if (each.function or each.line) in places and each.kind == "rounding")
+    return max((each.score for each in left), default=0.0)
+
+
+def _without(fix: Recipe, part: object) -> Recipe:
+    knobs = {**fix, FP32_OPS: tuple(pin for pin in names_in(fix.get(FP32_OPS)) if pin != part)}
+    return Recipe({knob: value for knob, value in knobs.items() if value and knob != part})
