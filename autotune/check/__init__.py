@@ -1,10 +1,7 @@
-"""Before any device is used: where the port's config and the reference's differ in meaning, and pitfalls in either.
+"""What can be found before any device is used: a config that differs from the reference's, or holds a pitfall."""
 
-It compares what stacks say that a job means, and knows no repo's keys.
-"""
-
-from autotune.check.configs import Comparison, compare, examine
-from autotune.check.launch import cautions
+from autotune.check.cautions import cautions, fixed_cards
+from autotune.check.comparison import Comparison, compare, cures, examine, recipe_of
 from autotune.check.startup import start_problems
 
-__all__ = ["Comparison", "cautions", "compare", "examine", "start_problems"]
+__all__ = ["Comparison", "cautions", "compare", "cures", "examine", "fixed_cards", "recipe_of", "start_problems"]

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from autotune import stacks, worker
+from autotune import worker
 from autotune.configs import flags, shell
 from autotune.configs.tree import read_text
 from autotune.core.layout import TrialFolder
@@ -47,7 +47,7 @@ for node in body:
 def start_problems(target: Target) -> tuple[str, ...]:
     folder = TrialFolder(Path(tempfile.gettempdir()) / "trial")
     spec = render_baseline(target, 0, folder)
-    return worker.start_problems(spec) or tuple(_of_training(stacks.training_command(target.job), target))
+    return worker.start_problems(spec) or tuple(_of_training(target.job.training, target))
 
 
 def _of_training(training: TrainingCommand, target: Target) -> Iterator[str]:

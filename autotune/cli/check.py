@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,7 @@ import typer
 
 from autotune.cli.options import Json
 from autotune.core.errors import BrokenSetupError
+from autotune.core.recipe import show_changes
 
 
 def check(
@@ -36,25 +36,29 @@ def check(
     notes = (*target.notes, *check.cautions(target), *audit.warnings(facts), *found.notes)
     # Without the cards, this is not the machine that will run the trials.
     runs_elsewhere = bool(problems) and target.request.device not in this_machine().resources
+    recipes = [(mismatch, check.recipe_of(mismatch, target)) for mismatch in found.mismatches]
     if as_json:
-        report = {"findings": [asdict(mismatch) for mismatch in found.mismatches], "same": found.same}
+        findings = [{"kind": m.kind, "evidence": m.evidence, "recipe": r and r.to_json()} for m, r in recipes]
+        report = {"findings": findings, "same": found.same}
         print(json.dumps(report | {"not_compared": found.unknown, "notes": notes, "problems": problems}))
     else:
         count = len(found.mismatches)
-        agreed = "No mismatch." if target.reference_setup.config else "It has no reference.config to compare with."
+        agreed = "No mismatch in what was compared." if found.same else "Nothing was compared with the reference."
         summary = {0: agreed, 1: "1 mismatch:"}.get(count, f"{count} mismatches:")
         if problems:
             print(f"{path} cannot start on this machine:", *problems, sep="\n  ")
         print(summary if problems else f"{path} is valid. {summary}")
-        for mismatch in found.mismatches:
-            print(f"  {mismatch.kind}: {mismatch.evidence}")
+        for mismatch, recipe in recipes:
+            cure = f" If your config fails, a study first tries {show_changes(recipe, target.start)}." if recipe else ""
+            print(f"  {mismatch.kind}: {mismatch.evidence}{cure}")
         lists = {"The same in both": found.same, "Not compared": found.unknown, "Searching": tuple(target.space)}
         for heading, items in lists.items():
             if items:
                 print(f"{heading}: {', '.join(items)}.")
         for note in notes:
             print(f"Note: {note}")
-        print("Next:", _next_step(shlex.quote(str(path)), bool(found.mismatches or problems), runs_elsewhere))
+        has_faults = bool(problems) or not all(recipe for _, recipe in recipes)
+        print("Next:", _next_step(shlex.quote(str(path)), has_faults, runs_elsewhere))
     if found.mismatches:
         raise typer.Exit(1)
     if problems and not runs_elsewhere:

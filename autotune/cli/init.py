@@ -33,7 +33,7 @@ def init(
     ] = None,
     stack: Annotated[str | None, typer.Option(help="The training repo. Default: recognised.")] = None,
     metric: Annotated[str | None, typer.Option(help="Default: the log's main metric.")] = None,
-    mode: Annotated[str | None, typer.Option(metavar="max|min", help="Default: by the metric's name.")] = None,
+    mode: Annotated[str | None, typer.Option(metavar="max|min", help="Default: by the log's trend.")] = None,
     value: Annotated[
         list[float] | None, typer.Option(metavar="X", help="What the GPU run reached. Default: the log's.")
     ] = None,
@@ -49,7 +49,7 @@ def init(
     from autotune.core.errors import BadInputError
     from autotune.init.demos import copy_demo
     from autotune.init.options import InitOptions, config_and_command
-    from autotune.init.template import Written, write_target
+    from autotune.init.template import write_target
     from autotune.target.schema import json_schema
 
     config, words = config_and_command(arguments or (), command)
@@ -74,10 +74,7 @@ def init(
         return
     if demo and options != InitOptions():
         raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
-    if demo:
-        path, written = copy_demo(demo, output), Written()
-    else:
-        path = output or Path("target.yaml")
-        written = write_target(options, path)
-    print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in written.notes), sep="\n")
-    print("Next:", "autotune run" if written.is_ready else "edit it, then autotune check", shlex.quote(str(path)))
+    path = copy_demo(demo, output) if demo else output or Path("target.yaml")
+    notes, is_ready = ([], True) if demo else write_target(options, path)
+    print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in notes), sep="\n")
+    print("Next:", "autotune run" if is_ready else "edit it, then autotune check", shlex.quote(str(path)))

@@ -15,7 +15,6 @@ from autotune.configs.splice import line_end
 from autotune.configs.tree import scalar
 from autotune.core.errors import BadInputError
 
-_COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
 # The flags may stand inside one long quoted text, whose closing quote is no part of the last value.
 _FLAG = shell.pattern(
     r"""(?<![\w-]|==\s*["']?|=~\s*["']?) --(?<name>[a-z][\w-]*+) (?![*)|.]|=\*)  # not in a `case` or a test
@@ -45,7 +44,7 @@ class FlagScript(Config):
     def rewrite(self, values: Mapping[str, object], *, relocated: bool = False) -> str:
         text = self.text
         for name, value in values.items():
-            found = list(_FLAG.finditer(uncommented(text)))
+            found = list(_FLAG.finditer(shell.uncommented(text)))
             uses = [flag for flag in found if _key(flag) == name]
             for flag in reversed(uses):
                 text = text[: flag.start()] + self._replacement(flag, value) + text[flag.end() :]
@@ -97,7 +96,7 @@ def read(config: Config, args: Sequence[str] | None = None, env: Mapping[str, st
             return True
         return scalar(words[0]) if _NUMBER.fullmatch(words[0]) else words[0]
 
-    data = {_key(flag): value_of(flag["value"]) for flag in _FLAG.finditer(uncommented(config.text))}
+    data = {_key(flag): value_of(flag["value"]) for flag in _FLAG.finditer(shell.uncommented(config.text))}
     return FlagScript(config.path, config.text, data)
 
 
@@ -108,8 +107,3 @@ def started_by(script: FlagScript, argv: Sequence[str], env: Mapping[str, str]) 
 
 def _key(flag: regex.Match[str]) -> str:
     return flags.key(flag["name"])
-
-
-def uncommented(text: str) -> str:
-    """Of the same length, so that positions hold."""
-    return _COMMENT.sub(lambda comment: " " * len(comment[0]), text)

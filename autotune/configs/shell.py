@@ -60,8 +60,9 @@ def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str
     positions = [_UNKNOWN] * 9 if args is None else args
     variables = {**(env or {}), **{str(place): word for place, word in enumerate(positions, 1)}}
     variables["@"] = variables["*"] = " ".join(positions)
-    depth = 0
-    for tokens, output, end in _simple_commands(text):
+    depth, end = 0, ""
+    for tokens, output, operator in _simple_commands(text):
+        is_chained, end = end in ("&&", "||"), operator
         written = [token[0] for token in tokens]
         while written and written[0] in (*_DEPTH, *_KEYWORDS):
             depth += _DEPTH.get(written.pop(0), 0)
@@ -77,7 +78,7 @@ def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str
             yield Command(words, variables | assigned, slice(*tokens[-1].span()), output, end)
             continue
         for name, value in assigned.items():
-            depends_on_branch = depth > 0 and variables.get(name, "") not in ("", value)
+            depends_on_branch = (depth > 0 or is_chained) and variables.get(name, "") not in ("", value)
             variables[name] = _UNKNOWN if depends_on_branch else value
 
 
@@ -141,3 +142,8 @@ def _value(expansion: str, variables: Mapping[str, str]) -> str:
     if default is not None and not variables.get(name):
         return _substitute(default, variables)
     return variables.get(name, f"${name}")
+
+
+def uncommented(text: str) -> str:
+    """The text with spaces for its comments, so that positions in it still hold."""
+    return regex.sub(r"(?<![^\s\ufeff])#.*", lambda comment: " " * len(comment[0]), text)

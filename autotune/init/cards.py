@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from autotune import configs, stacks
+from autotune import configs
 from autotune.configs import flags
 from autotune.configs.flag_script import FlagScript
 from autotune.core.errors import BadInputError
@@ -31,7 +31,7 @@ def find_request(
     job: Job, stack: Stack | None, given: Mapping[str, float] | None, *, is_guess: bool
 ) -> tuple[Request, list[str]]:
     """With what the user should know of how it was found."""
-    training, machine = stacks.training_command(job), this_machine().resources
+    training, machine = job.training, this_machine().resources
     here, stated = Request(machine), training.cards or _accelerate_cards(training, job.workdir)
     if not (stated or stack or training.script) and job.config:
         stated = cards_named(job.config.leaves())
@@ -49,7 +49,7 @@ def find_request(
     elif not stated and (is_distributed or takes_all or nodes > 1):
         cards = server if takes_all else min(server, CARDS_IN_A_SERVER)
         notes.append(f"Nothing says how many cards the job takes, so trial.resources has {cards}: check it.")
-    elif not stated and _may_start_ranks(training):
+    elif not stated and training.may_start_ranks:
         notes.append("The command does not show how many cards it takes: check trial.resources.")
     if here.device != "CPU":
         return Request({here.device: cards}, nodes), notes
@@ -57,12 +57,6 @@ def find_request(
     if cards * nodes > 1 and (is_distributed or cards > machine["CPU"] or _NAMES_CARDS.search(text)):
         return Request({"NPU": cards}, nodes), [*notes, f"{_NO_CARDS}, so trial.resources assumes a server of NPUs."]
     return Request({"CPU": cards}, nodes), [*notes, f"{_NO_CARDS}, so trials run on its CPU."]
-
-
-def _may_start_ranks(training: TrainingCommand) -> bool:
-    is_unread_script = training.trainer.endswith(".sh")
-    says_so = any("distributed" in flag for flag in flags.named_values(training.trainer_args))
-    return is_unread_script or says_so or training.in_background or training.launcher is not None
 
 
 def _accelerate_cards(training: TrainingCommand, workdir: Path) -> int | None:
@@ -77,7 +71,7 @@ def for_trials(job: Job, nodes: int) -> Job:
     """Each trial has its own cards, port and logs, and its launcher must wait for the ranks."""
     env = {name: text for name, text in job.env.items() if name not in MASKS.values()}
     meeting = {name: value for name, (value, _) in RENDEZVOUS.items() if nodes > 1 or name == "MASTER_PORT"}
-    training, place = stacks.training_command(job), flags.quoted_command(job.argv)
+    training, place = job.training, flags.quoted_command(job.argv)
     starts_own_ranks = (training.is_known_program and training.ranks) or (nodes > 1 and not training.launcher)
     if starts_own_ranks and not isinstance(job.config, FlagScript):
         env |= meeting

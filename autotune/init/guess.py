@@ -58,7 +58,8 @@ def completed(job: Job, stack: Stack | None, request: Request) -> tuple[str, ...
 
 
 def _distribution_args(job: Job, stack: Stack, is_distributed: bool) -> tuple[str, ...]:
-    switch, args = stack.switch_name(stack.distribution_switch, job), stack.resolve(job)
+    args = stack.resolve(job)
+    switch = stack.distribution_switch(args)
     if switch is None or args.is_on(switch) == is_distributed:
         return ()
     # ModelZoo parses a flag as the type that its key has, and compares text with 'true'.

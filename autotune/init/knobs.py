@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from os.path import isfile
 from typing import Any
 
-from autotune import stacks
 from autotune.configs import Config, flags
 from autotune.configs.flag_script import FlagScript
 from autotune.configs.tree import scalar
@@ -37,7 +36,7 @@ class FoundKnob:
 
 def find_knobs(job: Job, stack: Stack | None) -> dict[str, FoundKnob]:
     """A flag beats a key. Where two could be the knob, neither is taken, and attach applies it in the process."""
-    training = stacks.training_command(job)
+    training = job.training
     given = flags.named_values(training.trainer_args)
     if training.script:  # only what the script passes on
         given = dict(item for item in flags.named_values(job.argv).items() if item in given.items())
@@ -47,7 +46,7 @@ def find_knobs(job: Job, stack: Stack | None) -> dict[str, FoundKnob]:
         in_command, keys = {}, {key: value for key, value in keys.items() if "." in key}
     found = {}
     for knob, pattern in _NAMES.items():
-        if stack and not (knob in stack.knobs and stack.why_not(job, knob)):
+        if stack and not (knob in stack.bindings and stack.why_not(job, knob)):
             continue
         for kind, values in (("flag", in_command), ("key", keys)):
             named = [name for name in values if re.fullmatch(pattern, flags.key(name).rpartition(".")[2].lower())]

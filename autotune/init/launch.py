@@ -77,7 +77,7 @@ def _is_bare(argv: Sequence[str]) -> bool:
 
 def _workdir(job: Job) -> Path:
     """Where the user stands, or else the top of the checkout that holds the config."""
-    trainer = stacks.training_command(job).trainer
+    trainer = job.training.trainer
     folders = (Path.cwd(), *(job.config.path.parents if job.config and trainer.endswith((".py", ".sh")) else ()))
     return next((folder for folder in folders if os.path.isfile(folder / trainer)), Path.cwd())  # noqa: PTH113
 
@@ -85,7 +85,7 @@ def _workdir(job: Job) -> Path:
 def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
     """With each file that may be the config, and with none. Of two that are as good, the first is taken."""
     own = TrainingCommand(tuple(flags.words_of(job.argv)))
-    if script := stacks.training_command(job).script:
+    if script := job.training.script:
         yield _using(job, stacks.load_config(script, stack))
     for file in configs_named(own.trainer_args):
         with suppress(BadInputError):  # the trainer may read a dialect that we cannot, or it is data
@@ -98,7 +98,7 @@ def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
 
 def _merit(job: Job, named: Stack | None) -> tuple[bool, bool, int]:
     """A script that sends the trainer's output to a file must be the config, for only its copy can show it."""
-    in_shell, found = stacks.training_command(job).in_shell, _stack_of(job)
+    in_shell, found = job.training.in_shell, _stack_of(job)
     shows_output = isinstance(job.config, FlagScript) and in_shell is not None and in_shell.output is not None
     fits = found is not None and named in (None, found)
     return shows_output, fits, 0 if fits else sum(bool(knob.search) for knob in find_knobs(job, None).values())
@@ -127,7 +127,7 @@ def _using(job: Job, config: Config) -> Job:
 
 
 def _stack_of(job: Job) -> Stack | None:
-    training = stacks.training_command(job)
+    training = job.training
     if training.script and not job.config:
         return None
     has_unread_config = (job.config is None or isinstance(job.config, FlagScript)) and any(
@@ -139,7 +139,7 @@ def _stack_of(job: Job) -> Stack | None:
 
 def _with_logs(launch: Launch) -> Launch:
     """msrun writes each rank's output to a file, and returns at once unless it is told to join."""
-    training = stacks.training_command(launch.job)
+    training = launch.job.training
     waits = training.in_background
     if training.launcher != "msrun":
         return replace(launch, waits_for_all=waits)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from autotune.core.errors import BadInputError
 from autotune.core.files import write_user_file, writing
 from autotune.core.layout import bundled
 from autotune.core.placeholders import PLACEHOLDERS, fill
+from autotune.core.secrets import redact, secrets_in, secrets_in_text
 from autotune.init.launch import Launch, find_launch
 from autotune.init.options import InitOptions
 from autotune.init.reference import ReferenceDraft, draft_reference
@@ -30,34 +31,48 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./~$-]+|\d?[|&;<>]+\S*")  # a shell's o
 _Line = tuple[str, str]  # YAML, and a comment on it
 
 
-@dataclass(frozen=True)
-class Written:
-    notes: Sequence[str] = ()
-    is_ready: bool = True
+def write_target(options: InitOptions, path: Path) -> tuple[list[str], bool]:
+    """Returns what to tell the user, and whether the target is ready to run.
 
-
-def write_target(options: InitOptions, path: Path) -> Written:
-    """The file is loaded before it is written, so it has no mistake but the blanks that the user is told of."""
+    The file is loaded before it is written, so it has no mistake but the blanks that the user is told of.
+    """
     if os.path.lexists(path):
         raise BadInputError(f"{path} exists already, and init overwrites nothing. Name another file with --output.")
     launch, reference = find_launch(options), draft_reference(options)
-    folder = path.absolute().parent.resolve()
-    loadable = replace(options, logs=()) if reference.unread else options
-    header, trial = _header(options.name or _free_name(launch.job, path)), _trial(launch, folder)
-    head = _text(header, _reference(loadable, folder, reference.filled_in()), trial)
+    folder, job, loadable = path.absolute().parent.resolve(), launch.job, (options, reference)
+    if reference.questions:  # Stand-ins for the answers let the rest of the file be checked.
+        loadable = replace(options, logs=()), replace(reference, metric="metric", mode="max", values=(1,), take="last")
+    header, secrets = _header(options.name or _free_name(job, path)), _variables_for_secrets(job)
+    head = _text(header, _reference(*loadable, folder), _trial(launch, _command(job, {}), folder))
     search = _search(launch, _loaded(path, head).space)
-    target = _loaded(path, head + _text(search))
+    target, command = _loaded(path, head + _text(search)), _command(job, secrets)
     budget = [("budget: {trials: 30}", "confirmation included; device_hours caps the card-hours")]
     with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
-    write_user_file(path, _text(header, _reference(options, folder, reference), trial, search, budget))
+    sections = (header, _reference(options, reference, folder), _trial(launch, command, folder), search, budget)
+    write_user_file(path, _text(*sections))
+    mismatches = check.compare(target)
+    unset = [name for secret, name in secrets.items() if os.environ.get(name) != secret]
     faults = [
         *(f"Cannot start on this machine: {problem}." for problem in check.start_problems(target)),
-        *(mismatch.evidence for mismatch in check.compare(target)),
+        *(f"A secret in your command was not written down. Export it as {name} before a run." for name in unset),
+        *check.cautions(target),
+        *reference.questions,
     ]
-    notes = [*_summary(launch, reference, target), *launch.notes, *target.notes, *check.cautions(target), *faults]
-    is_ready = not (reference.blanks or reference.unread or faults)
-    return Written([*notes, *reference.unread.splitlines()], is_ready)
+    notes = [*_summary(launch, command, reference, target), *launch.notes, *target.notes]
+    notes += [*(mismatch.evidence for mismatch in mismatches), *faults]
+    is_ready = not faults and all(check.recipe_of(mismatch, target) for mismatch in mismatches)
+    return [redact(note, secrets) for note in notes], is_ready
+
+
+def _variables_for_secrets(job: stacks.Job) -> dict[str, str]:
+    """Each secret in the command, with a variable to take it from: the one that holds it already, if any."""
+    text, exported = " ".join([*job.argv, *job.env.values()]), secrets_in(os.environ)
+    named: dict[str, str] = {}
+    for secret, name in (secrets_in_text(text) | secrets_in(job.env)).items():
+        name = re.sub(r"\W|^(?=\d)", "_", name.upper())
+        named[secret] = f"{name}_{len(named)}" if name in named.values() else name
+    return {secret: name for secret, name in (named | exported).items() if secret in text}
 
 
 def _loaded(path: Path, text: str) -> Target:
@@ -68,26 +83,18 @@ def _loaded(path: Path, text: str) -> Target:
         raise BadInputError(f"{path} was not written, as it would be mistaken: {problem}") from None
 
 
-def _summary(launch: Launch, reference: ReferenceDraft, target: Target) -> Iterator[str]:
+def _summary(launch: Launch, command: str, reference: ReferenceDraft, target: Target) -> Iterator[str]:
     stack, request = launch.stack, launch.request
     yield f"Stack: {stack.name}." if stack else "No known stack."
-    yield f"Command: {_command(launch.job)}"
+    yield f"Command: {command}"
     on_nodes = f" on each of {request.nodes} nodes" if request.nodes > 1 else ""
     yield f"Each trial takes {request.devices / request.nodes:g} {request.device}{on_nodes}."
     yield f"Searching: {', '.join(target.space) or 'nothing'}."
-    if reference.unread:
-        name = "reference.metric and " if "metric" in reference.blanks else ""
-        yield f"Fill in {name}trial.log: patterns for the step, the loss and the metric."
-    elif reference.blanks:
-        yield f"Fill in reference.{' and reference.'.join(reference.blanks)}: what the GPU run reached."
-    else:
+    if not reference.questions:
         goal = f"{reference.metric} {target.reference.value:.6g} ({reference.mode})"
         goal = "the loss curve" if reference.take == "curve" else goal
         yield f"Reference: {goal}, within {reference.tolerance} ({reference.why_tolerance})."
     yield from reference.notes
-    theirs = reference.log_format
-    if stack and theirs in stacks.NAMES and theirs != stack.log_format and reference.take != "curve":
-        yield f"The log is {theirs}'s: check that {stack.name} prints this metric, in the same units."
     if not target.has_seed_knob:
         yield "No seed knob was found, so no answer can be confirmed. Add trial.knobs.seed."
 
@@ -116,7 +123,7 @@ def _header(name: str) -> list[_Line]:
     ]
 
 
-def _reference(options: InitOptions, folder: Path, reference: ReferenceDraft) -> list[_Line]:
+def _reference(options: InitOptions, reference: ReferenceDraft, folder: Path) -> list[_Line]:
     lines, values = [("reference:", "what the GPU run achieved")], reference.values
     if reference.take == "curve":
         lines.append(("  take: curve", "the log has no metric, or you asked for the curve"))
@@ -124,7 +131,7 @@ def _reference(options: InitOptions, folder: Path, reference: ReferenceDraft) ->
         value = flow_text(list(values) if values[1:] else values[0]) if values else ""
         lines += [
             (f"  metric: {flow_text(reference.metric) if reference.metric else ''}", "as the trainer's log names it"),
-            (f"  mode: {flow_text(reference.mode)}", "max or min"),
+            (f"  mode: {flow_text(reference.mode) if reference.mode else ''}", "max if higher is better, else min"),
             (f"  value: {value}", "or a list, one for each seed"),
             (f"  take: {flow_text(reference.take)}", "last, or best"),
         ]
@@ -133,21 +140,19 @@ def _reference(options: InitOptions, folder: Path, reference: ReferenceDraft) ->
         logs = ", ".join(_path(log, folder) for log in options.logs)
         lines.append((f"  log: [{logs}]", "trials that fall behind it are stopped early"))
     if options.reference_config:
-        lines.append(
-            (f"  config: {_path(options.reference_config, folder)}", "`autotune check` compares yours with it")
-        )
+        lines.append((f"  config: {_path(options.reference_config, folder)}", "`check` compares yours with it"))
     if options.reference_devices is not None:
         lines.append((f"  devices: {options.reference_devices}", ""))
     return lines
 
 
-def _trial(launch: Launch, folder: Path) -> list[_Line]:
+def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
     job, stack, request = launch.job, launch.stack, launch.request
     resources = {kind: amount if amount % 1 else int(amount) for kind, amount in request.resources.items()}
     starts = {name: knob.start for name, knob in launch.knobs.items() if knob.start}
     older_way = "msrun needs MindSpore 2.3; before that: mpirun -n {devices} python" if job.argv[0] == "msrun" else ""
     entries = [
-        ("command", _one_line(_command(job)), older_way),
+        ("command", _one_line(command), older_way),
         ("workdir", _path(job.workdir, folder), "where the command runs"),
         ("config", job.config and _path(job.config.path, folder), "the starting point; never modified"),
         ("resources", flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
@@ -172,7 +177,7 @@ def _search(launch: Launch, by_default: Collection[str]) -> list[_Line]:
     usual = _named_space("attach")
     if launch.stack:
         settable = launch.stack.knobs_for(launch.job)
-        usual |= {name: values for name, values in _named_space(launch.stack.search_space).items() if name in settable}
+        usual |= {name: values for name, values in _named_space(launch.stack.name).items() if name in settable}
     space = {name: usual.get(name) for name in by_default} | found
     return [
         ("search:", "keep the values that your trainer takes"),
@@ -184,9 +189,12 @@ def _named_space(name: str) -> dict[str, Any]:
     return dict(configs.load(bundled("search_spaces") / f"{name}.yaml").data)
 
 
-def _command(job: stacks.Job) -> str:
+def _command(job: stacks.Job, secrets: Mapping[str, str]) -> str:
     def quoted(word: str) -> str:
-        return word if _NEEDS_NO_QUOTES.fullmatch(fill(word, dict.fromkeys(PLACEHOLDERS, "_"))) else shlex.quote(word)
+        is_plain = _NEEDS_NO_QUOTES.fullmatch(fill(word, dict.fromkeys(PLACEHOLDERS, "_")))
+        for secret in sorted(secrets, key=len, reverse=True):
+            word = word.replace(secret, f"{{env:{secrets[secret]}}}")
+        return word if is_plain else shlex.quote(word)
 
     return " ".join([*(f"{name}={quoted(text)}" for name, text in job.env.items()), *map(quoted, job.argv)])
 

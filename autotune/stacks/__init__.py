@@ -11,10 +11,8 @@ from pathlib import Path
 
 from autotune import configs
 from autotune.configs import flag_script, prototxt
-from autotune.configs.flags import drop_flag, flag_values, get_flag, has_flag, quoted_command, set_flag
 from autotune.core.errors import BadInputError
 from autotune.stacks.job import Edits, Job
-from autotune.stacks.launchers import training_command
 from autotune.stacks.repos.caffe import CAFFE, NVCAFFE
 from autotune.stacks.repos.huggingface import HUGGINGFACE
 from autotune.stacks.repos.megatron import MEGATRON
@@ -26,23 +24,7 @@ from autotune.stacks.repos.modelzoo import MODELZOO
 from autotune.stacks.repos.timm import TIMM
 from autotune.stacks.stack import Stack
 
-__all__ = [
-    "NAMES",
-    "Edits",
-    "Job",
-    "Stack",
-    "drop_flag",
-    "flag_values",
-    "get",
-    "get_flag",
-    "has_flag",
-    "load_config",
-    "quoted_command",
-    "recognise",
-    "recognise_job",
-    "set_flag",
-    "training_command",
-]
+__all__ = ["NAMES", "Edits", "Job", "Stack", "get", "load_config", "recognise", "recognise_job"]
 
 _CERTAIN = 6  # two of a stack's own keys, or one and three that it shares with others
 _KIT = Stack(name="kit", command="python train.py", in_trainer=True, can_attach=False)
@@ -78,7 +60,7 @@ def recognise(config: configs.Config, *, prefer: Stack | None = None) -> Stack |
 
 def recognise_job(job: Job) -> Stack | None:
     """By the config, or with none by the trainer's flags. Many scripts copy a stack's flags, so the code decides."""
-    training = training_command(job)
+    training = job.training
     config = job.config or flag_script.read(configs.Config(Path("command.sh"), shlex.join(training.trainer_args)))
     code, by_keys = training.code(job.workdir), recognise(config)
     if by_keys and not by_keys.code_marker and not training.is_known_program:

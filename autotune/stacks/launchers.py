@@ -16,7 +16,6 @@ from autotune.configs.tree import read_text
 from autotune.core.errors import BadInputError
 from autotune.core.programs import PYTHON
 from autotune.core.spec import MASKS
-from autotune.stacks.job import Job
 
 CARDS_IN_A_SERVER = 8
 
@@ -40,11 +39,16 @@ _IN_ALL = ("--worker_num", "--num_processes", "--num-processes", "-n", "-np", "-
 _NODES = ("--nnodes", "--num_nodes", "--num_machines", "--num-machines")
 _CARD_LISTS = ("--include", "--gpus", "--devices")
 _TRAINER_CARDS = re.compile(
-    r"(?:\S*\.)?(?:devices|(?:n|num)?_?[gn]pus|num_processes|device_(?:num|list)|[gn]pu_ids|visible_gpus)"
+    r"(\S*[._])?((n|num)_?([gn]pu|device|card)s?|[gn]pus|devices|nproc(?=_per))(_per_(node|server|machine))?"
+    r"|(\S*\.)?(num_processes|world_size|(device|[gn]pu)_(num|count|list|ids))"
 )
 _TRAINER_NODES = re.compile(r"(?:\S*\.)?(?:num_nodes|nnodes)")
 _CARD_VARIABLES = ("RANK_SIZE", "DEVICE_NUM", "NPUS_PER_NODE", "GPUS_PER_NODE")
 _TRAINERS = ("llamafactory-cli", "lmf", "swift", "megatron", "trl", "yolo", "caffe", "axolotl", "tune", "fairseq-train")
+_MAY_READ_ALL = re.compile(  # A sourced file sees the arguments too, but Huawei's set_env.sh and conda's take none.
+    r"\$\{?[@*!]|\b(shift|getopts|eval|BASH_ARGV)\b|\bfor +\w+\s*(;|do\b)"
+    r"|(^|[\s;&])(source|\.) +(?!.*(set_?env|conda|activate|bashrc))"
+)
 _WRAPPER = re.compile(r"nohup|time(out)?|env|exec|eval|setsid|stdbuf|taskset|numactl|nice|srun|uv|conda|poetry")
 
 
@@ -77,7 +81,7 @@ class TrainingCommand:
 
     @property
     def trainer(self) -> str:
-        return self.words[self.entry]
+        return self.words[self.entry] if self.words else ""
 
     @property
     def is_known_program(self) -> bool:
@@ -135,6 +139,18 @@ class TrainingCommand:
     def in_background(self) -> bool:
         return self.in_shell is not None and self.in_shell.end == "&"
 
+    @property
+    def output(self) -> slice | None:
+        """Where the script's text names a file for the trainer's standard output."""
+        return self.in_shell.output if self.in_shell else None
+
+    @property
+    def may_start_ranks(self) -> bool:
+        """True if it may take several cards, although no count can be read from it."""
+        names = map(flags.key, flags.named_values(self.trainer_args))
+        says_so = any("distributed" in name or _TRAINER_CARDS.fullmatch(name) for name in names)
+        return says_so or self.trainer.endswith(".sh") or self.in_background or self.launcher is not None
+
     def code(self, workdir: Path) -> str | None:
         """The trainer's source, or its name if there is none to read. `None` if the file is not here."""
         if not shell.is_known(self.trainer):
@@ -145,25 +161,36 @@ class TrainingCommand:
         return _text(module) or _name(self.trainer)
 
 
-def training_command(job: Job) -> TrainingCommand:
-    argv = job.argv
+def training_command(
+    argv: Sequence[str], env: Mapping[str, str], workdir: Path, config: Path | None
+) -> TrainingCommand:
+    """`config` is the file that `{config}` stands for."""
     if (place := flags.quoted_command(argv)) is not None:
         if argv[place - 1].endswith(MSRUN_SCRIPT):
-            return TrainingCommand(_as_msrun(flags.words_of(argv), argv[place + 1 :]), job.env)
-        return _in_script(argv[place], (), tuple(job.env.items())) or TrainingCommand(argv, job.env)
-    paths = {"{config}": str(job.config.path)} if job.config else {}
-    own = TrainingCommand(tuple(paths.get(word, word) for word in argv), job.env)
-    path = job.workdir / own.trainer
+            return TrainingCommand(_as_msrun(flags.words_of(argv), argv[place + 1 :]), env)
+        return _in_script(argv[place], (), tuple(env.items())) or TrainingCommand(tuple(argv), env)
+    own = TrainingCommand(tuple(str(config) if config and word == "{config}" else word for word in argv), env)
+    path = workdir / own.trainer
     if path.suffix.lower() != ".sh" or own.launcher or not (text := _text(path)):
         return own
-    return replace(_in_script(text, own.trainer_args, tuple(job.env.items())) or own, script=path)
+    return replace(_in_script(text, own.trainer_args, tuple(env.items())) or own, script=path)
+
+
+def unread_arguments(words: Sequence[str], workdir: Path) -> tuple[Path, int] | None:
+    """A launch script that plainly ignores some of its arguments, and the place in `words` from which it does."""
+    own = TrainingCommand(tuple(words))
+    text = re.sub(r"(?m)^\s*(echo|printf)\b[^|>;&\n]*$", "", shell.uncommented(_text(path := workdir / own.trainer)))
+    if path.suffix.lower() != ".sh" or not text or _MAY_READ_ALL.search(text):
+        return None
+    last = max(map(int, re.findall(r"\$\{?(\d+)", text)), default=0)
+    return path, own.entry + 1 + last
 
 
 def cards_named(values: Mapping[str, object]) -> int | None:
     """By a trainer's own flags or keys: a count, or a list of cards."""
     texts = {flags.key(name): str(value) for name, value in values.items()}
     counts = (_count(text) or _listed(text) for name, text in texts.items() if _TRAINER_CARDS.fullmatch(name))
-    return next(filter(None, counts), None) or _listed(texts.get("device"))
+    return max(filter(None, counts), default=None) or _listed(texts.get("device"))
 
 
 @lru_cache(maxsize=16)

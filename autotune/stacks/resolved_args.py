@@ -63,6 +63,11 @@ class ResolvedArgs:
     def edits(self) -> Edits:
         return Edits(self.keys, self.argv, self.env, tuple(self.notes))
 
+    def names(self) -> list[str]:
+        """Every setting that the config or the command gives."""
+        config = self.job.config.leaves() if self.job.config else {}
+        return list(dict.fromkeys([*config, *map(flags.key, flags.named_values(flags.words_of(self.argv)))]))
+
     def given(self, name: str) -> Any:
         """What the user's command or config says, or `None`."""
         if used := self._flags_used(name):

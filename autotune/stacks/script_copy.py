@@ -9,11 +9,10 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 
 from autotune.configs import Config, shell
-from autotune.configs.flag_script import uncommented
 from autotune.configs.flags import QUOTED
 from autotune.core.spec import MASKS
 from autotune.stacks.job import Job
-from autotune.stacks.launchers import RENDEZVOUS, TrainingCommand, training_command
+from autotune.stacks.launchers import RENDEZVOUS, TrainingCommand
 
 # torchrun takes the default of each flag from a variable that begins with PET_.
 VARIABLES = {name: placeholder for name, (placeholder, _) in RENDEZVOUS.items()} | {"PET_MASTER_PORT": "{port}"}
@@ -24,7 +23,7 @@ _Edit = tuple[slice, str]
 
 def isolated(script: Config, job: Job, out: Path | None) -> Config:
     """The copy expects `VARIABLES`. With no `out`, the script's output stays where the user sends it."""
-    text, training = script.text, training_command(job)
+    text, training = script.text, job.training
     edits = _rendezvous(text) + _masks(text, training) + (_output(job, text, training, out) if out else [])
     for span, new in sorted(edits, key=lambda edit: -edit[0].start):
         text = text[: span.start] + new + text[span.stop :]
@@ -33,7 +32,7 @@ def isolated(script: Config, job: Job, out: Path | None) -> Config:
 
 def _values(text: str, before: str) -> list[re.Match[str]]:
     """The plain values that follow `before`, except in comments and inside longer text in single quotes."""
-    code = uncommented(text)
+    code = shell.uncommented(text)
     literal = [quote.span() for quote in QUOTED.finditer(code) if quote[0][0] == "'"]
     pattern = rf"""(?<![\w${{-])(?:{before})(?P<value>{_PLAIN}|"{_PLAIN}"|'{_PLAIN}')(?![^\s;"])"""
     return [use for use in re.finditer(pattern, code) if not any(a < use.start() < b for a, b in literal)]
@@ -61,7 +60,7 @@ def _output(job: Job, text: str, training: TrainingCommand, out: Path) -> list[_
     def moved(span: slice) -> str:
         """A file that the script names again, as for a closing `grep`, stays in place."""
         name = PurePath(text[span].replace('"', "").replace("'", "")).name
-        return text[span] if uncommented(text).count(name) > 1 else shlex.quote(str(out / "console.log"))
+        return text[span] if shell.uncommented(text).count(name) > 1 else shlex.quote(str(out / "console.log"))
 
     command = training.in_shell
     if command and command.output:

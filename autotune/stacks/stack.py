@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 
 from autotune.configs import Config
-from autotune.core.findings import Mismatch
 from autotune.core.recipe import (
     AMP_LEVEL,
+    FULL_PRECISION,
     LOSS_SCALE,
     LOSS_SCALE_START,
     LOSS_SCALE_WINDOW,
@@ -20,18 +21,13 @@ from autotune.core.recipe import (
     Value,
     show_value,
 )
-from autotune.stacks.common import replicas
 from autotune.stacks.job import Edits, Job
-from autotune.stacks.knob_types import Knob
+from autotune.stacks.knobs import Dynamic, Fixed, Knob, policy_of
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number
-from autotune.stacks.scaling import Dynamic, Fixed, policy_of
-from autotune.stacks.training_setup import TrainingSetup
-
-CARD_COUNT = "card-count"
 
 # Given the user's settings, the whole recipe and the knobs that it changes, yields each reason against it.
 Rules = Callable[[ResolvedArgs, Recipe, Collection[str]], Iterable[str]]
-Switch = str | Callable[[ResolvedArgs], str | None] | None  # a setting, or the way to tell which one a job has
+Setting = Callable[[ResolvedArgs], str | None]  # It tells which setting a job has for a purpose, if any.
 
 
 @dataclass(frozen=True)
@@ -52,19 +48,19 @@ class Stack:
     launcher: str = "msrun"  # the usual one for several cards
     init_args: Callable[[ResolvedArgs], list[str]] = lambda args: []  # what the typical command needs for this config
     bindings: Mapping[str, Knob] = field(default_factory=dict)
-    cannot_set: Mapping[str, str] = field(default_factory=dict)  # knob to why
     syntax: Syntax = field(default_factory=Syntax)
     base_key: str | None = None  # the config key that names files to inherit from
     in_trainer: bool = False  # the kit: it takes any knob from one variable, and has no log of its own
     can_attach: bool = True  # its trainer is a Python process in which attach can apply knobs
+    scale_key: str | None = None  # the loss scale's key, where a script may keep a copy of it under another
     refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
     signature: tuple[str, ...] = ()  # config keys that point to this repo
     required: tuple[str, ...] = ()  # keys without which it does not start
     hints: tuple[str, ...] = ()  # keys that it has, like many others
     suffixes: tuple[str, ...] = (".yaml", ".yml")  # of its configs; `.sh` if it can be told by its flags
     code_marker: str | None = None  # where others copy its flags: a regular expression that its trainer's code has
-    metric_switch: Switch = None  # the setting without which it prints no metric
-    distribution_switch: Switch = None  # the setting without which each card trains alone
+    metric_switch: Setting = lambda args: None  # the setting without which it prints no metric
+    distribution_switch: Setting = lambda args: None  # the setting without which each card trains alone
     cards_needed: Callable[[ResolvedArgs], int | None] = lambda args: None  # if the config shards the model
     resume: Resume | None = None
     amp_levels: tuple[str, ...] = ()
@@ -73,31 +69,20 @@ class Stack:
     outputs: Callable[[ResolvedArgs], None] = lambda args: None  # sends them to `{out}`
     fresh_start: Callable[[ResolvedArgs], None] = lambda args: None  # turns the user's own resume off
     rules: Rules = lambda args, recipe, changed: ()
-    setup: Callable[[ResolvedArgs], TrainingSetup] = lambda args: TrainingSetup()
-    pitfalls: Callable[[ResolvedArgs], Iterable[Mismatch]] = lambda args: ()
-    cautions: Callable[[ResolvedArgs], Iterable[str]] = lambda args: ()
 
     @property
     def log_format(self) -> str | None:
         return None if self.in_trainer else self.name
-
-    @property
-    def search_space(self) -> str:
-        return self.name
-
-    @property
-    def knobs(self) -> tuple[str, ...]:
-        """Those that some job on this stack can set."""
-        return tuple(self.bindings)
 
     def knobs_for(self, job: Job) -> tuple[str, ...]:
         return tuple(knob for knob in self.bindings if self.why_not(job, knob) is None)
 
     def why_not(self, job: Job, knob: str) -> str | None:
         """Why this job cannot set the knob, or `None` if it can."""
-        if knob in self.bindings:
-            return self.bindings[knob].why_not(self.resolve(job))
-        return None if self.in_trainer else self.cannot_set.get(knob, f"{self.name} has no such setting")
+        if knob not in self.bindings:
+            return None if self.in_trainer else f"{self.name} has no setting for it"
+        why_not = self.bindings[knob].why_not
+        return why_not(self.resolve(job)) if why_not else None
 
     def resolve(self, job: Job) -> ResolvedArgs:
         return ResolvedArgs(job, self.syntax)
@@ -107,12 +92,9 @@ class Stack:
             return 0
         return 3 * sum(key in config for key in self.signature) + sum(key in config for key in self.hints)
 
-    def switch_name(self, switch: Switch, job: Job) -> str | None:
-        return switch(self.resolve(job)) if callable(switch) else switch
-
     def is_distributed(self, job: Job) -> bool:
-        switch = self.switch_name(self.distribution_switch, job)
-        return switch is not None and self.resolve(job).is_on(switch)
+        args = self.resolve(job)
+        return bool((switch := self.distribution_switch(args)) and args.is_on(switch))
 
     def read(self, job: Job) -> dict[str, Value]:
         args = self.resolve(job)
@@ -123,6 +105,8 @@ class Stack:
         for knob in self.knobs_for(job):
             if knob in changed:
                 self.bindings[knob].write(args, whole[knob], whole)
+        if AMP_LEVEL in changed and whole[AMP_LEVEL] in FULL_PRECISION:
+            _widen_dtypes(args)
         return args.edits()
 
     def isolate(self, job: Job) -> Edits:
@@ -158,23 +142,6 @@ class Stack:
         )
         return next(reasons, None)
 
-    def findings(self, job: Job) -> Iterator[Mismatch]:
-        """What is wrong with the job, whatever the reference."""
-        args, switch = self.resolve(job), self.switch_name(self.distribution_switch, job)
-        if switch and replicas(args, switch) < int(job.devices):
-            yield Mismatch(
-                "not-distributed",
-                f"The trial takes {job.devices:g} devices but {switch} is off, so they share no gradients "
-                f"and the global batch is one device's. Turn {switch} on.",
-            )
-        if (needed := self.cards_needed(args)) and needed != job.devices:
-            yield Mismatch(
-                CARD_COUNT,
-                f"The config's parallel sizes multiply to {needed} cards, but a trial has {job.devices:g}. "
-                "Change trial.resources and trial.nodes, or those sizes.",
-            )
-        yield from self.pitfalls(args)
-
     def _schedule_rules(self, args: ResolvedArgs, changed: Mapping[str, Value]) -> Iterable[str]:
         warmup, length = as_number(changed.get(WARMUP)), self.longest_warmup(args)
         if WARMUP in changed and (warmup is None or warmup < 0):
@@ -205,3 +172,11 @@ class Stack:
                 yield f"{knob} does nothing unless the loss scale is dynamic"
             if changed.get(knob) is not None and (as_number(changed[knob]) or 0) < 1:
                 yield f"{knob} must be a number, 1 or more"
+
+
+def _widen_dtypes(args: ResolvedArgs) -> None:
+    """Turning autocast off leaves the weights in half precision if another setting loads or builds them so."""
+    for name in args.names():
+        half = re.fullmatch(r"((?:torch\.|mstype\.)?)(?:(b?float16|half)|[bf][fp]16)", args.text(name))
+        if half and re.search(r"(?<!amp_)dtype$|_type$", name):
+            args.set(name, half[1] + ("float32" if half[2] else "fp32"))

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from autotune import stacks
+from autotune.configs import flags
 from autotune.configs.tree import scalar
 from autotune.core.attach import ATTACH_KNOBS
-from autotune.core.recipe import FP32_OPS, LR_FACTOR, SEED, WARMUP, Recipe, Value, show_value
+from autotune.core.recipe import (
+    AMP_LEVEL,
+    FP32_OPS,
+    FULL_PRECISION,
+    LOSS_SCALE,
+    LR_FACTOR,
+    SEED,
+    WARMUP,
+    Recipe,
+    Value,
+    number,
+    show_value,
+)
 from autotune.core.space import names_in
 from autotune.stacks import Edits, Job, Stack
 from autotune.target.arguments import Argv, add_args, drop_args, has_args
@@ -86,7 +98,7 @@ class Binding:
         return plain
 
     def _read_plain(self, job: Job, is_list: bool) -> Any:
-        if self.flag and (words := stacks.flag_values(job.argv, self.flag)):
+        if self.flag and (words := flags.flag_values(job.argv, self.flag)):
             return words if is_list else scalar(words[0])
         if self.env and self.env in job.env:
             text = job.env[self.env]
@@ -107,7 +119,7 @@ class Binding:
         if self.key:
             draft.keys[self.key] = value
         if self.flag:
-            draft.argv = stacks.set_flag(draft.argv, self.flag, () if is_list and words is None else words)
+            draft.argv = flags.set_flag(draft.argv, self.flag, () if is_list and words is None else words)
         if self.env and words is None:
             draft.env.pop(self.env, None)
         elif self.env and words is not None:
@@ -130,6 +142,10 @@ class Wiring:
     bindings: Mapping[str, Binding]  # the user's, which override the stack's
     lists: frozenset[str]  # the knobs whose values are lists
     attach: bool = False
+    observes_level: bool = False  # A stack's fp32 is left to attach, which sees whether the script casts all the same.
+    half_weights: bool = False  # Attach saw half-precision weights or buffers, which no flag may be able to undo.
+    scale_copies: tuple[Binding, ...] = ()  # further places that hold the loss scale, and move with it
+    scale_suspects: tuple[str, ...] = ()  # places that may hold it, and stay as they are
 
     @property
     def by_kit(self) -> bool:
@@ -139,7 +155,13 @@ class Wiring:
     @cached_property
     def of_stack(self) -> tuple[str, ...]:
         settable = self.stack.knobs_for(self.job) if self.stack else ()
-        return tuple(knob for knob in settable if knob not in self.bindings)
+        return tuple(knob for knob in settable if knob not in (*self.bindings, *[AMP_LEVEL] * self.observes_level))
+
+    @property
+    def dtype(self) -> str | None:
+        """The half type, if the config names it. A job that it calls fp32 may still cast, or be rounded by its chip."""
+        level = self.read().get(AMP_LEVEL)
+        return "bf16" if level in ("bf16", "bfloat16") else "fp16" if level in ("fp16", "float16") else None
 
     @cached_property
     def attached(self) -> tuple[str, ...]:
@@ -175,13 +197,18 @@ class Wiring:
             if isolated:
                 draft.take(self.stack.isolate(self.job))
             its_own = self._for_stack(changes)
-            job = Job(self.job.config, draft.argv, draft.env, self.job.devices, self.job.workdir)
+            job = replace(self.job, argv=draft.argv, env=draft.env)
             draft.take(self.stack.write(job, Recipe(its_own), set(its_own)))
         for knob, value in changes.items():
             if knob in self.bindings:
                 self.bindings[knob].write(draft, value, knob in self.lists)
             elif knob in self.attached and value is not None:
                 draft.attached[knob] = value
+        scale = 1 if changes.get(LOSS_SCALE) == "none" else changes.get(LOSS_SCALE)
+        for copy in self.scale_copies if number(scale) else ():
+            copy.write(draft, number(scale) if isinstance(copy.read(self.job, False), float) else scale, False)
+        if self.half_weights and changes.get(AMP_LEVEL) in FULL_PRECISION:
+            draft.attached[AMP_LEVEL] = "O0"
         if pins := self._attached_pins(changes):
             draft.attached[FP32_OPS] = pins
         return draft

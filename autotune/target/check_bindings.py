@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from autotune import stacks
 from autotune.configs import flags
 from autotune.configs.tree import Steps
 from autotune.core.attach import ATTACH_KNOBS
-from autotune.core.recipe import AMP_LEVEL, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, LR_FACTOR, SEED, Value, show_value
+from autotune.core.recipe import (
+    AMP_LEVEL,
+    DYNAMIC,
+    FP32_OPS,
+    FULL_PRECISION,
+    LOSS_SCALE,
+    LR,
+    LR_FACTOR,
+    SEED,
+    Value,
+    show_value,
+)
+from autotune.core.space import Choices, Dimension, Range, Space, Subset
 from autotune.stacks import Job, Stack
-from autotune.target.bindings import Binding, Choice, Wiring
+from autotune.stacks.launchers import unread_arguments
+from autotune.target.bindings import Binding, Choice, Draft, Wiring
 from autotune.target.commands import IN_COMMANDS, IN_VALUES, check_placeholders, mentions, split_words
 from autotune.target.located_yaml import LocatedYaml, nearest, suggest
+from autotune.target.loss_scale_copies import with_scale_copies
 from autotune.target.schema import KnobSection, TrialSection
 
+_MARK = "autotune-mark"  # a value that is traced through a launch script
 _A_SLIP = 0.88  # so alike that one key is the other misspelt; fp16.enabled and bf16.enabled are less alike
 
 
@@ -27,12 +42,16 @@ def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None
             if place and places.setdefault((kind, place), knob) != knob:
                 message = f"'{places[kind, place]}' goes to {place} too. Give each knob a place of its own."
                 raise source.error(("trial", "knobs", knob, kind), message)
-    wiring = Wiring(job, stack, bindings, frozenset(lists), trial.attach)
+    has_own_levels = source.data.get("search") is not None or AMP_LEVEL in (*bindings, *trial.start)
+    is_fp32 = stack is not None and stack.read(job).get(AMP_LEVEL) in FULL_PRECISION
+    wiring = Wiring(
+        job, stack, bindings, frozenset(lists), trial.attach, trial.attach and is_fp32 and not has_own_levels
+    )
     for knob, value in trial.start.items():
         if knob != SEED:
             require_knob(source, ("trial", "start", knob), wiring, knob)
         check_value(source, ("trial", "start", knob), wiring, knob, value)
-    return wiring
+    return with_scale_copies(source, wiring)
 
 
 def _binding(source: LocatedYaml, knob: str, section: KnobSection, trial: TrialSection, job: Job) -> Binding:
@@ -45,7 +64,7 @@ def _binding(source: LocatedYaml, knob: str, section: KnobSection, trial: TrialS
     if is_override and not any(map(flags.OVERRIDE.fullmatch, flags.named_values(flags.words_of(job.argv)))):
         fix = f"Write the flag with its dashes, or put {section.flag}=VALUE into the command."
         raise source.error((*at, "flag"), f"the command has no override in the style of name=value. {fix}")
-    if section.flag and stacks.has_flag(job.argv, section.flag) and not stacks.flag_values(job.argv, section.flag):
+    if section.flag and flags.has_flag(job.argv, section.flag) and not flags.flag_values(job.argv, section.flag):
         example = f"values: {{true: {{args: [{section.flag}]}}, false: {{}}}}"
         if not section.values:
             raise source.error((*at, "flag"), f"{section.flag} has no value in the command. For a switch: {example}")
@@ -112,7 +131,7 @@ def _not_attachable(knob: str, value: Value) -> str | None:
     amount = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
     wanted, holds = {
         AMP_LEVEL: ("O0, O1, O2, O3 or auto", value in ("O0", "O1", "O2", "O3", "auto")),
-        FP32_OPS: ("a list of paths, patterns or classes", isinstance(value, tuple)),
+        FP32_OPS: ("a list of paths, patterns, classes, lines, functions or operators", isinstance(value, tuple)),
         LOSS_SCALE: (f"a number of at least 1, or {DYNAMIC},", value == DYNAMIC or amount >= 1),
         LR_FACTOR: ("a number above 0", amount > 0),
     }.get(knob, ("a whole number", amount >= 0 and amount == int(amount)))
@@ -131,8 +150,10 @@ def own_values(source: LocatedYaml, wiring: Wiring, given: Mapping[str, Value]) 
     return found
 
 
-def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Collection[str]) -> None:
+def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Space) -> None:
     """Otherwise every trial would read the user's own file, and the search would compare a run with itself."""
+    for knob, kind in {**searched, SEED: Choices((101, 102))}.items():
+        _require_passed_on(source, wiring, knob, kind)
     job = wiring.job
     choices = [choice for binding in wiring.bindings.values() for choice in binding.values.values()]
     texts = [*job.argv, *job.env.values(), *(text for c in choices for text in (*c.args, *c.env.values()))]
@@ -147,3 +168,40 @@ def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Col
         named = next((word for word in job.argv if word.endswith(job.config.path.name)), None)
         fix = f"Write {{config}} in place of {named}." if named else "Pass it, as in --config {config}."
         raise source.error(("trial", "command"), f"never reads the trial's config, so no key would change. {fix}")
+
+
+def _require_passed_on(source: LocatedYaml, wiring: Wiring, knob: str, kind: Dimension) -> None:
+    """Refuses a launch script that plainly keeps the knob from the trainer. What reading cannot show is let be."""
+    job, binding = wiring.job, wiring.bindings.get(knob)
+    words = [str(job.config.path) if job.config and word == "{config}" else word for word in flags.words_of(job.argv)]
+    if unread := unread_arguments(words, job.workdir):
+        script, end = unread
+        fix = 'Add "$@" to its training command, or name it as trial.config and bind the knob by key.'
+        values = (
+            (kind.subset_of,) if isinstance(kind, Subset) else (kind.high,) if isinstance(kind, Range) else kind.choices
+        )
+        drafts = [wiring.write({knob: value}, isolated=False) for value in values if not wiring.forbids({knob: value})]
+        read = flags.words_of(job.argv)[:end]
+        by_file = mentions("config", [*read, *job.env.values()]) or not mentions("config", job.argv)
+        by_seed = knob == SEED and mentions(SEED, [*read, *job.env.values()])
+        is_heard = by_seed or any(
+            flags.words_of(d.argv)[:end] != read or d.env != job.env or d.attached or (d.keys and by_file)
+            for d in drafts
+        )
+        is_sent = any(d.argv != job.argv or d.keys for d in drafts) or (knob == SEED and wiring.has_seed_placeholder)
+        if is_sent and not is_heard and not wiring.by_kit:
+            cause = f"{script.name} does not pass on its arguments, so {knob} would never reach the trainer"
+            raise source.error(("trial", "command"), f"{cause}. {fix}")
+    if binding and job.training.script and (binding.flag or binding.env):
+        draft = Draft(job.argv, dict(job.env))
+        replace(binding, values={}).write(draft, _MARK, is_list=False)
+        training = replace(job, argv=draft.argv, env=draft.env).training
+        got = (
+            flags.get_flag(training.trainer_args, binding.flag)
+            if binding.flag
+            else training.variables.get(str(binding.env))
+        )
+        is_passed = _MARK in " ".join(training.words)
+        if got and _MARK not in got and "$" not in got and is_passed == bool(binding.flag):
+            cause = f"{job.training.script.name} sets {binding.flag or binding.env} to {got} itself"
+            raise source.error(("trial", "knobs", knob), f"{cause}, so the knob would have no effect. Remove it there.")

@@ -17,6 +17,7 @@ IN_VALUES = ("dir", "out")
 
 _OPERATOR = re.compile(r"[|&;<>]+|`|\$\(")
 _SHELL_VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\$)\{env:([A-Za-z_]\w*)\}")
 _SNIPPET = re.compile(r"""[\s()'";]""")
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
@@ -40,7 +41,9 @@ def split_words(
         quoted = " ".join(QUOTED.findall(text))
     for word in words:
         check_placeholders(source, at, word, known, quoted=bool(_SNIPPET.search(word)) or word in quoted)
-    return words
+    if unset := [name for name in _FROM_ENVIRONMENT.findall(" ".join(words)) if not os.environ.get(name)]:
+        raise source.error(at, f"{{env:{unset[0]}}} has no value. Export {unset[0]} before you start autotune.")
+    return [_FROM_ENVIRONMENT.sub(lambda use: os.environ[use[1]], word) for word in words]
 
 
 def split_command(
@@ -64,7 +67,9 @@ def _refuse_shell_syntax(source: LocatedYaml, at: Steps, unquoted: str) -> None:
             "for cd and trial.env for export, or put the steps in a script and run that.",
         )
     if variable := _SHELL_VARIABLE.search(unquoted):
-        source.note(at, f"{variable[0]} reaches the command as it is written, since no shell expands it.")
+        source.note(
+            at, f"{variable[0]} reaches the command as it is written, since no shell expands it. See {{env:NAME}}."
+        )
 
 
 def check_placeholders(

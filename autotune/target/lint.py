@@ -65,13 +65,7 @@ def _script(source: LocatedYaml, target: Target) -> None:
 
 
 def _cards(source: LocatedYaml, target: Target) -> None:
-    env = target.wiring.job.env
-    for device, mask in MASKS.items():
-        if not env.get(mask) or env[mask] == "-1":
-            continue
-        if device == target.request.device:
-            fix = f"each trial is given its own cards. To keep the study to some, set {mask} for autotune itself."
-            source.note(("trial",), f"{mask} is ignored: {fix}")
-        elif target.request.device == "CPU":
-            fix = f"Remove it, and ask for cards, as in resources: {{{device}: 1}}."
-            source.note(("trial",), f"{mask} would put trials side by side on the same cards. {fix}")
+    mask = MASKS.get(target.request.device, "")
+    if target.job.env.get(mask) not in (None, "", "-1"):
+        fix = f"each trial is given its own cards. To keep the study to some, set {mask} for autotune itself."
+        source.note(("trial",), f"{mask} is ignored: {fix}")

@@ -38,13 +38,11 @@ def find_space(source: LocatedYaml, search: object, stack: Stack | None, *, atta
         return WrittenSpace(source, ("search",), source.validated(SpaceSection, search, ("search",)))
     named = {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
     if search is None:
-        if attach and (stack is None or stack.search_space not in named):
-            return WrittenSpace(source, ("search",), {}, is_menu=True)
-        if stack is None or (stack.search_space not in named and stack.knobs):
+        if stack is None and not attach:
             raise source.error(("search",), f"is missing. List the values to try, or name one of {', '.join(named)}.")
-        if stack.search_space not in named:
+        if stack is None:
             return WrittenSpace(source, ("search",), {}, is_menu=True)
-        return _from_file(LocatedYaml(named[stack.search_space]), is_menu=True)
+        return _from_file(LocatedYaml(named[stack.name]), is_menu=True)
     if os.path.isfile(source.locate(search)):  # noqa: PTH113
         return _from_file(LocatedYaml(source.locate(search)), is_menu=False)
     name = search.removeprefix("search_spaces/").removesuffix(".yaml")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -10,8 +11,9 @@ from typer.testing import CliRunner
 from autotune import check, stacks
 from autotune.cli.main import app
 from autotune.core.errors import BadInputError
+from autotune.stacks.repos import mindcv
 from autotune.target import load_target
-from tests.stacks.jobs import SAMPLES
+from tests.stacks.jobs import SAMPLES, applied, edits_for
 from tests.support.project import autotune
 
 CONFIGS = {
@@ -87,7 +89,7 @@ def test_alexnet_divides_twice_on_imagenet(write):
 def test_alexnet_multiplies_the_lr_and_ignores_the_scale_on_cifar(write):
     findings = found(write(side("modelzoo", dataset_name="cifar10", is_dynamic_loss_scale=1)))
     assert list(findings) == ["lr-multiplied", "ignored-setting"]
-    assert "multiplies the LR by 8 (learning_rate 0.04 × 8 devices = 0.32)" in findings["lr-multiplied"]
+    assert "0.04 × 8 devices = 0.32" in findings["lr-multiplied"]
     assert "ignores the loss scale" in findings["ignored-setting"]
     assert not found(write(side("modelzoo", dataset_name="cifar10", loss_scale=None), cards=1))
 
@@ -212,7 +214,6 @@ def test_what_would_waste_a_run_is_pointed_out(write):
     assert "run_eval" in cautions(side("modelzoo", run_eval=False))
     assert "no metric" not in cautions(side("modelzoo")) + cautions(side("modelzoo", run_eval=True))
     assert "do_eval" in cautions(side("mindformers"))
-    assert "does not seed the weights" in cautions(side("mindformers"))
 
 
 def test_exit_0_when_all_is_well_and_2_on_a_bad_target(write):
@@ -222,3 +223,60 @@ def test_exit_0_when_all_is_well_and_2_on_a_bad_target(write):
     path.write_text(path.read_text().replace("tolerance", "tolerence"))
     done = autotune("check", path, "--json")
     assert (done.returncode, done.stdout, "tolerance" in done.stderr) == (2, "", True)
+
+
+DROPS = f"{DIVIDES}FixedLossScaleManager(config.loss_scale, drop_overflow_update=True)\nconfig.is_dynamic_loss_scale"
+
+
+@pytest.mark.parametrize(
+    ("port", "flags", "changes"),
+    [
+        (side("modelzoo", is_dynamic_loss_scale=1), "", {"optimizer_loss_scale": 1}),
+        (side("modelzoo"), "--is_dynamic_loss_scale=1 --loss_scale=64", {"optimizer_loss_scale": 1}),
+        (side("modelzoo"), "", {"loss_scale": "dynamic"}),
+        (side("modelzoo", is_dynamic_loss_scale=None), "", {"loss_scale": 1}),
+        (side("mindyolo", optimizer__loss_scale=512.0), "", {"optimizer_loss_scale": 1}),
+        (side("mindcv"), "--drop_overflow_update False", {"drop_overflow": False}),
+        (side("mindcv", loss_scale_type="dynamic"), "", {"drop_overflow": True}),
+        (side("mindcv", amp_cast_list="[nn.GELU]"), "", {"fp32_ops": ("GELU", *mindcv.NORMS)}),
+        (side("mindformers", lr_schedule__warmup_ratio=0, lr_schedule__warmup_steps=30), "", {"warmup": 30}),
+        (side("timm"), "--device npu", {"amp_level": "bf16"}),
+    ],
+)
+def test_a_pitfall_carries_a_recipe_after_which_it_is_gone(write, port, flags, changes):
+    path = write(port, flags=flags)
+    (path.parent / "port/train.py").write_text(DROPS)
+    target = load_target(path)
+    (cure,) = check.cures(target)
+    assert dict(cure.changes) == changes
+    cured = applied(target.stack, target.job, edits_for(target.stack, target.job, **changes))
+    assert not check.compare(replace(target, wiring=replace(target.wiring, job=cured)))
+
+
+def test_a_script_that_drops_overflowed_steps_is_given_no_fixed_scale(write):
+    path = write(side("modelzoo", is_dynamic_loss_scale=1))
+    (path.parent / "port/train.py").write_text(DROPS)
+    target, done = load_target(path), CliRunner().invoke(app, ["check", str(path), "--json"])
+    (finding,) = json.loads(done.stdout)["findings"]
+    assert finding["evidence"].endswith("Set loss_scale to 1.")  # turning the dynamic scale off would not help
+    assert finding["recipe"] == {"optimizer_loss_scale": 1}
+    assert check.cures(target)[0].reason == "the gradient is divided twice"
+    assert "twice" in target.forbids(target.start | {"loss_scale": 128})
+
+
+def test_the_references_lr_is_a_cure_unless_the_batch_differs_too(write):
+    (cure,) = check.cures(load_target(write(side("mindcv", lr=0.02), side("mindcv"))))
+    assert dict(cure.changes) == {"lr": 0.002}
+    assert not check.cures(load_target(write(side("mindcv", lr=0.02), side("mindcv"), gpus=4)))
+
+
+def test_what_rests_on_an_unknown_number_of_gpus_is_not_called_the_same(write):
+    comparison = check.examine(load_target(write(side("timm"), side("timm"), gpus=None)))
+    assert {"global batch", "effective LR"} <= set(comparison.unknown)
+    assert "weight decay" in comparison.same
+
+
+def test_configs_that_were_not_compared_are_not_said_to_match(write):
+    path = write(side("mindcv"), side("mindcv"))
+    path.write_text(path.read_text().replace("stack: mindcv", "stack: kit"))
+    assert "Nothing was compared" in CliRunner().invoke(app, ["check", str(path)]).stdout

@@ -8,6 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from autotune.cli.main import app
+from autotune.core.spec import Request
 
 PYTHON = f"{sys.executable} -S"
 
@@ -85,3 +86,11 @@ def test_a_count_that_only_a_run_would_give_is_no_mismatch(check):
 def test_a_script_that_is_not_copied_is_warned_of(check):
     done = check("bash run.sh", "ASCEND_RT_VISIBLE_DEVICES=0 python3 train.py >log\n", resources={"NPU": 1})
     assert "would share cards" in done.stdout and "trial.log.files" in done.stdout
+
+
+def test_cards_that_trials_would_share_or_never_see_are_pointed_out(check, monkeypatch):
+    assert "would share cards" in check("CUDA_VISIBLE_DEVICES=3 python3 train.py").stdout
+    assert "see none" not in check("python3 train.py").stdout
+    monkeypatch.setattr(sys.modules["autotune.check.cautions"], "this_machine", lambda: Request({"CPU": 8, "NPU": 8}))
+    assert "Add resources: {NPU: 1}" in check("python3 train.py").stdout
+    assert "see none" not in check("python3 train.py", resources={"CPU": 1}).stdout

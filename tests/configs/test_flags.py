@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.stacks import drop_flag, flag_values, get_flag, has_flag, set_flag
+from autotune.configs.flags import drop_flag, flag_values, get_flag, has_flag, set_flag
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(lambda s: s[0] != "-")
 

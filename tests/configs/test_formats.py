@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.configs import Config, flag_script, prototxt
+from autotune.configs.flags import get_flag, has_flag
 from autotune.core.errors import BadInputError
-from autotune.stacks import get_flag, has_flag
 from tests.stacks.jobs import SAMPLES
 
 SOLVER = (SAMPLES / "solver.prototxt").read_text()

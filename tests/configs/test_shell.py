@@ -50,6 +50,7 @@ def test_the_words_are_those_that_bash_passes(words, gap):
         "N=$(nproc)",
         "N=`a | b`",
         "N=1; if [ -f x ]; then N=8; fi",
+        "N=1; [ -f x ] && N=8",
         "shift; N=$1",
         "N=$((1 + M))",
         "N=xy" + "; N=$N$N" * 60,

@@ -1,3 +1,4 @@
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -98,7 +99,7 @@ def test_a_log_with_no_known_names_still_gives_a_file_to_put_patterns_in(options
     assert "Next: edit it" in said
     written = yaml.safe_load(Path("target.yaml").read_text())
     written["trial"]["log"] = {"step": r"it (\d+)", "loss": r"J=(\S+)", "metric": r"held (\S+)"}
-    written["reference"]["metric"] = "score"
+    written["reference"] |= {"metric": "score"} if "curve" in options else {"metric": "score", "mode": "max"}
     Path("target.yaml").write_text(yaml.dump(written))
     assert load_target(Path("target.yaml")).reference.value == (0 if "curve" in options else 0.9)
 
@@ -125,7 +126,7 @@ def test_a_log_with_no_metric_is_matched_by_its_curve():
 
 
 def test_with_no_reference_no_figure_is_made_up():
-    assert "Fill in reference.metric and reference.value" in init(NET)
+    assert "Fill in reference.metric and reference.mode and reference.value" in init(NET)
     assert yaml.safe_load(Path("target.yaml").read_text())["reference"]["value"] is None
 
 
@@ -161,3 +162,71 @@ def test_a_demo_is_copied_to_run_on_this_interpreter():
 def test_an_example_for_a_real_repo_is_one_file():
     init("--demo modelzoo-alexnet")
     assert Path("modelzoo-alexnet.yaml").read_bytes() == (bundled("targets") / "modelzoo-alexnet.yaml").read_bytes()
+
+
+def reference_for(lines, options=""):
+    """Of a log with these lines after each of five epochs. `{up}` rises, and `{down}` falls."""
+    epochs = (
+        f"epoch {n} loss {2 / n:.3f}\n{lines}\n".format(n=n, up=90 - 2**-n, down=10 + 8 / n**3) for n in range(1, 6)
+    )
+    Path("own.log").write_text("".join(epochs))
+    said = init(f"--reference own.log {options} -- python '我的 repo/train.py' --lr 0.1")
+    return yaml.safe_load(Path("target.yaml").read_text())["reference"], said
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "mode"),
+    [
+        ("epoch {n} val_mape {down}", "", "min"),
+        ("epoch {n} val_score {down}", "", "min"),  # the trend outranks the name
+        ("epoch {n} val_acc 0.5", "", "max"),
+        ("epoch {n} val_zeta 0.5", "--metric val_zeta", None),
+    ],
+)
+def test_the_mode_is_the_trends_or_else_the_names_or_else_blank(line, options, mode):
+    reference, said = reference_for(line, options)
+    assert (reference["mode"], "Fill in reference.mode" in said, "Next: edit it" in said) == (mode, not mode, not mode)
+
+
+@pytest.mark.parametrize(
+    ("lines", "blanks"),
+    [
+        ("[easy] test acc {up}\n[hard] test acc 6{n}", ["value"]),
+        ("epoch {n} eval_easy_acc {up} eval_hard_acc 6{n}", ["metric", "value"]),
+        ("epoch {n} eval_easy_acc {up} eval_hard_acc 89.9", []),
+        ("epoch {n} val_acc {up} test_acc 6{n}", []),
+        ("epoch {n} val_psnr {up} val_ssim 0.{n}", []),
+    ],
+)
+def test_two_series_that_could_be_the_metric_and_disagree_are_asked_about(lines, blanks):
+    reference, said = reference_for(lines)
+    assert [key for key, value in reference.items() if value is None] == blanks
+    assert ("they disagree" in said and "hard" in said, "Next: edit it" in said) == (bool(blanks), bool(blanks))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python train.py --hub-token {}",
+        "HF_TOKEN={} python train.py",
+        "python train.py --data https://me:{}@example.com/set",
+        "bash -c 'python train.py api_key={}'",
+    ],
+)
+def test_a_typed_secret_is_not_written_and_comes_from_a_variable(command, monkeypatch):
+    secret = "hf_Zq81kLmw02TTx9"
+    Path("train.py").touch()
+    said = init(f"--reference gpu.log -- {command.format(secret)}")
+    assert secret not in said + Path("target.yaml").read_text()
+    (name,) = re.findall(r"Export it as (\w+)", said)
+    with pytest.raises(BadInputError, match=f"Export {name} before"):
+        load_target(Path("target.yaml"))
+    monkeypatch.setenv(name, secret)
+    job = load_target(Path("target.yaml")).job
+    assert [*(f"{k}={v}" for k, v in job.env.items()), *job.argv] == shlex.split(command.format(secret))
+
+
+def test_a_secret_that_the_shell_expanded_goes_back_to_its_variable(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0a1b2c3d4e5f")
+    assert "Next: autotune run" in init("--reference gpu.log -- python '我的 repo/train.py' --login 0a1b2c3d4e5f")
+    assert "--login {env:WANDB_API_KEY}" in Path("target.yaml").read_text()

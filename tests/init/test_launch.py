@@ -106,6 +106,9 @@ def places(trial):
         ),
         ("yolo train data=data.yaml device=0,1,2,3", None, {"NPU": 4}, 1),
         ("python train.py trainer=ddp trainer.devices=4", None, {"NPU": 4}, 1),
+        ("python -m rl.main reward.num_gpus=1 trainer.n_gpus_per_node=8 trainer.nnodes=1", None, {"NPU": 8}, 1),
+        ("python train.py --gpu 3 --num_proc 16 --per_device_batch 4 --seq_per_gpu 8", None, {"CPU": 1}, 1),
+        ("python train.py --world-size 4", None, {"NPU": 4}, 1),
         (
             "python train.py +trainer.num_nodes=2",
             "MASTER_PORT={port} MASTER_ADDR={master_addr} NODE_RANK={node_rank} python train.py +trainer.num_nodes=2",
@@ -288,7 +291,10 @@ def test_a_few_shared_keys_name_no_stack(text):
     assert "stack" not in written(f"mine.yaml {GOAL}")[0]
 
 
-@pytest.mark.parametrize("command", ["python train.py --multiprocessing-distributed", "bash outer.sh", "bash loop.sh"])
+@pytest.mark.parametrize(
+    "command",
+    ["python train.py --multiprocessing-distributed", "python train.py devices=auto", "bash outer.sh", "bash loop.sh"],
+)
 def test_a_count_that_cannot_be_read_is_pointed_out(command):
     Path("outer.sh").write_text("bash dist_train.sh mm_config.py 8\n")
     Path("loop.sh").write_text("for i in $(seq 0 7); do python train.py --rank $i & done\n")

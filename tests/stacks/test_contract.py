@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from autotune import stacks
+from autotune.check.comparison import setup_of
 from autotune.logs import FORMAT_NAMES
 from tests.stacks.jobs import SAMPLES, applied, edits_for, job_of
 
@@ -82,7 +83,7 @@ def pair(case, tmp_path):
 
 
 def default_space(stack):
-    return yaml.safe_load((SPACES / f"{stack.search_space}.yaml").read_text())
+    return yaml.safe_load((SPACES / f"{stack.name}.yaml").read_text())
 
 
 def single_changes(stack, start):
@@ -155,7 +156,6 @@ def test_isolation_moves_the_output_and_keeps_the_recipe(case, pair):
 def test_each_knob_is_settable_or_says_why_not(pair):
     stack, job = pair
     for knob in KNOBS:
-        assert knob in stack.knobs or knob in stack.cannot_set
         assert (knob in stack.knobs_for(job)) != bool(stack.why_not(job, knob))
 
 
@@ -165,16 +165,15 @@ def test_its_config_is_recognised(name, config):
     assert stacks.recognise(stacks.load_config(SAMPLES / config), prefer=twin).name == name
 
 
-def test_a_healthy_job_has_a_batch_and_no_finding(pair):
+def test_a_healthy_job_has_a_batch(pair):
     stack, job = pair
-    assert stack.setup(stack.resolve(job)).batch.value >= 8
-    assert not list(stack.findings(job))
+    assert setup_of(stack, job).batch.value >= 8
 
 
 @pytest.mark.parametrize("name", [name for name in stacks.NAMES if name != "kit"])
 def test_its_space_log_format_and_refusals_exist(name):
     stack = stacks.get(name)
-    assert set(default_space(stack)) <= set(stack.knobs)
+    assert set(default_space(stack)) <= set(stack.bindings)
     assert stack.log_format in FORMAT_NAMES
     assert not any(re.search(refusal, "ValueError: something else") for refusal in stack.refusals)
 

@@ -27,8 +27,8 @@ def make(tmp_path):
 @pytest.mark.parametrize(
     ("script", "library", "keys", "key"),
     [
-        (BY_SCHEDULE, "", {"lr_scheduler": "cosine_annealing"}, "lr"),
-        (BY_SCHEDULE, "", {"lr_scheduler": "step"}, "lr_max"),
+        ("steps(config.lr_init, config.lr_max)  # config.lr", "", {}, "lr_max"),
+        (BY_SCHEDULE, "", {"net_name": "resnet101"}, "lr"),
         ("print(optimizer.learning_rate)", "def schedule(cfg):\n    return cfg['base_lr']", {}, "base_lr"),
     ],
 )
@@ -39,7 +39,7 @@ def test_the_lr_goes_to_the_key_that_this_job_reads(make, script, library, keys,
 @pytest.mark.parametrize(
     ("script", "knob", "reason"),
     [
-        ("f(config.lr if x else config.base_lr)", "lr", "trial.knobs.lr"),
+        (BY_SCHEDULE, "lr", "trial.knobs.lr"),
         ("config.lr = 0.1\nf(config.lr)", "lr", "does not read"),
         ("set_seed(1)", "seed", "does not read the config's random_seed"),
         ("", "warmup", "does not read"),

@@ -1,6 +1,5 @@
 """What is particular to each repo: the exact keys and flags, and what it forbids."""
 
-import sys
 from dataclasses import replace
 
 import pytest
@@ -251,14 +250,6 @@ def test_the_way_to_resume_is_preset(make, tmp_path, stack, own, saved, beside, 
 def test_a_job_that_saves_no_optimizer_or_has_no_preset_does_not_resume(make, stack, flags):
     stack, job = make(stack, flags)
     assert stack.resumed(job) is None
-
-
-@pytest.mark.parametrize(("version", "flag"), [("4.46.3", "--warmup_ratio"), ("5.1.0", "--warmup_steps")])
-def test_a_fraction_of_warm_up_goes_to_the_flag_that_this_transformers_has(tmp_path, version, flag):
-    (tmp_path / f"transformers-{version}.dist-info").mkdir()
-    stack, job = job_of(tmp_path, "huggingface", command=f"{sys.executable} run.py --num_train_epochs 2")
-    job = replace(job, env={"PYTHONPATH": str(tmp_path)})
-    assert edits_for(stack, job, warmup=0.1).argv[-2:] == (flag, "0.1")
 
 
 def test_mindcv_turns_dropping_off_by_removing_the_flag(make):

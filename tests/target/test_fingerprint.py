@@ -63,7 +63,7 @@ def test_what_an_older_study_lacks_or_masked_is_adopted(tmp_path):
 
 def test_the_code_is_what_the_command_runs_and_imports(tmp_path):
     files = {
-        "run.sh": "cd $ROOT && torchrun $ROOT/tools/fit.py && python -m scoring",
+        "run.sh": "cd $ROOT && torchrun $ROOT/tools/fit.py $@ && python -m scoring",
         "tools/fit.py": "import os, local\nfrom net.blocks import Block\ndef late():\n    import lazy",
         "tools/local.py": "syntax error",
         "net/__init__.py": "",

@@ -23,7 +23,6 @@ def files(tmp_path):
             "Did you mean 128?",
         ),
         ({"train.py": "trian.py"}, "Did you mean 'train.py'?"),
-        ({"python": "CUDA_VISIBLE_DEVICES=3 python"}, "resources: {GPU: 1}"),
         ({"  command: ": "  resources: {NPU: 1}\n  command: ASCEND_RT_VISIBLE_DEVICES=3 "}, "is ignored"),
     ],
 )

@@ -94,7 +94,7 @@ def test_a_mistake_is_named_with_its_place_and_its_fix(tmp_path, mistake, messag
 
 
 def test_an_inline_knob_that_the_repo_cannot_set_says_why(tmp_path):
-    with pytest.raises(BadInputError, match="fixes the window"):
+    with pytest.raises(BadInputError, match="mindcv has no setting for it"):
         on_mindcv(tmp_path, top="search: {loss_scale_window: [100]}")
 
 

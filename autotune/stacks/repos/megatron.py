@@ -6,31 +6,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from autotune.configs.flag_script import FlagScript
-from autotune.core.findings import Mismatch
-from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
-from autotune.stacks import common, knob_types
+from autotune.stacks import knobs
+from autotune.stacks.knobs import Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number, dashed
-from autotune.stacks.scaling import Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.stack import Resume, Stack
-from autotune.stacks.training_setup import (
-    PRECISIONS,
-    WHOLE_RUN,
-    Quantity,
-    Schedule,
-    Span,
-    TrainingSetup,
-    Unit,
-    quantity,
-    span,
-)
 
 _PARTS = {
     "softmax": "attention_softmax_in_fp32",
     "gradients": "accumulate_allreduce_grads_in_fp32",
     "residual": "fp32_residual_connection",
 }
-_WARMUPS = ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples")
+WARMUPS = ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples")
 _LOADS_LESS = ("finetune", "no_load_optim", "load_main_params_from_ckpt")
 _SAVES_LESS = ("no_save_optim", "lora_ckpt_filter")  # the second keeps only MindSpeed's adapters
 _SWITCHES = (
@@ -46,15 +34,16 @@ _SWITCHES = (
 )
 
 
-def _hidden(args: ResolvedArgs) -> str | None:
-    runs_script = any(word.endswith(".sh") for word in args.argv) and not common.shows_flags(args)
+def hidden_flags(args: ResolvedArgs) -> str | None:
+    runs_script = any(word.endswith(".sh") for word in args.argv) and not args.job.shows_flags
     if runs_script and not args.first("lr", "micro_batch_size", "fp16", "bf16"):
         return "the flags are inside a shell script: name it as trial.config, and run `bash {config}`"
     return None
 
 
 def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
-    common.write_half_switches(args, level)
+    for half in ("fp16", "bf16"):
+        args.set(half, level == half)
     if level != "fp16":
         args.set("fp16_lm_cross_entropy", False)
     if level == "fp32":
@@ -70,7 +59,7 @@ def _write_fp32(args: ResolvedArgs, names: Value, recipe: Recipe) -> None:
         args.set(switch, part in names_in(names))
 
 
-def _read_scale(args: ResolvedArgs) -> Policy:
+def read_scale(args: ResolvedArgs) -> Policy:
     if scale := args.number("loss_scale"):
         return Fixed(scale)
     if args.is_on("fp16"):
@@ -86,18 +75,18 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
                 args.set(name, value)
 
 
-def _unit(args: ResolvedArgs) -> str:
+def unit(args: ResolvedArgs) -> str:
     return "samples" if args.has("train_samples") else "iters"
 
 
-def _read_warmup(args: ResolvedArgs) -> Value:
-    return next(filter(None, map(args.number, _WARMUPS)), 0)
+def read_warmup(args: ResolvedArgs) -> Value:
+    return next(filter(None, map(args.number, WARMUPS)), 0)
 
 
 def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
     amount = as_number(value) or 0
-    chosen = _WARMUPS[0] if 0 < amount < 1 else f"lr_warmup_{_unit(args)}"
-    for name in _WARMUPS:  # Megatron refuses any two together
+    chosen = WARMUPS[0] if 0 < amount < 1 else f"lr_warmup_{unit(args)}"
+    for name in WARMUPS:  # Megatron refuses any two together
         args.set(name, None if name != chosen else amount if 0 < amount < 1 else round(amount))
 
 
@@ -131,55 +120,16 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
             yield "Megatron's fp32 switches need fp16 or bf16"
     if args.is_on("reuse_fp32_param") and recipe[AMP_LEVEL] != "bf16":
         yield "MindSpeed's --reuse-fp32-param needs bf16"
-    yield from common.fp16_scale_rules(recipe, changed)
-
-
-def _batch(args: ResolvedArgs) -> Quantity | None:
-    if args.has("global_batch_size"):
-        return quantity(args, "global_batch_size")
-    sizes = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
-    replicas = args.job.devices
-    for size in sizes:
-        replicas /= args.count(size)
-    return quantity(args, "micro_batch_size", {"data-parallel replicas": max(1, replicas)})
-
-
-def _setup(args: ResolvedArgs) -> TrainingSetup:
-    batch, counted = _batch(args), _unit(args)
-    per_step = batch.value if batch and batch.value and counted == "samples" else 1
-    unit: Unit = "samples" if counted == "samples" and not batch else "steps"
-
-    def steps(name: str) -> Span | None:
-        amount = args.number(f"{name}_{counted}")
-        return span(amount and amount / per_step, unit)
-
-    length, decay, shape = steps("train"), steps("lr_decay"), args.text("lr_decay_style")
-    fraction, whole = args.number("lr_warmup_fraction"), decay or length or WHOLE_RUN
-    return TrainingSetup(
-        batch=batch,
-        lr=quantity(args, "lr"),
-        schedule=Schedule(shape) if shape == "constant" else Schedule(shape, whole, args.number("min_lr")),
-        length=length,
-        warmup=Span(fraction * whole.amount, whole.unit) if fraction else steps("lr_warmup") or Span(0, unit),
-        weight_decay=quantity(args, "weight_decay"),
-        precision=PRECISIONS[common.read_half_switches(args)],
-        scale=_read_scale(args),
-    )
-
-
-def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
-    yield from common.both_halves(args)
-    if sum(bool(args.number(name)) for name in _WARMUPS) > 1:
-        yield Mismatch("refused", "Megatron refuses two of --lr-warmup-fraction, -iters and -samples together.")
+    yield from knobs.fp16_scale_rules(recipe, changed)
 
 
 _FLAGS = {
-    AMP_LEVEL: knob_types.Knob(common.read_half_switches, _write_level),
-    FP32_OPS: knob_types.Knob(_read_fp32, _write_fp32),
-    **scale_knobs(_read_scale, _write_scale),
-    LR: knob_types.number("lr"),
-    WARMUP: knob_types.Knob(_read_warmup, _write_warmup),
-    SEED: knob_types.number("seed"),
+    AMP_LEVEL: knobs.Knob(knobs.read_half_switches, _write_level),
+    FP32_OPS: knobs.Knob(_read_fp32, _write_fp32),
+    **scale_knobs(read_scale, _write_scale),
+    LR: knobs.number("lr"),
+    WARMUP: knobs.Knob(read_warmup, _write_warmup),
+    SEED: knobs.number("seed"),
 }
 
 MEGATRON = Stack(
@@ -187,13 +137,8 @@ MEGATRON = Stack(
     command="bash {config}",
     launcher="torchrun",
     bindings={
-        **{name: replace(knob, why_not=_hidden) for name, knob in _FLAGS.items()},
-        knob_types.OVERFLOW_MODE: knob_types.TORCH_OVERFLOW_MODE,
-    },
-    cannot_set={
-        DROP_OVERFLOW: common.ALWAYS_SKIPS,
-        knob_types.EMA: "Megatron keeps no average",
-        knob_types.PRECISION_MODE: common.ONLY_SET_OPTION,
+        **{name: replace(knob, why_not=hidden_flags) for name, knob in _FLAGS.items()},
+        knobs.OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
     },
     syntax=Syntax(
         defaults={
@@ -224,11 +169,9 @@ MEGATRON = Stack(
         },
         unless=(*_SAVES_LESS, "lora_load"),
     ),
-    amp_levels=tuple(PRECISIONS),
+    amp_levels=knobs.HALF_TYPES,
     outputs=_outputs,
     fresh_start=_fresh_start,
     rules=_rules,
-    longest_warmup=lambda args: args.number(f"lr_decay_{_unit(args)}") or args.number(f"train_{_unit(args)}"),
-    setup=lambda args: TrainingSetup() if _hidden(args) else _setup(args),
-    pitfalls=_pitfalls,
+    longest_warmup=lambda args: args.number(f"lr_decay_{unit(args)}") or args.number(f"train_{unit(args)}"),
 )

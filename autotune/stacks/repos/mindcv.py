@@ -6,13 +6,11 @@ import re
 from collections.abc import Collection, Iterator
 
 from autotune.configs import flags
-from autotune.core.findings import Mismatch
 from autotune.core.recipe import (
     AMP_LEVEL,
     DROP_OVERFLOW,
     FP32_OPS,
     LOSS_SCALE,
-    LOSS_SCALE_WINDOW,
     LR,
     SEED,
     WARMUP,
@@ -20,14 +18,13 @@ from autotune.core.recipe import (
     Value,
 )
 from autotune.core.space import names_in
-from autotune.stacks import common, knob_types
+from autotune.stacks import knobs
+from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, policy_of, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
-from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, policy_of, scale_knobs
 from autotune.stacks.stack import Resume, Stack
-from autotune.stacks.training_setup import LEVELS, TrainingSetup, optimizer_family, quantity, span
 
-_DROP = "drop_overflow_update"
-_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm")  # O2's own list, which amp_cast_list replaces
+DROP = "drop_overflow_update"
+NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm")  # O2's own list, which amp_cast_list replaces
 
 _SYNTAX = Syntax(
     defaults={
@@ -46,23 +43,23 @@ _SYNTAX = Syntax(
         "warmup_epochs": 3,
         "weight_decay": 1e-6,
     },
-    switches={_DROP: 1},
+    switches={DROP: 1},
 )
 
 
-def _drops(args: ResolvedArgs) -> bool:
+def drops(args: ResolvedArgs) -> bool:
     """The flag is parsed with `bool`, so any text at all turns it on."""
-    return bool(args.get(_DROP))
+    return bool(args.get(DROP))
 
 
 def _write_drop(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
     drop = bool(value) or isinstance(policy_of(recipe), Dynamic)
-    if drop != _drops(args):
-        args.argv = flags.drop_flag(args.argv, f"--{_DROP}", values=1)
-        args.set(_DROP, drop)
+    if drop != drops(args):
+        args.argv = flags.drop_flag(args.argv, f"--{DROP}", values=1)
+        args.set(DROP, drop)
 
 
-def _read_scale(args: ResolvedArgs) -> Policy | None:
+def read_scale(args: ResolvedArgs) -> Policy | None:
     kind, scale = args.text("loss_scale_type").lower(), args.number("loss_scale")
     if kind == "auto":  # left to MindSpore's Model, which scales only at O2
         return Dynamic(2**24, 2000) if args.text("amp_level") == "O2" else Fixed(1)
@@ -81,19 +78,19 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
         _write_drop(args, True, Recipe({}))
 
 
-def _cast_list(args: ResolvedArgs) -> tuple[str, ...]:
+def cast_list(args: ResolvedArgs) -> tuple[str, ...]:
     names = re.findall(r"[A-Za-z_][\w.]*", args.text("amp_cast_list"))
     return tuple(name.removeprefix("nn.") for name in names if name != "None")
 
 
 def _read_fp32(args: ResolvedArgs) -> Value:
-    listed = _cast_list(args) if args.text("amp_level") == "O2" else ()
-    return tuple(name for name in listed if name not in _NORMS)
+    listed = cast_list(args) if args.text("amp_level") == "O2" else ()
+    return tuple(name for name in listed if name not in NORMS)
 
 
 def _write_fp32(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
-    own = _cast_list(args) if args.text("amp_level") == "O2" else ()
-    norms = [name for name in own if name in _NORMS] if own else _NORMS
+    own = cast_list(args) if args.text("amp_level") == "O2" else ()
+    norms = [name for name in own if name in NORMS] if own else NORMS
     names = dict.fromkeys([*norms, *(name.removeprefix("nn.") for name in names_in(value))])
     args.set("amp_cast_list", f"[{', '.join(name if '.' in name else f'nn.{name}' for name in names)}]")
 
@@ -113,7 +110,7 @@ def _fresh_start(args: ResolvedArgs) -> None:
 
 def _own_train_step(args: ResolvedArgs, recipe: Recipe) -> bool:
     accumulates = args.count("gradient_accumulation_steps") > 1
-    return bool(recipe[knob_types.EMA] or recipe[FP32_OPS] or args.is_on("clip_grad") or accumulates)
+    return bool(recipe[knobs.EMA] or recipe[FP32_OPS] or args.is_on("clip_grad") or accumulates)
 
 
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
@@ -137,60 +134,19 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
         yield f"mindcv's {args.text('scheduler')} scheduler takes no warm-up"
 
 
-def _setup(args: ResolvedArgs) -> TrainingSetup:
-    epochs, policy = args.number("epoch_size"), _read_scale(args)
-    sharing = {
-        "devices": common.replicas(args, "distribute"),
-        "accumulated steps": args.count("gradient_accumulation_steps"),
-    }
-    return TrainingSetup(
-        batch=quantity(args, "batch_size", sharing),
-        lr=quantity(args, "lr"),
-        schedule=common.epoch_schedule(args, epochs, "multi_step_decay_milestones"),
-        length=span(epochs, "epochs"),
-        warmup=span(args.number("warmup_epochs"), "epochs"),
-        weight_decay=quantity(args, "weight_decay"),
-        optimizer=optimizer_family(args.given("opt")),
-        ema=args.number("ema_decay") if args.is_on("ema") else 0,
-        precision=LEVELS.get(args.text("amp_level")),
-        scale=policy,
-        drops_overflow=_drops(args) or isinstance(policy, Dynamic),
-    )
-
-
-def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
-    if _drops(args) and not args.is_on(_DROP):
-        yield Mismatch(
-            "misread-setting",
-            f"mindcv reads {_DROP} '{args.text(_DROP)}' as true, like any text. Write a bare False in the config.",
-        )
-    if args.text("loss_scale_type").lower() == "dynamic" and not _drops(args):
-        yield Mismatch("refused", f"mindcv refuses a dynamic loss scale unless {_DROP} is True.")
-    listed = _cast_list(args)
-    if listed and args.text("amp_level") == "O2" and not set(listed) & set(_NORMS):
-        yield Mismatch(
-            "norms-in-fp16",
-            "amp_cast_list replaces O2's own list, so the norm layers now run in fp16. Add the model's to the list.",
-        )
-
-
 MINDCV = Stack(
     name="mindcv",
     command="python train.py --config {config}",
     bindings={
-        FP32_OPS: knob_types.Knob(_read_fp32, _write_fp32),  # before the level, by which the user's own list is read
-        AMP_LEVEL: knob_types.Knob(lambda args: args.text("amp_level"), _write_level),
-        **scale_knobs(_read_scale, _write_scale, window=False),
-        DROP_OVERFLOW: knob_types.Knob(_drops, _write_drop),
-        LR: knob_types.number("lr"),
-        WARMUP: knob_types.number("warmup_epochs", whole=True),
-        knob_types.EMA: knob_types.switch("ema"),
-        knob_types.OVERFLOW_MODE: knob_types.MINDSPORE_OVERFLOW_MODE,
-        SEED: knob_types.number("seed"),
-    },
-    cannot_set={
-        LOSS_SCALE_WINDOW: "mindcv fixes the window at 2000 steps",
-        knob_types.PRECISION_MODE: "mindcv has no setting for it",
+        FP32_OPS: knobs.Knob(_read_fp32, _write_fp32),  # before the level, by which the user's own list is read
+        AMP_LEVEL: knobs.Knob(lambda args: args.text("amp_level"), _write_level),
+        **scale_knobs(read_scale, _write_scale, window=False),
+        DROP_OVERFLOW: knobs.Knob(drops, _write_drop),
+        LR: knobs.number("lr"),
+        WARMUP: knobs.number("warmup_epochs", whole=True),
+        knobs.EMA: knobs.switch("ema"),
+        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        SEED: knobs.number("seed"),
     },
     syntax=_SYNTAX,
     refusals=(
@@ -202,10 +158,10 @@ MINDCV = Stack(
         r"AssertionError: Loss scaler is not supported by Lamb",
         r"AttributeError: module 'mindspore.nn' has no attribute",
     ),
-    signature=("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "amp_cast_list", _DROP),
+    signature=("loss_scale_type", "ckpt_save_dir", "val_while_train", "image_resize", "amp_cast_list", DROP),
     hints=("distribute", "epoch_size", "scheduler", "amp_level", "decay_epochs", "warmup_epochs", "opt", "model"),
-    metric_switch="val_while_train",
-    distribution_switch="distribute",
+    metric_switch=lambda args: "val_while_train",
+    distribution_switch=lambda args: "distribute",
     resume=Resume(
         "{out}/*-[0-9]*_[0-9]*.ckpt",
         {"ckpt_path": "{checkpoint}", "resume_opt": True, "pretrained": False},
@@ -214,11 +170,9 @@ MINDCV = Stack(
         # It trains epoch_size more epochs, past the end of its LR table. Fewer would shorten that table.
         last_line=r"ETA: (0\.0+s|-)",
     ),
-    amp_levels=("O0", "O1", "O2", "O3"),
+    amp_levels=knobs.O_LEVELS,
     outputs=lambda args: args.send_to_out("ckpt_save_dir"),
     fresh_start=_fresh_start,
     rules=_rules,
     longest_warmup=lambda args: args.number("epoch_size"),
-    setup=_setup,
-    pitfalls=_pitfalls,
 )

@@ -6,29 +6,17 @@ import math
 import os
 from collections.abc import Collection, Iterator
 
-from autotune.core.findings import Mismatch
-from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
-from autotune.stacks import common, knob_types
+from autotune.stacks import knobs
+from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number
-from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.stack import Resume, Stack
-from autotune.stacks.training_setup import (
-    PRECISIONS,
-    WHOLE_RUN,
-    Quantity,
-    Schedule,
-    Span,
-    TrainingSetup,
-    optimizer_family,
-    quantity,
-    span,
-    warmup_span,
-)
 
 _MODEL = "model.model_config."
+_TOTAL_STEPS = "lr_schedule.total_steps"
 _SCALE = "runner_wrapper.scale_sense"
-_RATIO, _EPOCHS, _STEPS = (f"lr_schedule.warmup_{unit}" for unit in ("ratio", "epochs", "steps"))
+WARMUP_RATIO, WARMUP_EPOCHS, WARMUP_STEPS = (f"lr_schedule.warmup_{unit}" for unit in ("ratio", "epochs", "steps"))
 _FLASH, _FP32_RESIDUAL = f"{_MODEL}use_flash_attention", f"{_MODEL}fp32_residual_connection"
 _DATA_SEEDS = ("train_dataset.seed", "train_dataset.data_loader.config.seed")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -38,12 +26,6 @@ _PARTS = {  # each model spells these in one of two ways
     "rotary": ("rotary_dtype",),
     "residual": ("res_dtype", "residual_dtype"),
     "params": ("param_init_type", "params_dtype"),
-}
-_SHAPES = {
-    "ConstantWarmUpLR": "constant",
-    "CosineWithWarmUpLR": "cosine",
-    "LinearWithWarmUpLR": "linear",
-    "PolynomialWithWarmUpLR": "polynomial",
 }
 
 
@@ -58,7 +40,7 @@ def _is_mcore(args: ResolvedArgs) -> bool:
     return args.has("use_legacy") and not args.is_on("use_legacy")
 
 
-def _read_level(args: ResolvedArgs) -> str | None:
+def read_level(args: ResolvedArgs) -> str | None:
     return next((level for level, dtype in _DTYPES.items() if dtype == args.text(f"{_MODEL}compute_dtype")), None)
 
 
@@ -89,7 +71,7 @@ def _write_seed(args: ResolvedArgs, seed: Value, recipe: Recipe) -> None:
         args.set(key, seed)
 
 
-def _read_scale(args: ResolvedArgs) -> Policy:
+def read_scale(args: ResolvedArgs) -> Policy:
     if (plain := args.number(_SCALE)) is not None:
         return Fixed(plain)
     if not args.has(_SCALE):  # the template fills in a missing section, but never a missing key
@@ -106,11 +88,11 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
         args.set("runner_wrapper.type", "MFTrainOneStepCell")
         args.set("runner_wrapper.use_clip_grad", True)
     if isinstance(policy, Fixed):
-        stays_a_cell = is_cell and isinstance(_read_scale(args), Fixed)
+        stays_a_cell = is_cell and isinstance(read_scale(args), Fixed)
         # A float: the wrapper makes a tensor of the number's own type.
         args.set(f"{_SCALE}.loss_scale_value" if stays_a_cell else _SCALE, float(policy.scale))
         return
-    was_dynamic = isinstance(_read_scale(args), Dynamic)
+    was_dynamic = isinstance(read_scale(args), Dynamic)
     cell = {
         "type": "DynamicLossScaleUpdateCell",
         "loss_scale_value": policy.start or USUAL_START,
@@ -125,21 +107,21 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
         args.set(f"{_SCALE}.{key}", value)
 
 
-def _read_warmup(args: ResolvedArgs) -> Value:
-    return args.number(args.first(_RATIO, _EPOCHS, _STEPS) or _STEPS) or 0
+def read_warmup(args: ResolvedArgs) -> Value:
+    return args.number(args.first(WARMUP_RATIO, WARMUP_EPOCHS, WARMUP_STEPS) or WARMUP_STEPS) or 0
 
 
 def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
     amount = as_number(value) or 0
-    if 0 < amount < 1 or (amount == 0 and args.has(_RATIO)):
-        args.set(_RATIO, amount)
+    if 0 < amount < 1 or (amount == 0 and args.has(WARMUP_RATIO)):
+        args.set(WARMUP_RATIO, amount)
     else:
-        args.set(_RATIO, None)
-        args.set(_EPOCHS if args.has(_EPOCHS) else _STEPS, round(amount))
+        args.set(WARMUP_RATIO, None)
+        args.set(WARMUP_EPOCHS if args.has(WARMUP_EPOCHS) else WARMUP_STEPS, round(amount))
 
 
 def _needs_dtype(args: ResolvedArgs) -> str | None:
-    return None if _read_level(args) else f"the config has no {_MODEL}compute_dtype"
+    return None if read_level(args) else f"the config has no {_MODEL}compute_dtype"
 
 
 def _needs_schedule(args: ResolvedArgs) -> str | None:
@@ -148,7 +130,7 @@ def _needs_schedule(args: ResolvedArgs) -> str | None:
 
 def _outputs(args: ResolvedArgs) -> None:
     args.send_to_out("output_dir")
-    common.use_first_card(args, "context.device_id")
+    knobs.use_first_card(args, "context.device_id")
 
 
 def _fresh_start(args: ResolvedArgs) -> None:
@@ -167,16 +149,6 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
             yield "flash attention has its own softmax, which no dtype reaches"
 
 
-def _devices(args: ResolvedArgs) -> int:
-    return common.replicas(args, "use_parallel")
-
-
-def _splits_model(args: ResolvedArgs) -> bool:
-    in_parallel = _devices(args) > 1 or args.is_on("use_parallel")
-    mode = args.text("parallel.parallel_mode").lower()
-    return in_parallel and mode in ("1", "2", "semi_auto_parallel", "auto_parallel")
-
-
 def _cards_needed(args: ResolvedArgs) -> int | None:
     if not (args.is_on("use_parallel") and args.text("parallel.parallel_mode").lower() in ("1", "semi_auto_parallel")):
         return None
@@ -184,64 +156,6 @@ def _cards_needed(args: ResolvedArgs) -> int | None:
     if args.number("parallel_config.data_parallel") is None:  # left to mindformers
         return None
     return math.prod(args.count(f"parallel_config.{size}") for size in sizes)
-
-
-def _batch(args: ResolvedArgs) -> Quantity | None:
-    if not _splits_model(args):  # accumulation is reset to 1 here
-        return quantity(args, "runner_config.batch_size", {"devices": _devices(args)})
-    pipelined = args.count("parallel_config.pipeline_stage") > 1
-    names = (
-        "parallel_config.data_parallel",
-        "parallel_config.micro_batch_num" if pipelined else "runner_config.gradient_accumulation_steps",
-        "micro_batch_interleave_num",
-    )
-    return quantity(args, "runner_config.batch_size", {f"({name})": args.count(name) for name in names})
-
-
-def _lr(args: ResolvedArgs, batch: Quantity | None) -> Quantity | None:
-    per = args.number("lr_scale_factor")
-    if not (batch and per and args.is_on("lr_scale")):
-        return quantity(args, "lr_schedule.learning_rate")
-    # lr_scale multiplies the devices by the batch that one device loads, which under full_batch is all of it.
-    shards = 1 if args.is_on("parallel.full_batch") else args.count("parallel_config.data_parallel")
-    samples = batch.value / shards * _devices(args) if _splits_model(args) else batch.value
-    return quantity(args, "lr_schedule.learning_rate", {"(lr_scale)": samples / per})
-
-
-def _schedule(args: ResolvedArgs) -> Schedule | None:
-    shape = _SHAPES.get(args.text("lr_schedule.type"))
-    if shape in (None, "constant"):
-        return Schedule(shape) if shape else None
-    total = args.number("lr_schedule.decay_steps") or args.number("lr_schedule.total_steps") or -1
-    if shape == "polynomial" and args.number("lr_schedule.power") in (None, 1):
-        shape = "linear"
-    return Schedule(str(shape), WHOLE_RUN if total < 0 else Span(total, "steps"), args.number("lr_schedule.lr_end"))
-
-
-def _setup(args: ResolvedArgs) -> TrainingSetup:
-    warmup = as_number(_read_warmup(args)) or 0
-    return TrainingSetup(
-        batch=_batch(args),
-        lr=_lr(args, _batch(args)),
-        schedule=_schedule(args),
-        length=span(args.number("runner_config.epochs"), "epochs"),
-        warmup=Span(warmup, "epochs") if args.first(_RATIO, _EPOCHS) == _EPOCHS else warmup_span(warmup),
-        weight_decay=quantity(args, "optimizer.weight_decay"),
-        optimizer=optimizer_family(args.given("optimizer.type")),
-        precision=PRECISIONS.get(_read_level(args) or ""),
-        scale=_read_scale(args),
-        drops_overflow=True,
-    )
-
-
-def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
-    if args.has(_RATIO) and not args.number(_RATIO) and args.number(_STEPS):
-        yield Mismatch("ignored-setting", f"{_RATIO} 0 overrides {_STEPS}, so there is no warm-up. Remove one.")
-
-
-def _cautions(args: ResolvedArgs) -> Iterator[str]:
-    if _splits_model(args):
-        yield "mindformers does not seed the weights of a sharded model, so a fresh seed changes only the data's order."
 
 
 def _register_path(args: ResolvedArgs) -> list[str]:
@@ -263,18 +177,15 @@ MINDFORMERS = Stack(
     command="python run_mindformer.py --config {config}",
     init_args=_register_path,
     bindings={
-        AMP_LEVEL: knob_types.Knob(_read_level, _write_level, _needs_dtype),
-        FP32_OPS: knob_types.Knob(_read_fp32, _write_fp32, knob_types.needs_config),
-        **scale_knobs(_read_scale, _write_scale, why_not=knob_types.needs_config),
-        LR: knob_types.number("lr_schedule.learning_rate", why_not=_needs_schedule),  # it beats the optimizer's
-        WARMUP: knob_types.Knob(_read_warmup, _write_warmup, _needs_schedule),
-        knob_types.PRECISION_MODE: knob_types.word(
-            "context.ascend_config.precision_mode", why_not=knob_types.needs_config
-        ),
-        knob_types.OVERFLOW_MODE: knob_types.MINDSPORE_OVERFLOW_MODE,
-        SEED: knob_types.Knob(lambda args: args.number("seed"), _write_seed),
+        AMP_LEVEL: knobs.Knob(read_level, _write_level, _needs_dtype),
+        FP32_OPS: knobs.Knob(_read_fp32, _write_fp32, knobs.needs_config),
+        **scale_knobs(read_scale, _write_scale, why_not=knobs.needs_config),
+        LR: knobs.number("lr_schedule.learning_rate", why_not=_needs_schedule),  # it beats the optimizer's
+        WARMUP: knobs.Knob(read_warmup, _write_warmup, _needs_schedule),
+        knobs.PRECISION_MODE: knobs.word("context.ascend_config.precision_mode", why_not=knobs.needs_config),
+        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        SEED: knobs.Knob(lambda args: args.number("seed"), _write_seed),
     },
-    cannot_set={DROP_OVERFLOW: common.ALWAYS_SKIPS, knob_types.EMA: "mindformers' wrapper keeps no average"},
     syntax=Syntax(
         defaults={
             "optimizer.weight_decay": 0,
@@ -290,17 +201,11 @@ MINDFORMERS = Stack(
     base_key="base_config",
     refusals=(r"ValueError: lr_end \(.*\) must be", r"ValueError: The warmup_ratio's value range"),
     signature=(
-        "base_config",
-        "runner_config",
-        "runner_wrapper",
-        "lr_schedule",
-        "model.model_config",
-        "parallel_config",
-        "run_mode",
-        "use_parallel",
+        *("base_config", "runner_config", "runner_wrapper", "lr_schedule", "model.model_config", "parallel_config"),
+        *("run_mode", "use_parallel"),
     ),
-    distribution_switch="use_parallel",
-    metric_switch="do_eval",
+    distribution_switch=lambda args: "use_parallel",
+    metric_switch=lambda args: "do_eval",
     cards_needed=_cards_needed,
     # Given the folder, it finds the last checkpoint that every rank has. The JSON is written after the weights.
     resume=Resume(
@@ -314,13 +219,10 @@ MINDFORMERS = Stack(
             "data_skip_steps": None,  # it would beat the checkpoint's own place in the data
         },
     ),
-    cautions=_cautions,
     amp_levels=tuple(_DTYPES),
     outputs=_outputs,
     fresh_start=_fresh_start,
     rules=_rules,
-    longest_warmup=lambda args: args.number("runner_config.epochs" if args.has(_EPOCHS) else "lr_schedule.total_steps"),
+    longest_warmup=lambda args: args.number("runner_config.epochs" if args.has(WARMUP_EPOCHS) else _TOTAL_STEPS),
     final_lr="lr_schedule.lr_end",
-    setup=_setup,
-    pitfalls=_pitfalls,
 )

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.core.findings import Mismatch
-from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, SEED, WARMUP
-from autotune.stacks import common, knob_types
+from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LR, SEED, WARMUP
+from autotune.stacks import knobs
+from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
-from autotune.stacks.scaling import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.stack import Stack
-from autotune.stacks.training_setup import LEVELS, TrainingSetup, optimizer_family, quantity, span
 
 
-def _read_scale(args: ResolvedArgs) -> Policy:
+def read_scale(args: ResolvedArgs) -> Policy:
     scale = args.number("loss_scaler.loss_scale")
     if args.text("loss_scaler.type") == "dynamic":
         return Dynamic(scale, args.number("loss_scaler.scale_window"))
@@ -31,63 +28,25 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
 def _outputs(args: ResolvedArgs) -> None:
     if args.job.config or args.has("train.ckpt_save_dir"):
         args.send_to_out("train.ckpt_save_dir")
-    common.use_first_card(args, "system.device_id")
-
-
-def _setup(args: ResolvedArgs) -> TrainingSetup:
-    epochs = args.number("scheduler.num_epochs")
-    sharing = {
-        "devices": common.replicas(args, "system.distribute"),
-        "accumulated steps": args.count("train.gradient_accumulation_steps"),
-    }
-    return TrainingSetup(
-        batch=quantity(args, "train.loader.batch_size", sharing),
-        lr=quantity(args, "scheduler.lr"),
-        schedule=common.epoch_schedule(args, epochs, "milestones", prefix="scheduler."),
-        length=span(epochs, "epochs"),
-        warmup=span(args.number("scheduler.warmup_epochs"), "epochs"),
-        weight_decay=quantity(args, "optimizer.weight_decay"),
-        optimizer=optimizer_family(args.given("optimizer.opt")),
-        ema=args.number("train.ema_decay") if args.is_on("train.ema") else 0,
-        precision=LEVELS.get(args.text("system.amp_level")),
-        scale=_read_scale(args),
-        drops_overflow=args.is_on("system.drop_overflow_update"),
-    )
-
-
-def _pitfalls(args: ResolvedArgs) -> Iterator[Mismatch]:
-    if args.has("loss_scaler") and args.text("loss_scaler.type") not in ("static", "dynamic"):
-        yield Mismatch("refused", "mindocr refuses this loss_scaler.type: write `static` or `dynamic`.")
-    if args.has("loss_scaler") and not args.has("loss_scaler.loss_scale"):
-        yield Mismatch("refused", "mindocr refuses a loss_scaler that has no loss_scale.")
-    config, shared = args.job.config, "common.batch_size"
-    if config and args.number(shared) not in (config.get(shared), args.number("train.loader.batch_size")):
-        yield Mismatch(
-            "ignored-setting",
-            f"`-o {shared}=` does nothing: anchors are resolved before it. Override train.loader.batch_size.",
-        )
+    knobs.use_first_card(args, "system.device_id")
 
 
 _IN_FILE = {
-    AMP_LEVEL: knob_types.word("system.amp_level"),
-    **scale_knobs(_read_scale, _write_scale),
-    DROP_OVERFLOW: knob_types.switch("system.drop_overflow_update"),
-    LR: knob_types.number("scheduler.lr"),
-    WARMUP: knob_types.number("scheduler.warmup_epochs", whole=True),
-    knob_types.EMA: knob_types.switch("train.ema"),
-    SEED: knob_types.number("system.seed"),
+    AMP_LEVEL: knobs.word("system.amp_level"),
+    **scale_knobs(read_scale, _write_scale),
+    DROP_OVERFLOW: knobs.switch("system.drop_overflow_update"),
+    LR: knobs.number("scheduler.lr"),
+    WARMUP: knobs.number("scheduler.warmup_epochs", whole=True),
+    knobs.EMA: knobs.switch("train.ema"),
+    SEED: knobs.number("system.seed"),
 }
 
 MINDOCR = Stack(
     name="mindocr",
     command="python tools/train.py --config {config}",
     bindings={
-        **{name: replace(knob, why_not=knob_types.needs_config) for name, knob in _IN_FILE.items()},
-        knob_types.OVERFLOW_MODE: knob_types.MINDSPORE_OVERFLOW_MODE,
-    },
-    cannot_set={
-        FP32_OPS: "mindocr takes no list of fp32 layers",
-        knob_types.PRECISION_MODE: "mindocr has no setting for it",
+        **{name: replace(knob, why_not=knobs.needs_config) for name, knob in _IN_FILE.items()},
+        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
     },
     syntax=Syntax(
         defaults={
@@ -111,13 +70,11 @@ MINDOCR = Stack(
         *("system.amp_level", "system.distribute", "system.drop_overflow_update", "loss_scaler.type"),
         *("scheduler.num_epochs", "scheduler.lr", "train.ckpt_save_dir", "train.loader.batch_size"),
     ),
-    metric_switch="system.val_while_train",
-    distribution_switch="system.distribute",
-    amp_levels=("O0", "O1", "O2", "O3"),
+    metric_switch=lambda args: "system.val_while_train",
+    distribution_switch=lambda args: "system.distribute",
+    amp_levels=knobs.O_LEVELS,
     outputs=_outputs,
     fresh_start=lambda args: args.stop_resuming("model.resume", False),
     longest_warmup=lambda args: args.number("scheduler.num_epochs"),
     final_lr="scheduler.min_lr",
-    setup=_setup,
-    pitfalls=_pitfalls,
 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.core.recipe import show_value
+from autotune.stacks.knobs import Policy
 from autotune.stacks.resolved_args import ResolvedArgs
-from autotune.stacks.scaling import Policy
 
 Unit = Literal["epochs", "steps", "samples", "of the run"]
 
@@ -51,13 +51,10 @@ class Precision:
         return f"{self.kind} ({self.level})" if self.level else self.kind
 
 
-FP32, FP16, BF16 = Precision("fp32"), Precision("mixed fp16"), Precision("bf16")
-PRECISIONS = {"fp32": FP32, "bf16": BF16, "fp16": FP16}  # safest first
+_KINDS = {"O0": "fp32", "O1": "mixed fp16", "O2": "mixed fp16", "O3": "pure fp16", "auto": "mixed fp16"}
+PRECISIONS = {level: Precision(kind, level) for level, kind in _KINDS.items()}
+PRECISIONS |= {kind.removeprefix("mixed "): Precision(kind) for kind in (*_KINDS.values(), "bf16")}
 WHOLE_RUN = Span(1, "of the run")
-LEVELS = {
-    level: Precision(kind, level)
-    for level, kind in {"O0": FP32.kind, "O1": FP16.kind, "O2": FP16.kind, "O3": "pure fp16", "auto": FP16.kind}.items()
-}
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class TrainingSetup:
     length: Span | None = None
     warmup: Span | None = None
     weight_decay: Quantity | None = None
-    optimizer: str | None = None
+    optimizer: object = None  # as the config names it
     ema: float | None = None  # the decay; 0 is off
     precision: Precision | None = None
     scale: Policy | None = None
@@ -107,9 +104,7 @@ def every(period: float | None, length: float | None, first: float = 0) -> tuple
     return tuple(first + period * n for n in range(1, min(int(length / period), 1000) + 1))
 
 
-def optimizer_family(name: object) -> str | None:
-    """MindSpore's Momentum is PyTorch's SGD, and a fused kernel is the same optimizer."""
-    text = str(name or "").lower().replace("_", "")
-    if "adamw" in text and "nadam" not in text:
-        return "adamw"
-    return "sgd" if text in ("momentum", "nesterov", "fusedsgd") else text.removeprefix("fused") or None
+def replicas(args: ResolvedArgs, switch: str | None) -> int:
+    """The devices that share a batch. A reference has no command, and a launch script may turn the switch on."""
+    runs_alone = switch and args.job.shows_flags and not args.is_on(switch)
+    return 1 if runs_alone else args.devices

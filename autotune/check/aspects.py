@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.check.training_setup import Precision, Quantity, Schedule, Span, TrainingSetup
 from autotune.core.findings import GLOBAL_BATCH
 from autotune.core.recipe import show_value
-from autotune.stacks.scaling import Dynamic, Policy
-from autotune.stacks.training_setup import Precision, Quantity, Schedule, Span, TrainingSetup
+from autotune.stacks.knobs import Dynamic, Policy
 
 ROUNDING = 0.01  # a scaled LR or a converted warm-up is written to two or three digits
 
@@ -18,7 +18,7 @@ Answer = bool | None  # None: the configs do not say enough to tell
 
 
 @dataclass(frozen=True)
-class Check:
+class Aspect:
     kind: str
     label: str
     field: str  # of `TrainingSetup`
@@ -71,13 +71,16 @@ def _same_schedule(a: Schedule, b: Schedule, reference: TrainingSetup, port: Tra
     return not any(differences)
 
 
-def _same_optimizer(a: str, b: str, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+def _optimizer_family(name: object) -> str:
+    """MindSpore's Momentum is PyTorch's SGD, and a fused kernel is the same optimizer."""
+    text = str(name).lower().replace("_", "").removeprefix("fused")
+    return "adamw" if "adamw" in text and "nadam" not in text else "sgd" if text in ("momentum", "nesterov") else text
+
+
+def _same_optimizer(a: object, b: object, reference: TrainingSetup, port: TrainingSetup) -> Answer:
+    families = {_optimizer_family(a), _optimizer_family(b)}
     decays = any(job.weight_decay is None or job.weight_decay.value for job in (reference, port))
-    return a == b or ({a, b} == {"adam", "adamw"} and not decays)
-
-
-def _same_ema(a: float, b: float, *_: TrainingSetup) -> Answer:
-    return _close(1 - a, 1 - b)
+    return len(families) == 1 or (families == {"adam", "adamw"} and not decays)
 
 
 def _same_precision(a: Precision, b: Precision, *_: TrainingSetup) -> Answer:
@@ -111,22 +114,16 @@ def _show_schedule(schedule: Schedule) -> str:
     return " ".join(part for part in parts if isinstance(part, str))
 
 
-CHECKS = (
-    Check(GLOBAL_BATCH, "global batch", "batch", lambda a, b, *_: a.value == b.value, _show_quantity),
-    Check("lr", "effective LR", "lr", _same_quantity, _show_quantity),
-    Check("schedule", "LR schedule", "schedule", _same_schedule, _show_schedule),
-    Check("length", "length of training", "length", _same_length),
-    Check("warmup", "warm-up", "warmup", _same_span),
-    Check("weight-decay", "weight decay", "weight_decay", _same_quantity, _show_quantity),
-    Check("optimizer", "optimizer", "optimizer", _same_optimizer),
-    Check("ema", "EMA", "ema", _same_ema, lambda decay: f"on, with decay {show_value(decay)}" if decay else "off"),
-    Check("amp-level", "amp level", "precision", _same_precision),
-    Check("loss-scale", "loss scale", "scale", _same_scale),
-    Check(
-        "drop-overflow",
-        "handling of an overflowed step",
-        "drops_overflow",
-        _same_overflow,
-        lambda drops: "to drop it" if drops else "to apply it",
-    ),
+ASPECTS = (
+    Aspect(GLOBAL_BATCH, "global batch", "batch", lambda a, b, *_: a.value == b.value, _show_quantity),
+    Aspect("lr", "effective LR", "lr", _same_quantity, _show_quantity),
+    Aspect("schedule", "LR schedule", "schedule", _same_schedule, _show_schedule),
+    Aspect("length", "length of training", "length", _same_length),
+    Aspect("warmup", "warm-up", "warmup", _same_span),
+    Aspect("weight-decay", "weight decay", "weight_decay", _same_quantity, _show_quantity),
+    Aspect("optimizer", "optimizer", "optimizer", _same_optimizer),
+    Aspect("ema", "EMA", "ema", lambda a, b, *_: _close(1 - a, 1 - b), lambda d: f"on, with decay {d}" if d else "off"),
+    Aspect("amp-level", "amp level", "precision", _same_precision),
+    Aspect("loss-scale", "loss scale", "scale", _same_scale),
+    Aspect("drop-overflow", "dropping of overflowed steps", "drops_overflow", _same_overflow, show_value),
 )
