@@ -12,9 +12,9 @@ from autotune.core.findings import NON_FINITE
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.snapshot import Snapshot
-from autotune.core.trial import Ending, Purpose, Trial
+from autotune.core.trial import Ending, Trial
 from autotune.report import wording
-from autotune.report.result import confirming_runs, finite
+from autotune.report.result import finite
 
 T = TypeVar("T")
 
@@ -33,23 +33,38 @@ def data(snapshot: Snapshot) -> dict[str, Any]:
     }
     runs = []
     for role, name, recipe in _compared(snapshot):
-        if trial := _longest_run(snapshot, recipe, curves):
+        trials = _longest_run_of_each_seed(snapshot, recipe, curves)
+        for trial in trials:
             label = f"{name} (trial {trial.number})" if trial.number >= 0 else name
-            runs.append({"role": role, **_run(label, trial, curves[trial.number], _MAIN_POINTS)})
+            legend = f"{name} ({len(trials)} seeds)" if len(trials) > 1 else label
+            runs.append(
+                {"role": role, "legend": legend, **_run(label, trial, curves[trial.number], reference, _MAIN_POINTS)}
+            )
+    confirming = snapshot.verdict.confirming if snapshot.verdict else ()
     worst = reference.value + (-reference.tolerance if reference.mode == "max" else reference.tolerance)
     return {
-        "metric": reference.metric,
+        "metric": _metric_axis(reference),
         "scoresMetric": reference.take != "curve",
         "goal": {"value": reference.value, "limit": worst, "values": reference.values},
         "window": reference.window,
         "reference": _reference(reference),
         "runs": runs,
         "confirming": [
-            {"seed": run.seed, "trial": run.trial, "metric": run.metric} for run in confirming_runs(snapshot)
+            {
+                "name": f"trial {t.number}" if t.plan.seed is None else f"seed {t.plan.seed}",
+                "metric": finite(t.outcome.metric),
+                "passed": reference.is_met_by(t.outcome.metric),
+            }
+            for t in snapshot.history
+            if t.number in confirming and t.outcome
         ],
         "trials": {
             str(t.number): _run(
-                f"Trial {t.number}" if t.number >= 0 else "Your earlier run", t, curves[t.number], _TRIAL_POINTS
+                f"Trial {t.number}" if t.number >= 0 else "Your earlier run",
+                t,
+                curves[t.number],
+                reference,
+                _TRIAL_POINTS,
             )
             for t in snapshot.history
             if t.number in curves
@@ -67,15 +82,22 @@ def _compared(snapshot: Snapshot) -> list[tuple[str, str, Recipe]]:
     return compared
 
 
-def _longest_run(snapshot: Snapshot, recipe: Recipe, curves: dict[int, Curve]) -> Trial | None:
-    """Among equals a confirming run, whose seed played no part in choosing the recipe."""
+def _metric_axis(reference: Reference) -> str:
+    """A target that is judged by its loss need not name a metric, and its curves then hold the one that the log has."""
+    if reference.take != "curve":
+        return reference.metric
+    return f"{'evaluation score' if reference.metric == 'loss' else reference.metric} (not judged)"
+
+
+def _longest_run_of_each_seed(snapshot: Snapshot, recipe: Recipe, curves: dict[int, Curve]) -> list[Trial]:
     runs = [trial for trial in snapshot.history if trial.plan.recipe == recipe and trial.number in curves]
-    return max(runs, key=lambda t: (curves[t.number].last_step, t.plan.purpose is Purpose.CONFIRM), default=None)
+    return list({trial.plan.seed: trial for trial in sorted(runs, key=lambda t: curves[t.number].last_step)}.values())
 
 
-def _run(name: str, trial: Trial, curve: Curve, most: int) -> dict[str, Any]:
+def _run(name: str, trial: Trial, curve: Curve, reference: Reference, most: int) -> dict[str, Any]:
     return {
         "name": name,
+        "isHealthy": wording.state(trial, reference) == "passed",
         "marks": _marks(trial, curve),
         "raw": _columns(curve.loss, most),
         "loss": _smoothed(_neighbourhoods(curve.loss, most)),

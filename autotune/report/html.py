@@ -11,14 +11,11 @@ from rich.text import Text
 
 from autotune import search
 from autotune.core.layout import RunFolder
-from autotune.core.recipe import FP32_OPS, show_changes, show_value
+from autotune.core.recipe import show_changes, show_value
 from autotune.core.secrets import redact
 from autotune.core.snapshot import Snapshot
-from autotune.core.space import names_in
-from autotune.report import charts, commands, wording
-from autotune.report.fp32_ops import op_evidence
-from autotune.report.module_tree import module_tree, probed_trial
-from autotune.report.result import cautions_of, confirming_runs, cost_of
+from autotune.report import charts, commands, suspects, wording
+from autotune.report.result import cautions_of, cost_of, seed_runs
 from autotune.report.running import running_trials
 
 _MOST_LOG_CHARS = 4000
@@ -33,8 +30,8 @@ _TEMPLATES = jinja2.Environment(
 
 def page(snapshot: Snapshot, *, is_elsewhere: bool = False) -> str:
     """A page inside the run folder has relative links, which survive a move of that folder."""
-    verdict, answer, probed = snapshot.verdict, commands.answer_of(snapshot), probed_trial(snapshot.history)
-    probe = probed.outcome.probe if probed and probed.outcome else None
+    verdict, answer = snapshot.verdict, commands.answer_of(snapshot)
+    probed, probe = suspects.shown_probe(snapshot.history)
     return _TEMPLATES.get_template("report.html").render(
         snapshot=snapshot,
         problem=snapshot.problem,
@@ -54,11 +51,12 @@ def page(snapshot: Snapshot, *, is_elsewhere: bool = False) -> str:
         known=() if verdict else search.known(snapshot.problem, snapshot.history),
         to_apply=commands.to_apply(answer, snapshot.folder) if answer else (),
         to_repeat=commands.to_repeat(snapshot, answer),
-        confirming=confirming_runs(snapshot),
         cost=cost_of(snapshot),
         probed=probed,
-        tree=probe and module_tree(probe, names_in(answer.recipe.get(FP32_OPS)) if answer else ()),
-        ops=op_evidence(snapshot, probe),
+        probe=probe,
+        suspects=suspects,
+        answer=answer,
+        seeds=seed_runs(snapshot),
         charts=charts.data(snapshot),
         plotly=resources.files("plotly").joinpath("package_data", "plotly.min.js").read_text(encoding="utf-8"),
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from autotune.core.recipe import show_value
+from autotune.core.recipe import show_changes, show_value
 from autotune.core.snapshot import Snapshot
 from autotune.report import wording
-from autotune.report.result import cautions_of, confirming_runs, cost_of, differences_of
+from autotune.report.result import cautions_of, cost_of, differences_of, seed_runs
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
 
@@ -40,12 +40,20 @@ def _section(title: str, items: Iterable[str]) -> str:
 def summary(snapshot: Snapshot) -> str:
     reference, verdict = snapshot.problem.reference, snapshot.verdict
     parts = [f"## {wording.headline(snapshot)}: {escape(snapshot.name)}", escape(wording.summary(snapshot))]
+    parts.append(escape(verdict.scope if verdict else ""))
     if changes := wording.changes(snapshot):
-        rows = ((c.knob, show_value(c.before), show_value(c.after), c.why) for c in changes)
+        rows = (
+            (f"{c.action} ({c.knob})" if c.action else c.knob, *map(show_value, (c.before, c.after)), c.why)
+            for c in changes
+        )
         parts += [f"**{wording.changes_title(snapshot)}**", _table(("Knob", "From", "To", "Why"), rows)]
-    if runs := confirming_runs(snapshot):
-        seeds = ((str(run.trial), wording.seed(run.seed), wording.number(run.metric)) for run in runs)
-        parts += ["**Confirming runs**", _table(("Trial", "On", reference.metric), seeds)]
+    for recipe, runs in seed_runs(snapshot).items():
+        seeds = ((str(run.number), wording.seed(run), wording.ending(run, reference)) for run in runs)
+        title = f"**Each seed of {escape(show_changes(recipe, snapshot.problem.start))}**"
+        parts += [title, _table(("Trial", "On", "Result"), seeds)]
+    if verdict and verdict.recipes and verdict.kind != "recovered":
+        results = (wording.recipe_result(result, snapshot) for result in verdict.recipes)
+        parts += ["**Every recipe that ran**", _table(("Recipe", "Is", "Evidence"), results)]
     parts += [
         _section("Differences from the reference", differences_of(snapshot)),
         _section("Cautions", cautions_of(snapshot)),

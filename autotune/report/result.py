@@ -11,14 +11,14 @@ from pathlib import Path
 
 from autotune import search
 from autotune.core.comparison import PortComparison
-from autotune.core.decisions import Change, Verdict, VerdictKind
+from autotune.core.decisions import Change, RecipeResult, Verdict, VerdictKind
 from autotune.core.errors import BadInputError
 from autotune.core.layout import FORMAT, RunFolder, require_known_format
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Mode, Take
 from autotune.core.serialize import from_json, to_json
 from autotune.core.snapshot import Snapshot
-from autotune.core.trial import Ending, step_seconds_of
+from autotune.core.trial import TRAINED, Ending, Purpose, Trial, step_seconds_of
 
 _CHANGE_KEYS = {"before": "from", "after": "to"}  # `from` cannot be the name of a field
 
@@ -37,6 +37,7 @@ class ConfirmingRun:
     trial: int
     seed: int | None
     metric: float | None
+    until: int | None = None  # the step at which a short run was ended
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ class Result:
     versions: Mapping[str, Mapping[str, str]]  # by node
     window: tuple[int, int] | None = None  # the only steps that the verdict covers
     comparison: PortComparison | None = None  # with reference.record
+    short_confirming: tuple[ConfirmingRun, ...] = ()  # fresh seeds that were ended early, and so have no metric
+    scope: str = ""  # what the confirming runs can and cannot rule out
+    recipes: tuple[RecipeResult, ...] = ()
 
     def to_json(self) -> str:
         data = json.loads(to_json(self))
@@ -109,7 +113,7 @@ def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
         changes=verdict.changes,
         cautions=cautions_of(snapshot),
         reference=Goal(reference.metric, reference.mode, reference.take, reference.value, reference.tolerance),
-        confirming=confirming_runs(snapshot),
+        confirming=_runs(snapshot, verdict.confirming),
         cost=cost_of(snapshot),
         step_seconds=step_time(snapshot, verdict.recipe),
         ruled_out=verdict.ruled_out,
@@ -117,6 +121,9 @@ def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
         versions={node.name: dict(node.versions) for node in snapshot.nodes},
         comparison=snapshot.comparison,
         window=reference.window,
+        short_confirming=_runs(snapshot, verdict.short_confirming),
+        scope=verdict.scope,
+        recipes=verdict.recipes,
     )
 
 
@@ -128,24 +135,36 @@ def differences_of(snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(map(str, snapshot.comparison.findings)) if snapshot.comparison else ()
 
 
-def confirming_runs(snapshot: Snapshot) -> tuple[ConfirmingRun, ...]:
-    numbers = snapshot.verdict.confirming if snapshot.verdict else ()
+def _runs(snapshot: Snapshot, numbers: tuple[int, ...]) -> tuple[ConfirmingRun, ...]:
     return tuple(
-        ConfirmingRun(trial.number, trial.plan.seed, finite(trial.outcome.metric))
+        ConfirmingRun(trial.number, trial.plan.seed, finite(trial.outcome.metric), trial.plan.until)
         for trial in snapshot.history
         if trial.number in numbers and trial.outcome
     )
 
 
+def seed_runs(snapshot: Snapshot) -> dict[Recipe, list[Trial]]:
+    """Every run of the answer once its confirmation has begun. With no answer, of each recipe that got that far."""
+    verdict, runs = snapshot.verdict, dict[Recipe, list[Trial]]()
+    answer = verdict if verdict and verdict.has_answer else snapshot.export
+    for trial in snapshot.history:
+        if trial.outcome and trial.outcome.ending in TRAINED and (not answer or trial.plan.recipe == answer.recipe):
+            runs.setdefault(trial.plan.recipe, []).append(trial)
+    return {recipe: ran for recipe, ran in runs.items() if any(t.plan.purpose is Purpose.CONFIRM for t in ran)}
+
+
 def cost_of(snapshot: Snapshot) -> StudyCost:
+    """It includes what the running trials have spent so far."""
     spent = search.spent(snapshot.problem, snapshot.history)
     endings = [trial.outcome.ending for trial in snapshot.history if trial.outcome and trial.number >= 0]
+    shares = ((run.step - run.loss[0][0]) / run.steps for run in snapshot.progress if run.loss and run.steps)
+    seconds = sum(snapshot.elapsed.values()) if snapshot.live else 0
     return StudyCost(
         trials=spent.trials,
         stopped_early=sum(ending in (Ending.DIVERGED, Ending.CUT_SHORT) for ending in endings),
-        full_runs=round(spent.full_runs, 3),
+        full_runs=round(spent.full_runs + sum(shares), 3),
         full_runs_saved=round(spent.full_runs_saved, 3),
-        device_hours=round(spent.device_hours, 6),
+        device_hours=round(spent.device_hours + seconds * snapshot.problem.devices / 3600, 6),
     )
 
 

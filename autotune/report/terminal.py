@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from autotune.core.serialize import to_json
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import Outcome
 from autotune.report import commands, wording
-from autotune.report.result import cautions_of, confirming_runs, cost_of, differences_of, finite
+from autotune.report.result import cautions_of, cost_of, differences_of, finite, seed_runs
 from autotune.report.running import running_trials
 
 _STYLES = {"Recovered": "bold green", "Inconclusive": "bold yellow", "Not recovered": "bold red"}
@@ -61,10 +61,18 @@ def _to_apply(snapshot: Snapshot) -> list[str]:
     return [command.line for command in commands.to_apply(answer, snapshot.folder, _short_path)] if answer else []
 
 
+def _seeds(snapshot: Snapshot) -> Iterator[str]:
+    problem, has_answer = snapshot.problem, snapshot.verdict and snapshot.verdict.has_answer
+    for recipe, runs in seed_runs(snapshot).items():
+        if not has_answer:
+            yield f"With {show_changes(recipe, problem.start)}:"
+        yield from (f"{wording.seed(run)}: {wording.seed_result(run, problem.reference)}" for run in runs)
+
+
 def print_verdict(snapshot: Snapshot) -> None:
     console, folder, verdict = plain_console(), RunFolder(snapshot.folder), snapshot.verdict
     _print_headline(console, snapshot)
-    runs = (f"{wording.number(run.metric)} ({wording.seed(run.seed)})" for run in confirming_runs(snapshot))
+    recipes = verdict.recipes if verdict and verdict.kind != "recovered" else ()
     label = "Closest" if verdict and not verdict.has_answer else "Change"
     files = (_short_path(path) for path in (folder.best, folder.report) if path.exists())
     _print_rows(
@@ -72,11 +80,13 @@ def print_verdict(snapshot: Snapshot) -> None:
         {
             label: map(wording.change, wording.changes(snapshot)),
             "Reference": [wording.goal(snapshot.problem.reference)],
-            "Confirming": [", ".join(runs)],
+            "Seeds": _seeds(snapshot),
+            "Scope": [verdict.scope if verdict else ""],
             "Speed": [wording.speed(snapshot)],
             "Differs": differences_of(snapshot),
             "Caution": cautions_of(snapshot),
             "Ruled out": verdict.ruled_out if verdict else (),
+            "Recipes": ("{} is {}. {}".format(*wording.recipe_result(result, snapshot)) for result in recipes),
             "Next": verdict.next_steps if verdict else (),
             "Apply": _to_apply(snapshot),
             "Cost": [wording.cost(cost_of(snapshot))],

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from autotune.core.attach import InForce
-from autotune.core.decisions import Change
+from autotune.core.decisions import Change, RecipeResult
 from autotune.core.durations import show_duration
-from autotune.core.recipe import show_value
+from autotune.core.probe import Suspect
+from autotune.core.recipe import show_changes, show_value
 from autotune.core.reference import Reference
 from autotune.core.snapshot import Snapshot
-from autotune.core.trial import Ending, Trial, is_timed_well
+from autotune.core.trial import Ending, Purpose, Trial, is_timed_well
 from autotune.report.result import StudyCost, cost_of, step_time
 
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
@@ -54,15 +55,42 @@ def changes_title(snapshot: Snapshot) -> str:
 
 
 def change(change: Change) -> str:
-    return f"{change.knob}: {show_value(change.before)} -> {show_value(change.after)}"
+    values = f"{change.knob}: {show_value(change.before)} -> {show_value(change.after)}"
+    return f"{change.action} ({values})" if change.action else values
+
+
+def recipe_result(result: RecipeResult, snapshot: Snapshot) -> tuple[str, str, str]:
+    """The recipe, whether it is ruled out, and why."""
+    return show_changes(result.recipe, snapshot.problem.start), result.status.replace("-", " "), result.evidence
+
+
+def place(suspect: Suspect) -> str:
+    """Such as `train.py:18 in Rotary.forward, cos`."""
+    holder = suspect.function.rpartition(":")[2] if suspect.function else suspect.line and suspect.module
+    where = (suspect.line or suspect.name or "the model") + (f" in {holder}" if holder else "")
+    return ", ".join(filter(None, (where, suspect.op or suspect.module_class)))
 
 
 def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.5g}"
 
 
-def seed(value: int | None) -> str:
-    return "your own seed" if value is None else f"seed {value}"
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def seed(trial: Trial) -> str:
+    """A run that helped to choose the recipe says so, because it confirms nothing."""
+    name = "your own seed" if trial.plan.seed is None else f"seed {trial.plan.seed}"
+    return name if trial.plan.purpose is Purpose.CONFIRM else f"{name}, in the search"
+
+
+def seed_result(trial: Trial, reference: Reference) -> str:
+    """How a run ended, in a few words."""
+    outcome = trial.outcome
+    if outcome and outcome.ending is Ending.FINISHED:
+        return f"{state(trial, reference)} with {number(outcome.metric)}"
+    return ending(trial, reference).partition(":")[0]
 
 
 def count(n: int, noun: str) -> str:
@@ -96,6 +124,10 @@ def ending(trial: Trial, reference: Reference) -> str:
     elif outcome.ending is Ending.CUT_SHORT:
         return f"{word}, healthy up to step {outcome.curve.last_step}"
     return f"{word}: {outcome.reason}" if outcome.reason else word
+
+
+def present_ending(trial: Trial, snapshot: Snapshot) -> str:
+    return ending(trial, snapshot.problem.reference) if trial.outcome or snapshot.live else "cut off with its driver"
 
 
 def in_force(seen: InForce) -> dict[str, str]:
@@ -147,6 +179,6 @@ def speed(snapshot: Snapshot) -> str | None:
     is_reliable = all(is_timed_well(snapshot.history, recipe) for recipe in (snapshot.problem.start, verdict.recipe))
     if times.yours is None or times.recipe is None or not is_reliable:
         return None
-    percent = round(100 * (times.recipe / times.yours - 1))
-    change = f"{percent:+d}%" if percent else "the same"
+    slower = round(100 * (times.recipe / times.yours - 1))
+    change = f"{slower:+d}%" if slower else "the same"
     return f"{times.recipe:.3g} s a step against your config's {times.yours:.3g} s ({change})"

@@ -27,11 +27,24 @@ _UNMARKED = re.compile(  # as the first release wrote a study's note
 
 
 def save(subject: optuna.Study | optuna.Trial, note: str) -> None:
-    before, note = get_note(subject), note.strip()
-    ours = f"[//]: # (autotune {_checksum(note)})\n\n{note}\n\n[//]: # (end of autotune)"
-    after = f"{ours}\n\n{_written_by_people(before)}"
-    if after != before:  # each save makes the dashboard refuse an edit that is under way
+    before = get_note(subject)
+    if (after := merged(before, note)) != before:  # Each save makes the dashboard refuse an edit that is under way.
         save_note(subject, after)
+
+
+def merged(before: str, note: str) -> str:
+    """Our new note, above whatever people have written in the old one."""
+    ours = f"[//]: # (autotune {_checksum(note)})\n\n{note.strip()}\n\n[//]: # (end of autotune)"
+    return f"{ours}\n\n{_written_by_people(before)}"
+
+
+def with_present_ending(before: str, trial: Trial, snapshot: Snapshot) -> str:
+    """Whether a trial passed depends on today's tolerance, and whether it runs depends on the driver being alive."""
+    ours = _MARKED.search(before)
+    if ours is None or _checksum(ours["text"]) != ours["checksum"]:
+        return before
+    ending = markdown.escape(wording.present_ending(trial, snapshot))
+    return merged(before, re.sub(r"(?<=\n- \*\*Ending:\*\* ).*", lambda _: ending, ours["text"], count=1))
 
 
 def _checksum(text: str) -> str:

@@ -37,18 +37,22 @@ def read_snapshot(path: Path, storage: str | None = None) -> Snapshot:
     folder = RunFolder(path)
     manifest = load_manifest(folder)
     with storage_faults(folder):
-        opened = storage_for(folder, manifest, storage)
-        stored = opened.get_all_trials(study_id(opened, folder, manifest), deepcopy=False)
-        trials = tuple(filter(None, (trial_of(frozen, folder, manifest) for frozen in stored)))
-    unended = {trial.number for trial in trials if trial.outcome is None}
+        return snapshot_of(storage_for(folder, manifest, storage), folder, manifest)
+
+
+def snapshot_of(storage: BaseStorage, folder: RunFolder, manifest: Manifest) -> Snapshot:
+    stored = storage.get_all_trials(study_id(storage, folder, manifest), deepcopy=False)
+    trials = tuple(filter(None, (trial_of(frozen, folder, manifest) for frozen in stored)))
+    numbers = {trial.number for trial in trials if trial.outcome is None}
+    unended = [frozen for frozen in stored if frozen.number in numbers]
     progress = tuple(
-        Progress(t.number, t.last_step or 0, manifest.problem.steps, tuple(sorted(t.intermediate_values.items())))
-        for t in stored
-        if t.number in unended
+        Progress(
+            t.number,
+            t.last_step or 0,
+            manifest.problem.steps or t.user_attrs.get("steps"),
+            tuple(sorted(t.intermediate_values.items())),
+        )
+        for t in unended
     )
-    elapsed = {
-        t.number: (datetime.now() - t.datetime_start).total_seconds()
-        for t in stored
-        if t.number in unended and t.datetime_start
-    }
+    elapsed = {t.number: (datetime.now() - t.datetime_start).total_seconds() for t in unended if t.datetime_start}
     return replace(manifest.snapshot(folder, trials, live=has_driver(folder), progress=progress), elapsed=elapsed)

@@ -20,15 +20,31 @@ from autotune.core.trial import Cost, Ending, Outcome, Plan, Purpose, Trial
 
 STEPS = 600
 START = Recipe({"amp_level": "O2", "fp32_ops": []})
-FIX = START | {"fp32_ops": ["decoder.up.1.norm"]}
+FIX = START | {"fp32_ops": ["train.py:17"]}
 PROBE = Probe(
     (
-        Suspect("decoder.up.1.norm", 9.0, "its variance reaches 81,000, past fp16's 65,504", "InstanceNorm2d"),
-        Suspect("encoder.attention", 0.2, "its input comes within a factor of 4 of fp16's limit", "Softmax"),
-        *(Suspect(path, 0, "", "Conv2d") for path in ("decoder.up.1.conv", "decoder.up.0.conv", "encoder.a", "head")),
+        Suspect(
+            "train.py:17",
+            9.0,
+            "Its result is off by 35% in bf16, and the gradients by 10%.",
+            module="blocks.0.rotary",
+            line="train.py:18",
+            source="return angles.cos(), angles.sin()",
+            function="train.py:Rotary.forward",
+            rounded_at="train.py:17",
+            cause="Its input was rounded by the matmul at train.py:17.",
+            op="cos",
+            kind="rounding",
+        ),
+        Suspect("blocks.1.norm", 0.2, "Its variance reaches 31,000.", "LayerNorm"),
+        Suspect("head", 0, "", "Linear"),
     ),
     needed_scale=1024,
-    faulty=("decoder.up.1.norm",),
+    faulty=("train.py:17",),
+    fix=Recipe({"fp32_ops": ["train.py:17"]}),
+    unchecked=("The evaluation did not run in the probed steps.",),
+    gradient_error=0.1,
+    fixed_error=0.004,
 )
 
 
@@ -47,7 +63,7 @@ def trial(number, recipe, purpose, ending, shape, **facts):
 
 def recovered():
     rise = Finding("loss-rise", 380, "the loss rose from 0.41 at step 240 to 1.2 at step 380")
-    seen = AttachReport(True, in_force=InForce(4, "O2", {"decoder.up.1.norm": "float32"}, 1024.0, 0.05, 0.1, 2))
+    seen = AttachReport(True, in_force=InForce(4, "O2", {"train.py:17": "float32"}, 1024.0, 0.05, 0.1, 2))
     stopped = {"findings": (rise,), "probe": PROBE, "log_tail": "step 379 loss 1.19\n\x1b[31mstep 380 loss 1.21\x1b[0m"}
     history = (
         trial(0, START, Purpose.BASELINE, Ending.DIVERGED, curve(0, 380, rise_from=240), **stopped),
@@ -85,6 +101,28 @@ def running():
     history = (*study.history[:2], replace(study.history[2], outcome=None))
     progress = Progress(2, 240, STEPS, curve(2, 240).loss[11::12])
     return replace(study, history=history, verdict=None, progress=(progress,), live=True)
+
+
+def six_seeds():
+    """Recovered on the mean, although seeds 2 and 5 missed. Seed 7 is a short run."""
+    study, scores = recovered(), (0.905, 0.878, 0.899, 0.902, 0.876, 0.904)
+    full = (trial(n, FIX, Purpose.CONFIRM, Ending.FINISHED, curve(n), metric=m) for n, m in enumerate(scores, 1))
+    history = (study.history[0], *full, trial(7, FIX, Purpose.CONFIRM, Ending.CUT_SHORT, curve(7, 400)))
+    change = replace(study.verdict.changes[0], action="keep one line in fp32")
+    verdict = replace(
+        study.verdict,
+        changes=(change,),
+        confirming=(1, 2, 3, 4, 5, 6),
+        short_confirming=(7,),
+        model_trial=1,
+        scope="A short run cannot show a fault after step 400.",
+    )
+    return replace(study, history=history, verdict=verdict)
+
+
+def with_outcome(study, number, **changes):
+    history = (replace(t, outcome=replace(t.outcome, **changes)) if t.number == number else t for t in study.history)
+    return replace(study, history=tuple(history))
 
 
 def with_reference(study, **changes):

@@ -1,12 +1,10 @@
 import json
+import re
 import select
 import shutil
 import socket
 import socketserver
 import subprocess
-import threading
-import urllib.error
-import urllib.request
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -20,30 +18,12 @@ from autotune.core.errors import BadInputError, BrokenSetupError
 from autotune.core.layout import RunFolder
 from autotune.report.running import running_trials
 from autotune.study import notes, read_snapshot
-from autotune.study.dashboard import open_dashboard
 from autotune.study.storage import storage_faults
 from tests.product.test_stored import STORED
-from tests.support.browser import PATIENCE_MS
+from tests.report.dashboard import api, dashboard, delete, open_page, open_trial, rename, serving
 from tests.support.project import AUTOTUNE, Project, wait_until
 
 pytestmark = pytest.mark.xdist_group("report")
-
-
-@contextmanager
-def serving(server):
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    with server:
-        try:
-            yield
-        finally:
-            server.shutdown()
-
-
-@contextmanager
-def dashboard(folder):
-    server, url = open_dashboard(folder, 0, None)
-    with serving(server):
-        yield url
 
 
 @contextmanager
@@ -74,23 +54,6 @@ def forwarded(url):
         yield url.replace(f":{port}/", f":{server.server_address[1]}/")
 
 
-def api(url, method, action="", body=None):
-    """On the study whose page is at `url`."""
-    address, data = url.replace("/dashboard/", "/api/") + action, body and json.dumps(body).encode()
-    request = urllib.request.Request(address, data, {"Content-Type": "application/json"}, method=method)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.loads(response.read() or "null")
-
-
-def open_trial(browser, url):
-    page = browser.new_page(viewport={"width": 1280, "height": 800})
-    page.set_default_timeout(PATIENCE_MS)
-    page.goto(f"{url}/trials?numbers=0")
-    page.get_by_text("Ending:").first.wait_for()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 1280
-    return page
-
-
 def test_a_trial_failed_through_a_forwarded_port_ends_under_ray_and_is_retried(browser, tmp_path):
     edits = {"search.fp32_ops": None, "tried": [{"recipe": {"amp_level": "O2"}, "value": 0.7}]}
     project = Project(tmp_path, ranks=2).edit(edits)
@@ -102,15 +65,18 @@ def test_a_trial_failed_through_a_forwarded_port_ends_under_ray_and_is_retried(b
         wait_until(lambda: running_trials(read_snapshot(project.out))[0].seconds_left)
 
         with dashboard_command(project.out) as direct, forwarded(direct) as url:
-            for method, action in (("POST", "/rename"), ("DELETE", "")):
-                with pytest.raises(urllib.error.HTTPError, match="409"):
-                    api(url, method, action, {"study_name": "other"})
+            page = open_page(browser, url.partition("/studies")[0])
+            rename(page, "other")
+            page.get_by_text(re.compile("Failed to rename study.*is at work on this study")).wait_for()
+            delete(page)
+            page.get_by_text(re.compile("Failed to delete study.*is at work on this study")).wait_for()
             page = open_trial(browser, url)
             asked = page.evaluate("performance.getEntriesByType('resource').map((entry) => entry.name)")
             assert {urlsplit(address).netloc for address in asked} == {urlsplit(url).netloc}
             button = page.get_by_role("button", name="Fail Trial")
             assert button.bounding_box()["x"] + button.bounding_box()["width"] <= 1280
             button.click()
+            page.get_by_text("Successfully updated trial").wait_for()
             wait_until(lambda: set(first["pids"]).isdisjoint(project.survivors()))
     finally:
         (project.path / "hold").unlink()
@@ -142,17 +108,27 @@ def test_a_format_1_study_fits_and_keeps_its_owners_note_and_name_on_resuming(br
     assert (get_note(study).count("\n## "), get_note(study).split()[-2:]) == (1, ["Before.", "After."])
 
 
-def test_a_renamed_study_opens(run_folder):
-    history = read_snapshot(run_folder).history
+def test_saving_renaming_and_deleting_say_what_happened(browser, run_folder):
+    plans = [trial.plan for trial in read_snapshot(run_folder).history]
     with dashboard(run_folder) as url:
-        api(url, "POST", "/rename", {"study_name": "renamed"})
-    assert [trial.plan for trial in read_snapshot(run_folder).history] == [trial.plan for trial in history]
+        page = open_trial(browser, url)
+        for text in ("Once.", "Twice."):
+            page.get_by_test_id("EditIcon").first.click()
+            editor = page.locator("textarea").first
+            editor.fill(f"{editor.input_value()}\n{text}")
+            page.get_by_role("button", name="Save").click()
+            page.get_by_role("button", name="Save").wait_for(state="hidden")
+        page.get_by_text("Success to save the note").first.wait_for()
+        assert api(url, "GET")["trials"][0]["note"]["body"].split()[-2:] == ["Once.", "Twice."]
 
-
-def test_a_study_that_is_deleted_in_use_gets_a_clear_message(run_folder):
-    study = optuna.load_study(study_name=None, storage=f"sqlite:///{run_folder / 'study.db'}")
-    with dashboard(run_folder) as url:
-        api(url, "DELETE")
+        page.goto(url.partition("/studies")[0])
+        rename(page, "renamed")
+        page.get_by_text("Success to rename a study").wait_for()
+        assert [trial.plan for trial in read_snapshot(run_folder).history] == plans
+        study = optuna.load_study(study_name=None, storage=f"sqlite:///{run_folder / 'study.db'}")
+        delete(page)
+        page.get_by_text("Success to delete a study").wait_for()
+        assert "Failed" not in page.inner_text("body")
     with pytest.raises(BrokenSetupError, match="renamed or deleted"), storage_faults(RunFolder(run_folder)):
         study.set_user_attr("verdict", "none yet")
 

@@ -39,6 +39,11 @@ def legend(page, plot):
     return page.locator(f"{plot} .legendtext").all_text_contents()
 
 
+def bottom(element):
+    box = element.bounding_box()
+    return box["y"] + box["height"]
+
+
 def test_a_real_study_shows_why_a_trial_stopped_and_gives_commands_that_work(browser, recovered):
     path = recovered.out / "report.html"
     page, requests, errors = open_report(browser, path, permissions=["clipboard-read", "clipboard-write"])
@@ -70,17 +75,13 @@ def test_a_real_study_shows_why_a_trial_stopped_and_gives_commands_that_work(bro
 
 def test_the_page_shows_the_cause_on_a_desktop_and_on_a_phone(show):
     page = show(snapshots.recovered())
-    names = ["Reference", "Your config (trial 0)", "With the change (trial 1)", "stopped at step 380: loss rise"]
+    names = ["Reference", "Your config (trial 0)", "With the change (3 seeds)", "stopped at step 380: loss rise"]
     assert legend(page, "#loss") == names
     assert page.locator("#loss .js-fill").count() == 1
-    for box in (page.locator(part).bounding_box() for part in (".cautions", "#loss", "#metric")):
-        assert box["y"] + box["height"] <= 800
+    assert max(bottom(page.locator(part)) for part in (".cautions", "#loss", "#metric")) <= 800
     assert page.inner_text(".cautions code") == "autotune check"
     assert "`" not in page.inner_text("main")
 
-    suspect = page.inner_text('[data-path="decoder"] [data-path="decoder.up.1"] [data-path="decoder.up.1.norm"]')
-    assert all(words in suspect for words in ("InstanceNorm2d", "breaks in half", "kept in fp32", "81,000"))
-    assert "1 other module" in page.inner_text('[data-path="decoder.up.1"]')
     assert page.inner_text("#apply pre") == "autotune export /data/port/runs/sr --hook /data/port/precision_fix.py"
     assert page.inner_text("#repeat pre").startswith("cd /data/port && autotune exec /data/port/runs/sr -- python")
 
@@ -89,11 +90,90 @@ def test_the_page_shows_the_cause_on_a_desktop_and_on_a_phone(show):
     page.locator("#trial-0 + tr").wait_for()
     assert page.inner_text("#trial-0 + tr pre") == "step 379 loss 1.19\nstep 380 loss 1.21"
     page.click("#trial-1 button")
-    for seen in ("decoder.up.1.norm ran in float32", "0.05, where the script set 0.1"):
+    for seen in ("train.py:17 ran in float32", "0.05, where the script set 0.1"):
         assert seen in page.inner_text("#trial-1 + tr dl")
     page.locator("#loss .main-svg[width='362']").first.wait_for()
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert min(cell.bounding_box()["width"] for cell in page.locator("#trial-0 td").all()) > 300
+
+
+def test_each_seed_is_on_the_first_screen_and_in_the_plot(show):
+    page = show(snapshots.six_seeds())
+    assert page.locator(".seeds .missed").all_inner_texts() == [
+        "seed 2: missed with 0.878",
+        "seed 5: missed with 0.876",
+    ]
+    assert page.locator(".seeds .passed").count() == 4
+    assert page.locator(".seeds a").last.inner_text() == "seed 7: short run, healthy up to step 400"
+    assert page.evaluate("metric.data.filter((trace) => trace.legendgroup === 'fix').length") == 7
+    assert page.evaluate("confirming.data.filter((trace) => trace.marker.symbol === 'x').map((t) => t.x[0])") == [
+        "seed 2",
+        "seed 5",
+    ]
+    assert "Keep one line in fp32: fp32_ops from" in page.inner_text(".first")
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert bottom(page.locator(".seeds")) <= bottom(page.locator("#scope")) <= 800
+
+
+def test_a_suspect_has_its_source_line_its_evidence_the_proven_fix_and_what_was_not_checked(show):
+    page = show(snapshots.recovered())
+    assert page.inner_text(".first .suspect pre") == "return angles.cos(), angles.sin()"
+    line, module = page.locator("#probe .suspect").all_inner_texts()
+    for words in ("train.py:18 in Rotary.forward, cos", "kept in fp32", "off by 35%", "the matmul at train.py:17"):
+        assert words in line
+    assert ("blocks.1.norm, LayerNorm" in module, "kept in fp32" in module) == (True, False)
+    assert "fp32_ops: [train.py:17], the error was gone, and the gradients were within 0.4%" in page.inner_text("#fix")
+    assert page.inner_text("#unchecked") == "The evaluation did not run in the probed steps."
+
+
+def test_every_form_of_pin_gets_the_evidence_of_the_suspects_that_it_covers(show):
+    expected = {
+        **dict.fromkeys(("train.py:17", "train.py:18", "train.py:Rotary.forward", "op:cos", "blocks.0"), "off by 35%"),
+        **dict.fromkeys(("blocks.*.norm", "blocks.1.norm", "LayerNorm"), "reaches 31,000"),
+        **dict.fromkeys(("train.py:1", "train.py:Rot", "op:softmax", "head", "block"), "covers no suspect"),
+    }
+    study = snapshots.recovered()
+    change = replace(study.verdict.changes[0], after=tuple(expected))
+    page = show(replace(study, verdict=replace(study.verdict, changes=(change,))))
+    cells = page.locator("#evidence td[data-label='The probe']").all_inner_texts()
+    for (pin, words), cell in zip(expected.items(), cells, strict=True):
+        assert [said for said in set(expected.values()) if said in cell] == [words], pin
+        assert ("part of the fix" in cell) == (pin == "train.py:17")
+
+
+def test_on_a_phone_reopened_plots_cover_nothing_and_a_swipe_over_one_scrolls(show):
+    page = show(snapshots.recovered(), viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    page.click("#trial-0 button")
+    page.click("#trial-0 button")
+    page.evaluate("dispatchEvent(new Event('resize')); new Promise((done) => setTimeout(done, 300))")
+    page.click("#trial-0 button")
+    loss, metric = (plot.locator(".main-svg").first for plot in page.locator("#trial-0 + tr .plot").all())
+    assert bottom(loss) <= metric.bounding_box()["y"] <= bottom(metric) - 200
+    assert bottom(metric) <= page.locator("#trial-0 + tr h3").first.bounding_box()["y"]
+
+    page.evaluate("loss.scrollIntoView({ block: 'center' })")
+    before, touch = page.evaluate("scrollY"), page.context.new_cdp_session(page)
+    for kind, heights in (("touchStart", [440]), *(("touchMove", [y]) for y in range(420, 280, -20)), ("touchEnd", [])):
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 220, "y": y} for y in heights]})
+    page.wait_for_function("(before) => scrollY > before + 50", arg=before, timeout=20_000)
+
+
+@pytest.mark.parametrize(("metric", "axis"), [("loss", "evaluation score"), ("accuracy", "accuracy")])
+def test_a_target_that_is_judged_by_its_loss_draws_no_score_on_an_axis_named_loss(show, metric, axis):
+    page = show(snapshots.with_reference(snapshots.recovered(), take="curve", metric=metric, mode="min", values=(0,)))
+    assert page.locator("#curves .ytitle").all_text_contents() == ["loss", f"{axis} (not judged)"]
+
+
+@pytest.mark.parametrize("lowest", [0.3, 0])  # A loss of 0 rules out a logarithmic axis.
+def test_a_baseline_that_explodes_leaves_the_other_curves_readable(show, lowest):
+    loss = tuple((step, lowest if step == 90 else 2 * 1.5 ** max(step - 200, 0)) for step in range(1, 381))
+    page = show(snapshots.with_outcome(snapshots.recovered(), 0, curve=Curve(loss, ((100, 0.5), (300, -1e20)))))
+    heights = "(plot) => [...plot.querySelectorAll('.scatterlayer .js-line')].at(-1).getBBox().height"
+    assert page.locator("#loss").evaluate(heights) > 20
+    assert page.locator("#metric").evaluate(heights) > 5
+    assert any(name.startswith("off the scale at step 2") for name in legend(page, "#loss"))
+    assert "off the scale at step 300, up to -1.0e+20" in legend(page, "#metric")
 
 
 def test_plots_their_hover_labels_and_saved_pictures_follow_the_colour_scheme(show):
@@ -138,7 +218,8 @@ def test_a_running_study_shows_its_progress_and_its_window(show):
 
 
 def test_html_in_names_logs_and_paths_stays_text(show):
-    study, probe = snapshots.recovered(), Probe((Suspect(HOSTILE, 1, HOSTILE, HOSTILE),), faulty=(HOSTILE,))
+    suspect = Suspect(HOSTILE, 1, HOSTILE, HOSTILE, line=HOSTILE, source=HOSTILE)
+    study, probe = snapshots.recovered(), Probe((suspect,), faulty=(HOSTILE,), unchecked=(HOSTILE,))
     crashed = Outcome(Ending.INVALID, fault=Fault.CRASH, detail=HOSTILE, log_tail=HOSTILE, probe=probe)
     study = replace(
         snapshots.with_reference(study, metric=HOSTILE),

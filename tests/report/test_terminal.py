@@ -25,7 +25,7 @@ def test_the_report_command_writes_the_page_or_prints_the_change_and_the_seeds(r
     assert text.startswith("## Recovered: scripted")
     assert r"| fp32_ops | \[\] | \[Softmax\] |" in text
     for run in recovered.result()["confirming"]:
-        assert f"| {run['trial']} | seed {run['seed']} |" in text
+        assert f"| {run['trial']} | seed {run['seed']} | passed with " in text
 
 
 def test_a_recovered_verdict_says_how_to_keep_the_change(run_folder, capsys, monkeypatch):

@@ -17,12 +17,12 @@ def chromium():
 
 def open_report(browser, path, **options):
     """The page once its plots are drawn, the addresses that it asked for, and its errors."""
-    page = browser.new_page(viewport={"width": 1280, "height": 800}, **options)
+    page = browser.new_page(**{"viewport": {"width": 1280, "height": 800}} | options)
     requests, errors = [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(str(error)))
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.set_default_timeout(PATIENCE_MS)
     page.goto(path.resolve().as_uri())
-    page.wait_for_selector("body[data-drawn]", state="attached")
+    assert page.locator("body[data-drawn]").count(), errors
     return page, requests, errors

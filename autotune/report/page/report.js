@@ -4,12 +4,13 @@ const color = (name) => getComputedStyle(document.documentElement).getPropertyVa
 // Plotly reads some HTML in its labels.
 const text = (label) => String(label).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const DASHES = { reference: "dot", yours: "dash", fix: "solid" };
+const REFERENCE = { role: "reference", name: "Reference" };
 const SYMBOLS = { reference: "circle-open", yours: "x", fix: "circle" };
 
 function draw(element, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: color("line"), linecolor: color("line"), zeroline: false, automargin: true };
   const style = {
-    height: 280,
+    dragmode: matchMedia("(pointer: coarse), (max-width: 700px)").matches ? false : "zoom", // A swipe must scroll the page.
     margin: { l: 60, r: 12, t: 28, b: 36 },
     paper_bgcolor: color("page"), // not transparent, so that a saved picture can be read anywhere
     plot_bgcolor: color("page"),
@@ -34,10 +35,11 @@ function toleranceBand() {
   ];
 }
 
-function line(role, name, points) {
+function line({ role, name, legend = name }, points, showlegend) {
   return {
     ...points,
-    name: text(name),
+    name: text(legend),
+    showlegend,
     legendgroup: role,
     mode: points.x.length <= 30 ? "lines+markers" : "lines",
     line: { color: color(role), dash: DASHES[role], width: role === "reference" ? 1.3 : 2 },
@@ -46,12 +48,40 @@ function line(role, name, points) {
   };
 }
 
+// The seeds of one recipe share an entry in the legend.
+const lines = (runs, key) => runs.map((run, i) => line(run, run[key], run.role !== runs[i - 1]?.role));
+const valuesOf = (traces) => traces.flatMap((trace) => trace.y).filter((value) => value !== null);
+const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+const sizeOf = (values) => Math.max(...extent(values).map(Math.abs));
+
+// The reference and the healthy runs set the scale. A run that goes far beyond them leaves the plot, and flattens nothing.
+function scaleFor(traces, runs, key, reference) {
+  const usual = [...reference, ...valuesOf(runs.filter((run) => run.isHealthy).map((run) => run[key]))];
+  const size = sizeOf(usual) || Infinity;
+  const isFar = (value) => Math.abs(value) > 10 * size;
+  const exploded = runs.filter((run) => run[key].y.some(isFar));
+  const values = valuesOf(traces);
+  const staying = valuesOf(runs.filter((run) => !exploded.includes(run)).map((run) => run[key]));
+  const limit = values.some(isFar) ? 2 * sizeOf([...usual, ...staying]) : Infinity;
+  const exits = exploded.map(({ role, [key]: { x, y } }) => {
+    const step = x[y.findIndex((value) => Math.abs(value) > limit || isFar(value))];
+    const peak = y.reduce((a, b) => (Math.abs(b) > Math.abs(a) ? b : a));
+    return { role, step, symbol: "triangle-up", text: `off the scale at step ${step}, up to ${peak.toPrecision(2)}` };
+  });
+  const [low, high] = extent(values.map((value) => Math.max(-limit, Math.min(limit, value))));
+  const isLog = key === "loss" && low > 0 && high / low > 20;
+  const scale = isLog ? { type: "log", dtick: high / low < 1000 ? "D2" : null } : {}; // Ticks at 1, 2 and 5 do not collide.
+  const [from, to] = isLog ? [Math.log10(low), Math.log10(high)] : [low, high];
+  const margin = 0.05 * (to - from);
+  return { exits, scale: limit < Infinity ? { ...scale, range: [from - margin, to + margin] } : scale };
+}
+
 // Every label is in the legend, where none can collide with another.
-function drawCurves(element, traces, runs, { title, scale, shapes, namesMarks }) {
+function drawCurves(element, traces, runs, { title, scale, exits, shapes, namesMarks }) {
   const marks = runs.flatMap(({ role, marks }) => marks.map((mark) => ({ ...mark, role })));
-  const crosses = (namesMarks ? marks : []).map(({ step, role, text: label }, i) => ({
+  const crosses = [...exits, ...(namesMarks ? marks : [])].map(({ step, role, symbol = "x", text: label }, i) => ({
     x: [step], y: [0.97 - 0.08 * i], yaxis: "y2", name: text(label), mode: "markers", cliponaxis: false,
-    marker: { symbol: "x", size: 11, color: color(role) }, hovertemplate: `${text(label)}<extra></extra>`,
+    marker: { symbol, size: 11, color: color(role) }, hovertemplate: `${text(label)}<extra></extra>`,
   }));
   const rules = marks.map(({ step, role }) => ({
     type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: color(role), width: 1 },
@@ -74,37 +104,38 @@ function drawLoss(element, runs) {
   const edge = { ...backdrop("reference"), x: loss.x, line: { width: 0 } };
   const band = [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: color("reference-tint") }];
   const traces = [
-    ...shown.map(({ role, raw }) => ({ ...backdrop(role), ...raw, opacity: 0.25, line: { color: color(role), width: 1 } })),
-    ...(loss.x.length ? [...band, line("reference", "Reference", loss)] : []),
-    ...shown.map((run) => line(run.role, run.name, run.loss)),
+    ...shown.map(({ role, raw }) => ({ ...backdrop(role), ...raw, opacity: shown.length > 2 ? 0.12 : 0.25, line: { color: color(role), width: 1 } })),
+    ...(loss.x.length ? [...band, line(REFERENCE, loss, true)] : []),
+    ...lines(shown, "loss"),
   ];
-  const values = traces.flatMap((trace) => trace.y).filter((value) => value !== null);
-  const ratio = Math.min(...values) > 0 ? Math.max(...values) / Math.min(...values) : 0;
-  const scale = ratio > 20 ? { type: "log", dtick: ratio < 1000 ? "D2" : null } : {}; // at 1, 2 and 5, or labels collide
   const shapes = !data.window ? [] : [{
     type: "rect", x0: data.window[0], x1: data.window[1], yref: "paper", y0: 0, y1: 1, layer: "below",
     fillcolor: color("fix-tint"), line: { width: 0 }, showlegend: true, name: "The steps that were judged",
   }];
-  drawCurves(element, traces, shown, { title: "loss", scale, shapes, namesMarks: true });
+  drawCurves(element, traces, shown, { title: "loss", ...scaleFor(traces, shown, "loss", valuesOf([loss])), shapes, namesMarks: true });
 }
 
 function drawMetric(element, runs) {
   const shown = runs.filter((run) => run.metric.x.length);
   const traces = [
-    ...data.reference.metrics.map((points, i) => ({ ...line("reference", "Reference", points), showlegend: i === 0 })),
-    ...shown.map((run) => line(run.role, run.name, run.metric)),
+    ...data.reference.metrics.map((points, i) => line(REFERENCE, points, i === 0)),
+    ...lines(shown, "metric"),
   ];
   element.hidden = !traces.length;
   if (element.hidden) return;
   const shapes = data.scoresMetric ? toleranceBand() : [];
-  drawCurves(element, traces, shown, { title: data.metric, shapes, namesMarks: false });
+  const reference = [...valuesOf(data.reference.metrics), ...(data.scoresMetric ? [data.goal.value, data.goal.limit] : [])];
+  drawCurves(element, traces, shown, { title: data.metric, ...scaleFor(traces, shown, "metric", reference), shapes, namesMarks: false });
 }
 
 function drawConfirming(element) {
-  const dots = (role, x, y) => ({ x, y, mode: "markers", showlegend: false, hoverinfo: "x+y", marker: { color: color(role), symbol: SYMBOLS[role], size: 11 } });
-  const { values } = data.goal;
-  const labels = data.confirming.map((run) => (run.seed === null ? `trial ${run.trial}` : `seed ${run.seed}`));
-  const traces = [dots("reference", values.map(() => "reference"), values), dots("fix", labels, data.confirming.map((run) => run.metric))];
+  const dot = (role, name, value) => ({
+    x: [name], y: [value], mode: "markers", showlegend: false, hoverinfo: "x+y", marker: { color: color(role), symbol: SYMBOLS[role], size: 11 },
+  });
+  const traces = [
+    ...data.goal.values.map((value) => dot("reference", "reference", value)),
+    ...data.confirming.map(({ name, metric, passed }) => dot(passed ? "fix" : "yours", name, metric)),
+  ];
   draw(element, traces, {
     showlegend: true,
     xaxis: { type: "category" },
@@ -120,7 +151,8 @@ function drawTime(element) {
     type: "bar", orientation: "h", y: column("purpose"), x: column("hours"), text: column("text"),
     hoverinfo: "y+text", insidetextfont: { color: color("page") }, marker: { color: color("fix") },
   };
-  draw(element, [bars], { height: 50 + 32 * data.time.length, margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed", showgrid: false } });
+  element.style.height = `${50 + 32 * data.time.length}px`;
+  draw(element, [bars], { margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed", showgrid: false } });
 }
 
 function drawTrial(button) {
