@@ -162,7 +162,7 @@ def main() -> None:
     if not trained:
         parser.error(f"{SMALL_MODELS} has no tables. Run `python -m benchmarks.small_models` first.")
     tables = trained if args.what == "test" else (*recordings(), *trained)
-    samples = [draw(sound_port(recording), args.sample) for recording in tables]
+    samples = [draw(sound_port(recording, 0), args.sample) for recording in tables]
     if args.what == "unseen":
         show_each(leave_one_model_out(samples))
     elif args.what == "settings":

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from autotune.diagnosis.result import DiagnosedLog, Diagnosis
 
 _STOP, _INTERRUPTED = 1, 130
+_PROBE = "Next, find where the arithmetic goes wrong: autotune probe -- YOUR COMMAND"
+_COMPARE = (
+    "Next, find where the two differ: autotune record ref.npz -- THEIR COMMAND, then autotune compare ref.npz -- YOURS"
+)
 
 
 def diagnose(
@@ -44,9 +48,9 @@ def _read_all(logs: list[str], context: "Context", as_json: bool) -> int:
     from autotune.diagnosis.inputs import read_log
     from autotune.diagnosis.result import Diagnosis
     from autotune.diagnosis.spread import RunResult, Spread, spread_of
-    from autotune.diagnosis.text import spread_text
+    from autotune.diagnosis.text import mismatches, spread_text
 
-    status = 0
+    status, next_step = 0, ""
     runs: list[RunResult] = []
     spread: Spread | None = None
     for log in logs:
@@ -63,10 +67,13 @@ def _read_all(logs: list[str], context: "Context", as_json: bool) -> int:
         spread = so_far or spread
         result = dataclasses.replace(result, diagnosis=dataclasses.replace(result.diagnosis, spread=so_far))
         status = max(status, _show(result, context, as_json))
+        if any(mismatches(result.diagnosis.comparison)) and next_step != _PROBE:
+            next_step = _COMPARE
+        next_step = _PROBE if result.diagnosis.advice else next_step
     if spread and not as_json:
         typer.echo(spread_text(spread))
-    if status == _STOP and not as_json:
-        typer.echo("Next, see what half precision does to the model: autotune probe -- YOUR COMMAND")
+    if next_step and not as_json:
+        typer.echo(next_step)
     return status
 
 
@@ -83,13 +90,12 @@ def _follow(log: str, context: "Context", as_json: bool) -> int:
 def _show(result: "DiagnosedLog", context: "Context", as_json: bool) -> int:
     from autotune.diagnosis.text import body, headline
 
-    should_stop = result.diagnosis.stop_at is not None
     if as_json:
         _print_json(result.diagnosis)
     else:
-        typer.secho(headline(result, context), bold=True, fg="red" if should_stop else None)
+        typer.secho(headline(result, context), bold=True, fg="red" if result.should_stop else None)
         typer.echo(body(result, context) + "\n")
-    return _STOP if should_stop else 0
+    return _STOP if result.should_stop else 0
 
 
 def _print_json(diagnosis: "Diagnosis") -> None:

@@ -26,6 +26,7 @@ class Curve:
     epochs: tuple[int, int] | None = None  # the last that was begun and those of a full run, where the log says so
     is_later_stage: bool = False  # the steps began again while the loss carried on, as when layers are unfrozen
     rivals: tuple[Rival, ...] = ()  # none, or at least two, of which the first is the one that `metric` holds
+    grad_norm: Points = ()
 
     @property
     def last_step(self) -> int:
@@ -89,7 +90,7 @@ class CurveRecorder:
     """Events in, a curve out. With `metric` left out, it follows the first metric that it sees."""
 
     def __init__(self, metric: str | None = None) -> None:
-        self._loss, self._overflows, self._scale = _Buckets(), _Buckets(), _Buckets()
+        self._loss, self._norm, self._overflows, self._scale = _Buckets(), _Buckets(), _Buckets(), _Buckets()
         self._metric = MetricRecorder(metric) if metric else None
         self._steps: int | None = None
         self._epochs: tuple[int, int] | None = None
@@ -116,7 +117,7 @@ class CurveRecorder:
             self._first_timed = None  # the pause between two attempts is no training time
             if (losses := self._loss.means()) and event.step <= losses[0][0] and not event.after_range_test:
                 self._before_restart = losses[0][1], losses[-1][1]
-            for series in (self._loss, self._overflows, self._scale, self._metric):
+            for series in (self._loss, self._norm, self._overflows, self._scale, self._metric):
                 if series:
                     series.rewind(event.step)
 
@@ -126,13 +127,16 @@ class CurveRecorder:
             self._is_later_stage |= abs(event.value - last) < abs(event.value - first)
         if event.step >= self._loss.last_step or not math.isfinite(event.value):  # else a slower rank's
             self._loss.add(event.step, event.value)
+            if event.grad_norm is not None:
+                self._norm.add(event.step, event.grad_norm)
             if event.time is not None:
                 self._first_timed, self._last_timed = self._first_timed or event, event
 
     def curve(self) -> Curve:
         metric, rivals = self._metric.result() if self._metric else ((), ())
         series = self._loss.means(), metric, self._overflows.sums(), self._scale.means()
-        return Curve(*series, self._steps, self._step_seconds(), self._epochs, self._is_later_stage, rivals)
+        length = self._steps, self._step_seconds(), self._epochs
+        return Curve(*series, *length, self._is_later_stage, rivals, self._norm.means())
 
     def _step_seconds(self) -> float | None:
         first, last = self._first_timed, self._last_timed

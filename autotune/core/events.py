@@ -126,6 +126,18 @@ class Restart:
     after_range_test: bool = False  # what came before only tried out learning rates
 
 
+Topic = Literal["bf16", "fp16", "crash", "nan", "nan-gradient", "no-gradient", "ranks-take-turns", "unread-loss"]
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A line that is no part of the curve, but that a diagnosis should take into account."""
+
+    step: int
+    topic: Topic
+    line: str
+
+
 @dataclass(frozen=True, slots=True)
 class GaveUp:
     """The trainer says that it is ending because of its arithmetic."""
@@ -135,7 +147,20 @@ class GaveUp:
     line: str
 
 
-Event = Loss | MissingLoss | Reward | Metric | Overflows | LossScale | UpdateError | Length | Epoch | Restart | GaveUp
+Event = (
+    Loss
+    | MissingLoss
+    | Reward
+    | Metric
+    | Overflows
+    | LossScale
+    | UpdateError
+    | Length
+    | Epoch
+    | Restart
+    | GaveUp
+    | Notice
+)
 
 
 @dataclass(frozen=True)

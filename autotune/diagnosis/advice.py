@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from autotune.core import findings
-from autotune.core.curve import Curve
+from autotune.core.curve import Curve, is_measured
+from autotune.core.events import GaveUp, Topic
 from autotune.core.findings import Finding
 
 _COMPARE = (
@@ -34,6 +37,34 @@ _HIGH_RATE = "The learning rate is too high."
 _BAD_INPUT = "The checkpoint or the data holds a NaN."
 _OTHER_STAGE = "This is the log of a pipeline stage other than the last, which has no loss."
 _IN_EVALUATION = "An overflow reached what only evaluation uses: EMA weights or BatchNorm statistics."
+_BACKWARD = "A fused or custom backward pass gives NaN from finite values, as attention kernels do with a full mask."
+_UNFUSE = "Turn off fused and custom operators one at a time, flash attention first."
+_OUTGREW = "Activations outgrew their number format."
+_ROUNDING = "Rounding in a half-precision loss or normalisation builds up."
+_USE_BF16 = "Use bf16 if the chip has it (910B and later)."
+# bf16 has the range of fp32, so nothing overflows or underflows, and a loss scale cures nothing.
+_IN_BF16: dict[str, str | None] = {
+    **dict.fromkeys(
+        [_LOWER_SCALE, _RAISE_SCALE, _DROP, _APPLIED, _SKIPPED, _SCALE_TOO_HIGH, _IN_EVALUATION, _USE_BF16]
+    ),
+    **dict.fromkeys([_FORWARD, _OUTGREW], "A kernel is wrong or misused, or an operation divides by 0."),
+    _UNDERFLOW: "Small updates are rounded away in bf16 weights.",
+    _FIX_SCALE: "Keep fp32 master weights.",
+    _PIN: _UNFUSE,
+}
+NO_GRADIENT = "no-gradient"  # a kind of finding that only a log's warning shows
+_SURGE = 10  # times the usual gradient norm
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a log shows besides its findings."""
+
+    curve: Curve
+    overflows: int | None
+    began_late: bool
+    topics: Collection[Topic]
+    gave_up: GaveUp | None
 
 
 @dataclass(frozen=True)
@@ -53,22 +84,28 @@ _EARLY_NON_FINITE = Advice(
 _BY_KIND = {
     findings.NON_FINITE: Advice(
         "the arithmetic failed (NaN or infinity)",
-        (_APPLIED, "Activations outgrew their number format.", _HIGH_RATE),
+        (_APPLIED, _OUTGREW, _HIGH_RATE),
         (_LOWER_SCALE, _DROP, _PIN, _CLIP, _SLOW_DOWN),
     ),
     findings.NON_FINITE_GRADIENT: Advice(
         "the gradients are NaN or infinite, so no update is sound",
         (
+            _BACKWARD,
             _SCALE_TOO_HIGH,
             "An operation has no finite gradient at its input, as a root or a logarithm at 0.",
             _BAD_INPUT,
         ),
-        (_LOWER_SCALE, _FP32, _CONTROL),
+        (_UNFUSE, _LOWER_SCALE, _FP32, _CONTROL),
+    ),
+    NO_GRADIENT: Advice(
+        "an operator has no backward pass, so the layers before it may not learn",
+        ("The operator is meant for inference, or its backward pass is missing from this release.",),
+        ("Replace it with plain operators, or wrap it in an autograd function that has a backward pass.",),
     ),
     findings.EXPLOSION: Advice("the loss exploded", (_APPLIED, _HIGH_RATE), (_LOWER_SCALE, _DROP, _SLOW_DOWN, _CLIP)),
     findings.LOSS_RISE: Advice(
         "the loss fell, and is now rising",
-        ("The learning rate is too high for this stage.", "Rounding in an fp16 loss or normalisation builds up."),
+        ("The learning rate is too high for this stage.", _ROUNDING),
         (_SLOW_DOWN, _CLIP, _FP32, _CONTROL),
     ),
     findings.FLAT_LOSS: Advice("the loss is flat: the model is not learning", _DEAD, _REVIVE),
@@ -77,10 +114,10 @@ _BY_KIND = {
     findings.ZERO_LOSS: Advice(
         "the loss is exactly 0, which stands for NaN",
         ("Hugging Face's logging_nan_inf_filter, or a saturating chip, prints 0 for a NaN.", _OTHER_STAGE),
-        (_FP32, "Use bf16 if the chip has it (910B and later).", _SLOW_DOWN),
+        (_FP32, _USE_BF16, _SLOW_DOWN),
     ),
     findings.SCALE_COLLAPSE: Advice(
-        "the loss scale collapsed: every update is skipped",
+        "the loss scale collapsed, and updates are being skipped",
         ("The forward pass overflows fp16, which no loss scale can cure.", _BAD_INPUT),
         (_PIN, "On a first-generation 910, try a fixed loss scale and apply the steps that overflow.", _CONTROL),
     ),
@@ -97,19 +134,47 @@ _BY_KIND = {
 }
 
 
-def advise(found: Sequence[Finding], curve: Curve, overflows: int | None, *, began_late: bool) -> Advice | None:
+def advise(found: Sequence[Finding], evidence: Evidence) -> Advice | None:
     """For the first finding that has a cure, less what the log rules out. Overflows alone need none."""
-    finding = next((finding for finding in found if finding.kind in _BY_KIND), None)
+    finding, curve = next((finding for finding in found if finding.kind in _BY_KIND), None), evidence.curve
     if finding is None:
         return None
-    was_finite = any(math.isfinite(loss) for step, loss in curve.loss if step <= finding.step)
-    is_early = not began_late and not was_finite and finding.kind == findings.NON_FINITE
-    advice = _EARLY_NON_FINITE if is_early else _BY_KIND[finding.kind]
-    changes = _contradicted(curve, overflows)
+    advice = _BY_KIND[finding.kind]
+    if finding.kind == findings.NON_FINITE and _began_in_the_gradient(evidence):
+        advice = _BY_KIND[findings.NON_FINITE_GRADIENT]
+    elif finding.kind == findings.NON_FINITE and not evidence.began_late:
+        was_finite = any(math.isfinite(loss) for step, loss in curve.loss if step <= finding.step)
+        advice = advice if was_finite else _EARLY_NON_FINITE
+    changes = _contradicted(curve, evidence.overflows)
+    is_scaled = any(scale != 1 for _, scale in curve.loss_scale)
+    if "bf16" in evidence.topics and "fp16" not in evidence.topics and not is_scaled:
+        changes |= _IN_BF16
     causes, remedies = (
-        tuple(filter(None, (changes.get(line, line) for line in lines))) for lines in (advice.causes, advice.remedies)
+        tuple(dict.fromkeys(filter(None, (changes.get(line, line) for line in lines))))
+        for lines in ((*_shown_by_the_norm(curve, finding), *advice.causes), advice.remedies)
     )
     return Advice(advice.headline, causes, remedies)
+
+
+def _began_in_the_gradient(evidence: Evidence) -> bool:
+    """Whether the gradient was NaN in the last step that had a finite loss, or the trainer gave up on it."""
+    losses, gave_up = evidence.curve.loss, evidence.gave_up
+    sound = [step for step, loss in losses if is_measured(loss)]
+    if gave_up and re.search("(?i)grad|backward", gave_up.line):
+        return len(sound) == len(losses)
+    return bool(sound) and not math.isfinite(dict(evidence.curve.grad_norm).get(sound[-1], 0))
+
+
+def _shown_by_the_norm(curve: Curve, finding: Finding) -> Iterator[str]:
+    norms = [(step, norm) for step, norm in curve.grad_norm if step <= finding.step and math.isfinite(norm)]
+    if len(norms) < 3:
+        return
+    usual = median(norm for _, norm in norms[: len(norms) // 2 + 1])
+    surge = next(((step, norm) for step, norm in norms[len(norms) // 2 :] if norm > _SURGE * usual > 0), None)
+    if not any(norm for _, norm in norms[-3:]):
+        yield "The gradient norm is exactly 0, so no gradient reaches the weights."
+    elif surge:
+        yield f"The gradients grew too large: their norm was about {usual:.3g}, and {surge[1]:.3g} at step {surge[0]}."
 
 
 def _contradicted(curve: Curve, overflows: int | None) -> dict[str, str | None]:

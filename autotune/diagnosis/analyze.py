@@ -11,21 +11,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Epoch, Event, Loss, Metric, Overflows, Restart, Unit
-from autotune.core.findings import BEHIND_REFERENCE
-from autotune.diagnosis.advice import advise
-from autotune.diagnosis.attempt import Attempt
+from autotune.core.events import Epoch, Event, GaveUp, Loss, Metric, Notice, Overflows, Restart, Topic, Unit
+from autotune.core.findings import BEHIND_REFERENCE, NON_FINITE_GRADIENT, Finding
+from autotune.diagnosis.advice import NO_GRADIENT, Evidence, advise
 from autotune.diagnosis.comparison import compare
-from autotune.diagnosis.context import Context, load_context
-from autotune.diagnosis.raw_loss import RawLoss
+from autotune.diagnosis.context import Context, RawLoss, load_context
 from autotune.diagnosis.recovery import has_recovered, never_scored
 from autotune.diagnosis.result import DiagnosedLog, Diagnosis
 from autotune.diagnosis.spread import RunResult, run_of, spread_of
+from autotune.diagnosis.time_saved import Stopwatch
+from autotune.divergence.judge import RunJudge
 from autotune.logs import files as log_files
 
 PathLike = str | os.PathLike[str]
 
 _MOST_RUNS = 50  # in one log
+_MEASURES = (Loss, Metric)
 
 
 def diagnose(
@@ -56,41 +57,52 @@ class Analysis:
     """Without `keep_values`, its memory does not grow with the log."""
 
     def __init__(self, context: Context, *, keep_values: bool = True) -> None:
-        self.attempt = Attempt(context)
+        # A reference log from another stack may name a metric that this log never prints.
+        self.judge = RunJudge(context.reference, steps=context.steps, metric_may_be_absent=not context.is_stated)
         self._context, self._keep_values = context, keep_values
-        self._surveyor = log_files.Surveyor(context.metric)
-        self._raw_loss = RawLoss()
+        self._surveyor, self._stopwatch, self._raw_loss = log_files.Surveyor(context.metric), Stopwatch(), RawLoss()
         self._loss = array("d")
         self._metrics: dict[str, array[float]] = {}
+        self._notices: dict[Topic, Notice] = {}  # the latest of each topic
+        self._gave_up: GaveUp | None = None
         self._overflows: int | None = None
         self._first_step: int | None = None
-        self._first_epoch = 0
-        self._restarts, self._restarted_at = 0, 0
+        self._first_epoch = self._restarts = self._restarted_at = 0
         self._earlier: deque[log_files.Survey] = deque(maxlen=_MOST_RUNS)
 
     def feed(self, event: Event) -> None:
-        if isinstance(event, Loss):
-            if self._keep_values:
-                self._loss.append(event.value)
-        else:
+        if not isinstance(event, Loss):
             self._note(event)
-        if self._first_step is None and isinstance(event, Loss | Metric):
-            self._first_step = event.step
-        self.attempt.feed(event)
-        self._surveyor.feed(event)
+            self._surveyor.feed(event)
+        elif self._keep_values:
+            self._loss.append(event.value)
+        if isinstance(event, _MEASURES):
+            if self._first_step is None:
+                self._first_step = event.step
+            if event.time is not None:
+                self._stopwatch.tick(event.step, event.time)
+        if self.judge.feed(event):
+            self._stopwatch.stop()
         if self._context.raw_losses:
             self._raw_loss.feed(event)
 
     def result(self, log: str, source: log_files.Log) -> DiagnosedLog:
-        context, attempt, survey = self._context, self.attempt, self._surveyor.survey(source.format)
-        attempt.end()
-        stop, metric = attempt.stop, survey.shown_metric(context.metric)
-        too_little = None if stop else attempt.detector.too_little
-        went_on = bool(stop) and not attempt.gave_up
-        recovered = went_on and has_recovered(attempt.findings, survey.curve.loss, metric, survey.points_of(metric))
+        context, judge = self._context, self.judge
+        if judge.end():
+            self._stopwatch.stop()
+        stop, survey = judge.stop, self._surveyor.survey(source.format, judge.curve)
+        curve, metric = survey.curve, survey.shown_metric(context.metric)
+        comparison = compare(curve, self._raw_loss, context)
+        went_on = bool(stop) and not self._gave_up
+        is_cleared = bool(comparison and comparison.is_as_good) and not self._gave_up
+        recovered = went_on and has_recovered(judge.findings, curve.loss, metric, survey.points_of(metric))
         overflows = 0 if self._overflows is None and source.prints_overflows else self._overflows
         runs = () if stop and stop.kind != BEHIND_REFERENCE else self._runs(survey)
-        found = attempt.findings or tuple(filter(None, [never_scored(metric, survey.points_of(metric))]))
+        found = (*judge.findings, *self._noticed()) or tuple(
+            filter(None, [never_scored(metric, survey.points_of(metric))])
+        )
+        evidence = Evidence(curve, overflows, judge.began_late, self._notices.keys(), self._gave_up)
+        doubts = tuple(self._doubts(source.unit))
         diagnosis = Diagnosis(
             log,
             source.format,
@@ -99,31 +111,62 @@ class Analysis:
             overflows,
             found,
             stop.step if stop else None,
-            advise(found, survey.curve, overflows, began_late=attempt.detector.began_late),
-            attempt.saving,
-            compare(survey.curve, self._raw_loss, context),
+            None if is_cleared else advise(found, evidence),
+            # After a trainer gave up, the rest of the run was never going to be paid for.
+            None if is_cleared else self._stopwatch.saving(None if self._gave_up else judge.steps),
+            comparison,
             spread_of(runs, context.reference),
-            (*filter(None, [too_little]), *source.notes, *self._notes(survey, source.unit)),
+            (*filter(None, [judge.too_little]), *doubts, *source.notes, *self._notes(survey, source.unit)),
         )
-        return DiagnosedLog(diagnosis, survey, runs, source.unit, too_little, recovered)
+        should_stop = bool(stop) and not is_cleared
+        return DiagnosedLog(diagnosis, survey, runs, source.unit, judge.too_little, recovered, should_stop, doubts)
 
     def _note(self, event: Event) -> None:
-        if isinstance(event, Metric) and self._keep_values:
-            self._metrics.setdefault(event.name, array("d")).append(event.value)
-        elif isinstance(event, Overflows):
-            self._overflows = (self._overflows or 0) + event.count
-        elif isinstance(event, Epoch):
-            self._first_epoch = self._first_epoch or event.number
-        elif isinstance(event, Restart) and event.after_range_test:
-            self._first_step = None
-            del self._loss[:]
-        elif isinstance(event, Restart):
-            self._on_restart(event.step)
+        match event:
+            case Metric() if self._keep_values:
+                self._metrics.setdefault(event.name, array("d")).append(event.value)
+            case Overflows():
+                self._overflows = (self._overflows or 0) + event.count
+            case Epoch():
+                self._first_epoch = self._first_epoch or event.number
+            case GaveUp():
+                self._gave_up = event
+            case Notice(topic="ranks-take-turns"):
+                self._restarts = 0
+                self._earlier.clear()
+            case Notice():
+                self._notices[event.topic] = event
+            case Restart(after_range_test=True):
+                self._first_step = None
+                del self._loss[:]
+            case Restart():
+                if self._is_the_beginning(event.step):
+                    self._earlier.append(self._surveyor.survey(None, self.judge.curve))
+                self._restarts, self._restarted_at = self._restarts + 1, event.step
+                self._stopwatch.restart()
+                self._notices.pop("crash", None)
 
-    def _on_restart(self, step: int) -> None:
-        if self._is_the_beginning(step):
-            self._earlier.append(self._surveyor.survey(None))
-        self._restarts, self._restarted_at = self._restarts + 1, step
+    def _last_words(self, topic: Topic) -> Notice | None:
+        """A notice that no training followed."""
+        notice = self._notices.get(topic)
+        return notice if notice and notice.step >= self.judge.step and not self._gave_up else None
+
+    def _noticed(self) -> Iterator[Finding]:
+        is_known = any(finding.kind == NON_FINITE_GRADIENT for finding in self.judge.findings)
+        if not is_known and (notice := self._last_words("nan-gradient")):
+            yield Finding(NON_FINITE_GRADIENT, notice.step, f"The gradient norm is not finite: {notice.line}")
+        if notice := self._notices.get("no-gradient"):
+            yield Finding(NO_GRADIENT, notice.step, f"An operator may pass no gradient back: {notice.line}")
+
+    def _doubts(self, unit: Unit) -> Iterator[str]:
+        """What keeps the lack of a finding from being an all-clear."""
+        judge = self.judge
+        if crash := self._last_words("crash"):
+            yield f"The log ends with an error after {unit} {crash.step}: {crash.line}"
+        if unread := self._notices.get("unread-loss"):
+            yield f"The log goes on with another loss, which was not judged: {unread.line}"
+        if judge.may_have_begun_on_a_plateau:
+            yield "The loss is level from the first epoch on, and only a reference can tell whether it fell in that one."
 
     def _is_the_beginning(self, step: int) -> bool:
         return self._first_step is not None and step <= self._first_step
@@ -134,7 +177,7 @@ class Analysis:
 
     def _notes(self, survey: log_files.Survey, unit: Unit) -> Iterator[str]:
         context = self._context
-        if self.attempt.detector.began_late and self._first_epoch > 1:
+        if self.judge.began_late and self._first_epoch > 1:
             yield f"The log begins in epoch {self._first_epoch}, so what came before is unknown."
         if self._restarts:
             times = "once," if self._restarts == 1 else f"{self._restarts} times, the last time"
@@ -143,6 +186,12 @@ class Analysis:
         if context.metric and survey.metrics and not survey.curve.metric:
             names = ", ".join(list(survey.metrics)[:10])
             yield f"The reference's {context.metric} is not in this log, which has {names}."
+        nan = self._notices.get("nan") if self.judge.too_little else self._last_words("nan")
+        if nan and not self.judge.findings and "nan-gradient" not in self._notices:
+            yield f"A number other than the loss is NaN where the log ends: {nan.line}"
+        if rivals := survey.curve.rivals:
+            others = " and ".join(f"`{rival.label}` at {rival.points[-1][1]:.5g}" for rival in rivals[1:4])
+            yield f"The metric was read from `{rivals[0].label}`. The log also ends with {others}."
         curves = context.reference.curves if context.reference else ()
         if any(not math.isfinite(value) for curve in curves for _, value in curve.loss[-1:]):
             yield "The reference's own loss ends in NaN or infinity, so it is no good run and excuses none."

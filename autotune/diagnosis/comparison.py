@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
 from autotune import divergence
-from autotune.core.curve import Curve, Points
-from autotune.diagnosis.context import Context
-from autotune.diagnosis.raw_loss import RawLoss, at_shared_steps
+from autotune.core.curve import MOST_POINTS, Curve, Points
+from autotune.diagnosis.context import Context, RawLoss
+from autotune.divergence.stats import mean
 
 # The usual acceptance limits for a port to Ascend, as shares of the reference's loss.
 FIRST_STEP_LIMIT = 0.005
 MEAN_LIMIT = 0.01
+# The most by which another seed and data order move a smoothed curve: throughout, late in a run, and on average.
+_SEEDS_OFFSET, _SEEDS_PART, _SEEDS_DIFFER = 0.05, 0.15, 0.25
+_ENOUGH_SHARED = 20  # steps
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class ReferenceComparison:
     reference_value: float | None = None
     within_tolerance: bool | None = None  # only a target file states one
     noise: float | None = None  # the most by which the metrics differ, if they keep crossing and end within that
+    loss_gap: float | None = None  # between the smoothed losses, if more than noise explains; above 0 if ours is higher
+    norm_ratio: float | None = None  # of the gradient norms, likewise
+    is_as_good: bool = False  # the run is whole, and its last score matches or beats the reference's
+    falls_short: bool = False
 
 
 def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceComparison | None:
@@ -38,10 +45,19 @@ def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceCompa
         return None
     pairs = [(curve, theirs) for theirs in reference.curves]
     for index, their_loss in enumerate(context.raw_losses):
-        pairs[index] = at_shared_steps(curve, raw_loss, reference.curves[index], their_loss)
+        pairs[index] = _at_shared_steps(curve, raw_loss, reference.curves[index], their_loss)
     errors = filter(None, (divergence.loss_error(*pair) for pair in pairs))
     error = min(errors, key=lambda error: error.mean, default=None)  # the closest is the one on the same seed
     value = divergence.score(curve, reference) if context.metric else None
+    noise = _noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None
+    is_whole = divergence.is_whole(
+        curve, curve.steps or context.steps or max((c.last_step for c in reference.curves), default=0)
+    )
+    has_ended_well = is_whole and reference.take == "last" and curve.ends_with_evaluation
+    has_ended_well &= all(math.isfinite(loss) for _, loss in curve.loss[-1:])
+    # Where no tolerance is stated, only a wide gap at the end of a run as long as the reference's counts.
+    is_as_long = all(curve.last_step >= other.last_step for other in reference.curves)
+    can_fall_short = value is not None and (context.is_stated or (is_as_long and noise is None))
     return ReferenceComparison(
         first_error=error.first if error else None,
         mean_error=error.mean if error else None,
@@ -51,8 +67,49 @@ def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceCompa
         value=value,
         reference_value=reference.value if context.metric else None,
         within_tolerance=reference.is_met_by(value) if context.is_stated and value is not None else None,
-        noise=_noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None,
+        noise=noise,
+        loss_gap=_loss_gap(error) if error else None,
+        norm_ratio=_norm_ratio(curve, reference.curves, shares_batches=bool(error and error.shares_batches)),
+        is_as_good=has_ended_well and reference.shortfall(value) <= reference.tolerance * context.is_stated,
+        falls_short=can_fall_short and not reference.is_met_by(value),
     )
+
+
+def _loss_gap(error: divergence.LossError) -> float | None:
+    late, whole = error.gaps[-1], mean([abs(gap) for gap in error.gaps])
+    has_parted = error.parts_at is not None and abs(late) > (MEAN_LIMIT if error.shares_batches else _SEEDS_PART)
+    is_offset = min(gap * late for gap in error.gaps) > 0 and min(map(abs, error.gaps)) > _SEEDS_OFFSET
+    if has_parted or is_offset:
+        return late
+    return math.copysign(whole, sum(error.gaps)) if whole > _SEEDS_DIFFER else None
+
+
+def _norm_ratio(curve: Curve, references: tuple[Curve, ...], *, shares_batches: bool) -> float | None:
+    """To the nearest reference run's gradient norm, if every one of them is clearly apart."""
+    ours = replace(curve, loss=tuple(point for point in curve.grad_norm if math.isfinite(point[1])))
+    errors = filter(
+        None, (divergence.loss_error(ours, replace(theirs, loss=theirs.grad_norm)) for theirs in references)
+    )
+    gap = min((median(error.gaps) for error in errors), key=abs, default=0.0)
+    return 1 + gap if abs(gap) > (0.1 if shares_batches else 2 * _SEEDS_DIFFER if gap > 0 else 1 / 3) else None
+
+
+def _at_shared_steps(ours: Curve, our_loss: RawLoss, theirs: Curve, their_loss: RawLoss) -> tuple[Curve, Curve]:
+    """Both curves with the printed values at steps that both logged, where that is better than their means."""
+    is_stretched = ours.steps and theirs.steps and ours.steps != theirs.steps
+    if is_stretched or max(len(our_loss.steps), len(their_loss.steps)) <= MOST_POINTS:
+        return ours, theirs
+    import numpy
+
+    steps, *places = numpy.intersect1d(our_loss.steps, their_loss.steps, assume_unique=True, return_indices=True)
+    if len(steps) < _ENOUGH_SHARED:
+        return ours, theirs
+    stride = len(steps) // MOST_POINTS + 1
+    one, other = (
+        replace(curve, loss=tuple((int(loss.steps[i]), loss.values[i]) for i in indices[::stride]))
+        for curve, loss, indices in zip((ours, theirs), (our_loss, their_loss), places, strict=True)
+    )
+    return one, other
 
 
 def _noise(ours: Points, theirs: Points) -> float | None:

@@ -5,18 +5,37 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune import divergence
 from autotune.core.errors import BadInputError
-from autotune.core.events import LogPatterns
+from autotune.core.events import Event, LogPatterns, Loss, Restart
 from autotune.core.reference import Reference
-from autotune.diagnosis.raw_loss import RawLoss
 from autotune.divergence.stats import jitter
 from autotune.logs import LogReader, main_metric
 from autotune.logs import files as log_files
+
+_MOST_STEPS = 1_000_000
+
+
+class RawLoss:
+    """The loss as printed. A long run's curve holds means, and a mean beside one batch's loss reads as an error."""
+
+    def __init__(self) -> None:
+        self.steps, self.values = array("d"), array("d")
+
+    def feed(self, event: Event) -> None:
+        steps = self.steps
+        if isinstance(event, Loss) and len(steps) < _MOST_STEPS and (not steps or event.step > steps[-1]):
+            steps.append(event.step)
+            self.values.append(event.value)
+        elif isinstance(event, Restart):
+            kept = bisect_left(steps, event.step)
+            del steps[kept:], self.values[kept:]
 
 
 @dataclass(frozen=True)
@@ -75,8 +94,8 @@ def _from_logs(paths: Sequence[Path], base: Context) -> Context:
     if not paths:
         return base
     surveys, raw_losses = zip(*(_read_reference(path, base.patterns) for path in paths), strict=True)
-    metric = main_metric([name for survey in surveys for name in survey.metrics])
-    curves = [dataclasses.replace(survey.curve, metric=survey.points_of(metric)) for survey in surveys]
+    metric = main_metric([name for survey in surveys if (name := survey.main_metric)])
+    curves = [survey.curve_of(metric) for survey in surveys]
     reference = divergence.reference_of(curves, metric)
     # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
     late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
@@ -96,11 +115,8 @@ def _read_reference(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey
 
 
 def _read_with(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey, RawLoss]:
-    source, surveyor, raw_loss = log_files.open_log(path, patterns=patterns), log_files.Surveyor(None), RawLoss()
-    for event in source:
-        surveyor.feed(event)
-        raw_loss.feed(event)
-    survey = surveyor.survey(source.format)
+    raw_loss = RawLoss()
+    survey = log_files.survey(path, patterns=patterns, listeners=[raw_loss.feed])
     if not survey.curve.loss and not survey.metrics:
         raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
     return survey, raw_loss

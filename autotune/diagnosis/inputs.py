@@ -55,22 +55,23 @@ class Follower:
         try:
             for event in self._source:
                 length = event if isinstance(event, Length) else length
-                if isinstance(event, Restart) and self._analysis.attempt.stop:
+                if isinstance(event, Restart) and self._analysis.judge.stop:
                     self._analysis = self._begin()
                     if length:
                         self._analysis.feed(length)
                 self._analysis.feed(event)
-                if self._analysis.attempt.stop and not self._is_file:
+                if self._analysis.judge.stop and not self._is_file:
                     break
         except KeyboardInterrupt:
             self.was_interrupted = True
         return self._analysis.result(self._log, self._source)
 
     def _is_over(self, quiet: float) -> bool:
-        if self._analysis.attempt.stop:
+        if self._analysis.judge.stop:
             return True
         # A watch that can read nothing would otherwise look like a watch on a healthy job.
         if not quiet and not self._has_warned and (hint := self._source.unread_loss()):
             self._has_warned = True
             self._warn(hint)
-        return self._analysis.attempt.has_reached_the_end and quiet >= _QUIET_AT_THE_END
+        judge = self._analysis.judge
+        return judge.steps is not None and judge.step >= judge.steps and quiet >= _QUIET_AT_THE_END

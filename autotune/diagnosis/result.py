@@ -52,6 +52,8 @@ class DiagnosedLog:
     unit: Unit
     too_little: str | None  # why the lack of a stop says nothing of the run
     has_recovered: bool  # from what a live trial would have been stopped for
+    should_stop: bool  # false of a run that a live trial would have lost, if it ended as well as the reference
+    doubts: tuple[str, ...]  # sentences that stand against an all-clear
 
 
 def json_pieces(diagnosis: Diagnosis) -> Iterator[str]:

@@ -18,7 +18,7 @@ from autotune.diagnosis.spread import DEVIATIONS, Spread
 from autotune.diagnosis.time_saved import Saving
 
 _WIDTH = 100
-_SEEDS_DIFFER = 0.25  # the most mean error that other batches at the same steps will explain
+_LONGEST_DOUBT = 200
 
 
 def printable(text: str) -> str:
@@ -27,12 +27,18 @@ def printable(text: str) -> str:
 
 
 def headline(result: DiagnosedLog, context: Context) -> str:
-    return printable(f"{result.diagnosis.log} ({result.diagnosis.format}): {_verdict(result, context)}")
+    return printable(f"{result.diagnosis.log} ({result.diagnosis.format or 'generic'}): {_verdict(result, context)}")
 
 
 def _verdict(result: DiagnosedLog, context: Context) -> str:
     """The gravest thing that the body says. An all-clear needs a loss that was read, and nothing against it."""
-    diagnosis, advice = result.diagnosis, result.diagnosis.advice
+    diagnosis, advice, comparison = result.diagnosis, result.diagnosis.advice, result.diagnosis.comparison
+    mismatch = " and ".join(mismatches(comparison))
+    if comparison and comparison.is_as_good and (mismatch or diagnosis.findings):
+        scores = f"{comparison.metric} {comparison.value:.5g} against {comparison.reference_value:.5g}"
+        is_better = context.reference and context.reference.shortfall(comparison.value) < 0
+        rest = f"it does not match the reference: {mismatch}" if mismatch else "it had trouble on the way"
+        return f"it scores {'better than' if is_better else 'as well as'} the reference ({scores}), though {rest}"
     if result.has_recovered:
         return f"a live trial would have been stopped at {result.unit} {diagnosis.stop_at}, but this run recovered"
     if diagnosis.stop_at is not None:
@@ -41,26 +47,26 @@ def _verdict(result: DiagnosedLog, context: Context) -> str:
         return f"too little to judge, but it looks bad: {advice.headline}"
     if advice:
         return f"no firm reason to stop it, but look at it: {advice.headline}"
-    if mismatches := " and ".join(_mismatches(result, context)):
-        return f"it does not match the reference: {mismatches}"
+    if mismatch:
+        return f"it does not match the reference: {mismatch}"
     if not result.survey.curve.loss:
         metric = result.survey.shown_metric(context.metric)
         return f"no loss was read, and {metric} alone gives no reason to stop it" if metric else "nothing was read"
     if result.too_little:
         return "too little to judge"
+    if result.doubts:
+        return f"no divergence was seen, but {result.doubts[0][0].lower()}{result.doubts[0][1:_LONGEST_DOUBT]}"
     return "no divergence, and no reason to stop it"
 
 
-def _mismatches(result: DiagnosedLog, context: Context) -> Iterator[str]:
-    comparison, reference, curve = result.diagnosis.comparison, context.reference, result.survey.curve
-    if comparison is None or reference is None:
+def mismatches(comparison: ReferenceComparison | None) -> Iterator[str]:
+    if comparison is None:
         return
-    if comparison.mean_error is not None and (comparison.parts_at is not None or comparison.mean_error > _SEEDS_DIFFER):
-        yield f"its loss is {_share(comparison.mean_error)} off"
-    # Where no tolerance is stated, only a wide gap at the end of a run as long as the reference's counts.
-    is_as_long = all(curve.last_step >= other.last_step for other in reference.curves)
-    is_far = is_as_long and comparison.noise is None and not reference.is_met_by(comparison.value)
-    if comparison.value is not None and (comparison.within_tolerance is False or is_far):
+    if comparison.loss_gap is not None:
+        yield f"its loss is {_share(abs(comparison.loss_gap))} {'higher' if comparison.loss_gap > 0 else 'lower'}"
+    if comparison.norm_ratio is not None:
+        yield f"its gradient norm is {comparison.norm_ratio:.3g} times the reference's"
+    if comparison.falls_short:
         yield f"its {comparison.metric} falls short"
 
 
@@ -135,10 +141,17 @@ def _comparison(comparison: ReferenceComparison, result: DiagnosedLog) -> Iterat
             f"Loss error against the reference: first step {_against(comparison.first_error, FIRST_STEP_LIMIT)}, "
             f"mean {_against(comparison.mean_error, MEAN_LIMIT)}."
         )
-        if comparison.parts_at is not None:
+        if comparison.loss_gap is None:
+            yield "Smoothed, the curves agree." + ("" if comparison.within_limits else " Other seeds differ like this.")
+        elif comparison.parts_at is not None:
             yield f"The curves part at {result.unit} {comparison.parts_at}."
-        elif comparison.mean_error <= _SEEDS_DIFFER:
-            yield "The curves do not part." + ("" if comparison.within_limits else " Other seeds differ like this too.")
+        if comparison.is_as_good and (comparison.loss_gap or 0) > 0:
+            yield "A higher loss with as good a score suggests more regularisation, such as dropout or label smoothing."
+        if comparison.norm_ratio is not None:
+            yield (
+                "A gradient norm that differs more than the loss suggests that the gradients are averaged or scaled "
+                "differently, or that a backward pass is wrong."
+            )
     elif result.survey.curve.loss:
         yield "The loss was not compared: the reference has none at these steps."
     if comparison.value is not None and comparison.reference_value is not None:
@@ -155,22 +168,24 @@ def _comparison(comparison: ReferenceComparison, result: DiagnosedLog) -> Iterat
 
 
 def _share(error: float) -> str:
-    return f"{error:,.{2 if error < 1 else 0}%}" if math.isfinite(error) else "infinitely far"
+    return f"{error:,.{2 if error < 1 else 0}%}" if math.isfinite(error) else "infinitely"
 
 
 def _against(error: float, limit: float) -> str:
-    return f"{_share(error)} ({'within' if error <= limit else 'over'} the {limit * 100:g}% limit)"
+    size = _share(error) if math.isfinite(error) else "infinite"
+    return f"{size} ({'within' if error <= limit else 'over'} the {limit * 100:g}% limit)"
 
 
 def _plot(result: DiagnosedLog, context: Context) -> list[str]:
     """The loss, unless the trouble shows only in the metric."""
     diagnosis, curve, metric = result.diagnosis, result.survey.curve, result.survey.shown_metric(context.metric)
     theirs = context.reference.curves[0] if context.reference and context.reference.curves else None
+    stop_at = diagnosis.stop_at if result.should_stop else None
     in_metric = bool(diagnosis.findings) and "metric" in diagnosis.findings[0].kind
     if metric and (in_metric or len(curve.loss) < 2):
         their_metric = theirs.metric if theirs and metric == context.metric else ()
-        return plot(metric, result.survey.points_of(metric), their_metric, diagnosis.stop_at)
+        return plot(metric, result.survey.points_of(metric), their_metric, stop_at)
     # The 0 of a skipped step would squash the rest of the curve flat.
     shows_zeros = any(finding.kind == ZERO_LOSS for finding in diagnosis.findings)
     loss = tuple(point for point in curve.loss if point[1] or shows_zeros)
-    return plot("loss", loss, theirs.loss if theirs else (), diagnosis.stop_at)
+    return plot("loss", loss, theirs.loss if theirs else (), stop_at)

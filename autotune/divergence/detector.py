@@ -11,6 +11,7 @@ from itertools import product
 from autotune.core import findings
 from autotune.core.curve import Curve
 from autotune.core.events import (
+    Epoch,
     Event,
     GaveUp,
     Length,
@@ -18,6 +19,7 @@ from autotune.core.events import (
     LossScale,
     Metric,
     MissingLoss,
+    Origin,
     Overflows,
     Restart,
     Reward,
@@ -27,7 +29,7 @@ from autotune.core.reference import Mode, Reference
 from autotune.divergence import stuck
 from autotune.divergence.behind import MetricProgress
 from autotune.divergence.curve_error import CurveError
-from autotune.divergence.length import SLOW_START, begins_late, patience
+from autotune.divergence.length import SLOW_START, WarmUp, begins_late, patience
 from autotune.divergence.loss_gap import LossGap
 from autotune.divergence.loss_scale import Scaler
 from autotune.divergence.metric import MetricHealth
@@ -35,8 +37,6 @@ from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLos
 from autotune.divergence.reference_curves import ReferenceCurves, events_of
 from autotune.divergence.rise import rise
 from autotune.divergence.smoothed_loss import SmoothedLoss
-from autotune.divergence.warm_up import WarmUp
-from autotune.divergence.window import WindowError
 from autotune.logs import main_metric, named_mode
 
 _STUCK = frozenset({findings.FLAT_LOSS, findings.CHANCE_LOSS})
@@ -47,34 +47,43 @@ _NO_REFERENCE = Reference("", "min", (0.0,), 1.0)
 
 
 class Detector:
-    """Follows one run. `steps` is the length of a full run, unless the log states it."""
+    """Follows one run. `steps` is the length of a full run, unless the log states it.
+
+    With `metric_may_be_absent`, the run's own metrics are judged until it prints the reference's.
+    """
 
     def __init__(
-        self, reference: Reference | None = None, *, steps: int | None = None, stop_if_behind: bool = True
+        self,
+        reference: Reference | None = None,
+        *,
+        steps: int | None = None,
+        stop_if_behind: bool = True,
+        metric_may_be_absent: bool = False,
     ) -> None:
-        self._reference = reference
-        self._goal = reference if reference and reference.metric and reference.take != "curve" else None
-        self._steps = self._given_steps = steps
+        self._reference = reference = reference or _NO_REFERENCE
+        self._wanted = reference.metric if reference.take != "curve" else ""
+        self._goal = reference if self._wanted and not metric_may_be_absent else None
+        self.steps = self._given_steps = steps
+        self.stop: Finding | None = None  # the finding on which the run was to be stopped
         self._stop_if_behind = stop_if_behind
-        self._curves, self._symptoms = _learn_from(reference or _NO_REFERENCE)
+        self._curves, self._symptoms = _learn_from(reference)
         self._found: dict[str, Finding] = {}
-        self._stop: Finding | None = None
         self._first_steps: list[int] = []  # of the log's first two training reports
-        self._losses_read = 0
+        self._losses_read = self._epochs_begun = 0
         self._has_reward = False
         self._begin()
 
     def _begin(self) -> None:
-        self._step = 0
+        self.step = 0
         self._loss_step = -1
         self._loss, self._warm_up = SmoothedLoss(), WarmUp()
         self._scaler, self._explosion = Scaler(), Explosion()
         self._invalid, self._gradients = InvalidLosses(), InvalidGradients()
         self._begin_metrics(None)
         reference = self._reference
-        self._curve_error: CurveError | WindowError | None = None
-        if reference and reference.take == "curve" and reference.curves and not reference.curves[0].is_later_stage:
-            self._curve_error = WindowError(reference, reference.window) if reference.window else CurveError(reference)
+        self._curve_error: CurveError | None = None
+        if reference.take == "curve" and reference.curves and not reference.curves[0].is_later_stage:
+            self._curve_error = CurveError(reference)
 
     def _begin_metrics(self, followed: tuple[int, str] | None) -> None:
         self._followed = followed  # the rank and the printed name of the series that is taken as the goal's
@@ -83,14 +92,9 @@ class Detector:
         self._progress = MetricProgress(self._goal, self._curves) if self._goal else None
 
     @property
-    def stop(self) -> Finding | None:
-        """The finding on which the run was to be stopped."""
-        return self._stop
-
-    @property
     def findings(self) -> tuple[Finding, ...]:
         """One of each kind, the stopping one first."""
-        found = {self._stop.kind: self._stop} if self._stop else {}
+        found = {self.stop.kind: self.stop} if self.stop else {}
         for finding in (*self._found.values(), *self._remarks()):
             if finding:
                 found.setdefault(finding.kind, finding)
@@ -106,7 +110,7 @@ class Detector:
     def too_little(self) -> str | None:
         """Why the lack of a stop says nothing of this run, in one sentence; None if there was enough to judge."""
         count = self._losses_read
-        if self._stop or count >= _FEWEST_LOSSES:
+        if self.stop or count >= _FEWEST_LOSSES or findings.SCALE_COLLAPSE in self._found:
             return None
         if not self._first_steps:
             return "No loss was read."
@@ -120,19 +124,19 @@ class Detector:
             yield self._gradients.remark()
         if self._loss.levels and not self._is_met and not self._is_level:
             yield self._loss_gap().of_another_order()
-            yield stuck.flat(self._loss) if len(self._loss.levels) >= 20 else None
-        yield self._scaler.remark(self._first_steps[0] if self.began_late else 0, self._step)
+            yield self._flat() if len(self._loss.levels) >= 20 else None
+        yield self._scaler.remark(self._first_steps[0] if self.began_late else 0, self.step)
 
     def feed(self, event: Event) -> Finding | None:
         """A finding means "stop now", and comes at most once. Later events may still add to `findings`."""
-        before = self._stop
+        before = self.stop
         if isinstance(event, Loss):
             self._on_loss(event)
         elif isinstance(event, Metric):
             if name := self._followed_name(event):
                 self._on_metric(event.step, name, event.value)
         elif isinstance(event, Overflows):
-            self._step = max(self._step, event.step)
+            self.step = max(self.step, event.step)
             self._consider(self._scaler.overflows(event.step, event.count))
         elif isinstance(event, LossScale):
             self._consider(self._scaler.scale(event.step, event.value))
@@ -142,33 +146,38 @@ class Detector:
         elif isinstance(event, Reward):
             self._has_reward = True
         elif isinstance(event, Length):
-            self._steps = event.steps if event.steps > 0 else self._given_steps
+            self.steps = event.steps if event.steps > 0 else self._given_steps
+        elif isinstance(event, Epoch):
+            self._epochs_begun = event.number
         elif isinstance(event, Restart):
             self._begin()
         elif isinstance(event, GaveUp):
             finding = Finding(event.kind, event.step, f"The trainer gave up at step {event.step}: {event.line.strip()}")
             self._found.setdefault(finding.kind, finding)
-            self._stop = self._stop or finding
-        return None if before else self._stop
+            self.stop = self.stop or finding
+        return None if before else self.stop
 
     def end(self) -> Finding | None:
         """For a saved log, where no later report can excuse a last loss that is NaN. It answers as `feed` does."""
-        before = self._stop
+        before = self.stop
         self._consider_unless_skipped(self._invalid.remark(began_late=self.began_late))
-        return None if before else self._stop
+        for remark in (None if self._scaler.is_backing_off else self._gradients.remark(1), self._scaler.fall()):
+            if remark:
+                self._found.setdefault(remark.kind, remark)
+        return None if before else self.stop
 
     @property
     def _length(self) -> int | None:
         """A run that has gone well past its stated length has some other one."""
-        return self._steps if self._steps and self._step <= self._steps * 1.05 else None
+        return self.steps if self.steps and self.step <= self.steps * 1.05 else None
 
     @property
     def _is_level(self) -> bool:
         """Whether the metric kept up with the reference's in the later half of the run so far. It outranks the loss."""
-        return self._progress is not None and self._progress.is_level and 2 * self._progress.compared_at >= self._step
+        return self._progress is not None and self._progress.is_level and 2 * self._progress.compared_at >= self.step
 
     def _loss_gap(self) -> LossGap:
-        return LossGap(self._loss, self._curves, self._steps)
+        return LossGap(self._loss, self._curves, self.steps)
 
     def _is_last(self, step: int) -> bool:
         length = self._length
@@ -177,8 +186,8 @@ class Detector:
     def _on_report(self, step: int) -> None:
         if len(self._first_steps) < 2 and step not in self._first_steps:
             self._first_steps.append(step)
-        if step > self._step:
-            self._step = step
+        if step > self.step:
+            self.step = step
             self._scaler.note_loss()
 
     def _on_non_finite(self, step: int, value: float | None) -> None:
@@ -206,14 +215,14 @@ class Detector:
             return
         self._losses_read += 1
         if self._curve_error:
-            self._consider(self._curve_error.feed(step, value, self._steps))
+            self._consider(self._curve_error.feed(step, value, self.steps))
         # Late in a run a sound loss is flat, so inside a window only the reference can tell its shape.
-        if not is_policy and not isinstance(self._curve_error, WindowError):
+        if not is_policy and not (self._curve_error and self._reference.window):
             self._on_measured(loss)
 
     def _on_measured(self, loss: Loss) -> None:
         step = loss.step
-        self._warm_up.feed(loss, self._steps)
+        self._warm_up.feed(loss, self.steps)
         is_warming_up = self._warm_up.until == step
         has_new_level = loss.shows_progress and self._loss.add(step, loss.value)
         if exploded := self._explosion.feed(step, loss.value, is_warming_up=is_warming_up):
@@ -230,10 +239,20 @@ class Detector:
             gap = self._loss_gap()
             self._consider(gap.stays_of_another_order() or gap.trailing())
 
+    @property
+    def may_have_begun_on_a_plateau(self) -> bool:
+        """Whether a flat loss says nothing: with one line an epoch, all of its fall may precede the first line."""
+        is_by_epoch = self._losses_read <= self._epochs_begun
+        has_witness = bool(self._curves.losses) or self._scaler.always_overflows
+        return is_by_epoch and not has_witness and stuck.may_be_a_plateau(self._loss)
+
+    def _flat(self) -> Finding | None:
+        return None if self.may_have_begun_on_a_plateau else stuck.flat(self._loss)
+
     def _lasting_flat(self, step: int) -> Finding | None:
         """A flat loss may be a slow start, until it has lasted or something else agrees with it."""
         if step >= patience(self._length, SLOW_START) or self._scaler.always_overflows:
-            return stuck.flat(self._loss)
+            return self._flat()
         if any(health.has_not_started(self._length) for health in self._metrics.values()):
             found = stuck.flat(self._loss)
             return found if found and found.kind == findings.CHANCE_LOSS else None
@@ -241,12 +260,13 @@ class Detector:
 
     def _followed_name(self, event: Metric) -> str | None:
         """Of rival series, the highest in rank is judged. An average lags, so it is held only against an average."""
-        goal, origin = self._goal, event.origin
-        if goal is None or origin is None or not event.may_be(goal.metric):
+        goal, origin = self._reference, event.origin or Origin("")
+        if not (self._wanted and event.may_be(self._wanted)):
             return event.name
         has_average = any(curve.rivals and curve.rivals[0].is_average for curve in goal.curves)
         rank = origin.rank if has_average else origin.standing - 10 * origin.is_average
         if self._followed is None or rank > self._followed[0]:
+            self._goal = goal
             self._begin_metrics((rank, event.name))
         return goal.metric if (rank, event.name) == self._followed else None
 
@@ -254,7 +274,7 @@ class Detector:
         health = self._health_of(name)
         if health is None or (step <= health.step and (value == health.latest or not math.isfinite(value))):
             return  # not ours, or another rank's report of the same evaluation
-        self._step = max(self._step, step)
+        self.step = max(self.step, step)
         if not math.isfinite(value):
             corroborated = self._invalid.is_suspect or (self._goal is not None and self._is_last(step))
             self._is_met = False
@@ -265,7 +285,7 @@ class Detector:
         found = health.feed(step, value, self._length, self._loss)
         if found and self._speaks_for_the_run(health):
             self._consider(found)
-        steps = self._steps or self._curves.steps
+        steps = self.steps or self._curves.steps
         if self._progress and 0 < step <= steps:
             self._consider(self._progress.feed(step, steps, value))
 
@@ -288,7 +308,7 @@ class Detector:
         return health if health.name == name else None
 
     def _consider_rise(self, finding: Finding, level: float) -> None:
-        if not self._curves.has_risen_to(level, self._curves.position(finding.step, self._steps)):
+        if not self._curves.has_risen_to(level, self._curves.position(finding.step, self.steps)):
             self._consider(finding)
 
     def _consider_unless_skipped(self, finding: Finding | None) -> None:
@@ -299,13 +319,13 @@ class Detector:
         if finding is None or finding.kind in self._symptoms:
             return
         if finding.kind == findings.NON_FINITE:
-            if self._curves.has_passing_nan(self._curves.position(finding.step, self._steps)):
+            if self._curves.has_passing_nan(self._curves.position(finding.step, self.steps)):
                 return
         elif self._is_doing_well(finding):
             return
         self._found.setdefault(finding.kind, finding)
-        if self._stop is None and self._is_worth_stopping(finding):
-            self._stop = finding
+        if self.stop is None and self._is_worth_stopping(finding):
+            self.stop = finding
 
     def _is_doing_well(self, finding: Finding) -> bool:
         """The metric outranks the loss: a curriculum or a stronger augmentation raises a good run's loss."""

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
 
 from autotune.core.curve import MOST_POINTS, Curve, Points, is_measured
 from autotune.divergence.stats import jitter, mean
+
+_SAME_BATCHES = 0.005
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class LossError:
     first: float  # at the first step that both logs cover
     mean: float
     parts_at: int | None  # the run's step from which the two stay apart
+    gaps: tuple[float, ...] = ()  # between the two means, in each quarter of the run; 0 where noise explains it
+    shares_batches: bool = False  # the two begin so alike that they had one seed and one data order
 
 
 def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
@@ -56,7 +61,20 @@ def _error_of(pairs: list[tuple[int, float, float]]) -> LossError | None:
     errors = [error if math.isfinite(error) else math.inf for error in errors]
     parting = _parting(errors)
     sizes = [abs(error) for error in errors]
-    return LossError(sizes[0], mean(sizes), None if parting is None else pairs[parting][0])
+    early = sizes[: max(3, len(sizes) // 4)]
+    parts_at = None if parting is None else pairs[parting][0]
+    return LossError(sizes[0], mean(sizes), parts_at, tuple(_gaps(pairs)), median(early) < _SAME_BATCHES)
+
+
+def _gaps(pairs: list[tuple[int, float, float]]) -> Iterator[float]:
+    """A loss that has all but vanished varies manyfold, so a gap is at least a share of a twentieth of its start."""
+    parts = min(4, len(pairs) // 5) or 1
+    for part in range(parts):
+        block = pairs[part * len(pairs) // parts : (part + 1) * len(pairs) // parts]
+        differences = [ours - theirs for _, ours, theirs in block]
+        gap, size = mean(differences), max(mean([abs(theirs) for *_, theirs in block]), abs(pairs[0][2]) / 20)
+        is_noise = abs(gap) <= 3 * jitter(differences) / math.sqrt(len(block))
+        yield math.inf if not math.isfinite(gap) else 0.0 if is_noise else gap / (size or 1)
 
 
 def _pair(ours: Points, theirs: Points) -> list[tuple[int, float, float]]:

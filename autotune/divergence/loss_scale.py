@@ -6,13 +6,14 @@ import math
 
 from autotune.core import findings
 from autotune.core.findings import Finding
-from autotune.divergence.streak import Streak
+from autotune.divergence.stats import Streak
 
 SETTLING_STEPS = 32  # the most that a dynamic scale skips at the start, halving from 2^32
 
 
 class Scaler:
     _FLOOR = 1.0
+    _LOW = 16.0
     _HOPELESS = 2.0**-6  # some scalers have no floor, and gradients that overflow even here are in the millions
 
     def __init__(self) -> None:
@@ -89,6 +90,14 @@ class Scaler:
     def _note_update(self) -> None:
         self._updated = True
         self._skipping.count = self._at_floor.count = 0
+
+    def fall(self) -> Finding | None:
+        """The log ends while the scale is being cut, and lower than scales settle. A short log needs less."""
+        lowest = self._LOW if self._reports > 2 else 64 * self._LOW
+        if self._reports_since_cut > 2 or not 0 < self._scale <= min(lowest, self._highest / 16):
+            return None
+        evidence = f"The loss scale fell from {self._highest:g} to {self._scale:g}, and each cut skipped an update."
+        return Finding(findings.SCALE_COLLAPSE, self._step, evidence)
 
     def remark(self, first: int, step: int) -> Finding | None:
         """More overflows than a scale needs to settle. No reason to stop: saturating chips train through them."""

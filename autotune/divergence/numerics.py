@@ -7,8 +7,7 @@ import math
 from autotune.core import findings
 from autotune.core.findings import Finding
 from autotune.divergence.loss_scale import SETTLING_STEPS
-from autotune.divergence.stats import VANISHED
-from autotune.divergence.streak import Streak
+from autotune.divergence.stats import VANISHED, Streak
 
 _APART = 10  # steps: neighbouring steps can be skipped together, but reports this far apart hardly are
 _STANDS_FOR_NAN: dict[float | None, str] = {
@@ -110,11 +109,13 @@ class InvalidGradients:
         # A saturating chip can train through its overflows.
         return self.remark() if has_lasted and streak.count >= 5 and loss >= self._loss - abs(self._loss) / 20 else None
 
-    def remark(self) -> Finding | None:
+    def remark(self, fewest: int = 3) -> Finding | None:
+        """A dynamic scale tries a higher value now and then, so one report counts only at the end of a log."""
         streak = self._streak
-        if streak.count < 3:  # a dynamic scale tries a higher value now and then
+        if streak.count < fewest:
             return None
-        evidence = f"The gradient norm is {self._norm} in {streak.count} reports in a row, {streak.when}."
+        reports = f"{streak.count} reports in a row" if streak.count > 1 else "the last report"
+        evidence = f"The gradient norm is {self._norm} in {reports}, {streak.when}."
         return Finding(findings.NON_FINITE_GRADIENT, streak.last, evidence)
 
 

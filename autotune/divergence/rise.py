@@ -13,7 +13,7 @@ from statistics import median
 from autotune.core.findings import LOSS_RISE, Finding
 from autotune.divergence.length import LONG_PHASE, patience
 from autotune.divergence.smoothed_loss import SmoothedLoss
-from autotune.divergence.stats import CLEAR, jitter, lower_quartile, shift
+from autotune.divergence.stats import CLEAR, jitter, lower_quartile, mean, shift
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def _rise_over(loss: SmoothedLoss, blocks: int, size: _Size) -> Finding | None:
     if gain < undone * fall or gain < max(size.gain, 1 if may_be_warming_up else 0) * unit:
         return None
     evidence = (
-        f"The loss rose from {best:.4g} to {median(recent[-3:]):.4g} and has stayed up "
-        f"from step {loss.steps[-blocks]} to step {loss.steps[-1]}."
+        f"The loss rose from {best:.4g} to {median(recent[-3:]):.4g}, and averaged {mean(recent):.4g} "
+        f"between step {loss.steps[-blocks - 1]} and step {loss.steps[-1]}."
     )
     return Finding(LOSS_RISE, loss.steps[-1], evidence)
 

@@ -13,6 +13,7 @@ from autotune.divergence.stats import jitter, mean, shift
 _USUAL_CLASS_COUNTS = (2, 3, 4, 5, 10, 100, 200, 1000)
 _MOST_CLASSES = 1_000_000  # above any vocabulary
 _NEAR = 0.01  # of ln(classes): a dead network still learns its biases, and batches differ
+_STILL = 0.001  # of the loss
 _EXACT = 0.0003  # of ln(classes): as near as four printed digits come
 
 
@@ -35,6 +36,14 @@ def flat(loss: SmoothedLoss) -> Finding | None:
         return None
     evidence = f"The loss has not fallen: {loss.first:.4g} at step {loss.first_step}, {level:.4g} at step {step}."
     return Finding(findings.FLAT_LOSS, step, evidence)
+
+
+def may_be_a_plateau(loss: SmoothedLoss) -> bool:
+    """Whether it is flat, but neither at chance nor so still that the weights can hardly be changing."""
+    found = flat(loss)
+    return bool(found and found.kind == findings.FLAT_LOSS) and not math.isclose(
+        min(loss.levels), max(loss.levels), rel_tol=_STILL
+    )
 
 
 def back_at_chance(loss: SmoothedLoss) -> Finding | None:

@@ -8,13 +8,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from autotune.core.curve import CurveRecorder, Points, is_measured
-from autotune.core.events import Loss
-from autotune.core.findings import BEHIND_REFERENCE, Finding
+from autotune.core.curve import Points, is_measured
 from autotune.core.reference import Reference
 
 PARTS = 4  # enough that a loss which parts late is not averaged away
-_CHECKS = 50
 
 
 def window_error(loss: Points, reference: Reference) -> float | None:
@@ -36,28 +33,3 @@ def window_error(loss: Points, reference: Reference) -> float | None:
         expected = np.interp(steps, theirs[:, 0], theirs[:, 1])
         error += abs((values - expected).sum()) / np.abs(expected).mean()
     return float(error / sum(map(len, parts.values())))
-
-
-class WindowError:
-    """Stops once the error so far would exceed the tolerance even if the rest of the window matched exactly."""
-
-    def __init__(self, reference: Reference, window: tuple[int, int]) -> None:
-        self._reference, self._window = reference, window
-        self._recorder = CurveRecorder()
-        self._next_check = float(window[0])
-
-    def feed(self, step: int, value: float, steps: int | None) -> Finding | None:
-        (first, last), tolerance = self._window, self._reference.tolerance
-        self._recorder.feed(Loss(step, value))
-        if not self._next_check <= step < last:
-            return None
-        self._next_check = step + (last - first) / _CHECKS
-        loss = self._recorder.curve().loss
-        error, since = window_error(loss, self._reference) or 0.0, max(first, loss[0][0])  # it may have begun late
-        if error * (step - since) / (last - first) <= 1.25 * tolerance:
-            return None
-        evidence = (
-            f"The loss differs from the reference's by {error:.2%} on average from step {since} to step {step}, "
-            f"too much for the window to stay within {tolerance:.2%}."
-        )
-        return Finding(BEHIND_REFERENCE, step, evidence)

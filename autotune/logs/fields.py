@@ -34,7 +34,7 @@ _VALUE = re.compile(
     r"(?=(?P<mean>%? ?\( {0,12}\0%?\)|(?<=/\0) ?= ?\0)|(?P<unit> ?(?:ms|s|secs?|seconds|min)\b)"
     r"|(?:-\d+)?(?P<counts>epoch|batch|iter|it(?= \[)| epoch(?=[.,])| ?轮)(?![a-z]|: ?\0))?"
 )
-_WRAPPER = r"(?:Tensor\(shape=\[\0?\], dtype=\w+, (?:value=)?|[\w.]{0,16}(?:[Tt]ensor|array|float\d*)\(|[\[(#+'\"\s])*"
+_WRAPPER = r"(?:Tensor\(shape=\[\0?\], dtype=\w+, (?:value=)?|[\w.]{0,16}(?:[Tt]ensor|array|float\d*)\(|[\[({#+'\"\s])*"
 _GAP = re.compile(rf"['\"\]]?\s*(?P<separator>[:=：]|[-=]+>|\bis\b:?|\bof\b)?{_WRAPPER}$")
 _WORD = r"[^\W\d][\w@/.:-]*(?<!:)(?:\(\w+\))?"
 _NAME = re.compile(rf"(?<![\w@/.-])(?:{_WORD} ){{0,3}}{_WORD}(?: (?:\.\d+|\d|\([^()]{{1,16}}\)))?$")
@@ -47,6 +47,7 @@ _SECTION = re.compile(
     r"|(?<![\w/.-])(?:performance|results?|metrics?)(?=[:,])|\* (?=\w)"
 )
 _LONGEST_LABEL = 120
+_FACTORS = {"k": 1000, "K": 1000, "M": 1_000_000}
 
 
 class Field(NamedTuple):
@@ -62,6 +63,7 @@ class Field(NamedTuple):
     has_separator: bool = False
     is_best: bool = False
     in_bar: bool = False
+    factor: int = 1  # as in `step: 2K`
 
 
 def word_value(word: str) -> str:
@@ -112,6 +114,7 @@ def fields_in(template: str) -> Iterator[Field]:
             has_separator,
             is_best_so_far(before) or "best" in words_of(name).split(),
             in_bar,
+            _FACTORS.get(re.sub(r"\W.*", "", template[end : end + 2]), 1),
         )
         if previous:
             previous, field = _by_position(previous, field)

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
+from autotune.core.events import Topic
 from autotune.core.findings import NON_FINITE, SCALE_COLLAPSE
 from autotune.logs.fields import MARK, WORD_VALUE
 
@@ -21,6 +22,7 @@ class Rule:
     pattern: str
     is_header: bool = False  # states a length once, before training
     gave_up: str | None = None  # the kind of finding that this line amounts to
+    topic: Topic | None = None  # makes it a notice
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,5 +185,20 @@ COMMON_RULES = (
     # pycocotools
     Rule(r"Average Precision \(AP\) @\[ IoU=<n>:<n> \| area= all \| maxDets= <n> \] = <AP>"),
     Rule(r"Average (?:Precision|Recall) \(A[PR]\) @\[[^\]]{1,80}\] = <n>"),
+)
+_ON = r"['\"]?[\x20.:=]{1,60}(?:True|true)\b"
+_DTYPE = r"(?:dtype|precision)['\"]?[\x20.:='\"]{1,60}(?:torch\.|mstype\.)?"
+NOTICES = (
+    Rule(rf"\b(?:bf16|bfloat16){_ON}|{_DTYPE}(?i:bf16|bfloat16)|--bf16(?![_=]|\x20[Ff])", topic="bf16"),
+    Rule(rf"\b(?:fp16|float16){_ON}|{_DTYPE}(?i:fp16|float16)|--fp16(?![_=]|\x20[Ff])", topic="fp16"),
+    Rule(
+        r"(?:^|:\x20)[\w.]{1,60}(?:Error|Exception):\x20(?!\0)|Segmentation fault|\bKilled$|CANCELLED AT", topic="crash"
+    ),
+    Rule(
+        r"(?i:grad\w{0,5}(?:.norm)? (?:is|are) (?:not finite|nan)|(?:non-?finite|nan) (?:in )?grad(?!\w*[:=]))",
+        topic="nan-gradient",
+    ),
+    Rule(r"autograd kernel was not registered", topic="no-gradient"),
+    Rule(r"[:=](?<!oss.)(?<!orm.)(?<!oss['\"].)(?<!orm['\"].) (?:nan|NaN)\b", topic="nan"),
 )
 EPOCH_TIME = Rule(r"epoch time: <lapse> ms")  # MindSpore's only clock

@@ -52,6 +52,7 @@ class Layout:
     has_total: bool = False  # of steps or batches
     in_bar: bool = False
     columns: tuple[str, ...] = ()  # if it is a table's header
+    step_factor: int = 1
 
     @cached_property
     def series(self) -> str | None:
@@ -87,7 +88,7 @@ class Layout:
     @cached_property
     def is_partial(self) -> bool:
         """Whether `complete` has anything to add."""
-        return bool(self._words or self.loss_parts)
+        return bool(self._words or self.loss_parts or self.step_factor > 1)
 
     def read(self, parts: Sequence[str], start: int) -> Values:
         return self.complete({key: parts[start + place] for key, place in self.places})
@@ -95,6 +96,8 @@ class Layout:
     def complete(self, values: Values) -> Values:
         """Adds to its numbers those that are printed as words, and the sum of the loss's parts."""
         values |= self._words
+        if self.step_factor > 1:
+            values["step"] = f"{float(values['step'].replace(',', '')) * self.step_factor:.0f}"
         if self.loss_parts:
             values["loss"] = str(sum(float(values[key].replace(",", "")) for key in self.loss_parts))
         return values
@@ -154,6 +157,7 @@ def layout_by_names(record: list[Field], known: Format | None, metric: str | Non
         all_names=tuple(each.name for each in record),
         has_total=any(each.total for each in record if each.role in ("step", "unknown")),
         in_bar=any(each.in_bar for each in record),
+        step_factor=step.factor if step else 1,
     )
 
 
@@ -174,7 +178,9 @@ def _step_and_progress(record: list[Field], *, has_loss: bool) -> tuple[Field | 
     first = record[0]
     if not steps and has_loss and not first.first and first.text.lstrip(" [|") == MARK:
         steps = [first]  # a line that begins with a bare number
-    return min(steps, key=lambda each: not _is_global(each.name), default=None), progress
+    return min(
+        steps, key=lambda each: (not _is_global(each.name), "total" in each.name.lower()), default=None
+    ), progress
 
 
 def _is_global(step: str) -> bool:

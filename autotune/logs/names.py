@@ -67,17 +67,19 @@ _METRICS: tuple[tuple[str, Mode], ...] = (
     (r"top|prec(?:ision)?|recall|ar|meteor|cider|ndcg|mrr|mcc|pesq|stoi|n?sdr|pck|cmc|r2", "max"),
     (r"lpips|bp[bcd]", "min"),
 )
+# One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
+_SYNONYMS = (("Top_1_Accuracy", "Acc@1", "Prec@1", "eval_top1"), ("Top_5_Accuracy", "Acc@5", "Prec@5", "eval_top5"))
 _LOSS_SYNONYMS = "mse|nll|b?ce|xent|cross ?entropy"  # each is the loss in one job and the score in another
 _SCORE = rf"\b(?:{'|'.join(words for words, _ in _METRICS).replace('loss|', '')})\d*\b"
 _NOT_A_MEASURE = (
     r"\b(?:time|runtime|eta|elapsed|duration|speed|throughput|[fi]ps|mem|memory|s|ms|secs?|seconds?|samples|examples"
     r"|images|instances|tokens|size|len|length|weights?|ratio|split|seed|num|count|copypaste|std|clip|type|code|k|p"
-    r"|gamma|alpha|beta|eps|margin|\w+(?<!train)(?<!avg) cost)$"
+    r"|gamma|alpha|beta|eps|margin|\w+(?<!train)(?<!avg)(?<!total) cost)$"
     r"|\b(?:coeff?|factor|lambda|thr|thres|thresh|thresholds?|interval|freq|every|patience)\b[^\t]*$"
     r"|\b(?:d|disc|discriminator) acc\w*$"
 )
 _PART = r"^(?:box|obj|cls)$|(?:^|\t)[lgd]\x20[a-z]\w*[^\t]*$"  # a detector's, l_pix, and a GAN's G_L1 and D_real
-_COUNTER = r"(?:(?:train|training|trainer|global|current|cur|num) )*"
+_COUNTER = r"(?:(?:train|training|trainer|global|current|cur|num|total) )*"
 _STEP = r"(?:steps?|iters?|iterations?|itr?|updates?|(?:mini)?batch)"
 _TO_THE_END = r"[^\t]*(?:\t(?:\w|\d+|value|avg|mean|total|sum|all|rate|train\w*|val\w*|test))?$"  # not in a sentence
 # The first that fits is the role. All but the last of a name's words are set apart by a tab.
@@ -151,6 +153,15 @@ def is_same_measure(name: str, phase: Phase | None, wanted: str) -> bool:
     return one == other and (phase not in EVALUATED or phase_of(wanted) in (None, phase))
 
 
+def names_of(metric: str | None) -> tuple[str, ...]:
+    """This name, and those that other stacks give the same metric."""
+    if not metric:
+        return ()
+    others = [name for names in _SYNONYMS if metric in names for name in names]
+    others.append(re.sub("^eval/", "eval_", metric))  # Hugging Face, in TensorBoard and on the console
+    return tuple(dict.fromkeys([metric, *others]))
+
+
 def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:
     """Of some training losses, the index of the whole loss or those of the parts to add up, and which it is."""
     words = [words_of(name) for name in names]
@@ -177,10 +188,10 @@ def _has(words: str, pattern: str) -> bool:
 def main_metric(names: Collection[str]) -> str | None:
     """The one that a paper would report: mIoU before pixel accuracy, and any score before a loss."""
 
-    def rank(name: str) -> tuple[int, bool]:
+    def rank(name: str) -> tuple[int, bool, bool]:
         words = "loss" if role_of(name) == "loss" else words_of(name)
         order = next((index for index, row in enumerate(_METRICS) if _has(words, row[0])), len(_METRICS))
-        return order, phase_of(name) not in EVALUATED
+        return order, phase_of(name) not in EVALUATED, f"val/{name}" in names
 
     return min(names, key=rank, default=None)
 

@@ -6,7 +6,17 @@ import re
 from collections import Counter
 
 from autotune.core.events import Origin, Standing
-from autotune.logs.names import AVERAGE, EVALUATED, Phase, is_named, is_same_measure, phase_of, raw_name, words_of
+from autotune.logs.names import (
+    AVERAGE,
+    EVALUATED,
+    Phase,
+    is_named,
+    is_same_measure,
+    names_of,
+    phase_of,
+    raw_name,
+    words_of,
+)
 from autotune.logs.prefix import rank_in
 from autotune.logs.records import Record
 
@@ -30,7 +40,7 @@ class Origins:
             standing = Standing.BESIDE_THE_LOSS
         elif words_of(wanted or "") in (words_of(name), words_of(raw)):
             standing = Standing.NAMED_EVALUATION if is_marked else Standing.NAMED
-        if wanted and (is_named(name, wanted) or is_named(raw, wanted)):
+        if wanted and (is_named(name, wanted) or is_named(raw, wanted) or raw in names_of(wanted)):
             raw = wanted
         elif wanted and (is_marked or raw != name) and is_same_measure(raw, phase, wanted):
             raw, standing = wanted, min(standing, Standing.UNMARKED)

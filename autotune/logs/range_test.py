@@ -24,6 +24,10 @@ class RangeTest:
         self._latest: Record | None = None
         self._held: list[Record] = []
 
+    @property
+    def is_seen(self) -> bool:
+        return self.was_found or bool(self._held)
+
     def filter(self, record: Record) -> list[Record]:
         """The records that are now known not to be a test's."""
         if "loss" not in record.values:

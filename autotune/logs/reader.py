@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -75,6 +76,8 @@ class LogReader:
         for record in self._losses.close():
             self._add_training(record)
         self._timeline.release_held()
+        if unread := self._losses.unread:
+            self._timeline.add_notice("unread-loss", unread.line[:_LONGEST_QUOTE])
         for step, name, value in self._metrics.close(has_loss=self._timeline.has_loss):
             self._has_generic_results = True
             self._timeline.add_metric(name, value, None, None, step)
@@ -94,6 +97,11 @@ class LogReader:
     def has_steps(self) -> bool:
         """False while an event's `step` is only an epoch's or a record's number."""
         return self.unit == "step"
+
+    @property
+    def has_range_test(self) -> bool:
+        """Whether the job began with a range test of the learning rate, or seems to be in one."""
+        return self._range_test.is_seen
 
     @property
     def unit(self) -> Unit:
@@ -156,6 +164,8 @@ class LogReader:
         if "loss" in values:
             self._usual = None
             if not layout.format:
+                if self._headings.is_of_validation(record):
+                    return
                 self._headings.add_to(record)
             timeline = self._timeline
             selected, is_new = ([record], False) if self.patterns.loss else self._losses.select(record, timeline.latest)
@@ -193,6 +203,8 @@ class LogReader:
         values, timeline = record.values, self._timeline
         if "bar" in values or "lapse" in values:
             timeline.keep_time(values)
+        elif rule.topic:
+            timeline.add_notice(rule.topic, _quote(record.line, rule))
         elif rule.is_header:
             self._headers[rule] = values
         elif rule.gave_up or "step" in values:
@@ -207,6 +219,8 @@ class LogReader:
         layout, values, timeline = record.layout, record.values, self._timeline
         if "reward" in values:
             timeline.add_reward(values)
+        if not math.isfinite(number_in(values.get("norm", "0"))):
+            timeline.add_notice("nan-gradient", record.line[:_LONGEST_QUOTE])
         if "step" in values and "overflows" in values:
             self._counts_own_overflows = True
             timeline.move(record)
@@ -219,7 +233,7 @@ class LogReader:
         if "step" in values and (timeline.unit == "step" or not timeline.has_loss):
             self._headings.note_step(record)
         if "epoch" in values:
-            self._headings.note_epoch(record)
+            self._headings.note_epoch(record, timeline.latest)
         if self._usual and not self._is_usual(self._usual):
             self._usual = None
 

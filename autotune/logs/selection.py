@@ -32,6 +32,12 @@ class LossSelector:
     def is_settled(self) -> bool:
         return self._count >= _SETTLED
 
+    @property
+    def unread(self) -> Record | None:
+        """The latest line of a series that began after the followed one's last line, and may be another stage's."""
+        later = (lines for series, lines in self._waiting.items() if series not in self._beside and self.followed)
+        return next((lines[-1] for lines in later if len({place_of(line) for line in lines}) == _SETTLED), None)
+
     def select(self, record: Record, latest: Record | None) -> tuple[list[Record], bool]:
         """This record and any that waited for it, if its series is the one to follow.
 
@@ -60,7 +66,7 @@ class LossSelector:
     def close(self) -> list[Record]:
         """A loss that was printed once and with no position, if there is no other."""
         waiting = self._waiting.values()
-        lone = [each for each in waiting if each[0].layout.loss_rank == WHOLE_LOSS or "epoch" in each[0].values]
+        lone = [each for each in waiting if each[0].layout.loss_rank == WHOLE_LOSS or place_of(each[0]) != (-1, -1)]
         return self._follow(lone[0]) if lone and not self.followed else []
 
     def _follow(self, records: deque[Record]) -> list[Record]:

@@ -44,6 +44,16 @@ class StepCounter:
         self.highest = 0
         self._front: deque[int] = deque(maxlen=_RANK_LAG)  # the highest steps so far
         self._front_line = ""
+        self._abandoned: int | None = None  # the highest step before the latest restart
+        self._ranks_take_turns = False
+
+    def finds_turns(self, step: int) -> bool:
+        """Ranks that flush their buffers in turn go back to just after where they had stopped. True the first time."""
+        abandoned = self._abandoned
+        if self._ranks_take_turns or abandoned is None or not abandoned < step <= abandoned + self.gap:
+            return False
+        self._ranks_take_turns = step < self._front[0]
+        return self._ranks_take_turns
 
     def move_to(self, step: int, line: str, *, after_a_pause: bool = False) -> bool:
         """Whether the job has started again."""
@@ -55,6 +65,7 @@ class StepCounter:
             restarted = after_a_pause or (step < self.highest and not self._trails(step, line))
             if not restarted:
                 return False
+            self._abandoned = None if after_a_pause else self.highest
             front.clear()
         self.highest, self._front_line = step, line
         front.append(step)
@@ -64,7 +75,7 @@ class StepCounter:
         rank, leader = rank_in(line), rank_in(self._front_line)
         if rank and leader:
             return rank != leader
-        return step >= self._front[0]
+        return self._ranks_take_turns or step >= self._front[0]
 
 
 class Positions:

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from autotune.logs.columns import as_pair, header_in
 from autotune.logs.fields import CLOCK, MARK, Field, fields_in
-from autotune.logs.formats import COMMON_RULES, EPOCH_TIME, FORMATS, Format, Rule, compiled
+from autotune.logs.formats import COMMON_RULES, EPOCH_TIME, FORMATS, NOTICES, Format, Rule, compiled
 from autotune.logs.layout import Layout, layout_by_names, layout_by_rule
 from autotune.logs.names import Phase, is_named
 
@@ -58,6 +58,9 @@ def _counts_before(template: str, positions: list[int]) -> Iterator[int]:
 def _find_layouts(template: str, metric: str | None) -> Iterator[tuple[int, Layout]]:
     """Divides a line around what a rule reads, and where a known format's record starts."""
     start, end, current = 0, 0, None
+    for notice in NOTICES:
+        if found := compiled(notice.pattern).search(template):
+            yield found.start(), Layout(rule=notice)
     for match, known, rule in sorted(_matches(template), key=lambda each: each[0].start()):
         if match.start() < end:
             continue

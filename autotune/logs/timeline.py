@@ -14,10 +14,12 @@ from autotune.core.events import (
     LossScale,
     Metric,
     MissingLoss,
+    Notice,
     Origin,
     Overflows,
     Restart,
     Reward,
+    Topic,
     Unit,
 )
 from autotune.logs.layout import Values
@@ -96,6 +98,10 @@ class Timeline:
     def add_reward(self, values: Values) -> None:
         self.events.append(Reward(self.counter.step, number_in(values["reward"])))
 
+    def add_notice(self, topic: Topic, line: str) -> None:
+        if topic != "crash" or self.step is not None:
+            self.events.append(Notice(self.step or 0, topic, line))
+
     def add_missing_loss(self) -> None:
         self.events.append(MissingLoss(self.counter.step))
 
@@ -143,6 +149,8 @@ class Timeline:
         after_a_pause = bool(
             time and previous and time - previous > _LONGEST_LAG and loss is not None and "step" in values
         )
+        if not after_a_pause and self.counter.finds_turns(step):
+            self.add_notice("ranks-take-turns", line)
         if self.counter.move_to(step, line, after_a_pause=after_a_pause):
             self.positions.restart()
             self.events.append(Restart(step))

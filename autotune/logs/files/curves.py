@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.core.curve import Curve, CurveRecorder, Points
 from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Metric, Restart
-from autotune.core.rivals import MetricRecorder
+from autotune.core.rivals import MetricRecorder, Rival
 from autotune.logs import LogReader, main_metric
-from autotune.logs.files.log import Log
 from autotune.logs.files.scalars import ScalarLog
-from autotune.logs.files.tables import read_table
-from autotune.logs.files.text import TextLog, read_file
+from autotune.logs.files.tables import read_json_table, read_table
+from autotune.logs.files.text import Log, TextLog, read_file
 from autotune.logs.files.trackers import (
     KitLog,
     event_files,
@@ -26,22 +24,9 @@ from autotune.logs.files.trackers import (
     read_tensorboard,
     read_trainer_state,
 )
+from autotune.logs.names import names_of
 
 _NO_PATTERNS = LogPatterns()
-# One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
-_SYNONYMS = (
-    ("Top_1_Accuracy", "Acc@1", "Prec@1", "eval_top1"),
-    ("Top_5_Accuracy", "Acc@5", "Prec@5", "eval_top5"),
-)
-
-
-def names_of(metric: str | None) -> tuple[str, ...]:
-    """This name, and those that other stacks give the same metric."""
-    if not metric:
-        return ()
-    others = [name for names in _SYNONYMS if metric in names for name in names]
-    others.append(re.sub("^eval/", "eval_", metric))  # Hugging Face, in TensorBoard and on the console
-    return tuple(dict.fromkeys([metric, *others]))
 
 
 @dataclass(frozen=True)
@@ -52,43 +37,47 @@ class Survey:
     curve: Curve
     metrics: Mapping[str, Points]
     notes: tuple[str, ...] = ()  # on how it was read
+    rivals: Mapping[str, tuple[Rival, ...]] = field(default_factory=dict)  # of each metric
 
     @property
     def main_metric(self) -> str | None:
-        return main_metric(sorted(self.metrics, key=lambda name: len(self.metrics[name]) == 1))
+        return main_metric(self.metrics)
 
     def shown_metric(self, wanted: str | None) -> str | None:
         return wanted if self.points_of(wanted) else self.main_metric
 
     def points_of(self, metric: str | None) -> Points:
         """Under this name or another stack's."""
-        return next((self.metrics[name] for name in names_of(metric) if name in self.metrics), ())
+        return self.curve_of(metric).metric
+
+    def curve_of(self, metric: str | None) -> Curve:
+        name = next((name for name in names_of(metric) if name in self.metrics), "")
+        return replace(self.curve, metric=self.metrics.get(name, ()), rivals=self.rivals.get(name, ()))
 
 
 class Surveyor:
-    """Records a run's curve and every metric in it, in bounded memory."""
+    """Records every metric of a run, in bounded memory."""
 
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
-        self._curve = CurveRecorder(metric)
         self._metrics: dict[str, MetricRecorder] = {}
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Metric):
             for name in dict.fromkeys([event.origin.metric if event.origin else event.name, event.name]):
                 self._metrics.setdefault(name, MetricRecorder(name)).add(event)
-            return
-        self._curve.feed(event)
-        if isinstance(event, Restart):
+        elif isinstance(event, Restart):
             for recorder in self._metrics.values():
                 recorder.rewind(event.step)
 
-    def survey(self, format: str | None) -> Survey:
+    def survey(self, format: str | None, curve: Curve) -> Survey:
         found = {name: result for name, recorder in self._metrics.items() if (result := recorder.result())[0]}
-        names = names_of(self._metric) or list(found)
-        points, rivals = next((found[name] for name in names if name in found), ((), ()))
-        curve = replace(self._curve.curve(), metric=points, rivals=rivals)
-        return Survey(format, curve, {name: points for name, (points, _) in found.items()})
+        metrics, rivals = (
+            {name: each[0] for name, each in found.items()},
+            {name: each[1] for name, each in found.items()},
+        )
+        survey = Survey(format, curve, metrics, rivals=rivals)
+        return replace(survey, curve=survey.curve_of(self._metric or next(iter(found), None)))
 
 
 def open_log(
@@ -112,7 +101,7 @@ def open_log(
         elif suffix in (".json", ".jsonl") and (lines := listed_objects(path)):
             return TextLog(str(path), lines, LogReader(patterns, format=format, metric=metric))
         elif suffix == ".json" and not has_json_lines(path):
-            scalars = read_trainer_state(path)
+            scalars = read_json_table(path, columns or {}) or read_trainer_state(path)
         elif suffix == ".jsonl" and not patterns.loss and has_kit_lines(path):
             return KitLog(path, metric)
         else:
@@ -128,12 +117,14 @@ def survey(
     metric: str | None = None,
     patterns: LogPatterns = _NO_PATTERNS,
     columns: Mapping[str, str] | None = None,
+    listeners: Sequence[Callable[[Event], None]] = (),
 ) -> Survey:
     source = open_log(path, metric=metric, patterns=patterns, columns=columns)
-    surveyor = Surveyor(metric)
+    recorder, surveyor = CurveRecorder(metric), Surveyor(metric)
     for event in source:
-        surveyor.feed(event)
-    return replace(surveyor.survey(source.format), notes=source.notes)
+        for feed in (recorder.feed, surveyor.feed, *listeners):
+            feed(event)
+    return replace(surveyor.survey(source.format, recorder.curve()), notes=source.notes)
 
 
 def read_curve(

@@ -10,7 +10,17 @@ from pathlib import Path
 from autotune.core.errors import BadInputError
 from autotune.core.events import Event, Length, Loss, LossScale, Metric, Origin, Restart, Reward, Standing, Unit
 from autotune.logs.best import is_best_so_far
-from autotune.logs.names import EVALUATED, Role, choose_loss, is_adversarial, is_named, phase_of, raw_name, role_of
+from autotune.logs.names import (
+    EVALUATED,
+    Role,
+    choose_loss,
+    is_adversarial,
+    is_named,
+    names_of,
+    phase_of,
+    raw_name,
+    role_of,
+)
 
 _BESIDE_THE_LOSS: tuple[Role, ...] = ("reward", "scale", "norm", "lr")
 _NAME_THEM = "To choose, name them in the target file: `reference.columns: {loss: NAME, metric: NAME}`"
@@ -79,6 +89,7 @@ class ScalarLog:
         self._shows_progress = not any(map(is_adversarial, self._losses))
         self._by_role = {role: name for name, role in reversed(training.items())}
         self._metrics = {name: name for name in _results_among(own, scalars) if name not in self._losses}
+        self._synonyms = dict.fromkeys(names_of(metric), metric or "")
         if scored:
             self._metrics.pop(metric or "", None)
             self._metrics[scored] = metric or scored
@@ -116,7 +127,15 @@ class ScalarLog:
             if name in self._metrics:
                 own = self._metrics[name]
                 is_average = raw_name(own) != own
-                origin = Origin(raw_name(own), (name, 0), row.step + 1, name, len(name), Standing.NAMED, is_average)
+                origin = Origin(
+                    self._synonyms.get(raw_name(own), raw_name(own)),
+                    (name, 0),
+                    row.step + 1,
+                    name,
+                    len(name),
+                    Standing.NAMED,
+                    is_average,
+                )
                 yield Metric(row.step, own, value, row.time, origin)
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import csv
 import itertools
+import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
@@ -29,6 +31,18 @@ def read_table(path: Path, columns: Mapping[str, str]) -> Scalars:
         except csv.Error as error:
             raise BadInputError(f"{path}: is not a CSV file: {error}") from None
     return _Table(path, rows, decimal_comma=delimiter != ",").scalars(columns)
+
+
+def read_json_table(path: Path, columns: Mapping[str, str]) -> Scalars | None:
+    """An object of lists of one length, as Keras keeps its history. None if the file is anything else."""
+    try:
+        lists = {name: cells for name, cells in json.loads(path.read_bytes()).items() if isinstance(cells, list)}
+        rows = [list(lists), *([str(cell) for cell in row] for row in zip(*lists.values(), strict=True))]
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    if not lists or "log_history" in lists:
+        return None
+    return replace(_Table(path, list(enumerate(rows)), decimal_comma=False).scalars(columns), format="json")
 
 
 def _width(lines: list[str], delimiter: str) -> int:

@@ -7,16 +7,38 @@ import io
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Epoch, Event, Length, Loss, MissingLoss, Unit
+from autotune.core.events import Epoch, Event, Length, Loss, MissingLoss, Notice, Unit
 from autotune.logs import LogReader, describe_guesses
 from autotune.logs.suggest import NO_LOSS, suggest_pattern
 
 _CHUNK = 1 << 16
 _SAMPLE = 1 << 15  # characters kept from each end of a log, to explain an unknown format
 _POLL_SECONDS = 0.1
+
+
+class Log(Protocol):
+    """Every kind of file is read through this. The properties describe what has been read so far."""
+
+    def __iter__(self) -> Iterator[Event]:
+        """Raises BadInputError if the file cannot be read, or turns out to hold no training run."""
+
+    @property
+    def format(self) -> str | None: ...
+
+    @property
+    def unit(self) -> Unit:
+        """What an event's `step` counts."""
+
+    @property
+    def prints_overflows(self) -> bool:
+        """Whether no report of an overflow means that there was none."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know about how the file was read."""
 
 
 def chunks_of(stream: io.BufferedIOBase) -> Iterator[bytes]:
@@ -98,7 +120,10 @@ class TextLog:
         return hint and f"No training loss was recognised. {hint}"
 
     def _noted(self, events: list[Event]) -> list[Event]:
-        self._has_events = self._has_events or not all(isinstance(event, Length | Epoch) for event in events)
+        self._has_events = self._has_events or any(
+            event.topic == "nan-gradient" if isinstance(event, Notice) else not isinstance(event, Length | Epoch)
+            for event in events
+        )
         self._has_loss = self._has_loss or any(isinstance(event, Loss | MissingLoss) for event in events)
         return events
 

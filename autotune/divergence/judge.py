@@ -1,0 +1,38 @@
+"""Events in; a run's curve, its findings and its stop out. Trials, saved logs and stored curves all come this way."""
+
+from __future__ import annotations
+
+from autotune.core.curve import Curve, CurveRecorder
+from autotune.core.events import Event
+from autotune.core.findings import Finding
+from autotune.core.reference import Reference
+from autotune.divergence.detector import Detector
+
+
+class RunJudge(Detector):
+    """A detector that also records the run."""
+
+    def __init__(
+        self,
+        reference: Reference | None = None,
+        *,
+        steps: int | None = None,
+        stop_if_behind: bool = True,
+        metric_may_be_absent: bool = False,
+    ) -> None:
+        super().__init__(
+            reference, steps=steps, stop_if_behind=stop_if_behind, metric_may_be_absent=metric_may_be_absent
+        )
+        self._recorder = CurveRecorder(reference.metric if reference else None)
+
+    @property
+    def curve(self) -> Curve:
+        return self._recorder.curve()
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
+    def feed(self, event: Event) -> Finding | None:
+        self._recorder.feed(event)
+        return super().feed(event)
