@@ -166,7 +166,7 @@ class Analysis:
         if unread := self._notices.get("unread-loss"):
             yield f"The log goes on with another loss, which was not judged: {unread.line}"
         if judge.may_have_begun_on_a_plateau:
-            yield "The loss is level from the first epoch on, and only a reference can tell whether it fell in that one."
+            yield "The loss is level from the first epoch on, and only a reference can tell if it fell in that one."
 
     def _is_the_beginning(self, step: int) -> bool:
         return self._first_step is not None and step <= self._first_step

@@ -16,7 +16,7 @@ from autotune.divergence.stats import mean
 FIRST_STEP_LIMIT = 0.005
 MEAN_LIMIT = 0.01
 # The most by which another seed and data order move a smoothed curve: throughout, late in a run, and on average.
-_SEEDS_OFFSET, _SEEDS_PART, _SEEDS_DIFFER = 0.05, 0.15, 0.25
+_SEEDS_OFFSET, _SEEDS_PART, _SEEDS_DIFFER = 0.03, 0.15, 0.25
 _ENOUGH_SHARED = 20  # steps
 
 
@@ -78,7 +78,7 @@ def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceCompa
 def _loss_gap(error: divergence.LossError) -> float | None:
     late, whole = error.gaps[-1], mean([abs(gap) for gap in error.gaps])
     has_parted = error.parts_at is not None and abs(late) > (MEAN_LIMIT if error.shares_batches else _SEEDS_PART)
-    is_offset = min(gap * late for gap in error.gaps) > 0 and min(map(abs, error.gaps)) > _SEEDS_OFFSET
+    is_offset = min(gap * late for gap in error.gaps) > 0 and whole > _SEEDS_OFFSET
     if has_parted or is_offset:
         return late
     return math.copysign(whole, sum(error.gaps)) if whole > _SEEDS_DIFFER else None
