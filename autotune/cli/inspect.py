@@ -14,14 +14,14 @@ from autotune.cli.options import Folder, Json, Storage
 
 def status(folder: Folder, storage: Storage = None, as_json: Json = False) -> None:
     """Show what is running, what is known so far, and the budget left."""
-    from autotune.report.terminal import print_status, status_json
+    from autotune.report.terminal import print_verdict, status_json
     from autotune.study import read_snapshot
 
     snapshot = read_snapshot(folder, storage)
     if as_json:
         print(status_json(snapshot))
     else:
-        print_status(snapshot)
+        print_verdict(snapshot, with_budget=True)
 
 
 def report(

@@ -31,16 +31,15 @@ def data(snapshot: Snapshot) -> dict[str, Any]:
         for trial in snapshot.history
         if trial.outcome or trial.number in progress
     }
+    drawn = [trial for trial in snapshot.history if trial.number in curves]
     runs = []
     for role, name, recipe in _compared(snapshot):
-        trials = _longest_run_of_each_seed(snapshot, recipe, curves)
-        for trial in trials:
-            label = f"{name} (trial {trial.number})" if trial.number >= 0 else name
-            legend = f"{name} ({len(trials)} seeds)" if len(trials) > 1 else label
-            runs.append(
-                {"role": role, "legend": legend, **_run(label, trial, curves[trial.number], reference, _MAIN_POINTS)}
-            )
-    confirming = snapshot.verdict.confirming if snapshot.verdict else ()
+        by_length = sorted((t for t in drawn if t.plan.recipe == recipe), key=lambda t: curves[t.number].last_step)
+        longest = {trial.plan.seed: trial for trial in by_length}
+        for trial in longest.values():
+            run = _run(trial, curves[trial.number], reference, _MAIN_POINTS)
+            which = f"{len(longest)} seeds" if len(longest) > 1 else run["name"].lower()
+            runs.append({**run, "role": role, "legend": f"{name} ({which})"})
     worst = reference.value + (-reference.tolerance if reference.mode == "max" else reference.tolerance)
     return {
         "metric": _metric_axis(reference),
@@ -49,27 +48,8 @@ def data(snapshot: Snapshot) -> dict[str, Any]:
         "window": reference.window,
         "reference": _reference(reference),
         "runs": runs,
-        "confirming": [
-            {
-                "name": f"trial {t.number}" if t.plan.seed is None else f"seed {t.plan.seed}",
-                "metric": finite(t.outcome.metric),
-                "passed": reference.is_met_by(t.outcome.metric),
-            }
-            for t in snapshot.history
-            if t.number in confirming and t.outcome
-        ],
-        "trials": {
-            str(t.number): _run(
-                f"Trial {t.number}" if t.number >= 0 else "Your earlier run",
-                t,
-                curves[t.number],
-                reference,
-                _TRIAL_POINTS,
-            )
-            for t in snapshot.history
-            if t.number in curves
-        },
-        "time": _time_by_purpose(snapshot),
+        "confirming": snapshot.verdict.confirming if snapshot.verdict else (),
+        "trials": {str(t.number): _run(t, curves[t.number], reference, _TRIAL_POINTS) for t in drawn},
     }
 
 
@@ -89,15 +69,12 @@ def _metric_axis(reference: Reference) -> str:
     return f"{'evaluation score' if reference.metric == 'loss' else reference.metric} (not judged)"
 
 
-def _longest_run_of_each_seed(snapshot: Snapshot, recipe: Recipe, curves: dict[int, Curve]) -> list[Trial]:
-    runs = [trial for trial in snapshot.history if trial.plan.recipe == recipe and trial.number in curves]
-    return list({trial.plan.seed: trial for trial in sorted(runs, key=lambda t: curves[t.number].last_step)}.values())
-
-
-def _run(name: str, trial: Trial, curve: Curve, reference: Reference, most: int) -> dict[str, Any]:
+def _run(trial: Trial, curve: Curve, reference: Reference, most: int) -> dict[str, Any]:
     return {
-        "name": name,
-        "isHealthy": wording.state(trial, reference) == "passed",
+        "name": f"Trial {trial.number}" if trial.number >= 0 else "Your earlier run",
+        "seed": trial.plan.seed,
+        "score": finite(trial.outcome.metric) if trial.outcome else None,
+        "passed": wording.state(trial, reference) == "passed",
         "marks": _marks(trial, curve),
         "raw": _columns(curve.loss, most),
         "loss": _smoothed(_neighbourhoods(curve.loss, most)),
@@ -165,11 +142,3 @@ def _thinned(items: Sequence[T], most: int) -> Sequence[T]:
 
 def _rounded(value: float) -> float | None:
     return finite(float(f"{value:.5g}"))
-
-
-def _time_by_purpose(snapshot: Snapshot) -> list[dict[str, Any]]:
-    hours: dict[str, float] = {}
-    for trial in snapshot.history:
-        if trial.outcome and trial.number >= 0:
-            hours[trial.plan.purpose.value] = hours.get(trial.plan.purpose.value, 0) + trial.outcome.cost.device_hours
-    return [{"purpose": name, "hours": spent, "text": wording.device_time(spent)} for name, spent in hours.items()]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -26,24 +25,9 @@ _MOST_ROWS = 12
 _STYLES = {"passed": "green", "running": "cyan", "stopped": "yellow", "invalid": "red"}
 
 
-class View(Protocol):
-    def update(self, snapshot: Snapshot) -> None: ...
-    def progress(self, progress: Progress) -> None: ...
-    def say(self, text: str) -> None: ...
+class View:
+    """A line for each start and each ending."""
 
-
-class Silent:
-    def update(self, snapshot: Snapshot) -> None:
-        pass
-
-    def progress(self, progress: Progress) -> None:
-        pass
-
-    def say(self, text: str) -> None:
-        pass
-
-
-class LineView:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._ended: dict[int, bool] | None = None
@@ -72,6 +56,11 @@ class LineView:
         self._console.print(text, soft_wrap=True)
 
 
+class Silent(View):
+    def __init__(self) -> None:
+        super().__init__(Console(quiet=True, markup=False))
+
+
 def sparkline(values: Sequence[float]) -> str:
     width = min(len(values), _SPARK_WIDTH)
     cells = [values[i * len(values) // width : (i + 1) * len(values) // width] for i in range(width)]
@@ -83,7 +72,7 @@ def sparkline(values: Sequence[float]) -> str:
     )
 
 
-class TableView(LineView):
+class TableView(View):
     """Rich redraws it from another thread, so each field is replaced whole, never edited."""
 
     def __init__(self, console: Console) -> None:
@@ -138,7 +127,7 @@ class TableView(LineView):
 def live_view(*, stderr: bool) -> Iterator[View]:
     console = plain_console(stderr=stderr)
     if not console.is_terminal or console.is_dumb_terminal:
-        yield LineView(console)
+        yield View(console)
         return
     table = TableView(console)
     with Live(table, console=console, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False):

@@ -131,10 +131,6 @@ def cautions_of(snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(dict.fromkeys((snapshot.verdict.cautions if snapshot.verdict else ()) + snapshot.warnings))
 
 
-def differences_of(snapshot: Snapshot) -> tuple[str, ...]:
-    return tuple(map(str, snapshot.comparison.findings)) if snapshot.comparison else ()
-
-
 def _runs(snapshot: Snapshot, numbers: tuple[int, ...]) -> tuple[ConfirmingRun, ...]:
     return tuple(
         ConfirmingRun(trial.number, trial.plan.seed, finite(trial.outcome.metric), trial.plan.until)
@@ -145,8 +141,7 @@ def _runs(snapshot: Snapshot, numbers: tuple[int, ...]) -> tuple[ConfirmingRun, 
 
 def seed_runs(snapshot: Snapshot) -> dict[Recipe, list[Trial]]:
     """Every run of the answer once its confirmation has begun. With no answer, of each recipe that got that far."""
-    verdict, runs = snapshot.verdict, dict[Recipe, list[Trial]]()
-    answer = verdict if verdict and verdict.has_answer else snapshot.export
+    answer, runs = snapshot.export, dict[Recipe, list[Trial]]()
     for trial in snapshot.history:
         if trial.outcome and trial.outcome.ending in TRAINED and (not answer or trial.plan.recipe == answer.recipe):
             runs.setdefault(trial.plan.recipe, []).append(trial)

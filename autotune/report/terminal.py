@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from autotune.core.serialize import to_json
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import Outcome
 from autotune.report import commands, wording
-from autotune.report.result import cautions_of, cost_of, differences_of, finite, seed_runs
+from autotune.report.result import cautions_of, cost_of, finite
 from autotune.report.running import running_trials
 
 _STYLES = {"Recovered": "bold green", "Inconclusive": "bold yellow", "Not recovered": "bold red"}
@@ -36,7 +36,7 @@ def _short_path(path: Path) -> str:
     return str(path) if relative.startswith("..") else relative
 
 
-def _print_rows(console: Console, rows: dict[str, Iterable[str | None]]) -> None:
+def _print_rows(console: Console, rows: dict[str, Iterable[str]]) -> None:
     grid = Table.grid()
     grid.add_column(style="bold", width=_LABEL_WIDTH)
     grid.add_column(overflow="fold")
@@ -49,76 +49,27 @@ def _print_rows(console: Console, rows: dict[str, Iterable[str | None]]) -> None
     console.print(grid)
 
 
-def _print_headline(console: Console, snapshot: Snapshot) -> None:
-    word = wording.headline(snapshot)
-    console.print(
-        Text.assemble((f"{word}.", _STYLES.get(word, "bold")), " ", wording.summary(snapshot)), soft_wrap=True
-    )
-
-
-def _to_apply(snapshot: Snapshot) -> list[str]:
-    answer = commands.answer_of(snapshot) if snapshot.verdict and snapshot.verdict.kind == "recovered" else None
-    return [command.line for command in commands.to_apply(answer, snapshot.folder, _short_path)] if answer else []
-
-
-def _seeds(snapshot: Snapshot) -> Iterator[str]:
-    problem, has_answer = snapshot.problem, snapshot.verdict and snapshot.verdict.has_answer
-    for recipe, runs in seed_runs(snapshot).items():
-        if not has_answer:
-            yield f"With {show_changes(recipe, problem.start)}:"
-        yield from (f"{wording.seed(run)}: {wording.seed_result(run, problem.reference)}" for run in runs)
-
-
-def print_verdict(snapshot: Snapshot) -> None:
+def print_verdict(snapshot: Snapshot, *, with_budget: bool = False) -> None:
     console, folder, verdict = plain_console(), RunFolder(snapshot.folder), snapshot.verdict
-    _print_headline(console, snapshot)
-    recipes = verdict.recipes if verdict and verdict.kind != "recovered" else ()
-    label = "Closest" if verdict and not verdict.has_answer else "Change"
-    files = (_short_path(path) for path in (folder.best, folder.report) if path.exists())
-    _print_rows(
-        console,
-        {
-            label: map(wording.change, wording.changes(snapshot)),
-            "Reference": [wording.goal(snapshot.problem.reference)],
-            "Seeds": _seeds(snapshot),
-            "Scope": [verdict.scope if verdict else ""],
-            "Speed": [wording.speed(snapshot)],
-            "Differs": differences_of(snapshot),
-            "Caution": cautions_of(snapshot),
-            "Ruled out": verdict.ruled_out if verdict else (),
-            "Recipes": ("{} is {}. {}".format(*wording.recipe_result(result, snapshot)) for result in recipes),
-            "Next": verdict.next_steps if verdict else (),
-            "Apply": _to_apply(snapshot),
-            "Cost": [wording.cost(cost_of(snapshot))],
-            "Files": [", ".join(files)],
-        },
-    )
-
-
-def print_status(snapshot: Snapshot) -> None:
-    if snapshot.verdict:
-        print_verdict(snapshot)
-        _print_rows(plain_console(), {"Budget": [f"{wording.budget_left(snapshot)} left"]})
-        return
-    console, problem = plain_console(), snapshot.problem
+    word = wording.headline(snapshot)
+    headline = Text.assemble((f"{word}.", _STYLES.get(word, "bold")), " ", wording.summary(snapshot))
+    console.print(headline, soft_wrap=True)
+    answer = commands.answer_of(snapshot) if verdict and verdict.kind == "recovered" else None
     running = (
         f"trial {run.trial.number} ({run.trial.plan.purpose.value}), "
-        f"{show_changes(run.trial.plan.recipe, problem.start)}: {run.position}"
+        f"{show_changes(run.trial.plan.recipe, snapshot.problem.start)}: {run.position}"
         for run in running_trials(snapshot)
     )
-    _print_headline(console, snapshot)
-    _print_rows(
-        console,
-        {
-            "Reference": [wording.goal(problem.reference)],
-            "Running" if snapshot.live else "Cut off": running,
-            "Known": _known(snapshot),
-            "Differs": differences_of(snapshot),
-            "Caution": cautions_of(snapshot),
-            "Cost": [wording.cost(cost_of(snapshot))],
-            "Budget": [f"{wording.budget_left(snapshot)} left"],
-        },
-    )
+    rows: dict[str, Iterable[str]] = {
+        "Change" if snapshot.export else "Closest": map(wording.change, verdict.changes if verdict else ()),
+        "Running" if snapshot.live else "Cut off": running,
+        "Known": () if verdict else _known(snapshot),
+        **wording.findings(snapshot),
+        "Budget": [f"{wording.budget_left(snapshot)} left"] if with_budget else (),
+        "Apply": [step.line for step in commands.to_apply(answer, folder.path, _short_path)] if answer else (),
+        "Files": [", ".join(_short_path(path) for path in (folder.best, folder.report) if verdict and path.exists())],
+    }
+    _print_rows(console, rows)
 
 
 def _known(snapshot: Snapshot) -> tuple[str, ...]:

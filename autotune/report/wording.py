@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 
 from autotune.core.attach import InForce
-from autotune.core.decisions import Change, RecipeResult
+from autotune.core.decisions import Change
 from autotune.core.durations import show_duration
 from autotune.core.probe import Suspect
 from autotune.core.recipe import show_changes, show_value
 from autotune.core.reference import Reference
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import Ending, Purpose, Trial, is_timed_well
-from autotune.report.result import StudyCost, cost_of, step_time
+from autotune.report.result import StudyCost, cautions_of, cost_of, seed_runs, step_time
 
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
 _ENDINGS = {
@@ -38,6 +39,31 @@ def summary(snapshot: Snapshot) -> str:
     return "No verdict yet." if snapshot.live else "No verdict yet: the same `autotune run` command resumes the study."
 
 
+def findings(snapshot: Snapshot) -> dict[str, list[str]]:
+    """What the terminal and the Markdown summary say below the change, by label."""
+    verdict, start = snapshot.verdict, snapshot.problem.start
+    recipes = verdict.recipes if verdict and verdict.kind != "recovered" else ()
+    rows: dict[str, Iterable[object]] = {
+        "Reference": [goal(snapshot.problem.reference)],
+        "Seeds": _seeds(snapshot),
+        "Scope": [verdict and verdict.scope],
+        "Speed": [speed(snapshot)],
+        "Differs": snapshot.comparison.findings if snapshot.comparison else (),
+        "Caution": cautions_of(snapshot),
+        "Ruled out": verdict.ruled_out if verdict else (),
+        "Recipes": (f"{show_changes(r.recipe, start)} is {r.status.replace('-', ' ')}. {r.evidence}" for r in recipes),
+        "Next": verdict.next_steps if verdict else (),
+        "Cost": [cost(cost_of(snapshot))],
+    }
+    return {label: [str(line) for line in lines if line] for label, lines in rows.items()}
+
+
+def _seeds(snapshot: Snapshot) -> Iterator[str]:
+    for recipe, runs in seed_runs(snapshot).items():
+        named = "" if snapshot.export else f"{show_changes(recipe, snapshot.problem.start)} on "
+        yield from (f"{named}{seed(run)}: {seed_result(run, snapshot.problem.reference)}" for run in runs)
+
+
 def changes(snapshot: Snapshot) -> tuple[Change, ...]:
     if snapshot.verdict:
         return snapshot.verdict.changes
@@ -57,11 +83,6 @@ def changes_title(snapshot: Snapshot) -> str:
 def change(change: Change) -> str:
     values = f"{change.knob}: {show_value(change.before)} -> {show_value(change.after)}"
     return f"{change.action} ({values})" if change.action else values
-
-
-def recipe_result(result: RecipeResult, snapshot: Snapshot) -> tuple[str, str, str]:
-    """The recipe, whether it is ruled out, and why."""
-    return show_changes(result.recipe, snapshot.problem.start), result.status.replace("-", " "), result.evidence
 
 
 def place(suspect: Suspect) -> str:

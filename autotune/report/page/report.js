@@ -54,9 +54,9 @@ const valuesOf = (traces) => traces.flatMap((trace) => trace.y).filter((value) =
 const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
 const sizeOf = (values) => Math.max(...extent(values).map(Math.abs));
 
-// The reference and the healthy runs set the scale. A run that goes far beyond them leaves the plot, and flattens nothing.
+// The reference and the runs that passed set the scale. A run that goes far beyond them leaves the plot, and flattens nothing.
 function scaleFor(traces, runs, key, reference) {
-  const usual = [...reference, ...valuesOf(runs.filter((run) => run.isHealthy).map((run) => run[key]))];
+  const usual = [...reference, ...valuesOf(runs.filter((run) => run.passed).map((run) => run[key]))];
   const size = sizeOf(usual) || Infinity;
   const isFar = (value) => Math.abs(value) > 10 * size;
   const exploded = runs.filter((run) => run[key].y.some(isFar));
@@ -134,7 +134,8 @@ function drawConfirming(element) {
   });
   const traces = [
     ...data.goal.values.map((value) => dot("reference", "reference", value)),
-    ...data.confirming.map(({ name, metric, passed }) => dot(passed ? "fix" : "yours", name, metric)),
+    ...data.confirming.map((number) => data.trials[number])
+      .map(({ name, seed, score, passed }) => dot(passed ? "fix" : "yours", seed === null ? name : `seed ${seed}`, score)),
   ];
   draw(element, traces, {
     showlegend: true,
@@ -142,17 +143,6 @@ function drawConfirming(element) {
     yaxis: { title: { text: data.scoresMetric ? text(data.metric) : "mean loss error" } },
     shapes: toleranceBand(),
   });
-}
-
-function drawTime(element) {
-  element.hidden = !data.time.length;
-  const column = (key) => data.time.map((row) => row[key]);
-  const bars = {
-    type: "bar", orientation: "h", y: column("purpose"), x: column("hours"), text: column("text"),
-    hoverinfo: "y+text", insidetextfont: { color: color("page") }, marker: { color: color("fix") },
-  };
-  element.style.height = `${50 + 32 * data.time.length}px`;
-  draw(element, [bars], { margin: { l: 60, r: 12, t: 10, b: 10 }, xaxis: { visible: false }, yaxis: { autorange: "reversed", showgrid: false } });
 }
 
 function drawTrial(button) {
@@ -192,7 +182,6 @@ function drawAll() {
   drawLoss(document.getElementById("loss"), data.runs);
   drawMetric(document.getElementById("metric"), data.runs);
   if (data.confirming.length) drawConfirming(document.getElementById("confirming"));
-  drawTime(document.getElementById("time"));
   document.querySelectorAll('button[aria-expanded="true"]').forEach(drawTrial);
   document.body.dataset.drawn = "true";
 }
