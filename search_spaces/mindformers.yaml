@@ -5,7 +5,6 @@ fp32_ops: {subset_of: [softmax, layernorm, rotary, params]}
 loss_scale: {choices: [1, 128, 1024, 8192, 65536, dynamic]}   # 1 is no scaling
 loss_scale_start: {choices: [1024, 65536]}                    # of a dynamic scale
 loss_scale_window: {choices: [100, 1000, 2000]}               # clean steps before a dynamic scale doubles
-precision_mode: {choices: [must_keep_origin_dtype]}           # stops the compiler from lowering fp32 to fp16
 overflow_mode: {choices: [SATURATION_MODE, INFNAN_MODE]}      # 910B and later
 lr: {low: 0.1, high: 3, log: true, relative: true}            # multiples of your LR
 warmup: {choices: [0.01, 0.03, 0.1, 0.2]}                     # fractions of the run

@@ -3,5 +3,4 @@ amp_level: {choices: [O0, O1, O2]}
 loss_scale: {choices: [1, 128, 1024, 8192, 65536, dynamic]}   # 1 is no scaling
 loss_scale_start: {choices: [1024, 65536]}                    # of a dynamic scale
 drop_overflow: {choices: [true, false]}                       # drop an overflowed step, or apply it
-precision_mode: {choices: [must_keep_origin_dtype]}           # stops the compiler from lowering fp32 to fp16
 overflow_mode: {choices: [SATURATION_MODE, INFNAN_MODE]}      # 910B and later

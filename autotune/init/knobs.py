@@ -12,7 +12,9 @@ from autotune.configs import Config, flags
 from autotune.configs.flag_script import FlagScript
 from autotune.configs.tree import scalar
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LR, SEED, WARMUP
-from autotune.stacks import Job, Stack
+from autotune.stacks import Job
+from autotune.stacks.knobs import HALF_TYPES
+from autotune.stacks.repos.huggingface import is_deepspeed
 
 OUTPUT = "output"
 
@@ -34,20 +36,16 @@ class FoundKnob:
     start: str | None = None
 
 
-def find_knobs(job: Job, stack: Stack | None) -> dict[str, FoundKnob]:
+def find_knobs(job: Job) -> dict[str, FoundKnob]:
     """A flag beats a key. Where two could be the knob, neither is taken, and attach applies it in the process."""
     training = job.training
     given = flags.named_values(training.trainer_args)
     if training.script:  # only what the script passes on
         given = dict(item for item in flags.named_values(job.argv).items() if item in given.items())
     in_command = {flag: True if text is None else scalar(text) for flag, text in given.items()}
-    keys = _keys(job, training.words)
-    if stack:  # it has looked for its own, but not inside a config's sections
-        in_command, keys = {}, {key: value for key, value in keys.items() if "." in key}
+    keys = {} if is_deepspeed(job) else _keys(job, training.words)
     found = {}
     for knob, pattern in _NAMES.items():
-        if stack and not (knob in stack.bindings and stack.why_not(job, knob)):
-            continue
         for kind, values in (("flag", in_command), ("key", keys)):
             named = [name for name in values if re.fullmatch(pattern, flags.key(name).rpartition(".")[2].lower())]
             usable = [made for name in named if (made := _knob(knob, kind, name, values[name], given.get(name)))]
@@ -59,7 +57,22 @@ def find_knobs(job: Job, stack: Stack | None) -> dict[str, FoundKnob]:
                 break
     if training.trainer.endswith("yolo") and (in_command.get("optimizer") or keys.get("optimizer") or "auto") == "auto":
         found.pop(LR, None)  # Ultralytics then chooses the LR itself
-    return found
+    return deepspeed_knobs(job) | found
+
+
+def deepspeed_knobs(job: Job) -> dict[str, FoundKnob]:
+    """DeepSpeed casts the model and scales the loss itself, so both go by the keys of its JSON."""
+    config = job.config if is_deepspeed(job) else None
+    half = next((half for half in ("fp16", "bf16") if config and config.get(f"{half}.enabled") is True), None)
+    if config is None or half is None:
+        return {}
+    off, other = {f"{half}.enabled": False}, "bf16" if half == "fp16" else "fp16"
+    levels = {"fp32": off, other: off | {f"{other}.enabled": True}, half: {f"{half}.enabled": True}}
+    values = {level: {"keys": levels[level]} for level in HALF_TYPES}
+    scale = {"key": "fp16.loss_scale", "values": {DYNAMIC: {"keys": {"fp16.loss_scale": 0}}}}
+    start = None if "fp16.loss_scale" in config else DYNAMIC
+    scaled = {LOSS_SCALE: FoundKnob(scale, {"choices": [128, 1024, 16384, DYNAMIC]}, start)} if half == "fp16" else {}
+    return {AMP_LEVEL: FoundKnob({"values": values}, {"choices": list(values)}), **scaled}
 
 
 def _keys(job: Job, words: tuple[str, ...]) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune import stacks
-from autotune.configs import Config, flag_script, flags, shell
+from autotune.configs import Config, flags, shell
 from autotune.configs.flag_script import FlagScript
 from autotune.core.errors import BadInputError
 from autotune.core.spec import Request
 from autotune.init import cards, guess
-from autotune.init.knobs import FoundKnob, can_be_copied, find_knobs
+from autotune.init.knobs import FoundKnob, can_be_copied, deepspeed_knobs, find_knobs
 from autotune.init.options import InitOptions
 from autotune.stacks import Job, Stack
 from autotune.stacks.launchers import TrainingCommand
@@ -56,7 +56,7 @@ def find_launch(options: InitOptions) -> Launch:
     if job.config and not job.config.has_keys and job.argv[1:2] != ("{config}",):
         notes.append(f"{job.config.path.name} stays as it is: Python and TOML configs are not read, so attach is used.")
     job = cards.for_trials(job, request.nodes)
-    return _with_logs(Launch(job, stack, request, find_knobs(job, stack), None, False, tuple(notes)))
+    return _with_logs(Launch(job, stack, request, {} if stack else find_knobs(job), None, False, tuple(notes)))
 
 
 def _command_and_variables(words: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
@@ -90,8 +90,7 @@ def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
     for file in configs_named(own.trainer_args):
         with suppress(BadInputError):  # the trainer may read a dialect that we cannot, or it is data
             way = _using(job, stacks.load_config(job.workdir / file.path, stack))
-            # DeepSpeed's keys repeat the script's, which only the Trainer's stack keeps in step.
-            if not file.is_deepspeed or (stack or _stack_of(way)) is stacks.get("huggingface"):
+            if not file.is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is stacks.get("huggingface"):
                 yield way
     yield job
 
@@ -101,7 +100,7 @@ def _merit(job: Job, named: Stack | None) -> tuple[bool, bool, int]:
     in_shell, found = job.training.in_shell, _stack_of(job)
     shows_output = isinstance(job.config, FlagScript) and in_shell is not None and in_shell.output is not None
     fits = found is not None and named in (None, found)
-    return shows_output, fits, 0 if fits else sum(bool(knob.search) for knob in find_knobs(job, None).values())
+    return shows_output, fits, 0 if fits else sum(bool(knob.search) for knob in find_knobs(job).values())
 
 
 def _using(job: Job, config: Config) -> Job:
@@ -122,8 +121,7 @@ def _using(job: Job, config: Config) -> Job:
     argv = close([swapped(word) for word in words])
     if isinstance(config, FlagScript):
         argv = ("bash", *argv[argv[0] == "sh" :]) if argv[0] in ("{config}", "sh") else argv  # a copy is not executable
-        config = flag_script.started_by(config, argv, job.env)
-    return replace(job, config=config, argv=argv)
+    return replace(job, config=config, argv=argv).started()
 
 
 def _stack_of(job: Job) -> Stack | None:

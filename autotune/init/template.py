@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from autotune import check, configs, stacks
 from autotune.configs.splice import flow_text
@@ -18,6 +17,7 @@ from autotune.core.errors import BadInputError
 from autotune.core.files import write_user_file, writing
 from autotune.core.layout import bundled
 from autotune.core.placeholders import PLACEHOLDERS, fill
+from autotune.core.recipe import SWITCHES
 from autotune.core.secrets import redact, secrets_in, secrets_in_text
 from autotune.init.launch import Launch, find_launch
 from autotune.init.options import InitOptions
@@ -161,7 +161,7 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
         ("attach", (not stack or stack.can_attach) and "true", "applies the other knobs inside the unedited script"),
         ("log", launch.log_files and flow_text({"files": [launch.log_files]}), ""),
         ("wait", launch.waits_for_all and "all", "the trainer runs in the background"),
-        ("start", starts and flow_text(starts), "keeps each trial's output apart"),
+        ("start", starts and flow_text(starts), "values that every trial starts from"),
     ]
     lines = [("trial:", "how to train once"), *((f"  {key}: {text}", note) for key, text, note in entries if text)]
     if launch.knobs:
@@ -174,19 +174,12 @@ def _search(launch: Launch, by_default: Collection[str]) -> list[_Line]:
     found = {name: dict(knob.search) for name, knob in launch.knobs.items() if knob.search}
     if not found:
         return [("# search: {lr: {choices: [...]}}", "by default, all that the stack and attach can set")]
-    usual = _named_space("attach")
-    if launch.stack:
-        settable = launch.stack.knobs_for(launch.job)
-        usual |= {name: values for name, values in _named_space(launch.stack.name).items() if name in settable}
+    usual = {**configs.load(bundled("search_spaces") / "attach.yaml").data, SWITCHES: "auto"}
     space = {name: usual.get(name) for name in by_default} | found
     return [
         ("search:", "keep the values that your trainer takes"),
         *((f"  {k}: {flow_text(v)}", "") for k, v in space.items()),
     ]
-
-
-def _named_space(name: str) -> dict[str, Any]:
-    return dict(configs.load(bundled("search_spaces") / f"{name}.yaml").data)
 
 
 def _command(job: stacks.Job, secrets: Mapping[str, str]) -> str:

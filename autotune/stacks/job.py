@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from autotune.configs import Config, flags
+from autotune.configs import Config, flag_script, flags
+from autotune.stacks import script_copy
 from autotune.stacks.launchers import TrainingCommand, training_command
 
 
@@ -21,7 +23,26 @@ class Job:
     devices: float = 1  # on all nodes
     workdir: Path = field(default_factory=Path)
     keeps_resume: bool = False  # its trials are meant to begin at the checkpoint that it resumes from
+    device: str = "CPU"
     versions: Mapping[str, str] = field(default_factory=dict)  # the chip and the packages on its nodes, once known
+
+    @property
+    def on_first_generation(self) -> bool:
+        """A "910B" with no digit after it is a first-generation chip too. A plain "910" may be an A3."""
+        return bool(re.fullmatch(r"((Ascend)?910(Pro|Premium)?[AB](, )?)+", self.versions.get("chip", "")))
+
+    def started(self) -> Job:
+        """With the values that a launch script, if it is the config, has under this command."""
+        if not isinstance(self.config, flag_script.FlagScript):
+            return self
+        given = self.argv[self.argv.index("{config}") + 1 :] if "{config}" in self.argv else None
+        return replace(self, config=flag_script.read(self.config, given, self.env))
+
+    def config_for_trial(self, out: Path | None) -> tuple[Config | None, Mapping[str, str]]:
+        """A launch script's copy takes the trial's port and cards, from these variables. Other configs are as given."""
+        if not isinstance(self.config, flag_script.FlagScript):
+            return self.config, {}
+        return script_copy.isolated(self.config, self, out), script_copy.VARIABLES
 
     @cached_property
     def training(self) -> TrainingCommand:

@@ -9,7 +9,6 @@ from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LOSS_SCALE_STAR
 from autotune.stacks.resolved_args import ResolvedArgs, as_number
 
 EMA = "ema"
-OVERFLOW_MODE = "overflow_mode"
 PRECISION_MODE = "precision_mode"
 OPTIMIZER_LOSS_SCALE = "optimizer_loss_scale"  # what the optimizer divides by, after the train step has unscaled
 USUAL_START = 65536  # A dynamic scale that starts at 1 takes 16 windows to get here.

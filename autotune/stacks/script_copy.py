@@ -7,12 +7,15 @@ import shlex
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 from autotune.configs import Config, shell
 from autotune.configs.flags import QUOTED
 from autotune.core.spec import MASKS
-from autotune.stacks.job import Job
 from autotune.stacks.launchers import RENDEZVOUS, TrainingCommand
+
+if TYPE_CHECKING:
+    from autotune.stacks.job import Job
 
 # torchrun takes the default of each flag from a variable that begins with PET_.
 VARIABLES = {name: placeholder for name, (placeholder, _) in RENDEZVOUS.items()} | {"PET_MASTER_PORT": "{port}"}

@@ -16,7 +16,9 @@ from autotune.core.recipe import (
     FULL_PRECISION,
     LOSS_SCALE,
     LR_FACTOR,
+    OVERFLOW_MODE,
     SEED,
+    SWITCHES,
     WARMUP,
     Recipe,
     Value,
@@ -24,7 +26,8 @@ from autotune.core.recipe import (
     show_value,
 )
 from autotune.core.space import names_in
-from autotune.stacks import Edits, Job, Stack
+from autotune.stacks import Edits, Job, Stack, switches
+from autotune.stacks.resolved_args import ResolvedArgs, Syntax
 from autotune.target.arguments import Argv, add_args, drop_args, has_args
 from autotune.target.commands import mentions
 
@@ -157,6 +160,15 @@ class Wiring:
         settable = self.stack.knobs_for(self.job) if self.stack else ()
         return tuple(knob for knob in settable if knob not in (*self.bindings, *[AMP_LEVEL] * self.observes_level))
 
+    @cached_property
+    def switches(self) -> tuple[str, ...]:
+        may_be_torch = self.stack is None or self.by_kit or self.stack.launcher == "torchrun"
+        found = switches.available(self._resolve(self.job), has_stack=bool(self.of_stack), may_be_torch=may_be_torch)
+        return () if SWITCHES in self.bindings else found
+
+    def _resolve(self, job: Job) -> ResolvedArgs:
+        return ResolvedArgs(job, self.stack.syntax if self.stack else Syntax())
+
     @property
     def dtype(self) -> str | None:
         """The half type, if the config names it. A job that it calls fp32 may still cast, or be rounded by its chip."""
@@ -184,11 +196,17 @@ class Wiring:
         return mentions(SEED, [*self.job.argv, *self.job.env.values()])
 
     def reaches(self, knob: str) -> bool:
-        return knob in self.bindings or self.by_kit or knob in self.of_stack or knob in self.attached
+        return self.by_kit or knob in (
+            *self.bindings,
+            *self.of_stack,
+            *self.attached,
+            *[SWITCHES] * bool(self.switches),
+        )
 
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = dict(self.stack.read(self.job)) if self.stack else {}
         found |= {knob: _ATTACH_START.get(knob) for knob in self.attached if knob != SEED}
+        found |= {SWITCHES: ()} if self.switches else {}
         return found | {knob: binding.read(self.job, knob in self.lists) for knob, binding in self.bindings.items()}
 
     def write(self, changes: Mapping[str, Value], *, isolated: bool) -> Draft:
@@ -204,6 +222,9 @@ class Wiring:
                 self.bindings[knob].write(draft, value, knob in self.lists)
             elif knob in self.attached and value is not None:
                 draft.attached[knob] = value
+        for entry in names_in(changes.get(SWITCHES)) if self.switches else ():
+            switches.apply(args := self._resolve(replace(self.job, argv=draft.argv)), entry)
+            draft.take(args.edits())
         scale = 1 if changes.get(LOSS_SCALE) == "none" else changes.get(LOSS_SCALE)
         for copy in self.scale_copies if number(scale) else ():
             copy.write(draft, number(scale) if isinstance(copy.read(self.job, False), float) else scale, False)
@@ -214,6 +235,8 @@ class Wiring:
         return draft
 
     def forbids(self, changes: Mapping[str, Value]) -> str | None:
+        if self.job.on_first_generation and (OVERFLOW_MODE in changes or {"bf16", "bfloat16"} & {*changes.values()}):
+            return "a first-generation 910 has no bf16, and always saturates"
         return self.stack.forbids(self.job, Recipe(self._for_stack(changes))) if self.stack else None
 
     def _for_stack(self, changes: Mapping[str, Value]) -> dict[str, Value]:

@@ -18,10 +18,12 @@ from autotune.core.recipe import (
     LR,
     LR_FACTOR,
     SEED,
+    SWITCHES,
     Value,
     show_value,
 )
-from autotune.core.space import Choices, Dimension, Range, Space, Subset
+from autotune.core.space import Choices, Dimension, Range, Space, Subset, names_in
+from autotune.core.spec import MASKS
 from autotune.stacks import Job, Stack
 from autotune.stacks.launchers import unread_arguments
 from autotune.target.bindings import Binding, Choice, Draft, Wiring
@@ -31,7 +33,7 @@ from autotune.target.loss_scale_copies import with_scale_copies
 from autotune.target.schema import KnobSection, TrialSection
 
 _MARK = "autotune-mark"  # a value that is traced through a launch script
-_A_SLIP = 0.88  # so alike that one key is the other misspelt; fp16.enabled and bf16.enabled are less alike
+_A_SLIP = 0.88  # Two keys that are this alike are taken for one, misspelt.
 
 
 def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None, lists: Collection[str]) -> Wiring:
@@ -42,6 +44,7 @@ def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None
             if place and places.setdefault((kind, place), knob) != knob:
                 message = f"'{places[kind, place]}' goes to {place} too. Give each knob a place of its own."
                 raise source.error(("trial", "knobs", knob, kind), message)
+    job = replace(job, device=next((kind for kind in MASKS if kind in map(str.upper, trial.resources)), "CPU"))
     has_own_levels = source.data.get("search") is not None or AMP_LEVEL in (*bindings, *trial.start)
     is_fp32 = stack is not None and stack.read(job).get(AMP_LEVEL) in FULL_PRECISION
     wiring = Wiring(
@@ -93,7 +96,8 @@ def _check_key(source: LocatedYaml, at: Steps, key: str, job: Job, *, may_be_new
         return
     known = config.leaves()
     moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    if may_be_new and not nearest(key, known, _A_SLIP):
+    others = [name for name in known if name.replace("bf16", "fp16") != key.replace("bf16", "fp16")]
+    if may_be_new and not nearest(key, others, _A_SLIP):
         source.note(at, f"{config.path.name} has no key '{key}', so it will be added.")
         return
     fix = suggest(key, known) if len(moved) != 1 else f"Did you mean '{moved[0]}'?"
@@ -115,11 +119,20 @@ def require_knob(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str) -> N
         raise source.error(at, f"the knob '{knob}' goes nowhere: {why_unreachable(wiring, knob)}. {fix}")
 
 
+def listed_values(kind: Dimension) -> tuple[Value, ...]:
+    """The choices, the ends of a range, or the whole of a list."""
+    if isinstance(kind, Subset):
+        return (kind.subset_of,)
+    return (kind.low, kind.high) if isinstance(kind, Range) else kind.choices
+
+
 def check_value(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str, value: Value) -> None:
     binding = wiring.bindings.get(knob)
     if binding and not binding.takes_any_value and not binding.choice_for(value):
         fix = suggest(show_value(value), map(show_value, binding.values))
         raise source.error(at, f"trial.knobs.{knob}.values does not say what '{show_value(value)}' sets. {fix}")
+    if knob == SWITCHES and wiring.switches and (unknown := set(names_in(value)) - set(wiring.switches)):
+        raise source.error(at, f"this job has no switch '{min(unknown)}'. {suggest(min(unknown), wiring.switches)}")
     if knob in wiring.attached and value is not None and (wanted := _not_attachable(knob, value)):
         raise source.error(at, f"attach takes {wanted} as {knob}, not '{show_value(value)}'.")
     if isinstance(value, str):
@@ -177,10 +190,11 @@ def _require_passed_on(source: LocatedYaml, wiring: Wiring, knob: str, kind: Dim
     if unread := unread_arguments(words, job.workdir):
         script, end = unread
         fix = 'Add "$@" to its training command, or name it as trial.config and bind the knob by key.'
-        values = (
-            (kind.subset_of,) if isinstance(kind, Subset) else (kind.high,) if isinstance(kind, Range) else kind.choices
-        )
-        drafts = [wiring.write({knob: value}, isolated=False) for value in values if not wiring.forbids({knob: value})]
+        drafts = [
+            wiring.write({knob: value}, isolated=False)
+            for value in listed_values(kind)
+            if not wiring.forbids({knob: value})
+        ]
         read = flags.words_of(job.argv)[:end]
         by_file = mentions("config", [*read, *job.env.values()]) or not mentions("config", job.argv)
         by_seed = knob == SEED and mentions(SEED, [*read, *job.env.values()])

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.configs.tree import Steps
 from autotune.core.layout import bundled
-from autotune.core.recipe import FP32_OPS, LR, LR_FACTOR, SEED, Value, number, show_value
+from autotune.core.recipe import FP32_OPS, LR, LR_FACTOR, SEED, SWITCHES, Value, number, show_value
 from autotune.core.space import Choices, Dimension, Range, Subset
+from autotune.core.spec import NodeFacts
 from autotune.stacks import Stack
 from autotune.target.bindings import Wiring, same
-from autotune.target.check_bindings import check_value, require_knob, why_unreachable
+from autotune.target.check_bindings import check_value, listed_values, require_knob, why_unreachable
 from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import DimensionSection, SpaceSection
+from autotune.target.target import Target
 
 
 @dataclass(frozen=True)
@@ -87,22 +89,34 @@ def build_space(
             raise written.source.error(at, "the seed is not searched: fresh seeds confirm the answer. Remove it.")
         require_knob(written.source, at, wiring, knob)
         dimension = _dimension(written.source, at, section, start.get(knob))
+        if knob == SWITCHES and wiring.switches and isinstance(dimension, Subset):
+            dimension = Subset(dimension.subset_of or wiring.switches)
         binding = wiring.bindings.get(knob)
         if binding and not binding.takes_any_value:
             if written.is_menu:
                 dimension = Choices(tuple(binding.values))
             elif not isinstance(dimension, Choices):
                 raise written.source.error(at, f"trial.knobs.{knob} has only listed values, so give it choices.")
-        for choice in dimension.choices if isinstance(dimension, Choices) else ():
-            check_value(written.source, (*at, "choices"), wiring, knob, choice)
-        for end in (dimension.low, dimension.high) if isinstance(dimension, Range) else ():
-            check_value(written.source, at, wiring, knob, end)
+        for value in listed_values(dimension):
+            check_value(written.source, (*at, "choices") if section.choices else at, wiring, knob, value)
         space[knob] = dimension
+    if wiring.switches and target.data.get("search") is None:
+        space[SWITCHES] = Subset(wiring.switches)
     if not space and not written.is_menu:
         raise written.source.error(written.at, "the search space is empty. Add a knob, as in lr: {choices: [...]}.")
     if not space:
         target.note(("search",), "no knob is searched, so a run can only try your config as it is.")
     return space
+
+
+def on_nodes(target: Target, nodes: Sequence[NodeFacts]) -> Target:
+    """The target, told which chip and packages the nodes that can run it have in common."""
+    found = [node.versions for node in nodes if node.resources.get(target.request.device) and not node.problems]
+    versions = {name: text for own in found for name, text in own.items() if all(v.get(name) == text for v in found)}
+    wiring, space = replace(target.wiring, job=replace(target.job, versions=versions)), dict(target.space)
+    if target.wiring.switches and isinstance(listed := space.get(SWITCHES), Subset):
+        space[SWITCHES] = Subset(tuple(name for name in listed.subset_of if name in wiring.switches))
+    return replace(target, wiring=wiring, space={knob: kind for knob, kind in space.items() if kind != Subset(())})
 
 
 def _why_left_out(wiring: Wiring, knob: str, section: DimensionSection, start: Value) -> str | None:

@@ -1,5 +1,6 @@
 """What `init` reads from a command, or guesses from a config."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from autotune.core.trial import Plan, Purpose
 from autotune.target import load_target, render_trial
 from tests.init.test_init import init
 from tests.stacks.jobs import SAMPLES as STACK_SAMPLES
+from tests.target.project import render
 
 SAMPLES = Path(__file__).with_name("samples")
 GOAL = "--metric acc --value 80"
@@ -211,7 +213,7 @@ def test_an_override_is_changed_in_place(tmp_path, command, sent):
             "modelzoo",
             "python train.py --config_path {config}",
             {"CPU": 1},
-            {"loss_scale": "train_config.loss_scale", "lr": "train_config.learning_rate"},
+            {},
         ),
         ("megatron_8npu.sh", "megatron", "bash {config}", {"NPU": 8}, {}),
     ],
@@ -232,7 +234,7 @@ def test_a_config_alone_gets_its_trainers_command(config, stack, command, resour
             "mindyolo.yaml",
             "is_parallel: False",
             8,
-            f"{MSRUN} train.py --config {{config}} --run_eval True --is_parallel True",
+            f"{MSRUN} train.py --config {{config}} --run_eval True --log_interval 10 --is_parallel True",
         ),
         ("mindcv.yaml", "", 1, "train.py --config {config} --distribute False"),
         ("mindocr.yaml", "", 1, "tools/train.py --config {config} -o system.distribute=False"),
@@ -352,3 +354,19 @@ def test_the_command_may_be_quoted_or_follow_a_config(line):
 def test_a_mistaken_command_is_refused(line, message):
     with pytest.raises(BadInputError, match=message):
         init(f"{GOAL} {line}")
+
+
+@pytest.mark.parametrize("scale", [{}, {"loss_scale": 0}])
+def test_deepspeeds_half_type_and_loss_scale_go_by_its_own_keys(scale):
+    Path("engine.json").write_text(json.dumps({"train_batch_size": 8, "fp16": {"enabled": True, **scale}}))
+    trial, _ = written(f"{GOAL} -- deepspeed train.py --deepspeed_config engine.json --lr 0.1")
+    target = load_target(Path("target.yaml"))
+    assert (trial["config"], target.start["amp_level"], target.start["loss_scale"]) == (
+        "engine.json",
+        "fp16",
+        "dynamic",
+    )
+    scaled, in_bf16 = render(target, {"loss_scale": 128}), render(target, {"amp_level": "bf16"})
+    assert json.loads(scaled.files["engine.json"])["fp16"] == {"enabled": True, "loss_scale": 128}
+    assert [json.loads(in_bf16.files["engine.json"])[half]["enabled"] for half in ("fp16", "bf16")] == [False, True]
+    assert not (scaled.attach or in_bf16.attach)

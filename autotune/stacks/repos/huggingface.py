@@ -7,15 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from autotune import configs
 from autotune.configs.flag_script import FlagScript
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    LOSS_SCALE_START,
-    LR,
-    SEED,
-    WARMUP,
-    Recipe,
-    Value,
-)
+from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE_START, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.stacks import knobs
 from autotune.stacks.job import Job
 from autotune.stacks.knobs import Dynamic, Fixed, Policy, scale_knobs
@@ -193,7 +185,7 @@ HUGGINGFACE = Stack(
             _pinned("learning_rate"),
         ),
         WARMUP: knobs.Knob(read_warmup, _write_warmup, _pinned("warmup_steps")),
-        knobs.OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
         SEED: knobs.number("seed"),
     },
     syntax=Syntax(
@@ -206,7 +198,7 @@ HUGGINGFACE = Stack(
         },
         spell=lambda name: tuple(dict.fromkeys((*same_name(name), *dashed(name), name))),
         switches=dict.fromkeys(("fp16", "bf16", "push_to_hub"), 1),
-        in_config=lambda job, name: job.config is not None and not is_deepspeed(job),
+        in_config=lambda job, name: bool(job.config) and is_deepspeed(job) == name.startswith("zero_optimization."),
     ),
     refusals=(
         r"ValueError: Your setup doesn't support bf16",

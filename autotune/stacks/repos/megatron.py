@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from autotune.configs.flag_script import FlagScript
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
-from autotune.stacks import knobs
+from autotune.stacks import knobs, switches
 from autotune.stacks.knobs import Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number, dashed
 from autotune.stacks.stack import Resume, Stack
@@ -31,6 +31,7 @@ _SWITCHES = (
     "fp16_lm_cross_entropy",
     "reuse_fp32_param",
     *_PARTS.values(),
+    *(name for settings in switches.SETTINGS.values() for name in settings),
 )
 
 
@@ -138,7 +139,7 @@ MEGATRON = Stack(
     launcher="torchrun",
     bindings={
         **{name: replace(knob, why_not=hidden_flags) for name, knob in _FLAGS.items()},
-        knobs.OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
     },
     syntax=Syntax(
         defaults={

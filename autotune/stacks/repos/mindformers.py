@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Collection, Iterator
 
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
@@ -183,7 +183,7 @@ MINDFORMERS = Stack(
         LR: knobs.number("lr_schedule.learning_rate", why_not=_needs_schedule),  # it beats the optimizer's
         WARMUP: knobs.Knob(read_warmup, _write_warmup, _needs_schedule),
         knobs.PRECISION_MODE: knobs.word("context.ascend_config.precision_mode", why_not=knobs.needs_config),
-        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
         SEED: knobs.Knob(lambda args: args.number("seed"), _write_seed),
     },
     syntax=Syntax(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LR, SEED, WARMUP
+from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LR, OVERFLOW_MODE, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
@@ -46,7 +46,7 @@ MINDOCR = Stack(
     command="python tools/train.py --config {config}",
     bindings={
         **{name: replace(knob, why_not=knobs.needs_config) for name, knob in _IN_FILE.items()},
-        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
     },
     syntax=Syntax(
         defaults={

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, scale_knobs
@@ -37,6 +37,13 @@ def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         args.set("optimizer.min_warmup_step", 0)
 
 
+def _outputs(args: ResolvedArgs) -> None:
+    args.send_to_out("save_dir")
+    # At the default of 100 steps, a trial reports too seldom to be stopped early. A data sink uses it as its size.
+    if (args.number("log_interval") or 100) > 10 and not args.is_on("ms_datasink"):
+        args.set("log_interval", 10)
+
+
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     if FP32_OPS in changed and (set(names_in(recipe[FP32_OPS])) - {_LOSS} or recipe[AMP_LEVEL] == "O0"):
         yield f"mindyolo can keep only `{_LOSS}` in fp32, and that matters only above O0"
@@ -44,7 +51,7 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
 
 MINDYOLO = Stack(
     name="mindyolo",
-    command="python train.py --config {config} --run_eval True",
+    command="python train.py --config {config} --run_eval True --log_interval 10",
     bindings={
         AMP_LEVEL: knobs.word("ms_amp_level"),
         FP32_OPS: knobs.Knob(
@@ -57,7 +64,7 @@ MINDYOLO = Stack(
         LR: knobs.number("optimizer.lr_init", why_not=knobs.needs_config),
         WARMUP: knobs.Knob(lambda args: args.number("optimizer.warmup_epochs"), _write_warmup, knobs.needs_config),
         knobs.EMA: knobs.switch("ema"),
-        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
         SEED: knobs.number("seed"),
     },
     syntax=Syntax(
@@ -84,7 +91,7 @@ MINDYOLO = Stack(
     metric_switch=lambda args: "run_eval",
     distribution_switch=lambda args: "is_parallel",
     amp_levels=knobs.O_LEVELS,
-    outputs=lambda args: args.send_to_out("save_dir"),
+    outputs=_outputs,
     rules=_rules,
     longest_warmup=lambda args: (args.number("epochs") or 0) - (args.number("optimizer.cooldown_epochs") or 0),
 )

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, SEED, WARMUP, Recipe
+from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe
 from autotune.stacks import knobs
 from autotune.stacks.knobs import OPTIMIZER_LOSS_SCALE, Dynamic, Fixed, Policy, policy_of
 from autotune.stacks.resolved_args import ResolvedArgs
@@ -179,7 +179,7 @@ MODELZOO = Stack(
         OPTIMIZER_LOSS_SCALE: knobs.number("loss_scale", why_not=_why_no_optimizer_scale),
         LR: knobs.number(lambda args: lr_keys(args)[0], why_not=_why_no_lr),
         WARMUP: knobs.number("warmup_epochs", whole=True, why_not=_needs("warmup_epochs")),
-        knobs.OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
         SEED: knobs.number(lambda args: _in_effect(args, *_SEED_KEYS)[0], why_not=_needs(*_SEED_KEYS)),
     },
     scale_key="loss_scale",

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 import math
 
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    LR,
-    SEED,
-    WARMUP,
-    Recipe,
-    Value,
-)
+from autotune.core.recipe import AMP_LEVEL, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.stacks import knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, dashed
 from autotune.stacks.stack import Stack
@@ -61,7 +54,7 @@ TIMM = Stack(
         LR: knobs.Knob(_read_lr, lambda args, lr, _: args.set("lr", lr)),
         WARMUP: knobs.number("warmup_epochs", whole=True),
         knobs.EMA: knobs.switch("model_ema"),
-        knobs.OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
+        OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
         SEED: knobs.number("seed"),
     },
     syntax=Syntax(

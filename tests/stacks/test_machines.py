@@ -1,0 +1,91 @@
+"""What depends on the nodes: the chip, the packages, and the switches that apply to them."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from autotune.core.errors import BadInputError
+from autotune.core.spec import NodeFacts
+from autotune.target import load_target
+from autotune.target.spaces import on_nodes
+from tests.target.project import render
+
+MINDSPEED = "--fp16 --use-flash-attn --use-fused-rmsnorm --overlap-grad-reduce --overlap-param-gather --lr 0.1"
+OF_MINDSPEED = ("no-flash-attention", "no-fused-rmsnorm", "no-overlap-param-gather", "no-overlap-grad-reduce")
+VARIABLES = ("no-matmul-k-shift", "compatible-kernels")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(command, device="NPU", search=None, **trial):
+        target = {"reference": {"metric": "acc", "mode": "max", "value": 80, "tolerance": 1}}
+        target["trial"] = {"command": command, "resources": {device: 1}, **trial}
+        (tmp_path / "target.yaml").write_text(yaml.safe_dump(target | ({"search": search} if search else {})))
+        return load_target(tmp_path / "target.yaml")
+
+    return load
+
+
+def on(target, **versions):
+    """The head node has no cards, and other packages."""
+    head = NodeFacts("head", {"CPU": 4}, {"transformers": "9.0"})
+    return on_nodes(target, (head, NodeFacts("worker", {"CPU": 4, "NPU": 8}, versions)))
+
+
+def offered(target):
+    return target.space["switches"].subset_of if "switches" in target.space else ()
+
+
+@pytest.mark.parametrize(("version", "flag"), [("4.46.3", "--warmup_ratio"), ("5.1.0", "--warmup_steps")])
+def test_a_fraction_of_warm_up_goes_by_the_nodes_transformers_and_starts_no_process(load, monkeypatch, version, flag):
+    target = on(load("python run.py --num_train_epochs 2", stack="huggingface"), transformers=version)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert render(target, {"warmup": 0.1}).argv[-2:] == (flag, "0.1")
+
+
+def test_only_the_switches_that_apply_to_the_job_and_the_chip_are_offered(load):
+    megatron = load(f"python t.py {MINDSPEED}", stack="megatron")
+    assert offered(on(megatron, chip="910B3", torch_npu="2.7")) == OF_MINDSPEED + VARIABLES
+    assert offered(on(megatron, chip="910ProB", torch_npu="2.1")) == OF_MINDSPEED
+    assert (
+        offered(load(f"python t.py {MINDSPEED} --context-parallel-size 2", "GPU", stack="megatron")) == OF_MINDSPEED[1:]
+    )
+    assert offered(load("python t.py", stack="mindcv")) == VARIABLES[:1]
+    assert offered(on(load("python t.py", attach=True), chip="910B1", mindspore="2.5")) == VARIABLES[:1]
+    assert offered(load("CLOSE_MATMUL_K_SHIFT=1 python t.py", attach=True)) == VARIABLES[1:]
+    assert not offered(on(load("python t.py", attach=True), chip="910A"))
+    assert not offered(load("python t.py", "CPU", attach=True))
+
+
+def test_a_switch_changes_its_flags_keys_or_variable_and_nothing_else(load, tmp_path):
+    target = load(f"python t.py {MINDSPEED}", stack="megatron")
+    spec = render(target, {"switches": ("no-overlap-grad-reduce", "no-matmul-k-shift")})
+    assert " ".join(spec.argv[2:]) == "--fp16 --use-flash-attn --use-fused-rmsnorm --lr 0.1"
+    assert spec.env["CLOSE_MATMUL_K_SHIFT"] == "1"
+    (tmp_path / "run.sh").write_text(f"python t.py {MINDSPEED}")
+    script = load("bash {config}", stack="megatron", config="run.sh")
+    assert render(script, {"switches": OF_MINDSPEED}).files["run.sh"].split()[2:] == ["--fp16", "--lr", "0.1"]
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"overlap_comm": true}}')
+    zero = load("python t.py --deepspeed {config}", stack="huggingface", config="ds.json")
+    assert "false" in render(zero, {"switches": ("no-overlap-grad-reduce",)}).files["ds.json"]
+
+
+def test_a_space_of_ones_own_names_its_switches(load):
+    assert offered(load("python t.py", search={"switches": "auto"})) == VARIABLES
+    with pytest.raises(BadInputError, match="no-matmul-k-shift"):
+        load("python t.py", search={"switches": {"subset_of": ["no-fused-swiglu"]}})
+
+
+@pytest.mark.parametrize("changes", [{"amp_level": "bf16"}, {"overflow_mode": "INFNAN_MODE"}])
+@pytest.mark.parametrize(
+    ("chip", "is_first"), [("910A", True), ("910B", True), ("910B2C", False), ("Ascend910", False)]
+)
+def test_a_first_generation_910_is_given_no_run_that_it_cannot_do(load, changes, chip, is_first):
+    target = on(load("python t.py --fp16", stack="huggingface"), chip=chip)
+    assert bool(target.forbids(target.start | changes)) == is_first
+
+
+def test_mindyolo_logs_often_enough_to_be_stopped_early(load):
+    assert render(load("python t.py --log_interval 100", stack="mindyolo")).argv[2:4] == ("--log_interval", "10")
+    assert "100" in render(load("python t.py --log_interval 100 --ms_datasink True", stack="mindyolo")).argv
