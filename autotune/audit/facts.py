@@ -35,6 +35,8 @@ class Facts:
     accepted: tuple[str, ...] = ()  # the target's `accept`
     code_then: Mapping[str, str] = field(default_factory=dict)  # a digest of each file that the first trial ran
     code_now: Mapping[str, str] = field(default_factory=dict)
+    unreached: Mapping[str, str] = field(default_factory=dict)  # knobs that the logs show unchanged, with the evidence
+    unread: Mapping[str, str] = field(default_factory=dict)  # knobs that the job's code never names, likewise
 
     @cached_property
     def runs(self) -> list[TrainedRun]:

@@ -1,17 +1,16 @@
-"""No trial begins where another ended, or is scored on another's weights."""
+"""No trial begins where another run ended, or is scored on another run's weights."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
+from itertools import chain, combinations
 
 from autotune.audit.facts import Facts, TrainedRun
-from autotune.core.trial import Ending
+from autotune.core.files import is_checkpoint
+from autotune.core.trial import TRAINED, Ending, Fault
 
-_CHECKPOINT = re.compile(
-    r"(?:ckpt|checkpoint|weights|last|latest|best)[^/]*$|\.(?:pth?|pth\.tar|safetensors|pdparams|caffemodel)$"
-)
 _FIX = (
     "Send the trainer's checkpoints to {out}, which is each trial's own, or turn its resuming off. "
     "Then start again with another --out."
@@ -20,8 +19,11 @@ _FIX = (
 
 def independence(facts: Facts) -> str | None:
     runs = [run for run in facts.runs if run.number >= 0 and not run.plan.from_checkpoint]
-    writers: dict[str, TrainedRun] = {}
-    written = Counter(name for run in runs for name in set(map(_without_numbers, run.outcome.files.written)))
+    voided = [
+        TrainedRun(t.number, t.plan, t.outcome) for t in facts.history if t.outcome and t.outcome.ending not in TRAINED
+    ]
+    writers = {path: run for run in voided for path in run.outcome.files.written}
+    written = Counter(name for run in runs + voided for name in set(map(_without_numbers, run.outcome.files.written)))
     previous = None
     for run in runs:
         read = [path for path in run.outcome.files.read_first if path in writers]
@@ -30,8 +32,8 @@ def independence(facts: Facts) -> str | None:
             # A data cache or a downloaded model is written once, a list of past runs is read whole,
             # and a counter of runs leaves the loss alone.
             is_handed_on = written[_without_numbers(path)] > 1 and sources[_without_numbers(path)] == 1
-            signs = (_CHECKPOINT.search(path), is_handed_on, _skips_training(run, runs[0]))
-            if sum(map(bool, signs)) >= 2:
+            signs = (is_checkpoint(path), is_handed_on, _skips_training(run, runs[0]))
+            if sum(signs) >= 2 or _skips_a_stage(run, writers[path]):
                 return f"{run.name} read {path}, a checkpoint that {writers[path].name} had written. {_FIX}"
         if previous and _continues(run, previous, runs[0]):
             step, loss = run.outcome.curve.loss[0]
@@ -44,9 +46,39 @@ def independence(facts: Facts) -> str | None:
     return None
 
 
+def earlier_run(facts: Facts) -> str | None:
+    """A trial must not take up what a run from before the study left behind."""
+    runs = [
+        run
+        for run in facts.runs
+        if run.number >= 0 and not (run.plan.from_checkpoint or facts.problem.reference.window)
+    ]
+    fix = "Move that out of the trainer's way, or send its output to {out}. Then start again with another --out."
+    for run in runs:
+        if line := run.outcome.files.skipped:
+            return f"{run.name} went on from an earlier run's checkpoint, as its log says: '{line}'. {fix}"
+        if path := run.outcome.files.leftover:
+            return f"{run.name} read {path}, a checkpoint from before the study, and may be scored on it. {fix}"
+    for a, b in combinations((run for run in runs if run.outcome.metric not in (None, 0, 1, 100)), 2):
+        is_same_score = a.outcome.metric == b.outcome.metric and a.outcome.curve.loss != b.outcome.curve.loss
+        saved = any(map(is_checkpoint, (*b.outcome.saved, *b.outcome.files.written)))
+        if is_same_score and b.outcome.files.older and len(b.outcome.curve.metric) == 1 and not saved:
+            return (
+                f"{a.name} and {b.name} trained differently, saved nothing and have the very same score, which may be "
+                f"that of {b.outcome.files.older[0]}, a checkpoint from before the study. {fix}"
+            )
+    return None
+
+
 def checkpoint_read_back(facts: Facts) -> str | None:
     """A checkpoint outside the trials' folders that the trainer also reads. Trials side by side could swap it."""
-    return next((path for run in facts.runs for path in run.outcome.files.read if _CHECKPOINT.search(path)), None)
+    shared = (t.outcome.files.shared[0] for t in facts.history if t.outcome and t.outcome.fault is Fault.SHARED_FILE)
+    read = (path for run in facts.runs for path in run.outcome.files.read if is_checkpoint(path))
+    return next(chain(shared, read), None)
+
+
+def _skips_a_stage(run: TrainedRun, writer: TrainedRun) -> bool:
+    return run.outcome.ending is Ending.FINISHED and run.outcome.stages < writer.outcome.stages
 
 
 def _without_numbers(path: str) -> str:

@@ -20,6 +20,9 @@ PREMISES: dict[str, Callable[[Facts], str | None]] = {
     "reference-length": lengths.reference_length,
     "schedule": lengths.schedule,
     "independence": independence.independence,
+    "earlier-run": independence.earlier_run,
+    "two-series": scores.two_series,
+    "hidden-rate": effects.hidden_rate,
     "high-score": scores.high_score,
     FINAL_EVALUATION: scores.final_evaluation,
 }
@@ -29,13 +32,13 @@ _AT_THE_END: dict[str, Callable[[Facts], str | None]] = {
     FINAL_EVALUATION: partial(scores.final_evaluation, fewest=1),
 }
 # These depend on the verdict, and nobody's word can stand in for them.
-_OF_THE_VERDICT = (effects.seed, effects.knobs, effects.own_job)
+_OF_THE_VERDICT = (effects.seed, effects.knobs, effects.reached, effects.own_job)
 # What these allow cannot be seen afterwards, since they change how trials are run or scored.
 _ALLOWED = {
     FINAL_EVALUATION: "a score may be from before the run's end",
     EARLY_STOP: "a run may end before the length that its log announces",
     WINDOW_START: "trials may not continue your checkpoint",
-    SAME_SEED: "the window is confirmed by repeats on your own seed",
+    SAME_SEED: "the answer is confirmed by repeats on your own seed",
 }
 _MOST_FILES_NAMED = 5
 
@@ -48,7 +51,7 @@ def _edited_code(facts: Facts) -> tuple[str, str] | None:
     digest = hashlib.sha256(repr(sorted(facts.code_now.items())).encode()).hexdigest()[:8]
     more = f" and {len(edited) - _MOST_FILES_NAMED} more" * (len(edited) > _MOST_FILES_NAMED)
     return f"edit-{digest}", (
-        f"The trainer's code was edited after its first trial: {', '.join(edited[:_MOST_FILES_NAMED])}{more}. "
+        f"The job's files were edited after its first trial: {', '.join(edited[:_MOST_FILES_NAMED])}{more}. "
         "Undo the edit to resume, or start a new study with another --out."
     )
 
@@ -103,6 +106,5 @@ def _unless_broken(facts: Facts, verdict: Verdict) -> Verdict:
         return verdict
     claim = "A recipe met the reference" if verdict.has_answer else "No recipe met the reference"
     summary = f"{claim}, but that cannot be relied on: {cause[0].lower()}{cause[1:]}."
-    return replace(
-        verdict, kind="inconclusive", summary=summary, ruled_out=(), next_steps=steps, is_unmet=not verdict.has_answer
-    )
+    withdrawn = replace(verdict, ruled_out=(), model_trial=None, scope="", recipes=())
+    return replace(withdrawn, kind="inconclusive", summary=summary, next_steps=steps, is_unmet=not verdict.has_answer)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 
-from autotune import divergence
+from autotune import divergence, logs
 from autotune.audit.facts import Facts, TrainedRun
-from autotune.core.curve import Curve
+from autotune.core.curve import Curve, Rival
 from autotune.core.reference import Mode, Reference
 
 _ERROR_RATE = re.compile(r"err|(?<![a-z])[wc]er(?![a-z])", re.IGNORECASE)
@@ -62,22 +61,22 @@ def _has_improved(run: TrainedRun, reference: Reference) -> bool:
 
 
 def mode(facts: Facts) -> str | None:
-    """A name can mislead and so can a trend, so either counts only where it decides whether a run passes."""
+    """The reference's trend outranks the metric's name. A name or a trial's trend counts only where it decides."""
     reference = facts.problem.reference
-    named, other = divergence.mode_of(reference.metric), _OTHER_MODE[reference.mode]
-    if reference.take == "curve" or named == reference.mode:
+    other = _OTHER_MODE[reference.mode]
+    if reference.take == "curve":
         return None
-    fix = f"Set reference.mode: {other}."
-    for curve in reference.curves:
-        if _trend(curve, reference) == other:
-            return (
-                f"reference.mode is {reference.mode}, but the reference's {reference.metric} went from "
-                f"{curve.metric[0][1]:.4g} to {curve.metric[-1][1]:.4g}, so a run that learns nothing would pass. {fix}"
-            )
-    for run in facts.finished:
-        trend = _trend(run.outcome.curve, reference) if _has_learnt(run) else None
-        by_name = named if reference.value > 0 else None  # a negated loss is maximised
-        if other in (by_name, trend) and -reference.shortfall(run.outcome.metric) > reference.tolerance:
+    fix, shown = f"Set reference.mode: {other}.", [_shown_mode(curve, reference) for curve in reference.curves]
+    if other in shown and reference.mode not in shown:
+        scores = reference.curves[shown.index(other)].metric
+        return (
+            f"reference.mode is {reference.mode}, but the reference's {reference.metric} went from "
+            f"{scores[0][1]:.4g} to {scores[-1][1]:.4g}, so a run that learns nothing would pass. {fix}"
+        )
+    named = logs.named_mode(reference.metric) if reference.value > 0 else None  # a negated loss is maximised
+    for run in () if reference.mode in (*shown, named) else facts.finished:
+        trend = _shown_mode(run.outcome.curve, reference) if _has_learnt(run) else None
+        if other in (named, trend) and -reference.shortfall(run.outcome.metric) > reference.tolerance:
             return (
                 f"reference.mode is {reference.mode}, so {run.name} passes with {run.outcome.metric:.5g} against "
                 f"{reference.value:.5g}, but {'lower' if other == 'min' else 'higher'} is better for "
@@ -86,12 +85,35 @@ def mode(facts: Facts) -> str | None:
     return None
 
 
-def _trend(curve: Curve, reference: Reference) -> Mode | None:
-    """The way that a metric moved, if it never returned to its first value."""
-    first, *later = [value for _, value in curve.metric if math.isfinite(value)] or [0.0]
-    if not later or abs(later[-1] - first) <= reference.tolerance:
-        return None
-    return "max" if first < min(later) else "min" if first > max(later) else None
+def _shown_mode(curve: Curve, reference: Reference) -> Mode | None:
+    values = [value for _, value in curve.metric]
+    has_moved = bool(values) and abs(values[-1] - values[0]) > reference.tolerance
+    return logs.shown_mode(reference.metric, values) if has_moved else None
+
+
+def two_series(facts: Facts) -> str | None:
+    """Two series of a log could each be the metric, and they disagree."""
+    reference = facts.problem.reference
+    logged = [("reference.log", curve) for curve in reference.curves if facts.value_is_logged]
+    for run in facts.finished:
+        if run.outcome.curve.rivals and run.outcome.metric == divergence.score(run.outcome.curve, reference):
+            logged.append((f"The log of {run.name}", run.outcome.curve))  # else an evaluation gave its score
+    for name, curve in () if reference.take == "curve" else logged:
+        scores = [divergence.score(Curve(metric=rival.points), reference) for rival in curve.rivals]
+        for rival, score in zip(curve.rivals[1:], scores[1:], strict=True):
+            gap = reference.shortfall(score) - reference.shortfall(scores[0])
+            # Any port would pass against an average of the weights that has not caught up with them.
+            is_bad_goal = name == "reference.log" and curve.rivals[0].is_average and gap < 0
+            if abs(gap) > reference.tolerance and (is_bad_goal or not rival.is_outranked):
+                return _which_series(name, reference.metric, curve.rivals[0], rival)
+    return None
+
+
+def _which_series(log: str, metric: str, *rivals: Rival) -> str:
+    lines = " and ".join(f"'{rival.line}'" for rival in rivals)
+    choices = " or ".join(f"'{rival.pattern}'" for rival in rivals if rival.pattern)
+    fix = f"to {choices}" if choices else "to a pattern that matches one of them, or use trial.evaluate"
+    return f"{log} has two series that could be {metric}, and they disagree: {lines}. Set trial.log.metric {fix}."
 
 
 def high_score(facts: Facts) -> str | None:

@@ -1,14 +1,24 @@
-"""Write files so that nobody ever sees one half written."""
+"""Writes files so that nobody ever sees one half written, and tells a checkpoint by its name."""
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
+
+WEIGHTS = re.compile(
+    r"\.(?:pth?|ckpt|pth\.tar|safetensors|pdparams|caffemodel|h5)$|(?:model|weights|best|last)[^/]*\.(?:bin|pkl|np[yz])$"
+)
+_CHECKPOINT_WORD = re.compile(r"(?:ckpt|checkpoint|weights|last|latest|best)[^/]*$")
+
+
+def is_checkpoint(path: str) -> bool:
+    return bool(WEIGHTS.search(path) or _CHECKPOINT_WORD.search(path))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

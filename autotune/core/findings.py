@@ -16,6 +16,7 @@ FROZEN_METRIC = "frozen-metric"
 METRIC_COLLAPSE = "metric-collapse"
 BEHIND_REFERENCE = "behind-reference"
 OVERFLOWS = "overflows"  # never a reason to stop
+PRECISION_ERROR = "precision-error"  # the probe saw a fault that the loss does not show yet
 STOCK_PRUNER = "stock-pruner"
 
 

@@ -93,6 +93,15 @@ class RunFolder:
     def comparison(self) -> TrialFolder:
         return TrialFolder(self.path / "comparison")
 
+    @property
+    def backups(self) -> Path:
+        """Copies of the user's files that trials changed."""
+        return self.path / "file-backups"
+
+    @property
+    def reference_logs(self) -> Path:
+        return self.path / "reference-logs"
+
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.path / "trials" / str(number))
 

@@ -18,6 +18,13 @@ _LOOKS_RANDOM = re.compile(r"(?=[a-z]*[A-Z\d])[A-Za-z\d]{14}")
 _NEVER_SECRET = re.compile(r"_(?:FILE|PATH|DIR|MODE)$|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK)_?TOKEN$")
 _REFERENCE_OR_MARKUP = re.compile(r"\$[{(]?\w+.*|\{.*\}|<.*>|\[.*\]")  # ${HF_TOKEN}, {out}, <image>, [MASK]
 _URL_PASSWORD = re.compile(r"(?<=://)([^\s:/@]{0,256}:|(?=[^\s:/@]{16,256}@))([^\s/]{1,1024})(?=@)")
+# What a signed link or an Authorization header holds. A trainer may print one that no setting gave it.
+_CREDENTIAL = re.compile(
+    r"([?&](?:[\w-]{0,40}(?:signature|token|credential|secret|(?:api|access|auth)[_-]?key(?:id)?)|sig|sign|key|hmac)="
+    r"|\bbearer[ +]+(?=[\w.~+/=%-]{0,99}\d|[\w.~+/=%-]{16})"
+    r"|authorization\W{1,5}(?:basic|token) +)([\w.~+/=%-]{6,4096})",
+    re.IGNORECASE,
+)
 _SETTING = re.compile(  # --name value, name=value, name: value, "name": "value"
     r"""(?<![\w.-])(?=(?:(?P<flag>-[\w.-]{1,100})[ \t]+(?!-)|(?P<name>[\w.-]{1,100})["']?[ \t]*[=:][ \t]*)"""
     r"""(?:"(?P<double>[^"\n]{0,4096})"|'(?P<single>[^'\n]{0,4096})'|(?P<bare>[^\s"',;]{1,4096})))"""
@@ -41,6 +48,7 @@ def _secrets_among(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
             found.update((line.strip(), name) for line in value.splitlines())
         for _, password in _URL_PASSWORD.findall(value) if "://" in value else ():
             found.update(dict.fromkeys((password, unquote(password)), f"{name}_PASSWORD"))
+        found.update((secret, f"{name}_TOKEN") for _, secret in _CREDENTIAL.findall(value) if secret not in found)
     return {
         text: name for text, name in found.items() if len(text) >= (_SHORTEST_NUMBER if text.isdigit() else _SHORTEST)
     }
@@ -61,10 +69,10 @@ def secrets_in_text(text: str) -> dict[str, str]:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Hides these secrets, those of this process's environment, and the password in any URL."""
+    """Hides these secrets, those of this process's environment, and any password, signature or bearer token."""
     for secret in sorted({*secrets, *secrets_in(os.environ)}, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return _URL_PASSWORD.sub(rf"\1{MASK}", text)
+    return _CREDENTIAL.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", text))
 
 
 def shell_word(word: str, secrets: Mapping[str, str]) -> str:

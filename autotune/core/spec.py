@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.core.curve import Curve
 from autotune.core.events import LogPatterns
+from autotune.core.layout import RunFolder
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.trial import Cost, Outcome, Plan
@@ -88,6 +89,14 @@ class TrialSpec:
     keeps_checkpoints: bool = False  # if it is interrupted, whatever `cleanup` says
     must_continue: bool = False  # from the user's checkpoint, into the reference's window
     needs_hooks: bool = False  # the study cannot go on unless attach sees a training step
+    inputs: tuple[Path, ...] = ()  # the target's own files, which are put back after any change
+    driver_host: str | None = None
+    closed_to: int = 0  # the permission bits that the config lacks, and that its copy's folder must lack too
+
+    @property
+    def backups(self) -> Path:
+        run_folder = self.folder.parent if self.number < 0 else self.folder.parent.parent
+        return RunFolder(run_folder).backups
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from statistics import median
 
 from autotune.core.attach import AttachReport
 from autotune.core.curve import Curve
-from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER, Finding
+from autotune.core.findings import BEHIND_REFERENCE, PRECISION_ERROR, STOCK_PRUNER, Finding
 from autotune.core.probe import Probe
 from autotune.core.recipe import Recipe
 
@@ -50,6 +50,7 @@ class Fault(str, Enum):
     SETUP = "setup"  # no retry can help
     EVALUATION = "evaluation"  # it trained to the end, but `trial.evaluate` kept failing or was interrupted
     CHECKPOINT = "checkpoint"  # it could not go on from the checkpoint of its interrupted attempt
+    SHARED_FILE = "shared-file"  # another trial ran beside it, and wrote a checkpoint that it may have read
     INTERRUPTED = "interrupted"  # the driver ended first
     USER = "user"  # cancelled from outside, as the dashboard can
 
@@ -73,6 +74,11 @@ class FileUse:
     written: tuple[str, ...] = ()
     read: tuple[str, ...] = ()  # of those that earlier trials wrote
     read_first: tuple[str, ...] = ()  # of those, the ones that it read before writing them, while it ran alone
+    shared: tuple[str, ...] = ()  # checkpoints and results that another trial wrote, and that were read while it ran
+    older: tuple[str, ...] = ()  # weights from before the study that it read, though its settings do not name them
+    leftover: str | None = None  # one of those that it treated as its own checkpoint
+    skipped: str | None = None  # the line of its log which says that a file made it resume or skip some training
+    restored: tuple[str, ...] = ()  # sentences on the user's files that its node put back
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,7 @@ class Plan:
     from_checkpoint: bool = False
     probe: bool = False  # ask the kit for its ranking
     stop_if_behind: bool = True  # whether trailing the reference's curves may end it
+    most_error: float | None = None  # a probed error above this ends it, if the probe also has a fix
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,8 @@ class Outcome:
     files: FileUse = field(default_factory=FileUse)
     counts_steps: bool = True  # False where the curve's steps are only the numbers of its records
     reading: str = ""  # what was taken for the loss and the metric, where only their names told
+    stages: int = 1  # how often its log counted steps from the start
+    saved: tuple[str, ...] = ()  # the checkpoints of a full confirming run, newest first
 
     @property
     def is_unread(self) -> bool:
@@ -116,9 +125,9 @@ class Outcome:
 
     @property
     def broke(self) -> bool:
-        """Stopped on a symptom of its own, and not merely for trailing."""
-        trailed = any(finding.kind in (BEHIND_REFERENCE, STOCK_PRUNER) for finding in self.findings[:1])
-        return self.ending is Ending.DIVERGED and not trailed
+        """Whether it was stopped on a symptom of its own, and not on a forecast."""
+        forecasts = (BEHIND_REFERENCE, STOCK_PRUNER, PRECISION_ERROR)
+        return self.ending is Ending.DIVERGED and not any(finding.kind in forecasts for finding in self.findings[:1])
 
     @property
     def missing_patterns(self) -> list[str]:

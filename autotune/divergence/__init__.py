@@ -5,23 +5,24 @@ a saved log and a benchmark get the same answer. It never looks ahead of the eve
 """
 
 from autotune.divergence.detector import Detector
+from autotune.divergence.judge import RunJudge, replay
 from autotune.divergence.loss_difference import LossError, loss_error
 from autotune.divergence.reference_curves import events_of
-from autotune.divergence.replay import replay
 from autotune.divergence.score import (
     is_whole,
     lacks_final_evaluation,
-    mode_of,
     reference_of,
     score,
     scored,
     was_improving,
     with_metric,
 )
+from autotune.logs import named_mode as mode_of
 
 __all__ = [
     "Detector",
     "LossError",
+    "RunJudge",
     "events_of",
     "is_whole",
     "lacks_final_evaluation",

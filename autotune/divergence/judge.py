@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from autotune.core.curve import Curve, CurveRecorder
-from autotune.core.events import Event
+from autotune.core.events import Epoch, Event, Length
 from autotune.core.findings import Finding
 from autotune.core.reference import Reference
 from autotune.divergence.detector import Detector
+from autotune.divergence.reference_curves import events_of
 
 
 class RunJudge(Detector):
@@ -36,3 +37,14 @@ class RunJudge(Detector):
     def feed(self, event: Event) -> Finding | None:
         self._recorder.feed(event)
         return super().feed(event)
+
+
+def replay(curve: Curve, reference: Reference, *, steps: int | None, stop_if_behind: bool = True) -> RunJudge:
+    """A stored curve, judged up to its stop as it would be if it were a live run."""
+    judge = RunJudge(reference, steps=steps, stop_if_behind=stop_if_behind)
+    judge.feed(Length(curve.steps or 0))
+    if curve.epochs and len(curve.loss) <= curve.epochs[0]:
+        judge.feed(Epoch(0, *curve.epochs))
+    if not any(judge.feed(event) for event in events_of(curve, reference.metric)):
+        judge.end()
+    return judge

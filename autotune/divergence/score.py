@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import stdev
 
 from autotune.core.curve import Curve, Points
-from autotune.core.reference import Mode, Reference
+from autotune.core.reference import Reference
 from autotune.core.trial import Outcome
 from autotune.divergence.loss_difference import loss_error
 from autotune.divergence.stats import mean
 from autotune.divergence.window import window_error
+from autotune.logs import named_mode, shown_mode
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|err|ppl|perplex|entropy|(?<![a-z])(r?mse|mae|[wc]er|fid|nll|bp[bcd]|lpips)(?![a-z])"
-)
-_HIGHER_IS_BETTER = re.compile(r"acc|top|prec|recall|score|mean$|iou|dice|psnr|ssim|bleu|rouge|auc|f1|map|(?<![a-z])ap")
 _NEARLY_ALL = 0.95  # of the steps: a last batch may be dropped, and a stated length rounded
 _BROKEN_ZERO = 5  # tolerances: an evaluation that skipped every batch prints 0, which then beats the reference by more
-
-
-def mode_of(metric: str) -> Mode | None:
-    """Which way is better, where the name gives it away."""
-    name = metric.lower()
-    return "min" if _LOWER_IS_BETTER.search(name) else "max" if _HIGHER_IS_BETTER.search(name) else None
 
 
 def reference_of(curves: Sequence[Curve], metric: str | None) -> Reference:
@@ -35,8 +25,8 @@ def reference_of(curves: Sequence[Curve], metric: str | None) -> Reference:
     finals = tuple(curve.metric[-1][1] for curve in curves if curve.metric and math.isfinite(curve.metric[-1][1]))
     if not metric or not finals:
         return Reference("", "min", (0.0,), 1.0, curves=tuple(curves))
-    start = next(curve.metric[0][1] for curve in curves if curve.metric)
-    mode = mode_of(metric) or ("min" if finals[0] < start else "max")
+    values = next([value for _, value in curve.metric] for curve in curves if curve.metric)
+    mode = shown_mode(metric, values) or named_mode(metric) or ("min" if finals[0] < values[0] else "max")
     # Nobody stated a tolerance, so it errs on the wide side.
     tolerance = max(abs(mean(finals)) / 50, 3 * stdev(finals) if len(finals) > 1 else 0.0) or 0.01
     return Reference(metric, mode, finals, tolerance, curves=tuple(curves), needs_final_evaluation=False)

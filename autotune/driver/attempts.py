@@ -27,7 +27,9 @@ def earlier_attempts(plan: Plan, trials: History) -> Attempts:
 
 def _was_interrupted(outcome: Outcome) -> bool:
     is_unevaluated = outcome.fault is Fault.EVALUATION
-    return is_unevaluated or (outcome.ending is Ending.INFRASTRUCTURE and outcome.fault is not Fault.SETUP)
+    return is_unevaluated or (
+        outcome.ending is Ending.INFRASTRUCTURE and outcome.fault not in (Fault.SETUP, Fault.SHARED_FILE)
+    )
 
 
 def taking_over(spec: TrialSpec, attempts: Attempts, folder: RunFolder) -> TrialSpec:

@@ -45,10 +45,11 @@ def failures_of_the_setup(trials: History, *, at_the_end: bool = False) -> Histo
     streak = tuple(trial for trial, _ in reversed(latest))
     if at_the_end and any(trial.plan.recipe in trained and not outcome.cost.steps for trial, outcome in latest):
         return streak  # what once trained no longer starts, and nothing has trained since
-    if len(streak) < (_FAILURES_LATER if trained else _FAILURES_AT_FIRST):
+    failures = len({(trial.plan.recipe, trial.plan.seed) for trial in streak})  # the search repeats each crash once
+    if failures < (_FAILURES_LATER if trained else _FAILURES_AT_FIRST):
         return ()
     if not trained:
-        return streak if all(trial.outcome for trial in trials) or len(streak) >= _FAILURES_LATER else ()
+        return streak if all(trial.outcome for trial in trials) or failures >= _FAILURES_LATER else ()
     shared = set.intersection(*(set(trial.plan.recipe.items()) for trial in streak))
     return streak if any(shared <= set(recipe.items()) for recipe in trained) else ()
 

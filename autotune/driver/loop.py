@@ -10,8 +10,8 @@ from autotune.core.decisions import Explore, Verdict, Wait
 from autotune.core.findings import STOCK_PRUNER, Finding
 from autotune.core.secrets import redact
 from autotune.core.spec import Ended, Progress
-from autotune.core.trial import Ending, Outcome, Plan, Purpose
-from autotune.driver import attempts, cost, health, machines, resume
+from autotune.core.trial import Ending, Fault, Outcome, Plan, Purpose
+from autotune.driver import attempts, cost, health, machines, own_files, resume
 from autotune.driver.session import Session
 from autotune.engines import Engine
 from autotune.report.live import View
@@ -27,6 +27,7 @@ class Loop:
         self._session, self._engine, self._view = session, engine, view
         self._store, self._parallel = session.store, parallel
         self._configs: dict[int, str | None] = {}  # of the running trials
+        self._accompanied: set[int] = set()  # the trials that ran beside another at some time
         self._cancelled: set[int] = set()
         self._pruned: dict[int, Finding] = {}
         self._looked_outside = time.monotonic()
@@ -70,11 +71,11 @@ class Loop:
         spec = attempts.taking_over(spec, attempts.earlier_attempts(plan, self._store.trials), session.folder)
         written = (path for t in reversed(self._store.trials) if t.outcome for path in t.outcome.files.written)
         watched = tuple(dict.fromkeys(written))[:_MOST_WATCHED]
-        self._engine.start(
-            replace(
-                spec, written_before=watched, runs_alone=session.manifest.problem.parallel == 1 and not self._configs
-            )
-        )
+        runs_alone = session.manifest.problem.parallel == 1 and not self._configs
+        closed_to = own_files.closed_to(session.target, session.folder)
+        self._engine.start(replace(spec, written_before=watched, runs_alone=runs_alone, closed_to=closed_to))
+        if self._configs:
+            self._accompanied.update((number, *self._configs))
         self._configs[number] = redact(spec.files[spec.config_name], spec.secrets) if spec.config_name else None
         self._store.annotate_trial(number, self._configs[number])
         self._view.update(session.snapshot())
@@ -100,7 +101,6 @@ class Loop:
             self._record(news.number, news.outcome)
         self._session.observe()
         self._session.publish()
-        self._store.annotate_study(self._session.snapshot())
         for news in ended:
             self._check(news.number)
 
@@ -120,6 +120,10 @@ class Loop:
         if number in self._pruned and outcome.ending is Ending.CANCELLED:
             findings = (self._pruned.pop(number), *outcome.findings)
             outcome = replace(outcome, ending=Ending.DIVERGED, findings=findings, fault=None, detail="")
+        if number in self._accompanied and outcome.files.shared and outcome.ending is not Ending.CANCELLED:
+            why = f"it shared {outcome.files.shared[0]} with a trial that ran beside it, so it runs again alone"
+            outcome = replace(resume.not_counted(outcome, why), fault=Fault.SHARED_FILE, saved=())
+        self._session.warn(*outcome.files.restored)
         outcome = health.attributed(self._store[number].plan, outcome, self._store.trials)
         self._session.end(number, outcome)
         self._store.annotate_trial(number, self._configs.pop(number))

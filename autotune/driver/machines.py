@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune import audit
+from autotune import audit, check
 from autotune.core.errors import BrokenSetupError
-from autotune.core.spec import NodeFacts
+from autotune.core.spec import MASKS, NodeFacts
 from autotune.driver.session import Session
 from autotune.engines import Engine
 from autotune.target import render_baseline
@@ -15,7 +15,7 @@ from autotune.target import render_baseline
 def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> int:
     """The trials to run at once. Nodes come and go, so it is asked before each start."""
     room = engine.capacity(session.target.request)
-    slots = min(wanted or room, room)
+    slots = 1 if check.fixed_cards(session.target) else min(wanted or room, room)
     if slots > 1 and (shared := _shared_file(session)):
         session.warn(f"trials run one at a time, since they share a file: {shared}. Send it to {{out}} to lift that.")
         slots = 1
@@ -41,7 +41,8 @@ def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
             *(
                 f"{what} on {node.name} changed during the study, from {before[what]} to {version}"
                 for what, version in node.versions.items()
-                if before.get(what, version) != version
+                # The audit tells an edit to the job's code from one to the target file or the notes.
+                if what != "git" and before.get(what, version) != version
             )
         )
     session.amend(nodes=tuple(first.values()))
@@ -54,4 +55,7 @@ def require_usable(session: Session, nodes: tuple[NodeFacts, ...]) -> None:
     problems = [f"{node.name}: {problem}" for node in large_enough for problem in node.problems]
     if large_enough and all(node.problems for node in large_enough):
         raise BrokenSetupError("\n  ".join([f"{session.target.path}: no node can run the trial.", *problems]))
+    if "resources" not in session.target.file.trial.model_fields_set:
+        hidden = (f"the {kind}s on {node.name}" for node in nodes for kind in MASKS if node.resources.get(kind))
+        session.warn(*(f"trial.resources is not given, so trials see none of {cards}" for cards in hidden))
     session.warn(*problems, *(f"{node.name}: {warning}" for node in large_enough for warning in node.warnings))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -22,6 +23,7 @@ from autotune.study.trial_attrs import written_outcome
 from autotune.target import Target, with_observed
 from autotune.target.fingerprint import Effect, edits, effect_of, fingerprint
 from autotune.target.source_files import code_digests
+from autotune.target.spaces import on_nodes
 
 _MOST_DIFF_LINES = 30
 _NOT_CONTINUED = (Fault.SETUP, Fault.EVALUATION)
@@ -52,7 +54,7 @@ def reconcile(before: Manifest, stored: History, target: Target, options: Option
     is_recoded = bool(before.code) and code != before.code and not trained  # later on, the audit asks the user
     change = _Change(target, before, edited, is_recoded, any(run.metric is not None for run in finished))
     trials = tuple(replace(t, outcome=change.judge(t, outcome, folder.trial(t.number))) for t, outcome in ended)
-    target = with_observed(target, trials)
+    target = on_nodes(with_observed(target, trials), before.nodes)
     seed = before.problem.seed if options.seed is None else options.seed
     problem = target.problem(seed, options.parallel or before.problem.parallel)
     manifest = replace(
@@ -74,13 +76,17 @@ def reconcile(before: Manifest, stored: History, target: Target, options: Option
 
 def facts_of(target: Target, manifest: Manifest, trials: History, code: Mapping[str, str]) -> audit.Facts:
     accepted = tuple(target.file.accept)
-    return audit.Facts(manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, manifest.code, code)
+    written = {path for trial in trials if trial.outcome for path in trial.outcome.files.written}
+    outputs = {os.path.relpath(path, target.workdir.resolve()) for path in written} | written
+    then, now = ({name: digests[name] for name in digests.keys() - outputs} for digests in (manifest.code, code))
+    return audit.Facts(manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, then, now)
 
 
 def _is_refused(label: str, target: Target, before: Manifest, trained: Collection[tuple[Trial, Outcome]]) -> bool:
     effect, knob = effect_of(label), label.split(".", 2)[-1]
     if effect is Effect.REFUSE_ONCE_SCORED:
-        return any(outcome.metric is not None and not outcome.missing_patterns for _, outcome in trained)
+        scored = (outcome for _, outcome in trained if outcome.metric is not None and not outcome.missing_patterns)
+        return any(not (outcome.curve.rivals and before.broken_premise) for outcome in scored)  # else we asked for it
     if effect is not Effect.REFUSE or label == _SEED_BINDING:  # a seed that does nothing is mended there
         return False
     if label not in before.identity and label.startswith(("trial.knobs.", "trial.start.")):
@@ -188,7 +194,7 @@ class _Change:
         except BadInputError:
             return not_counted(outcome, "its log could not be read again")
         if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # the loss came from the process
-            curve = divergence.with_metric(outcome.curve, curve.metric)
+            curve = replace(divergence.with_metric(outcome.curve, curve.metric), rivals=curve.rivals)
         read = self._scored(replace(outcome, curve=curve, unmatched=()))
         return not_counted(outcome, "its metric could not be read") if read.is_unread else read
 

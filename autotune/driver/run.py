@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 
-from autotune import audit, check, engines, search
+from autotune import audit, check, engines, search, worker
 from autotune.core.decisions import Verdict
 from autotune.core.errors import AutotuneError, BrokenSetupError
 from autotune.core.findings import GLOBAL_BATCH, Mismatch
@@ -25,6 +26,7 @@ from autotune.target import Target
 
 
 def run_study(target: Target, options: Options, view: View) -> Snapshot:
+    target = replace(target, cures=check.cures(target))
     mismatches, recording = check.compare(target), port_comparison.recording_of(target)
     with open_session(target, options, view, comparable=_is_comparable(mismatches)) as session:
         for notice in cost.long_study_notice(target, session.problem, session.history):
@@ -51,11 +53,14 @@ def run_study(target: Target, options: Options, view: View) -> Snapshot:
 
 def _search(session: Session, options: Options, view: View) -> Verdict:
     resources = options.declared_resources(session.target)
-    with engines.open_engine(options.engine, address=options.address, resources=resources) as engine:
+    with ExitStack() as stack:
+        stack.callback(lambda: session.warn(*worker.restore(session.folder.backups)))  # once every trial has ended
+        engine = stack.enter_context(engines.open_engine(options.engine, address=options.address, resources=resources))
         slots = machines.fit_parallel(session, engine, options.parallel)
         if slots < (options.parallel or 0) and not session.target.shared_outputs:
             view.say(f"--parallel {options.parallel}: the machines have room for {slots} at once")
         machines.require_usable(session, machines.inspect_nodes(session, engine))
+        session.observe()
         if port_comparison.is_due(session):
             port_comparison.run(session, engine)
         verdict = Loop(session, engine, view, options.parallel).run()
@@ -85,6 +90,7 @@ def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem
 
 def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
     """The plan and the warnings. Writes nothing and starts nothing."""
+    target = replace(target, cures=check.cures(target))
     folder, mismatches = options.folder(target), check.compare(target)
     port_comparison.recording_of(target)
     before = new_manifest(target, options)

@@ -18,7 +18,7 @@ from autotune.core.recipe import Recipe
 from autotune.core.secrets import redact
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import TRAINED, Ending, History, Outcome
-from autotune.driver import attempts, resume
+from autotune.driver import attempts, own_files, resume, settings_seen
 from autotune.driver.options import Options
 from autotune.export import build_export, with_secrets
 from autotune.report.html import page
@@ -28,9 +28,10 @@ from autotune.study import storage
 from autotune.study.lock import sole_driver
 from autotune.study.manifest import Manifest, load_manifest
 from autotune.study.trial_store import TrialStore, create_study
-from autotune.target import Target, with_observed
+from autotune.target import Target, load_target, with_observed
 from autotune.target.fingerprint import fingerprint
 from autotune.target.source_files import code_digests
+from autotune.target.spaces import on_nodes
 
 
 @contextmanager
@@ -40,6 +41,7 @@ def open_session(target: Target, options: Options, view: View, *, comparable: bo
     if not folder.manifest.exists():  # a mistake must leave no folder behind
         audit.require_premises(resume.facts_of(target, new_manifest(target, options), (), {}), target.path)
     with storage.storage_faults(folder), sole_driver(folder), ExitStack() as stack:
+        own_files.make_private(target, folder)
         if folder.manifest.exists():
             before = load_manifest(folder)
             opened = storage.storage_for(folder, before, options.storage)
@@ -55,9 +57,13 @@ def open_session(target: Target, options: Options, view: View, *, comparable: bo
             create_study(opened, before.study_name)
         store = TrialStore(opened, folder, before)
         worker.sweep(folder.path)
+        if restored := worker.restore(folder.backups):  # the last driver was killed along with its trials
+            target = replace(load_target(target.path), cures=target.cures)
+        own_files.keep_reference_logs(target, folder, store.trials)
         resumed = resume.reconcile(before, store.trials, target, options, folder)
         session = Session(resumed.target, folder, resumed.manifest, store, view, comparable)
         session.take_up(resumed.corrections)
+        session.warn(*restored)
         yield session
 
 
@@ -86,7 +92,11 @@ class Session:
             raise
 
     def audited(self, verdict: Verdict) -> Verdict:
-        facts = replace(self.facts(), code_now=code_digests(self.target))
+        facts = replace(
+            resume.facts_of(self.target, self.manifest, self.store.trials, code_digests(self.target)),
+            unreached=settings_seen.unreached_knobs(self.target, self.folder, self.store.trials),
+            unread=settings_seen.unread_knobs(self.target),
+        )
         self.warn(*audit.warnings(facts))
         return audit.audited(facts, verdict)
 
@@ -115,7 +125,8 @@ class Session:
 
     def observe(self) -> None:
         """Takes up what attach has seen of the script."""
-        target, before = with_observed(self.target, self.store.trials), self.manifest.problem
+        target = on_nodes(with_observed(self.target, self.store.trials), self.manifest.nodes)
+        before = self.manifest.problem
         if target != self.target:
             self.target, problem = target, target.problem(before.seed, before.parallel)
             self.store.adopt(problem)
@@ -153,6 +164,7 @@ class Session:
     def take_up(self, corrections: Mapping[int, Outcome]) -> None:
         """Stores what `reconcile` decided. The corrections and the target that they follow from are one write."""
         self.folder.result.unlink(missing_ok=True)
+        self.folder.report.unlink(missing_ok=True)
         self.store.adopt(self.manifest.problem)
         ended = {number: outcome for number, outcome in corrections.items() if self.store[number].outcome}
         for number, outcome in ended.items():
@@ -165,7 +177,8 @@ class Session:
     def publish(self) -> None:
         """Bring best.yaml and the view up to date with the history."""
         self._export(None if self.manifest.broken_premise else search.leader(self.problem, self.history))
-        self.view.update(self.snapshot())
+        self.view.update(snapshot := self.snapshot())
+        self.store.annotate_study(snapshot)
 
     def _export(self, recipe: Recipe | None) -> None:
         exported = None if recipe is None else build_export(self.target, recipe, self.folder.path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -62,6 +63,8 @@ class Manifest:
 def load_manifest(folder: RunFolder) -> Manifest:
     if not folder.path.is_dir():
         raise BadInputError(f"{folder.path}: no such folder. Give the folder that `autotune run` wrote: runs/NAME.")
+    if not os.access(folder.path, os.X_OK):
+        raise BadInputError(f"cannot read {folder.path}: permission denied. Ask its owner for access.")
     if not folder.manifest.exists():
         raise BadInputError(
             f"{folder.path} holds no study: {folder.manifest.name} is missing. "

@@ -60,6 +60,7 @@ class TrialStore:
         self._trials = {trial.number: trial for trial in read if trial}
         self._distributions = {name: d for frozen in stored for name, d in frozen.distributions.items()}
         self._reported: dict[int, int] = {}
+        self._lengths: dict[int, int] = {}
         self._id = cache(partial(storage.get_trial_id_from_study_id_trial_number, self._study_id))
         for frozen in stored:
             trial = self._trials.get(frozen.number)
@@ -105,7 +106,11 @@ class TrialStore:
         return {names[k]: params[k] for k in names}, {names[k]: distributions[k] for k in names}
 
     def report(self, progress: Progress) -> bool:
-        """Whether any point was new."""
+        """Returns whether any point was new."""
+        if progress.steps and progress.steps != self._lengths.get(progress.number):
+            self._lengths[progress.number] = progress.steps
+            with suppress(UpdateFinishedTrialError):
+                self._storage.set_trial_user_attr(self._id(progress.number), "steps", progress.steps)
         return self._report(progress.number, progress.loss, self._problem.steps or progress.steps)
 
     def _report(self, number: int, points: Iterable[tuple[int, float]], steps: int | None) -> bool:

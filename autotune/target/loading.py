@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import stacks
-from autotune.configs import Config, flag_script
+from autotune.configs import Config
 from autotune.core.errors import BadInputError
 from autotune.core.placeholders import PLACEHOLDERS
 from autotune.core.recipe import FP32_OPS, SEED, Recipe, Value
@@ -137,9 +137,7 @@ def _job(source: LocatedYaml, trial: TrialSection, stack: Stack | None, request:
         check_placeholders(source, ("trial", "env", name), text, IN_COMMANDS, quoted=True)
     workdir = source.existing(("trial", "workdir"), trial.workdir, folder=True)
     config = _config(source, "trial", trial.config, stack)
-    if isinstance(config, flag_script.FlagScript):
-        config = flag_script.started_by(config, argv, trial.env | env)
-    return Job(config, argv, trial.env | env, request.devices, workdir)
+    return Job(config, argv, trial.env | env, request.devices, workdir).started()
 
 
 def _config(source: LocatedYaml, section: str, written: str | None, stack: Stack | None) -> Config | None:

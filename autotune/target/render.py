@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.configs.flag_script import FlagScript
 from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.recipe import SEED, Recipe
 from autotune.core.reference import WINDOW_START
 from autotune.core.spec import Resumption, TrialSpec
 from autotune.core.trial import Plan, Purpose
-from autotune.stacks import script_copy
 from autotune.stacks.stack import Resume
 from autotune.target.arguments import add_args, fill_command
 from autotune.target.bindings import Draft
@@ -66,12 +65,10 @@ def _trial_draft(target: Target, plan: Plan) -> Draft:
 
 
 def _render_files(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> _TrialJob:
-    trial, config = target.file.trial, target.config
     # The worker fills in which checkpoint, once it has looked.
     paths = {"dir": folder.path, "out": folder.out, "checkpoint": folder.out / "{checkpoint}"}
-    if isinstance(config, FlagScript):
-        config = script_copy.isolated(config, target.job, None if trial.log.files else folder.out)
-        draft.env = script_copy.VARIABLES | draft.env
+    config, variables = target.job.config_for_trial(None if target.file.trial.log.files else folder.out)
+    draft.env = {**variables, **draft.env}
     files, config_name = {}, None
     if config:
         config_name = _config_name(config.path.name, folder)
@@ -135,6 +132,8 @@ def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -
         resume=resume,
         must_continue=bool(target.reference.window) and WINDOW_START not in target.file.accept,
         secrets=target.secrets,
+        inputs=(target.path, *target.reference_logs, *([target.config.path] if target.config else [])),
+        driver_host=os.uname().nodename,
         attach=Recipe(draft.attached) if trial.attach else None,
         needs_hooks=target.awaits_start and all(knob in target.wiring.attached for knob in target.space),
     )

@@ -243,7 +243,9 @@ class BudgetSection(Section):
 
 
 class ConfirmSection(Section):
-    runs: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] = _key("Fewer than 3 gives inconclusive.", 3)
+    runs: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = _key(
+        "Full runs on fresh seeds. Fewer than 3 gives inconclusive.", None
+    )
 
 
 class TriedSection(Section):

@@ -1,4 +1,4 @@
-"""The files of the user's own code that a command runs, found by reading them."""
+"""The files of the user's own code and configuration that a command runs on, found by reading them."""
 
 from __future__ import annotations
 
@@ -13,35 +13,58 @@ from pathlib import Path
 from autotune.target.target import Target
 
 _SCRIPT = re.compile(r"[\w./~+-]+\.(?:py|sh)\b")
+_CONFIG = re.compile(r"(?<![\w./~+-])[\w./~+-]+\.(?:json|ya?ml|toml|ini|cfg|conf|gin|prototxt)\b")
 _MODULE = re.compile(r"(?:^|\s)(?:-m|--module)\s+([\w.]+)")
 _MOST_FILES = 5000
 _LARGEST_PARSED = 1 << 20
 
 
 def code_digests(target: Target) -> dict[str, str]:
-    """By path from the working directory. Installed packages and imports by computed name are not followed."""
+    """Each file's digest, by its path from the working directory."""
+    return {
+        os.path.relpath(path, target.workdir) if path.is_relative_to(target.workdir) else str(path): digest
+        for path, digest in source_files(target).items()
+    }
+
+
+def source_files(target: Target) -> dict[Path, str]:
+    """Each file with its digest. Installed packages and files with a computed name are not followed."""
     words = [*target.argv, *(target.evaluation.argv if target.evaluation else ())]
     config = target.config.text if target.config and target.config.path.suffix == ".sh" else ""
     listed = target.job.env.get("PYTHONPATH", "").split(os.pathsep)
     roots = [target.workdir, target.workdir / "src", *(target.workdir / folder for folder in listed if folder)]
     pending = [target.workdir / word for word in words if _is_script(word, words[0])]
     pending += _started_by(f"{' '.join(words)}\n{config}", roots)
+    pending += _configs_named("\n".join([*words, *target.job.env.values()]), roots)
+    if target.config:
+        pending += _configs_named(target.config.text, [target.config.path.parent, target.workdir])
+    # The study follows edits to these by their meaning.
+    known = {
+        os.path.realpath(path)
+        for path in (target.path, *target.reference_logs, target.config and target.config.path)
+        if path
+    }
     seen: dict[Path, str] = {}
     while pending and len(seen) < _MOST_FILES:
         path = Path(os.path.normpath(pending.pop()))
         if path in seen or not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 (never raises)
+            continue
+        if _CONFIG.fullmatch(path.name) and (os.path.realpath(path) in known or path.stat().st_size > _LARGEST_PARSED):
             continue
         data = path.read_bytes()
         seen[path] = hashlib.sha256(data).hexdigest()[:16]
         # A script's own folder is on its path, and many put the folders above it there too.
         nearby = [path.parent, *(folder for folder in path.parents if folder.is_relative_to(target.workdir)), *roots]
         if len(data) <= _LARGEST_PARSED:
-            is_python = path.suffix == ".py" or re.match(rb"#!.*python", data)
-            pending += (
-                _imported(data, path, nearby) if is_python else _started_by(data.decode(errors="replace"), nearby)
-            )
-    return {os.path.relpath(path, target.workdir) if path.is_relative_to(target.workdir) else str(path): digest
-            for path, digest in seen.items()}  # fmt: skip
+            text, is_python = data.decode(errors="replace"), path.suffix == ".py" or re.match(rb"#!.*python", data)
+            pending += _configs_named(text, nearby)
+            if not _CONFIG.fullmatch(path.name):
+                pending += _imported(data, path, nearby) if is_python else _started_by(text, nearby)
+    return seen
+
+
+def _configs_named(text: str, folders: Iterable[Path]) -> list[Path]:
+    return [folder / name for folder in folders for name in set(_CONFIG.findall(text))]
 
 
 def _is_script(word: str, program: str) -> bool:

@@ -13,7 +13,7 @@ from autotune import divergence
 from autotune.configs import Config
 from autotune.core.attach import Observed
 from autotune.core.events import LogPatterns
-from autotune.core.problem import Budget, Problem
+from autotune.core.problem import Budget, Cure, Problem
 from autotune.core.recipe import SEED, Recipe, Value
 from autotune.core.reference import SAME_SEED, Reference
 from autotune.core.secrets import secrets_in, secrets_in_text
@@ -51,6 +51,7 @@ class Target:
     checkpoint_args: tuple[str, ...] = ()
     resume: tuple[str, tuple[str, ...]] | None = None  # the glob and the arguments of `trial.resume`
     cleanup: tuple[str, ...] = ()
+    cures: tuple[Cure, ...] = ()  # of the pitfalls that `check` knows
     notes: tuple[str, ...] = ()
     observed: Observed | None = None
     awaits_start: bool = False  # no run has yet shown attach the script's own values
@@ -59,6 +60,10 @@ class Target:
     @property
     def reference(self) -> Reference:
         return self.log_spec.reference
+
+    @property
+    def reference_logs(self) -> list[Path]:
+        return [self.path.parent / Path(log).expanduser() for log in self.file.reference.log]
 
     @property
     def patterns(self) -> LogPatterns:
@@ -138,6 +143,8 @@ class Target:
             parallel=parallel,
             attached=self.wiring.attached,
             awaits_start=self.awaits_start,
+            cures=self.cures,
+            dtype=self.wiring.dtype,
             forbids=self.forbids,
         )
 

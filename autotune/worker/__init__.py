@@ -10,6 +10,7 @@ from autotune.worker.one_off import AttachedRun, run_attached
 from autotune.worker.orphans import sweep
 from autotune.worker.outcomes import combine
 from autotune.worker.placement import Placement, lease_ports
+from autotune.worker.protection import restore
 from autotune.worker.trial import run_trial
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "combine",
     "inspect_node",
     "lease_ports",
+    "restore",
     "run_attached",
     "run_in_foreground",
     "run_trial",

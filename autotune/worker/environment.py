@@ -17,7 +17,8 @@ from autotune.worker.placement import HCCL_PORTS, Placement
 _SITECUSTOMIZE_FOLDER = KIT / "autotune_kit" / "_watch" / "site"
 
 # MindSpore's cache misses some changes to a script, so a shared one could hand a trial another recipe's graph.
-_CACHES = ("MS_COMPILER_CACHE_PATH", "ASCEND_CACHE_PATH", "ACL_OP_COMPILER_CACHE_DIR")
+# CANN's kernel cache is by operator and options, so it is left alone: filling it takes a first-generation 910 long.
+_GRAPH_CACHE = "MS_COMPILER_CACHE_PATH"
 _SET_BY_RAY = ("OMP_NUM_THREADS", "PYTHONBREAKPOINT", "SPT_NOENV")
 # Left by whatever started this node. A trainer would take itself for that rank, and keep quiet.
 _OUTER_RANK = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
@@ -78,7 +79,7 @@ def variables(spec: TrialSpec, place: Placement, port: int, base: Mapping[str, s
 
 
 def cache_variables(folder: NodeFolder) -> dict[str, str]:
-    return dict.fromkeys(_CACHES, str(folder.cache))
+    return {_GRAPH_CACHE: str(folder.cache)}
 
 
 def kit_variables(base: Mapping[str, str], request: Mapping[str, object] | None, events: Path | None) -> dict[str, str]:

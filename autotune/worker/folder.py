@@ -68,6 +68,8 @@ def prepare(spec: TrialSpec, folder: NodeFolder) -> None:
         shutil.rmtree(folder.out, ignore_errors=True)
     for made in (folder.out, folder.cache):
         made.mkdir(parents=True, exist_ok=True)
+    if spec.closed_to:  # this node's run folder may not be the driver's, which is private already
+        folder.path.chmod(folder.path.stat().st_mode & ~spec.closed_to)
     for stale in (
         folder.log,
         folder.events,
@@ -127,7 +129,7 @@ def newest(found: set[tuple[int, Path]]) -> Path | None:
 def clean_up(spec: TrialSpec, outcome: Outcome) -> None:
     """Deletes what `trial.cleanup` names from a losing trial's `{out}`, and nothing outside it."""
     unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
-    if unscored or outcome.fault is Fault.EVALUATION or spec.reference.is_met_by(outcome.metric):
+    if unscored or outcome.saved or outcome.fault is Fault.EVALUATION or spec.reference.is_met_by(outcome.metric):
         return  # after a broken evaluation or pattern, the checkpoint is all that is left of the run
     if spec.keeps_checkpoints and outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
         return

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from autotune import logs
 from autotune.core.attach import AttachReport
 from autotune.core.errors import BadInputError, BrokenSetupError
-from autotune.worker import attach, environment, failures
+from autotune.worker import attach, environment, failures, protection
 from autotune.worker.folder import NodeFolder
 from autotune.worker.supervised import Command, Supervised
 from autotune.worker.tails import Tail, end_of
@@ -44,29 +45,39 @@ def run_attached(
     is_done: Callable[[AttachedRun], bool] = has_ended,
     *,
     may_fail_later: bool = False,
+    like: Command | None = None,
+    cancelled: Callable[[], bool] = lambda: False,
+    quiet: bool = False,
 ) -> AttachedRun:
     """Returns when the command is done, or has ended well after a training step, and none of its processes is left.
 
-    `request` is what AUTOTUNE_ATTACH holds. The command runs in the current folder and prints to standard error.
-    Its failure is raised, unless it `may_fail_later` than its first results.
+    `request` is what AUTOTUNE_ATTACH holds. The command runs in the current folder and prints to standard error, or
+    runs `like` a trial's command and prints nothing. Every file that it changes is put back. Its failure is raised,
+    unless it `may_fail_later` than its first results.
     """
-    with tempfile.TemporaryDirectory(prefix="autotune-") as scratch:
-        folder = NodeFolder(Path(scratch))
+    quiet = quiet or like is not None
+    with ExitStack() as stack:
+        folder = NodeFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-"))))
+        backups, lock = stack.enter_context(protection.undoing_changes(quiet=quiet))
+        like = like or Command(argv, Path.cwd(), os.environ, folder.log, backups)
         folder.cache.mkdir()
-        env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        env = {**like.env, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
         env |= environment.cache_variables(folder) | environment.kit_variables(env, request, folder.events)
-        follower = _Follower(argv, folder)
-        with Supervised(Command(argv, Path.cwd(), env, folder.log)) as supervised:
+        follower = _Follower(argv, folder, quiet)
+        command = Command(
+            argv, like.workdir, env, folder.log, backups, [*like.leases, lock], like.known_secrets, is_in_study=False
+        )
+        with Supervised(command) as supervised:
             while True:
-                is_over = supervised.gone or bool(supervised.exit_code)
+                is_over = supervised.gone or bool(supervised.exit_code or supervised.unprotected)
                 follower.read()
-                if is_over or is_done(follower.run) or follower.is_in_vain:
+                if is_over or is_done(follower.run) or follower.is_in_vain or cancelled():
                     break
                 supervised.wait(_POLL_SECONDS)
         run = follower.run
         if run.report.error:
             raise BadInputError(run.report.error)
-        if run.report.detached or not is_done(run):
+        if run.report.detached or supervised.unprotected or not is_done(run):
             run.failure = _failure(supervised, run, folder.log)
         if run.failure and not (may_fail_later and _has_results(run)):
             raise BrokenSetupError(run.failure)
@@ -74,8 +85,8 @@ def run_attached(
 
 
 class _Follower:
-    def __init__(self, argv: Sequence[str], folder: NodeFolder) -> None:
-        self._argv = argv
+    def __init__(self, argv: Sequence[str], folder: NodeFolder, quiet: bool) -> None:
+        self._argv, self._quiet = argv, quiet
         self.run = AttachedRun()
         self._events, self._console = Tail(folder.events), Tail(folder.log)
         self._logged_losses = 0
@@ -96,7 +107,8 @@ class _Follower:
                 self.run.report = logs.read_attach_line(line, self.run.report)
         while data := self._console.read():
             text = self._console.decode(data)
-            print(text, end="", file=sys.stderr, flush=True)
+            if not self._quiet:
+                print(text, end="", file=sys.stderr, flush=True)
             self._logged_losses += len(_PRINTED_LOSS.findall(text))
             if self.is_in_vain:
                 break

@@ -15,6 +15,7 @@ from autotune.worker import attach, failures
 from autotune.worker.failures import Cause
 from autotune.worker.monitor import TrialMonitor
 
+_FEWEST_FOR_A_PLATEAU = 4
 _OF_THE_RECIPE = (Fault.REFUSED, Fault.CRASH, Fault.OUT_OF_MEMORY)
 
 RETURNED_EARLY = Cause(
@@ -50,7 +51,7 @@ def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, lines: Sequence[str
     seen = Outcome(
         Ending.FINISHED, None, monitor.findings, curve=monitor.curve, probe=monitor.probe, attach=monitor.attach
     )
-    seen = replace(seen, reading=monitor.reading)
+    seen = replace(seen, reading=monitor.reading, stages=monitor.stages)
     if monitor.stop:
         return replace(seen, ending=monitor.stop)
     if how.cancelled:
@@ -97,7 +98,10 @@ def _stopped_by_design(spec: TrialSpec, monitor: TrialMonitor, lines: Sequence[s
     """Early stopping follows an evaluation. A length that the user stated holds, and so does a curve's."""
     if spec.steps or spec.reference.take == "curve" or not (spec.evaluation or monitor.curve.ends_with_evaluation):
         return False
-    return spec.reference.may_stop_early or failures.announces_early_stop(lines)
+    scores = monitor.curve.metric
+    # Stopping by patience always ends on a plateau, whatever language the trainer says it in.
+    has_levelled = len(scores) >= _FEWEST_FOR_A_PLATEAU and not divergence.was_improving(monitor.curve, spec.reference)
+    return spec.reference.may_stop_early or has_levelled or failures.announces_early_stop(lines)
 
 
 def _non_finite_ending(monitor: TrialMonitor, lines: Sequence[str]) -> Finding | None:
@@ -146,13 +150,16 @@ def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
     """A trial's outcome from those of its nodes, in order of rank. Any node may be the one that prints the loss."""
     reporter = max(outcomes, key=lambda outcome: (bool(outcome.curve.loss), outcome.curve.last_step))
     decisive = min(outcomes, key=_precedence)
-    metrics = max((outcome.curve.metric for outcome in (reporter, *outcomes)), key=len)
+    scorer = max((outcome.curve for outcome in (reporter, *outcomes)), key=lambda curve: len(curve.metric))
+    curve = scorer if scorer is reporter.curve else divergence.with_metric(reporter.curve, scorer.metric)
     whole = replace(
         decisive,
-        curve=reporter.curve if metrics is reporter.curve.metric else divergence.with_metric(reporter.curve, metrics),
+        curve=replace(curve, rivals=scorer.rivals),
         counts_steps=reporter.counts_steps,
         reading=reporter.reading,
-        files=outcomes[0].files,
+        files=replace(outcomes[0].files, restored=tuple(s for each in outcomes for s in each.files.restored)),
+        saved=outcomes[0].saved,
+        stages=reporter.stages,
         inherited=reporter.inherited,
         checkpoint=reporter.checkpoint,
         findings=tuple(dict.fromkeys((*decisive.findings, *reporter.findings))),

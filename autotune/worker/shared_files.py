@@ -1,78 +1,181 @@
-"""Which files outside its own folder a trial wrote, and which of earlier trials' it read."""
+"""Which files outside its own folder a trial wrote, and which it took from another run."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections import deque
-from collections.abc import Iterator
+import shutil
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from inotify_simple import INotify, flags
 
+from autotune.core.files import WEIGHTS, is_checkpoint
+from autotune.core.layout import TrialFolder
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import FileUse
+from autotune.worker.supervisor.backups import APPEND, INPUT, Backups
+from autotune.worker.tails import start_of
 
-# A data set often lies in the working directory, so the look is bounded, and shallow folders come first.
+# A data set often lies in the working directory, so the search is bounded, and shallow folders come first.
 _MOST_ENTRIES = 20_000
 _MOST_IN_A_FOLDER = 1000
-_MOST_WRITTEN = 100
-_ABSOLUTE_PATH = re.compile(r"(?<![\w./:-])/[\w.+-]+(?:/[\w.+-]+)+")
+_MOST_FOLDERS = 500
+_MOST_LISTED = 100
 _WRITES = flags.MODIFY | flags.MOVED_TO
+
+_SETTING = re.compile(r"""(?<![\w./-])(?=([\w.-]{1,100})["']?[ \t=:]+["']?([\w./~+-]{1,4096}))""")
+_OUTPUT = re.compile(r"out|save|work|exp|result|log|run_?dir", re.IGNORECASE)
+_INPUT = re.compile(r"pretrain|teacher|init|load|resume|data|base|name_or_path", re.IGNORECASE)
+_OWN_CHECKPOINT = re.compile(r"(?<![a-z])(?:best|last|latest)(?![a-z])", re.IGNORECASE)
+_SKIPS_TRAINING = re.compile(
+    r"(?:skip|already).{0,30}(?:train|stage|phase|tun[ei])(?!\w* (?:data|set|split))"
+    r"|resum(?:ing|ed)|跳过.{0,9}训练|恢复训练",
+    re.IGNORECASE,
+)
+_PATH = re.compile(r"[\w./~+-]*[./][\w./+-]*\w")
 
 
 class FileWatcher:
-    """Open it before the trainer starts. The kernel queues what happens, so nothing is polled."""
+    """Make it before the trainer starts. Writes come from the backups' journal, and reads from inotify."""
 
-    def __init__(self, spec: TrialSpec) -> None:
-        self._spec = spec
-        self._folders: dict[int, Path] = {}
+    def __init__(self, spec: TrialSpec, log: Path) -> None:
+        self._spec, self._log = spec, log
+        self._journal = Backups(str(spec.backups))
+        self._journal.new_changes()
         self._inotify: INotify | None = None
-        for folder in {Path(path).parent for path in spec.written_before}:
-            with suppress(OSError):  # it has gone, or the user has no watches left: the curves still show a resumed run
-                self._inotify = self._inotify or INotify()
-                self._folders[self._inotify.add_watch(folder, flags.CLOSE_NOWRITE | _WRITES)] = folder
+        self._folders: dict[int, Path] = {}
+        self._watched: set[Path] = set()
+        text = "\n".join([" ".join(spec.argv), *map("=".join, spec.env.items()), *spec.files.values()])
+        self._settings = [(name, os.path.realpath(spec.workdir / value)) for name, value in _SETTING.findall(text)]
+        self._older = set(self._weights()).difference(spec.written_before)
+        self._written: dict[str, bool] = {}  # whether it was replaced after training began
+        self._modified: set[str] = set()
+        self._reads: Counter[str] = Counter()
+        self._first_reads: Counter[str] = Counter()  # those before any write
+        self._read_at: dict[str, int] = {}  # the step before the latest read
+        self._step = 0
+        self._watch([*spec.written_before, *self._older])
 
     def close(self) -> None:
         if self._inotify:
             self._inotify.close()
 
-    def file_use(self, since: float) -> FileUse:
-        watched, written = set(self._spec.written_before), set()
-        read: dict[str, bool] = {}  # whether before any write
+    def poll(self, step: int) -> None:
+        for change in self._journal.new_changes():
+            if change.copy and not self._is_linked(change.copy, change.before[0]):  # making that copy read the file
+                self._reads[change.path] -= 1
+                self._first_reads[change.path] -= 1
+            if change.owner == str(self._log):
+                self._written[change.path] = self._written.get(change.path) or (change.how != APPEND and self._step > 0)
+            if change.how != INPUT:
+                self._watch([change.path])
         while self._inotify and (events := self._inotify.read(timeout=0)):
             for event in events:
                 path = str(self._folders.get(event.wd, Path()) / event.name)
                 if event.mask & _WRITES:
-                    written.add(path)
-                elif path in watched:
-                    read.setdefault(path, path not in written)
-        # The kernel does not say who read a file, so only a trial that ran alone is known to have done it.
-        first = tuple(path for path, is_first in read.items() if is_first and self._spec.runs_alone)
-        return FileUse(tuple(islice(self._written(since), _MOST_WRITTEN)), tuple(read), first)
+                    self._modified.add(path)
+                elif event.mask == flags.CLOSE_NOWRITE:
+                    self._reads[path] += 1
+                    self._first_reads[path] += path not in self._modified
+                    self._read_at[path] = self._step
+        self._step = step
 
-    def _written(self, since: float) -> Iterator[str]:
-        for entry in islice(self._entries(), _MOST_ENTRIES):
-            with suppress(OSError):
-                if entry.is_file() and entry.stat().st_mtime >= since:
-                    yield entry.path
+    def file_use(self, step: int) -> FileUse:
+        self.poll(step)
+        written = sorted(filter(os.path.isfile, self._written), key=lambda path: not is_checkpoint(path))
+        changes = (change for change in Backups(str(self._spec.backups)).new_changes() if change.how != APPEND)
+        others = {change.path for change in changes if not change.owner.startswith(f"{self._spec.folder}/")}
+        read, first = +self._reads, +self._first_reads
+        shared = [path for path in read if path in others and (is_checkpoint(path) or self._written.get(path))]
+        older = [path for path in first if path in self._older and path not in others and not self._is_given(path)]
+        return FileUse(
+            written=tuple(written[:_MOST_LISTED]),
+            read=tuple(path for path in self._spec.written_before if path in read),
+            # The kernel does not say who read a file, so only a trial that ran alone is known to have done it.
+            read_first=tuple(path for path in self._spec.written_before if path in first and self._spec.runs_alone),
+            shared=tuple(shared[:_MOST_LISTED]),
+            older=tuple(older[:_MOST_LISTED]),
+            leftover=next((path for path in older if self._is_taken_for_its_own(path, written)), None),
+            skipped=self._skipped_training(),
+        )
 
-    def _entries(self) -> Iterator[os.DirEntry[str]]:
-        """Below the working directory, and below each folder that the command or the config names."""
-        spec = self._spec
-        named = _ABSOLUTE_PATH.findall("\n".join([*spec.argv[1:], *spec.env.values(), *spec.files.values()]))
-        pending, seen = deque([str(spec.workdir), *named]), set()
-        run_folder = spec.folder.parent.parent.resolve()
-        while pending:
-            folder = Path(pending.popleft())
-            with suppress(OSError, RuntimeError), os.scandir(folder) as entries:
-                real = folder.resolve()
-                if real in seen or real.is_relative_to(run_folder) or (real / "pyvenv.cfg").exists():
-                    continue
-                seen.add(real)
-                for entry in islice(entries, _MOST_IN_A_FOLDER):
-                    if not entry.name.startswith((".", "__pycache__")):
-                        pending += [entry.path] if entry.is_dir() else []
-                        yield entry
+    def _is_linked(self, copy: str, inode: int) -> bool:
+        with suppress(OSError):
+            return (self._spec.backups / copy).lstat().st_ino == inode
+        return False
+
+    def _watch(self, paths: Iterable[str]) -> None:
+        for folder in islice({Path(path).parent for path in paths} - self._watched, _MOST_FOLDERS - len(self._watched)):
+            with suppress(OSError):  # it has gone, or the user has no watches left: the curves still show a resumed run
+                self._inotify = self._inotify or INotify()
+                # The kernel merges equal events that follow each other, and OPEN keeps two reads apart.
+                self._folders[self._inotify.add_watch(folder, flags.OPEN | flags.CLOSE_NOWRITE | _WRITES)] = folder
+                self._watched.add(folder)
+
+    def _names_of_folders_above(self, path: str) -> list[str]:
+        workdir = self._spec.workdir.resolve()
+        above = ((name, value) for name, value in self._settings if Path(path).is_relative_to(value))
+        return [name for name, value in above if not workdir.is_relative_to(value)]
+
+    def _is_given(self, path: str) -> bool:
+        """Whether the command or the config names the file as an input."""
+        names = self._names_of_folders_above(path)
+        is_named = any(value == path for _, value in self._settings)
+        return any(map(_INPUT.search, names)) or (is_named and not any(map(_OUTPUT.search, names)))
+
+    def _is_taken_for_its_own(self, path: str, written: list[str]) -> bool:
+        """Whether older weights were read as a job reads its own checkpoint, and not as pretrained ones."""
+        if path in self._written or any(map(_OUTPUT.search, self._names_of_folders_above(path))):
+            return True
+        if _INPUT.search(os.path.relpath(path, self._spec.workdir)):
+            return False
+        saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._spec.folder).out.iterdir())
+        is_read_last = self._read_at[path] >= self._step > 0
+        return bool(_OWN_CHECKPOINT.search(Path(path).name)) or (is_read_last and saved_nothing)
+
+    def _skipped_training(self) -> str | None:
+        """The line in which the job says that it resumes or skips some training, because of a file that it found."""
+        for line in filter(_SKIPS_TRAINING.search, start_of(self._log).splitlines()):
+            paths = (Path(os.path.realpath(self._spec.workdir / word)) for word in _PATH.findall(line[:1000]))
+            found = [
+                str(path) for path in paths if os.access(path, os.F_OK) and not path.is_relative_to(self._spec.folder)
+            ]
+            if _SKIPS_TRAINING.search(_PATH.sub("", line[:1000])) and any(not self._is_given(path) for path in found):
+                return line[:1000].strip()
+        return None
+
+    def _weights(self) -> Iterator[str]:
+        """The files of weights below the working directory, and below each folder that the job's settings name."""
+        pending, seen = deque([os.path.realpath(self._spec.workdir), *(value for _, value in self._settings)]), set()
+        ours, entries_left = (str(self._spec.folder.parent.resolve()), str(self._spec.backups)), _MOST_ENTRIES
+        while pending and entries_left > 0:
+            folder = pending.popleft()
+            if folder in seen or folder in ("/", *ours) or os.access(f"{folder}/pyvenv.cfg", os.F_OK):
+                continue
+            seen.add(folder)
+            with suppress(OSError), os.scandir(folder) as listing:
+                entries = [entry for entry in islice(listing, _MOST_IN_A_FOLDER) if not entry.name.startswith(".")]
+                entries_left -= len(entries)
+                pending += [os.path.realpath(entry) for entry in entries if entry.is_dir()]
+                weights = [entry.path for entry in entries if WEIGHTS.search(entry.name)]
+                yield from weights if len(weights) <= _MOST_LISTED else ()
+
+
+def saved_checkpoints(spec: TrialSpec, files: FileUse) -> tuple[str, ...]:
+    """The trial's checkpoints, newest first. Those outside `{out}` are copied there, before another trial runs."""
+    out = TrialFolder(spec.folder).out
+    owners = {change.path: change.owner for change in Backups(str(spec.backups)).new_changes()}
+    own = (path for path in files.written if is_checkpoint(path) and owners.get(path, "").startswith(f"{spec.folder}/"))
+    for path in map(Path, own):
+        inside = path.is_relative_to(workdir := spec.workdir.resolve())
+        copy = out / path.relative_to(workdir if inside else path.anchor)
+        with suppress(OSError):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if not copy.exists() and shutil.disk_usage(out).free > 2 * path.stat().st_size:
+                shutil.copy2(path, copy)
+    found = [path for path in out.rglob("*") if path.is_file() and WEIGHTS.search(path.name)]
+    return tuple(map(str, sorted(found, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_LISTED]))

@@ -17,6 +17,9 @@ from autotune.core.secrets import secrets_in
 from autotune.worker import orphans, supervisor
 from autotune.worker.environment import raylet_pid
 
+# The supervisor is imported without the packages above it, which are slow to load.
+_START = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import supervisor; supervisor.main()"
+
 
 @dataclass(frozen=True)
 class Command:
@@ -24,8 +27,10 @@ class Command:
     workdir: Path
     env: Mapping[str, str]  # all of it
     log: Path  # appended to
+    backups: Path  # the folder for copies of the files that it changes. Those beside its log need none
     leases: Sequence[int] = ()  # descriptors, held until the last process has gone
     known_secrets: Collection[str] = ()  # beside those of the environment
+    is_in_study: bool = True
 
     @cached_property
     def secrets(self) -> list[bytes]:
@@ -40,6 +45,7 @@ class Supervised:
         self.exit_code: int | None = None  # the launcher's, if it ended by itself; negative for a signal
         self.failed_ranks: list[int] = []  # exit codes of processes that the launcher left behind
         self.cannot_start = ""
+        self.unprotected = ""  # why it was ended, or never started, for the sake of the user's files
         self.log_errno: int | None = None
         self.stopped = False
         self.gone = False
@@ -49,7 +55,7 @@ class Supervised:
         env = {**command.env, orphans.TRIAL_MARKER: str(command.log)}
         with command.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", supervisor.__file__],
+                [sys.executable, "-I", "-S", "-c", _START],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -65,7 +71,8 @@ class Supervised:
         self._selector = selectors.PollSelector()
         self._selector.register(self._output, selectors.EVENT_READ)
         self._selector.register(self._reports, selectors.EVENT_READ)
-        order = marshal.dumps((*what, list(command.leases), os.getpid(), raylet_pid()))
+        backup = (str(command.backups), str(command.log), (str(command.log.parent),), not command.is_in_study)
+        order = marshal.dumps((*what, list(command.leases), os.getpid(), raylet_pid(), backup))
         with contextlib.suppress(BrokenPipeError):  # `wait` finds out that it died
             while order:
                 order = order[self._orders.write(order) :]
@@ -114,6 +121,8 @@ class Supervised:
                 self.failed_ranks.append(int(value))
             elif word == supervisor.UNWRITABLE:
                 self.log_errno = int(value)
+            elif word == supervisor.UNPROTECTED:
+                self.unprotected = value
             elif word == supervisor.DONE:
                 self.gone = True
 

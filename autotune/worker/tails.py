@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 from autotune.worker.supervisor import Masker
 
 _CHUNK_BYTES = 1 << 18
 _ANCHOR_BYTES = 256
+_BAR = re.compile(r"\d% ?\||[━█▏▎▍▌▋▊▉]{3}|\[[=>.#]{10,} *\]")
 
 
 class Tail:
@@ -96,6 +99,19 @@ class LogFiles:
         self._last_copied = path
         with self._log.open("ab") as log:
             log.write(heading + data)
+
+
+def start_of(path: Path) -> str:
+    """The part of a log in which a trainer prints its settings."""
+    log = Tail(path)
+    return log.decode(log.read())
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    """The end of a log as a terminal would leave it, so that only the last frame of a progress bar remains."""
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in end_of(path, 1 << 20).split("\n"))
+    runs = groupby((line for line in lines if line.replace("\x1b[A", "").strip()), lambda line: bool(_BAR.search(line)))
+    return [line for is_bar, run in runs for line in list(run)[-1 if is_bar else 0 :]][-count:]
 
 
 def end_of(path: Path, size: int, *, start: int = 0) -> str:

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, matches
 from autotune.worker.monitor import TrialMonitor
 from autotune.worker.outcomes import Exit
+from autotune.worker.shared_files import FileWatcher
 from autotune.worker.supervised import Command, Supervised
 from autotune.worker.tails import LogFiles, Tail, end_of
 from autotune.worker.watchdog import Watchdog
@@ -42,6 +44,8 @@ def poll_seconds(elapsed: float) -> float:
 def cause_of_abort(supervised: Supervised) -> Cause | None:
     if supervised.cannot_start:
         return Cause(Fault.SETUP, f"cannot start {supervised.cannot_start}")
+    if supervised.unprotected:
+        return Cause(Fault.SETUP, supervised.unprotected)
     if supervised.log_errno is not None:
         return cause_of(OSError(supervised.log_errno, os.strerror(supervised.log_errno)))
     return None
@@ -78,10 +82,12 @@ class Training:
 
     def run(self, cancelled: Callable[[], bool]) -> Outcome:
         self._emit(Progress(self._spec.number, steps=self._spec.steps))
-        with Supervised(self._command) as supervised:
-            how = self._watch(supervised, cancelled)
-        seconds = time.monotonic() - self._began
-        how = self._read_the_rest(how)
+        with closing(FileWatcher(self._spec, self._folder.log)) as watcher:
+            with Supervised(self._command) as supervised:
+                how = self._watch(supervised, watcher, cancelled)
+            seconds = time.monotonic() - self._began
+            how = self._read_the_rest(how)
+            files = watcher.file_use(self._monitor.step)
         how = replace(how, cause=how.cause or cause_of_abort(supervised))
         if how == Exit(left_running=True) and self._returned and self._monitor.step > self._returned[1]:
             how = Exit(cause=outcomes.RETURNED_EARLY)
@@ -90,9 +96,10 @@ class Training:
         if cause := self._wrong_start() or self._unreadable_checkpoint(outcome):
             outcome = outcomes.failed(cause, outcome)
         self._report()
-        return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds))
+        cost = Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds)
+        return replace(outcome, cost=cost, files=files)
 
-    def _watch(self, supervised: Supervised, cancelled: Callable[[], bool]) -> Exit:
+    def _watch(self, supervised: Supervised, watcher: FileWatcher, cancelled: Callable[[], bool]) -> Exit:
         behind = False
         while not supervised.gone:
             printed = supervised.wait(0 if behind else poll_seconds(time.monotonic() - self._began))
@@ -100,6 +107,7 @@ class Training:
                 behind = self._read()
             except OSError as error:
                 return Exit(cause=cause_of(error))
+            watcher.poll(self._monitor.step)
             now = time.monotonic()
             if printed or behind:
                 self._watchdog.hear(now, self._monitor.step, self._monitor.kit_time)

@@ -18,17 +18,17 @@ from autotune.core.placeholders import fill
 from autotune.core.secrets import redact, secrets_in
 from autotune.core.serialize import to_json
 from autotune.core.spec import Progress, TrialSpec
-from autotune.core.trial import Ending, Fault, Outcome
-from autotune.worker import environment, placement
+from autotune.core.trial import Ending, Fault, Outcome, Purpose
+from autotune.worker import environment, placement, protection
 from autotune.worker.evaluation import checkpoints, evaluate, take_over
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
 from autotune.worker.outcomes import failed, scored, with_attach_checked
 from autotune.worker.placement import Placement, PortLease
 from autotune.worker.resumption import continued
-from autotune.worker.shared_files import FileWatcher
+from autotune.worker.shared_files import saved_checkpoints
 from autotune.worker.supervised import Command
-from autotune.worker.tails import end_of
+from autotune.worker.tails import last_lines
 from autotune.worker.training import Training, cause_of, poll_seconds
 
 T = TypeVar("T")
@@ -92,8 +92,13 @@ class _Trial:
             ports = self._ports()
             if not ports:
                 return failed(Cause(Fault.BUSY, f"another trial on {place.node} has port {place.port}"))
-            with contextlib.closing(ports):
-                return self._train_and_evaluate(ports.port, [*cards.descriptors, *ports.descriptors])
+            with contextlib.closing(ports), protection.holding(spec.backups, spec.inputs) as backups:
+                outcome = self._train_and_evaluate(ports.port, [*cards.descriptors, *ports.descriptors, backups])
+        if outcome.ending is Ending.FINISHED and spec.plan.purpose is Purpose.CONFIRM:
+            outcome = replace(outcome, saved=saved_checkpoints(spec, outcome.files))
+        if spec.driver_host not in (None, os.uname().nodename):  # the driver cannot reach this node's files
+            outcome = replace(outcome, files=replace(outcome.files, restored=tuple(protection.restore(spec.backups))))
+        return outcome
 
     def labelled(self, outcome: Outcome) -> Outcome:
         """With its node, its devices and, if there is something to explain, the end of its log. No secret is left."""
@@ -101,13 +106,14 @@ class _Trial:
         unscored = outcome.ending is Ending.FINISHED and outcome.metric is None
         stopped = outcome.ending in (Ending.DIVERGED, Ending.CANCELLED)
         explain = outcome.fault or outcome.unmatched or unscored or stopped
-        tail = end_of(self._last_log, _TAIL_BYTES).splitlines()[-_TAIL_LINES:] if explain else []
+        tail = last_lines(self._last_log, _TAIL_LINES) if explain else []
         return replace(
             outcome,
             cost=replace(outcome.cost, devices=self._spec.request.devices),
             detail=redact(outcome.detail, secrets),
             findings=tuple(replace(found, evidence=redact(found.evidence, secrets)) for found in outcome.findings),
-            log_tail=redact("\n".join(tail), secrets),
+            log_tail=redact("\n".join(tail), secrets)[-_TAIL_BYTES:],
+            files=replace(outcome.files, skipped=outcome.files.skipped and redact(outcome.files.skipped, secrets)),
             nodes=(self._place.node,),
         )
 
@@ -140,7 +146,7 @@ class _Trial:
                 script, argv, spec.workdir, ours, {**spec.secrets, **secrets_in(os.environ, env)}, folder.cache
             )
             self._last_log = log
-            return Command(argv, spec.workdir, env, log, leases, spec.secrets)
+            return Command(argv, spec.workdir, env, log, spec.backups, leases, spec.secrets)
 
         outcome = take_over(spec, values)
         earlier = None if outcome else continued(spec, folder, values)
@@ -149,10 +155,8 @@ class _Trial:
             self._emit(Progress(spec.number, steps=spec.steps, note="goes on from its checkpoint"))
         training = command(job, [fill(word, values) for word in job.argv], folder.command, folder.log)
         if outcome is None:
-            began = folder.command.stat().st_mtime  # by the clock that stamps files
-            with contextlib.closing(FileWatcher(spec)) as watcher:
-                trainer = Training(job, folder, training, values, self._emit, earlier.curve if earlier else None)
-                outcome = replace(trainer.run(self._cancelled), files=watcher.file_use(began))
+            trainer = Training(job, folder, training, values, self._emit, earlier.curve if earlier else None)
+            outcome = trainer.run(self._cancelled)
             outcome = earlier.with_earlier(outcome) if earlier else outcome
         if (
             not spec.evaluation

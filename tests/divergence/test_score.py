@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.core.curve import Curve
-from autotune.divergence import loss_error, mode_of, reference_of, score
+from autotune.divergence import loss_error, reference_of, score
 from tests.divergence.runs import curve_of, evaluations, falling, goal, listed, losses
 
 
@@ -69,14 +69,6 @@ def test_a_skipped_step_is_left_out_but_zeros_to_the_end_are_not():
 def test_curves_with_nothing_in_common():
     assert loss_error(Curve(((1, 2.0),)), Curve()) is None
     assert loss_error(Curve(((1, 2.0), (2, 1.0))), Curve(((5, 2.0), (6, 1.0)))) is None
-
-
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [("Top_1_Accuracy", "max"), ("coco/bbox_mAP", "max"), ("top1_error", "min"), ("lm loss PPL", "min"), ("x", None)],
-)
-def test_mode_from_a_name(name, mode):
-    assert mode_of(name) == mode
 
 
 def test_a_reference_from_logs_alone():

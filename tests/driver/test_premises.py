@@ -60,7 +60,7 @@ def test_a_trial_that_resumes_from_anothers_checkpoint_stops_the_study(tmp_path,
     status, message = toy.answer()
     assert (status, toy.runs) == (2, 2)
     assert "checkpoint" in message
-    assert (str(path) in message) == (folder != "elsewhere")
+    assert str(path) in message
 
 
 def test_a_cached_model_a_counter_and_an_unread_checkpoint_are_ordinary(tmp_path):
@@ -111,3 +111,138 @@ def test_a_goal_from_a_log_that_was_cut_short_is_refused_even_if_it_is_copied(tm
     (tmp_path / "gpu.log").write_text("step 10/40 loss 0.9\nacc 60\nstep 20/40 loss 0.44\nacc 75.3\n")
     toy = Toy(tmp_path).edit({"reference.log": "gpu.log", "reference.value": value})
     assert toy.run("--dry-run").returncode == status
+
+
+SAVES = "json.dump(acc, open('saved/best.pt', 'w'))"
+TESTS_THE_SAVED = "acc = json.load(open('saved/best.pt'))"
+
+
+def with_checkpoint(toy, name="saved/best.pt", text="90.0"):
+    (path := toy.path / name).parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_the_users_checkpoint_is_put_back_and_the_confirming_runs_is_kept(tmp_path):
+    toy = Toy(tmp_path, loss=STEADY, after=SAVES)
+    theirs = with_checkpoint(toy, text="trained for a week")
+    assert toy.answer() == CURED
+    assert theirs.read_text() == "trained for a week"
+    assert "best.pt" in toy.said
+    for run in toy.result()["confirming"]:
+        kept = toy.out / "trials" / str(run["trial"]) / "out/saved/best.pt"
+        assert float(kept.read_text()) == pytest.approx(run["metric"], abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", "wa")
+def test_a_reference_log_that_the_trainer_writes_stays_the_reference(tmp_path, mode):
+    toy = Toy(tmp_path, loss=STEADY, after=f"print('acc', acc, file=open('gpu.log', '{mode}'))")
+    log = with_checkpoint(toy, "gpu.log", text := "step 40 loss 0.2\nacc 90.0\n")
+    toy.edit({"reference.value": None, "reference.log": "gpu.log", "budget.trials": 1}).answer()
+    assert log.read_text() == text
+    log.write_text("step 40 loss 0.2\nacc 70.0\n")  # by a run of the port by hand
+    status, message = toy.edit({"budget.trials": 30}).answer()
+    (copy,) = (toy.out / "reference-logs").iterdir()
+    assert (status, str(copy) in message) == (2, True)
+    shutil.copy(copy, log)
+    assert toy.answer() == CURED
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("saved/best.pt", {"after": TESTS_THE_SAVED}),
+        ("saved/net.pt", {"before": "open('saved/net.pt').read()", "after": "open('saved/net.pt', 'w')"}),
+        ("saved/net.pt", {"after": "acc = json.load(open('saved/net.pt'))"}),
+        ("saved/first.json", {"before": "print('Found saved/first.json, so skipping stage 1')"}),
+    ],
+)
+def test_a_checkpoint_from_before_the_study_gives_no_verdict(tmp_path, name, lines):
+    toy = Toy(tmp_path, loss=STEADY, **lines)
+    with_checkpoint(toy, name)
+    status, message = toy.answer()
+    assert (status, name in message) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"), [("weights/resnet.pth", ""), ("teacher/best.pt", ""), ("gpu/best.pt", " --from gpu/best.pt")]
+)
+def test_pretrained_weights_are_ordinary(tmp_path, name, flag):
+    before = f"open('{name}').read(); print('{name} already exists, skipping the download of the training data')"
+    toy = Toy(tmp_path, loss=STEADY, before=before)
+    toy.replace(toy.target, "{config}", "{config}" + flag)
+    with_checkpoint(toy, name)
+    assert toy.answer() == CURED
+
+
+def test_a_stage_that_an_earlier_trial_ran_is_not_skipped_in_silence(tmp_path):
+    before = (
+        "for step in range(1, 1 if os.path.exists('one') else 21): print('step', step, 'loss', 3 - step / 10)\n"
+        "good = json.load(open('one')) if os.path.exists('one') else good; json.dump(good, open('one', 'w'))"
+    )
+    status, message = Toy(tmp_path, loss=STEADY, before=before).answer()
+    assert (status, "trial 0 had written" in message) == (2, True)
+
+
+def test_trials_that_shared_a_checkpoint_side_by_side_run_again_alone(tmp_path):
+    wait = "while open('journal.jsonl').read().count('start') < 2: time.sleep(0.01)"
+    after = f"{wait}\ntime.sleep(0.3 * (not good)); {SAVES}; time.sleep(0.3 + 0.4 * good); {TESTS_THE_SAVED}"
+    toy = Toy(tmp_path, loss=STEADY, after=after)
+    (tmp_path / "saved").mkdir()
+    assert toy.answer(parallel=2) == CURED
+    assert "one at a time" in toy.said
+
+
+def test_an_edit_to_a_config_that_the_target_does_not_list_is_noticed(tmp_path):
+    toy = Toy(tmp_path, loss=STEADY, before="open('model.yaml')", after="json.dump(acc, open('result.json', 'w'))")
+    for name, text in {"model.yaml": "base: base.yaml", "base.yaml": "depth: 1", "result.json": "0"}.items():
+        (tmp_path / name).write_text(text)
+    assert toy.answer() == CURED
+    (tmp_path / "result.json").write_text("1")
+    assert toy.answer() == CURED
+    (tmp_path / "base.yaml").write_text("depth: 2")
+    status, message = toy.answer()
+    assert (status, "base.yaml" in message) == (2, True)
+
+
+def test_two_test_sets_that_disagree_are_asked_about_once(tmp_path):
+    after = "print(f'[hard] acc {acc:.2f}'); print(f'[easy] acc {random.gauss(90, 0.1):.2f}'); sys.exit()"
+    toy = Toy(tmp_path, loss=STEADY, after=after)
+    status, message = toy.answer()
+    assert (status, toy.runs, "[hard] acc" in message) == (2, 1, True)
+    assert toy.edit({"trial.log.metric": r"\[hard\] acc (\S+)"}).answer() == CURED
+    assert [entry["loss_scale"] for entry in toy.journal("start")].count(1) == 1
+
+
+@pytest.mark.parametrize("shows", ["print('loss_scale: 1')", "pass"])
+def test_a_flag_that_never_reaches_a_noisy_trainer_rules_nothing_out(tmp_path, shows):
+    toy = Toy(tmp_path, loss=STEADY, before=f"random.seed(); {shows}")
+    flag = "--loss-scale" if "print" in shows else "--amp-scale"
+    toy.edit({"trial.knobs.loss_scale": {"flag": flag}, "trial.start.loss_scale": 1})
+    assert toy.answer()[0] == "inconclusive"
+    assert "trial.knobs.loss_scale" in toy.said
+
+
+def test_a_loss_scale_that_acts_as_a_learning_rate_is_named(tmp_path):
+    toy = Toy(tmp_path, loss="loss = 0.2 + 2 * 0.98 ** (step * config['loss_scale'] / 256)")
+    toy.config.write_text('{"loss_scale": 256, "seed": 1}')
+    status, message = toy.edit({"search.loss_scale": [256, 1024]}).answer()
+    assert (status, "acts as a learning rate" in message) == (2, True)
+
+
+def test_a_job_that_stops_on_a_plateau_need_not_say_so_in_english(tmp_path):
+    step = "print('acc', random.gauss(90 if good else 70, 0.1)); step == 25 and sys.exit(print('提前结束'))"
+    toy = Toy(tmp_path, loss=STEADY, step=step).edit({"trial.steps": None, "trial.log.step": None})
+    toy.replace(toy.script, "step {step} ", "step {step}/40 ")
+    assert toy.answer() == CURED
+
+
+def test_a_run_folder_is_as_private_as_the_config_and_holds_no_token(tmp_path):
+    toy = Toy(tmp_path, before="print(sys.argv, config); good or sys.exit(f'refused {config} {sys.argv}')")
+    toy.config.write_text('{"loss_scale": 1, "seed": 1, "headers": {"Authorization": "Bearer Concealed0123"}}')
+    toy.replace(toy.target, "{config}", "{config} https://store.invalid/a?X-Amz-Signature=Concealed4567")
+    toy.config.chmod(0o640)
+    assert toy.answer() == CURED
+    assert toy.out.stat().st_mode & 0o007 == 0
+    files = [path for path in toy.out.rglob("*") if path.is_file() and path.name not in ("config.json", "best.yaml")]
+    assert [path.name for path in files if b"Concealed" in path.read_bytes()] == []

@@ -27,7 +27,7 @@ def test_defaults_and_starting_values(tmp_path):
     assert (target.name, target.workdir, target.notes) == ("coat", tmp_path / "coat", ())
     assert dict(problem.start) == {"amp_level": "O2", "lr": 0.001}
     assert problem.space == {"amp_level": Choices(("O0", "O2")), "lr": Range(1e-5, 1e-2, log=True)}
-    assert (problem.budget, problem.confirm_runs, problem.sampler) == (Budget(30), 3, "guided")
+    assert (problem.budget, problem.confirm_runs, problem.sampler) == (Budget(30), None, "guided")
     assert (problem.seed, problem.parallel, problem.devices, problem.has_seed_knob) == (3, 2, 1, True)
 
 

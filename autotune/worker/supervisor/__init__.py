@@ -1,4 +1,4 @@
-"""Runs one command, keeps its log, and sees to it that none of its processes outlives it.
+"""Runs one command, keeps its log, protects the user's files from it, and lets none of its processes outlive it.
 
 A program of its own, started by `supervised.py`. It uses the standard library alone, and little of that: it starts once
 for every trial. It is detached, since a dying Ray worker kills its children, and a subreaper, since launchers put
@@ -20,22 +20,27 @@ import select
 import sys
 import time
 
+from .backups import Backups
+from .interception import Interceptor
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
 else:
     import _signal as signal  # the same without its enums, which would be a quarter of our start-up
 
-STARTED, CANNOT_START, EXITED, RANK_FAILED, UNWRITABLE, DONE = (
+STARTED, CANNOT_START, EXITED, RANK_FAILED, UNWRITABLE, UNPROTECTED, DONE = (
     "started",
     "cannot-start",
     "exited",
     "rank-failed",
     "unwritable",
+    "unprotected",
     "done",
 )
 GRACE_SECONDS = 2.0
 MASK = "***"
+PROTECT = "AUTOTUNE_PROTECT"  # with the value 0, nothing is intercepted
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 20
@@ -44,7 +49,7 @@ _PIPE_BYTES = 1 << 20
 def status_of(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on; none if the process has gone."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is slow to import)
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read().rpartition(b")")[2].split()
     except OSError:
         return []
@@ -57,7 +62,7 @@ def is_alive(pid: int) -> bool:
 
 
 def all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def descendants(*roots: int) -> dict[int, list[bytes]]:
@@ -148,12 +153,19 @@ def _take_priority_of(pid: int) -> None:
     """Ray makes its workers nice, and the first to be killed when memory is short."""
     with contextlib.suppress(OSError):  # needs privilege; `autotune doctor` says what to set instead
         os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, pid))
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "rb") as theirs:  # noqa: PTH123
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "rb") as theirs:
         os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), theirs.read())
 
 
-def _launch(argv: list[str], env: dict[str, str], workdir: str, output: int) -> int:
+def _refuse_change(error: OSError) -> None:
+    _report(UNPROTECTED, f"the command was ended before it could change {error.filename!r}: {error.strerror}")
+
+
+def _launch(argv: list[str], env: dict[str, str], workdir: str, output: int, backups: Backups) -> int:
+    interceptor = None if env.get(PROTECT) == "0" else Interceptor(backups, _refuse_change)
     if pid := os.fork():
+        if interceptor:
+            interceptor.serve(pid)
         return pid
     reports = os.dup(2)
     try:
@@ -164,7 +176,10 @@ def _launch(argv: list[str], env: dict[str, str], workdir: str, output: int) -> 
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.chdir(workdir)
-        os.execvpe(argv[0], argv, env)
+        if not interceptor or interceptor.install():
+            os.execvpe(argv[0], argv, env)
+        os.dup2(reports, 2)
+        _report(UNPROTECTED, f"this system lets us protect no file from the command. To run it anyway, set {PROTECT}=0")
     except (OSError, ValueError) as error:
         os.dup2(reports, 2)
         culprit = workdir if getattr(error, "filename", None) == workdir else argv[0]
@@ -242,7 +257,7 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
-    argv, env, workdir, log_file, secrets, leases, worker, raylet = marshal.load(sys.stdin.buffer)
+    argv, env, workdir, log_file, secrets, leases, worker, raylet, backup = marshal.load(sys.stdin.buffer)
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         sys.exit(f"{CANNOT_START} this kernel has no subreapers, so a trial's processes could not be ended")
     for descriptor in (log_file, *leases):
@@ -258,7 +273,9 @@ def main() -> None:
 
     log = _Log(log_file, secrets)
     _report(STARTED, os.getpid())
-    processes = _ProcessTree(_launch(argv, env, workdir, log.sink), log, signals)
+    backup_folder, owner, ignored, undoes_everything = backup
+    launcher = _launch(argv, env, workdir, log.sink, Backups(backup_folder, owner, ignored))
+    processes = _ProcessTree(launcher, log, signals)
     any_left = True
     try:
         any_left = processes.watch([pid for pid in (worker, raylet) if pid])
@@ -268,9 +285,8 @@ def main() -> None:
     log.close()
     for descriptor in leases:
         os.close(descriptor)
+    if not is_alive(worker):  # else putting the files back is left to our caller, who can say so
+        with contextlib.suppress(OSError):
+            Backups(backup_folder).restore(everything=undoes_everything)
     _report(DONE)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
