@@ -29,6 +29,7 @@ class Measurement:
     kind: str = "rounding"  # or overflow, underflow or kernel
     is_broken: bool = False  # it holds NaN, or is out of range where the shadow is not
     half: Half | None = None  # None for a tensor in full precision
+    has_flushed: bool = False  # an element is 0 that is too small for fp16
 
 
 @dataclass(eq=False)
@@ -41,6 +42,13 @@ class Origin:
     sources: list[Site]  # whose rounding explains the error, the largest part first
     is_gradient: bool
     worst: float = 0.0  # the largest error that it has caused in the forward pass
+    is_diffuse: bool = False  # no one line's rounding explains much of it
+
+    @property
+    def spoils(self) -> float:
+        """The forward error that is its own doing. A deep model adds much to any error, so growth counts for less."""
+        own = 0.0 if self.is_diffuse else min(self.worst, JUMP * self.measurement.error)
+        return max(own, self.worst / JUMP)
 
 
 @dataclass
@@ -52,6 +60,7 @@ class Lineage:
     is_broken: bool = False
     is_gradient: bool = False  # it is proportional to the loss scale
     cast_at: Site | None = None  # where it, or what it was made from, first became half
+    flushed_at: Site | None = None  # where it lost an element to underflow, if the latest operators did
 
 
 def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
@@ -77,7 +86,10 @@ def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
     error = max(min(LARGEST_ERROR, apart / (total or 1e-300)), float(is_broken))
     if half and error > NOISE and not is_broken and float(np.minimum(sizes, half.smallest / 2).sum()) > apart / 3:
         kind = "underflow"  # the gaps between the smallest numbers are enough to explain the error
-    return Measurement(error, total / max(1, sizes.size), peak, kind, is_broken, half)
+    has_flushed = bool(
+        half and half.name == "fp16" and error and ((real == 0) & (sizes > 0) & (sizes < half.smallest)).any()
+    )
+    return Measurement(error, total / max(1, sizes.size), peak, kind, is_broken, half, has_flushed)
 
 
 def derive(site: Site, result: Measurement, inputs: Sequence[Lineage | None], is_sum: bool = False) -> Lineage:
@@ -91,21 +103,24 @@ def derive(site: Site, result: Measurement, inputs: Sequence[Lineage | None], is
     arriving = math.sqrt(sum(part**2 for part, _ in parts))
     lineage = Lineage(result.error, result.size, _sources(site, result, parts, arriving), None, result.is_broken)
     lineage.is_gradient = any(each.is_gradient for each in known)
+    flushed_at = next((each.flushed_at for each in known if each.flushed_at), None)
+    lineage.flushed_at = (flushed_at or site) if result.has_flushed else None
     if result.error < NOISE:
         return lineage
     broken = next((each for each in known if each.is_broken), None)
     origin = (broken or max(parts, key=lambda part: part[0], default=(0, lineage))[1]).origin
     jump = result.error / max(arriving, 1e-4)
-    if origin is None:
-        is_new = jump >= JUMP or result.error >= SPOILED
-    else:
-        is_new = not broken and (result.is_broken or (jump > max(JUMP, origin.jump) and arriving < SPOILED))
-    if origin is None or is_new:
-        sources = sorted(lineage.sources, key=lambda source: -lineage.sources[source])
-        is_gradual = jump < JUMP and not result.is_broken and bool(sources)
-        origin = (
-            Origin(sources[0] if is_gradual else site, result, jump, sources, lineage.is_gradient) if is_new else None
-        )
+    is_first_jump = jump >= JUMP and (
+        not origin or (arriving < SPOILED and (jump > origin.jump or origin.worst < SPOILED))
+    )
+    sources = list(lineage.sources)
+    if result.is_broken and flushed_at and result.kind == "rounding":  # such as the logarithm of an epsilon
+        result.kind, sources = "underflow", [flushed_at, *sources]
+    if not (origin and origin.measurement.is_broken) and (result.is_broken or is_first_jump):
+        origin = Origin(site, result, jump, sources, lineage.is_gradient)
+    elif not origin and result.error >= SPOILED:  # it grew by small steps, so the line that added most is to blame
+        is_diffuse = not sources or lineage.sources[sources[0]] < result.error**2 / 3
+        origin = Origin(next(iter(sources), site), result, jump, sources, lineage.is_gradient, is_diffuse=is_diffuse)
     if origin and not lineage.is_gradient:
         origin.worst = max(origin.worst, result.error)
     lineage.origin = origin

@@ -20,7 +20,7 @@ from autotune_kit._settings import Half
 SPOILED_RESULT = 0.1  # of a forward result, together with that of a gradient which it spoils
 SPOILED_OPERAND = 0.2  # of a layer's input, whatever the gradients show yet
 NOISY_GRADIENTS = 0.5  # noise of this size adds a quarter to the variance between batches, at the least
-BIASED_GRADIENT = 0.15  # bias does not average out, so less of it is enough
+BIASED_GRADIENT = 0.2  # bias does not average out, so less of it is enough
 LOST_UPDATES = 0.5
 WRONG_UPDATES = 0.25
 STALLED_AVERAGE = 0.1  # how far from its target a moving average may come to rest
@@ -48,7 +48,7 @@ class Gradient:
     def bias(self) -> float:
         """By how much it is too long or too short along its shadow."""
         exact = self.exact.astype(np.float64)
-        return abs(1 - float(self.real @ exact) / float(exact @ exact)) if len(exact) >= FEW_ELEMENTS else 0.0
+        return abs(1 - float(self.real @ exact) / (float(exact @ exact) or 1.0))
 
 
 @dataclass
@@ -251,11 +251,12 @@ class Findings:
             origin, error = each.lineage.origin, each.lineage.error
             if origin is None or error < SPOILED:
                 continue
-            scores = [each.bias / BIASED_GRADIENT]
+            is_large = len(each.exact) >= FEW_ELEMENTS
+            scores = [each.bias / BIASED_GRADIENT if is_large or origin.site.op == "accumulate" else 0.0]
             if lines[origin.site.line] == max(lines.values()):
                 scores.append(min(error, typical) / NOISY_GRADIENTS)
-            if len(each.exact) >= FEW_ELEMENTS or error <= typical:
-                scores.append(min(origin.worst, error) / SPOILED_RESULT)
+            if is_large or error <= typical:
+                scores.append(min(origin.spoils, error) / SPOILED_RESULT)
             self._blame_gradients(
                 origin, min(max(scores), CERTAIN / 2), error, scale, better if _underflows(origin) else None
             )

@@ -44,7 +44,8 @@ def what_happened(origin: Origin, victim: str, error: float, half: Half | None) 
         fault = f"is {size} away from what fp32 gives for the very same inputs"
     else:
         fault = f"is off by {size} in {name}"
-        subject = subject if origin.site.op != "accumulate" else "The sum of the micro-batches' gradients"
+    if origin.site.op == "accumulate" and not seen.is_broken:
+        return f"The micro-batches' gradients are summed in {name}, and the sum is off by {percent(error)}."
     if math.isinf(error):
         return f"{subject} {fault}. That makes {victim} infinite or NaN."
     if seen.kind == "rounding" and not seen.is_broken:

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from autotune_kit._probe.state import Change
 from autotune_kit._probe.torch.operators import OperatorCall
-from autotune_kit._probe.torch.shadows import HALF_TYPES, Shadows, sample
+from autotune_kit._probe.torch.shadows import Shadows, sample
 
 KEPT_ANCHORS = 3
 
@@ -19,6 +19,7 @@ class Anchor:
 
     storage: Any  # a weak reference
     shape: Any
+    dtype: Any
     real: Any
     exact: Any
     is_old: bool  # it was seen in an earlier update
@@ -33,27 +34,28 @@ class Changes:
     def anchor(self, call: OperatorCall) -> None:
         """Samples the operands that this update has not made, before the operator can change them."""
         for x in call.written if call.is_tracked else call.read:
-            is_wanted = x.dtype in HALF_TYPES or any(x is each for each in call.written)
-            if not (is_wanted and x.numel()) or (call.is_tracked and x.requires_grad):
+            if not x.numel() or (call.is_tracked and x.requires_grad):
                 continue
             shadow, storage = self._shadows.ensure(x), x.untyped_storage()
-            key, is_old = (id(storage), x.storage_offset(), x.numel()), shadow.born < self._shadows.update
-            is_known = key in self._anchors and self._anchors[key].storage() is storage
-            if not is_known and (is_old or shadow.values is None):
+            anchor, is_old = self._anchors.get(_place(x)), shadow.born < self._shadows.update
+            if not (anchor and anchor.storage() is storage):
+                if shadow.values is not None and not is_old:
+                    continue
                 real = sample(x)
                 exact = real if shadow.values is None else sample(self._shadows.exact(x))
-                self._anchors[key] = Anchor(weakref.ref(storage), x.shape, real, exact, is_old)
-                shadow.anchors = (self._anchors[key], *shadow.anchors)[:KEPT_ANCHORS]
+                anchor = self._anchors[_place(x)] = Anchor(weakref.ref(storage), x.shape, x.dtype, real, exact, is_old)
+            shadow.anchors = tuple(dict.fromkeys((anchor, *shadow.anchors)))[:KEPT_ANCHORS]
 
     def note(self, x: Any, sources: list[Any], values: Change) -> None:
         """`x` may become the new value of any lasting tensor that it is made from. `values` holds its samples."""
         storage = x.untyped_storage()
         inherited = (anchor for shadow in map(self._shadows.get, sources) if shadow for anchor in shadow.anchors)
-        alike = dict.fromkeys(anchor for anchor in inherited if anchor.shape == x.shape)
+        own = [self._anchors.get(_place(x))] * any(x is source for source in sources)  # it may be one view of many
+        alike = dict.fromkeys(each for each in (*own, *inherited) if each and each.shape == x.shape)
         anchors = sorted(alike, key=lambda anchor: anchor.storage() is not storage)[:KEPT_ANCHORS]
         self._shadows.ensure(x).anchors = tuple(anchors)
         for anchor in anchors:
-            if anchor.storage() is storage or anchor.is_old:
+            if anchor.storage() is storage or (anchor.is_old and anchor.dtype == x.dtype):
                 made, wanted = values.made - anchor.real, values.wanted - anchor.exact
                 gap = next((abs(other.exact - anchor.exact).sum() for other in anchors if other is not anchor), 0)
                 rate = values.rate or (float(abs(wanted).sum() / gap) if gap else 0.0)
@@ -74,3 +76,7 @@ class Changes:
             elif change.half and change.elements > 1 and not change.lineage.is_gradient:
                 others.append(change)
         return weights, states, others
+
+
+def _place(x: Any) -> tuple[int, int, int]:
+    return id(x.untyped_storage()), x.storage_offset(), x.numel()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial, wraps
+from inspect import isfunction
 from typing import Any, Callable
 
 import torch
@@ -15,10 +18,6 @@ class ProbeMode(TorchDispatchMode):
     def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dispatch = dispatch
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # no compiled code is probed
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         wrappers = [kind for kind in types if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__]
@@ -35,6 +34,31 @@ class ProbeMode(TorchDispatchMode):
         others = [stack._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
         for mode in [self] * is_wanted + [each for each in reversed(others) if each is not self]:
             stack._push_mode(mode)
+
+
+def before_compiled_code(callback: Callable[[], None]) -> Callable[[], None]:
+    """Calls back before any compiled code runs. Returns the function that undoes that."""
+    plain = torch.compile
+
+    def compile(model: Any = None, **options: Any) -> Any:
+        if model is None:  # it is used as a decorator
+            return partial(compile, **options)
+        compiled = plain(model, **options)
+        if options.get("disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+            return compiled
+        if not isfunction(compiled):
+            callback()
+            return compiled
+
+        @wraps(compiled)
+        def called(*args: Any, **kwargs: Any) -> Any:  # libraries compile functions that a job may never call
+            callback()
+            return compiled(*args, **kwargs)
+
+        return called
+
+    torch.compile = compile
+    return lambda: setattr(torch, "compile", plain if torch.compile is compile else torch.compile)
 
 
 def run_modules_in_fp16(unchecked: list[str]) -> Callable[[], None]:

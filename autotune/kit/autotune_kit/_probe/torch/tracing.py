@@ -53,7 +53,10 @@ class Tracer:
         has_shadow = (call.has_values or call.rounds) and not (
             operator.is_collective or operator.is_sampler or is_large
         )
-        if has_shadow and not (is_startup or is_backward):
+        is_state = not (is_startup or is_backward)
+        if is_state and operator.name == "_to_copy" and not call.is_tracked:  # an average may be widened to be updated
+            has_shadow |= any(x.dtype in HALF_TYPES and not _is_large(x) for x in call.read)
+        if has_shadow and is_state:
             self.changes.anchor(call)
         call.prepare(has_shadow)
         return has_shadow
@@ -223,7 +226,7 @@ def _is_large(x: Any) -> bool:
 
 def _is_kernel_wrong(call: OperatorCall, x: Any, seen: Measurement) -> bool:
     """Whether the error is the operator's own, and not that of its inputs."""
-    if seen.kind != "rounding" or x.dtype not in HALF_TYPES or call.written or call.operator.is_random:
+    if seen.kind != "rounding" or x.dtype not in HALF_TYPES or call.written or call.operator.draws_by_type:
         return False
     try:
         own = compare(x, next(filter(is_float, tensors_in(call.on_real_inputs()))), seen.half)[0]

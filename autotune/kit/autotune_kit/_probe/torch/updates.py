@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autotune_kit import _events
 from autotune_kit._probe.findings import Findings, Gradient
 from autotune_kit._probe.schedule import Schedule
-from autotune_kit._probe.torch.modes import ProbeMode, run_modules_in_fp16
+from autotune_kit._probe.torch.modes import ProbeMode, before_compiled_code, run_modules_in_fp16
 from autotune_kit._probe.torch.operators import OperatorCall, operator_of
 from autotune_kit._probe.torch.shadows import HALF_TYPES, is_float
 from autotune_kit._probe.torch.tracing import Tracer, is_in_backward
@@ -63,6 +63,7 @@ class TorchProbe:
             self._undo.callback(atexit.unregister, self.finish)
             os.register_at_fork(after_in_child=self._abandon)
             if not updates:
+                self._undo.callback(before_compiled_code(self._stop_for_compiler))
                 self._undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(self._called).remove)
             self._switch(on=True)
 
@@ -153,8 +154,6 @@ class TorchProbe:
     def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall | None:
         """Notices where the job is in its step. Returns None for an operator that computes nothing."""
         self._operators += 1
-        if self._operators == 1 and not self._last:
-            __import__("torch._dynamo")._dynamo.on_compile_start(self._stop_for_compiler)
         is_backward = is_in_backward()
         if is_backward and not self._was_in_backward:
             self._begin_backward()
@@ -175,7 +174,7 @@ class TorchProbe:
             else None
         )
 
-    def _stop_for_compiler(self, *_: Any) -> None:
+    def _stop_for_compiler(self) -> None:
         """Compiled code hides its operators, and uncompiled it would give other numbers."""
         if not self._is_closed:
             self._findings.unchecked.append("the compiled model")
