@@ -17,7 +17,6 @@ from autotune.divergence.score import (
     was_improving,
     with_metric,
 )
-from autotune.logs import named_mode as mode_of
 
 __all__ = [
     "Detector",
@@ -27,7 +26,6 @@ __all__ = [
     "is_whole",
     "lacks_final_evaluation",
     "loss_error",
-    "mode_of",
     "reference_of",
     "replay",
     "score",

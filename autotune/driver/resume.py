@@ -77,6 +77,7 @@ def reconcile(before: Manifest, stored: History, target: Target, options: Option
 def facts_of(target: Target, manifest: Manifest, trials: History, code: Mapping[str, str]) -> audit.Facts:
     accepted = tuple(target.file.accept)
     written = {path for trial in trials if trial.outcome for path in trial.outcome.files.written}
+    written = {path for path in written if not path.endswith((".py", ".sh"))}  # such as results.json
     outputs = {os.path.relpath(path, target.workdir.resolve()) for path in written} | written
     then, now = ({name: digests[name] for name in digests.keys() - outputs} for digests in (manifest.code, code))
     return audit.Facts(manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, then, now)

@@ -6,8 +6,10 @@ import ast
 import hashlib
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from autotune.target.target import Target
@@ -15,6 +17,7 @@ from autotune.target.target import Target
 _SCRIPT = re.compile(r"[\w./~+-]+\.(?:py|sh)\b")
 _CONFIG = re.compile(r"(?<![\w./~+-])[\w./~+-]+\.(?:json|ya?ml|toml|ini|cfg|conf|gin|prototxt)\b")
 _MODULE = re.compile(r"(?:^|\s)(?:-m|--module)\s+([\w.]+)")
+_COMPUTED_IMPORT = re.compile(r"\b(?:import_module|__import__)\(")
 _MOST_FILES = 5000
 _LARGEST_PARSED = 1 << 20
 
@@ -28,12 +31,14 @@ def code_digests(target: Target) -> dict[str, str]:
 
 
 def source_files(target: Target) -> dict[Path, str]:
-    """Each file with its digest. Installed packages and files with a computed name are not followed."""
+    """Each file with its digest. Installed packages are not followed."""
     words = [*target.argv, *(target.evaluation.argv if target.evaluation else ())]
     config = target.config.text if target.config and target.config.path.suffix == ".sh" else ""
     listed = target.job.env.get("PYTHONPATH", "").split(os.pathsep)
     roots = [target.workdir, target.workdir / "src", *(target.workdir / folder for folder in listed if folder)]
     pending = [target.workdir / word for word in words if _is_script(word, words[0])]
+    if (program := shutil.which(words[0])) and _is_python_script(Path(program)):  # such as llamafactory-cli
+        pending += _imported(Path(program).read_bytes(), Path(program), roots)
     pending += _started_by(f"{' '.join(words)}\n{config}", roots)
     pending += _configs_named("\n".join([*words, *target.job.env.values()]), roots)
     if target.config:
@@ -56,11 +61,27 @@ def source_files(target: Target) -> dict[Path, str]:
         # A script's own folder is on its path, and many put the folders above it there too.
         nearby = [path.parent, *(folder for folder in path.parents if folder.is_relative_to(target.workdir)), *roots]
         if len(data) <= _LARGEST_PARSED:
-            text, is_python = data.decode(errors="replace"), path.suffix == ".py" or re.match(rb"#!.*python", data)
+            text, is_python = data.decode(errors="replace"), path.suffix == ".py" or _is_python_script(path)
             pending += _configs_named(text, nearby)
             if not _CONFIG.fullmatch(path.name):
                 pending += _imported(data, path, nearby) if is_python else _started_by(text, nearby)
+            if is_python and _COMPUTED_IMPORT.search(text):  # a registry may load any module of its package
+                pending += _packages_in(path.parent)
     return seen
+
+
+def _is_python_script(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.match(rb"#!.*python", file.read(256)))
+    return False
+
+
+def _packages_in(folder: Path) -> Iterator[Path]:
+    """The modules of this folder if it is a package, and those of the packages inside it."""
+    if (folder / "__init__.py").exists():
+        yield from folder.glob("*.py")
+    for marker in folder.glob("*/__init__.py"):
+        yield from _packages_in(marker.parent)
 
 
 def _configs_named(text: str, folders: Iterable[Path]) -> list[Path]:

@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from autotune.core.secrets import redact, secrets_in
 from autotune.core.serialize import to_json
 from autotune.core.spec import Progress, TrialSpec
 from autotune.core.trial import Ending, Fault, Outcome, Purpose
-from autotune.worker import environment, placement, protection
+from autotune.worker import environment, placement, probing, protection
 from autotune.worker.evaluation import checkpoints, evaluate, take_over
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write_script
@@ -158,21 +159,13 @@ class _Trial:
             trainer = Training(job, folder, training, values, self._emit, earlier.curve if earlier else None)
             outcome = trainer.run(self._cancelled)
             outcome = earlier.with_earlier(outcome) if earlier else outcome
-        if (
-            not spec.evaluation
-            or outcome.ending is not Ending.FINISHED
-            or folder.node_rank
-            or spec.plan.from_checkpoint
-        ):
-            return outcome
-        self._emit(Progress(spec.number, outcome.cost.steps, outcome.curve.steps or spec.steps, note="evaluating"))
-        began = time.monotonic()
-        outcome = evaluate(
-            spec,
-            outcome,
-            values,
-            stale,
-            lambda argv: command(spec, argv, folder.evaluation_command, folder.evaluation_log),
-            self._cancelled,
-        )
-        return replace(outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began))
+        is_scored_here = outcome.ending is Ending.FINISHED and not (folder.node_rank or spec.plan.from_checkpoint)
+        if spec.evaluation and is_scored_here:
+            self._emit(Progress(spec.number, outcome.cost.steps, outcome.curve.steps or spec.steps, note="evaluating"))
+            evaluation = partial(command, spec, script=folder.evaluation_command, log=folder.evaluation_log)
+            began = time.monotonic()
+            outcome = evaluate(spec, outcome, values, stale, evaluation, self._cancelled)
+            outcome = replace(
+                outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began)
+            )
+        return probing.with_fix(spec, outcome, training, self._cancelled) if spec.plan.probe else outcome

@@ -115,3 +115,14 @@ def test_a_dry_run_plans_the_study_that_would_resume(tmp_path):
 def test_take_curve_needs_a_whole_run(tmp_path, stated):
     toy = Toy(tmp_path, before="steps = 40 if good else 10").by_curve().edit({"trial.steps": stated})
     assert toy.edit({"trial.evaluate": {"command": "echo 90", "metric": r"(\d+)"}}).answer() == CURED
+
+
+def test_an_edit_to_a_module_that_is_imported_by_a_computed_name_is_noticed(tmp_path):
+    toy = Toy(tmp_path, before="import importlib; importlib.import_module('models.' + 'small')")
+    (tmp_path / "models").mkdir()
+    for name in ("__init__", "small"):
+        (tmp_path / "models" / f"{name}.py").write_text("")
+    assert toy.answer() == CURED
+    (tmp_path / "models" / "small.py").write_text("depth = 2")
+    status, message = toy.answer()
+    assert (status, "models/small.py" in message) == (2, True)
