@@ -84,6 +84,6 @@ def _closest_trial(snapshot: Snapshot) -> Command | None:
         return None
     number = (closest or ended)[-1].number
     purpose = (
-        f"No recipe has met the reference. This runs trial {number} again, the {'closest' if closest else 'latest'}."
+        f"The study has no answer to repeat. This runs trial {number} again, the {'closest' if closest else 'latest'}."
     )
     return Command(purpose, shlex.join(["sh", str(RunFolder(snapshot.folder.absolute()).trial(number).command)]))

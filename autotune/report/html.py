@@ -9,7 +9,6 @@ from pathlib import Path
 import jinja2
 from rich.text import Text
 
-from autotune import search
 from autotune.core.layout import RunFolder
 from autotune.core.recipe import show_changes, show_value
 from autotune.core.secrets import redact
@@ -48,7 +47,7 @@ def page(snapshot: Snapshot, *, is_elsewhere: bool = False) -> str:
         changes=wording.changes(snapshot),
         diff=_diff_lines(snapshot),
         cautions=cautions_of(snapshot),
-        known=() if verdict else search.known(snapshot.problem, snapshot.history),
+        known=() if verdict else wording.known(snapshot),
         to_apply=commands.to_apply(answer, snapshot.folder) if answer else (),
         to_repeat=commands.to_repeat(snapshot, answer),
         cost=cost_of(snapshot),

@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from autotune import search
 from autotune.core.layout import FORMAT, RunFolder
 from autotune.core.recipe import show_changes
 from autotune.core.serialize import to_json
@@ -63,17 +62,13 @@ def print_verdict(snapshot: Snapshot, *, with_budget: bool = False) -> None:
     rows: dict[str, Iterable[str]] = {
         "Change" if snapshot.export else "Closest": map(wording.change, verdict.changes if verdict else ()),
         "Running" if snapshot.live else "Cut off": running,
-        "Known": () if verdict else _known(snapshot),
+        "Known": () if verdict else wording.known(snapshot),
         **wording.findings(snapshot),
         "Budget": [f"{wording.budget_left(snapshot)} left"] if with_budget else (),
         "Apply": [step.line for step in commands.to_apply(answer, folder.path, _short_path)] if answer else (),
         "Files": [", ".join(_short_path(path) for path in (folder.best, folder.report) if verdict and path.exists())],
     }
     _print_rows(console, rows)
-
-
-def _known(snapshot: Snapshot) -> tuple[str, ...]:
-    return () if snapshot.broken_premise else search.known(snapshot.problem, snapshot.history)
 
 
 def _in_force(outcome: Outcome | None) -> object:
@@ -103,7 +98,7 @@ def status_json(snapshot: Snapshot) -> str:
         "name": snapshot.name,
         "running": snapshot.live,
         "verdict": snapshot.verdict.kind if snapshot.verdict else None,
-        "known": _known(snapshot),
+        "known": wording.known(snapshot),
         "cautions": cautions_of(snapshot),
         "cost": asdict(cost_of(snapshot)),
         "budget": asdict(problem.budget),

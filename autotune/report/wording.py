@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from autotune import search
 from autotune.core.attach import InForce
 from autotune.core.decisions import Change
 from autotune.core.durations import show_duration
@@ -37,6 +38,11 @@ def summary(snapshot: Snapshot) -> str:
     if snapshot.broken_premise:
         return f"The study was stopped. {snapshot.broken_premise}"
     return "No verdict yet." if snapshot.live else "No verdict yet: the same `autotune run` command resumes the study."
+
+
+def known(snapshot: Snapshot) -> tuple[str, ...]:
+    """The trials of a study whose premise broke show nothing."""
+    return () if snapshot.broken_premise else search.known(snapshot.problem, snapshot.history)
 
 
 def findings(snapshot: Snapshot) -> dict[str, list[str]]:
