@@ -80,6 +80,7 @@ class Result:
     short_confirming: tuple[ConfirmingRun, ...] = ()  # fresh seeds that were ended early, and so have no metric
     scope: str = ""  # what the confirming runs can and cannot rule out
     recipes: tuple[RecipeResult, ...] = ()
+    checkpoint: str | None = None  # the model that a confirming run trained
 
     def to_json(self) -> str:
         data = json.loads(to_json(self))
@@ -124,6 +125,7 @@ def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
         short_confirming=_runs(snapshot, verdict.short_confirming),
         scope=verdict.scope,
         recipes=verdict.recipes,
+        checkpoint=checkpoint_of(snapshot),
     )
 
 
@@ -137,6 +139,11 @@ def _runs(snapshot: Snapshot, numbers: tuple[int, ...]) -> tuple[ConfirmingRun, 
         for trial in snapshot.history
         if trial.number in numbers and trial.outcome
     )
+
+
+def checkpoint_of(snapshot: Snapshot) -> str | None:
+    number = snapshot.verdict.model_trial if snapshot.verdict else None
+    return next((path for t in snapshot.history if t.number == number and t.outcome for path in t.outcome.saved), None)
 
 
 def seed_runs(snapshot: Snapshot) -> dict[Recipe, list[Trial]]:

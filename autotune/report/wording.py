@@ -14,7 +14,7 @@ from autotune.core.recipe import show_changes, show_value
 from autotune.core.reference import Reference
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import Ending, Purpose, Trial, is_timed_well
-from autotune.report.result import StudyCost, cautions_of, cost_of, seed_runs, step_time
+from autotune.report.result import StudyCost, cautions_of, checkpoint_of, cost_of, seed_runs, step_time
 
 _VERDICTS = {"recovered": "Recovered", "inconclusive": "Inconclusive", "not-recovered": "Not recovered"}
 _ENDINGS = {
@@ -53,6 +53,7 @@ def findings(snapshot: Snapshot) -> dict[str, list[str]]:
         "Reference": [goal(snapshot.problem.reference)],
         "Seeds": _seeds(snapshot),
         "Scope": [verdict and verdict.scope],
+        "Model": [model(snapshot)],
         "Speed": [speed(snapshot)],
         "Differs": snapshot.comparison.findings if snapshot.comparison else (),
         "Caution": cautions_of(snapshot),
@@ -68,6 +69,13 @@ def _seeds(snapshot: Snapshot) -> Iterator[str]:
     for recipe, runs in seed_runs(snapshot).items():
         named = "" if snapshot.export else f"{show_changes(recipe, snapshot.problem.start)} on "
         yield from (f"{named}{seed(run)}: {seed_result(run, snapshot.problem.reference)}" for run in runs)
+
+
+def model(snapshot: Snapshot) -> str | None:
+    if not snapshot.verdict or (number := snapshot.verdict.model_trial) is None:
+        return None
+    path = checkpoint_of(snapshot)
+    return f"`{path}`, trained by trial {number}" if path else f"no checkpoint was found from trial {number}"
 
 
 def changes(snapshot: Snapshot) -> tuple[Change, ...]:

@@ -117,7 +117,7 @@ def six_seeds():
         model_trial=1,
         scope="A short run cannot show a fault after step 400.",
     )
-    return replace(study, history=history, verdict=verdict)
+    return with_outcome(replace(study, history=history, verdict=verdict), 1, saved=("/out/last.pt", "/out/first.pt"))
 
 
 def with_outcome(study, number, **changes):

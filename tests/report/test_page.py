@@ -110,6 +110,7 @@ def test_each_seed_is_on_the_first_screen_and_in_the_plot(show):
         "seed 2",
         "seed 5",
     ]
+    assert page.inner_text("#model") == "/out/last.pt, trained by trial 1"
     assert "Keep one line in fp32: fp32_ops from" in page.inner_text(".first")
     for width in (1280, 390):
         page.set_viewport_size({"width": width, "height": 800})

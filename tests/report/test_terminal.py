@@ -8,7 +8,10 @@ import pytest
 
 from autotune.cli import inspect
 from autotune.report.live import sparkline
-from autotune.report.markdown import escape
+from autotune.report.markdown import escape, summary
+from autotune.report.result import read_result, result_of
+from autotune.report.terminal import print_verdict
+from tests.report import snapshots
 from tests.support.project import AUTOTUNE, Project
 
 pytestmark = pytest.mark.xdist_group("report")
@@ -32,6 +35,22 @@ def test_a_recovered_verdict_says_how_to_keep_the_change(run_folder, capsys, mon
     monkeypatch.chdir(run_folder.parent)
     inspect.status(run_folder)
     assert "Apply      autotune export run --apply\n" in capsys.readouterr().out
+
+
+def test_every_form_of_a_verdict_has_its_short_seeds_its_scope_and_its_checkpoint(tmp_path, capsys):
+    study = snapshots.six_seeds()
+    print_verdict(study)
+    for text in (capsys.readouterr().out, summary(study)):
+        for words in ("seed 2: missed with 0.878", "seed 7: short run", study.verdict.scope, "/out/last.pt"):
+            assert words in text
+        assert "keep one line in fp32 (fp32_ops: " in text
+    (tmp_path / "result.json").write_text(result_of(study, study.verdict).to_json())
+    result = read_result(tmp_path)
+    assert (result.checkpoint, result.scope) == ("/out/last.pt", study.verdict.scope)
+    assert [[run.seed for run in runs] for runs in (result.confirming, result.short_confirming)] == [
+        [1, 2, 3, 4, 5, 6],
+        [7],
+    ]
 
 
 def test_markdown_keeps_code_as_code():
