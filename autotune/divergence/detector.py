@@ -23,6 +23,7 @@ from autotune.core.events import (
     Overflows,
     Restart,
     Reward,
+    UpdateError,
 )
 from autotune.core.findings import Finding
 from autotune.core.reference import Mode, Reference
@@ -31,7 +32,7 @@ from autotune.divergence.behind import MetricProgress
 from autotune.divergence.curve_error import CurveError
 from autotune.divergence.length import SLOW_START, WarmUp, begins_late, patience
 from autotune.divergence.loss_gap import LossGap
-from autotune.divergence.loss_scale import Scaler
+from autotune.divergence.loss_scale import FaultyUpdates, Scaler
 from autotune.divergence.metric import MetricHealth
 from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLosses
 from autotune.divergence.reference_curves import ReferenceCurves, events_of
@@ -77,7 +78,7 @@ class Detector:
         self.step = 0
         self._loss_step = -1
         self._loss, self._warm_up = SmoothedLoss(), WarmUp()
-        self._scaler, self._explosion = Scaler(), Explosion()
+        self._scaler, self._updates, self._explosion = Scaler(), FaultyUpdates(), Explosion()
         self._invalid, self._gradients = InvalidLosses(), InvalidGradients()
         self._begin_metrics(None)
         reference = self._reference
@@ -137,7 +138,10 @@ class Detector:
                 self._on_metric(event.step, name, event.value)
         elif isinstance(event, Overflows):
             self.step = max(self.step, event.step)
+            self._updates.overflows(event.step, event.count)
             self._consider(self._scaler.overflows(event.step, event.count))
+        elif isinstance(event, UpdateError):
+            self._updates.error(event)
         elif isinstance(event, LossScale):
             self._consider(self._scaler.scale(event.step, event.value))
         elif isinstance(event, MissingLoss):
@@ -237,7 +241,7 @@ class Detector:
         # Where the metric is compared often, comparing the loss adds false stops and little else.
         if not self._progress or self._progress.compared_at < 0.75 * step:
             gap = self._loss_gap()
-            self._consider(gap.stays_of_another_order() or gap.trailing())
+            self._consider(gap.stays_of_another_order() or gap.trailing(self._updates.sentence(step)))
 
     @property
     def may_have_begun_on_a_plateau(self) -> bool:
@@ -287,7 +291,7 @@ class Detector:
             self._consider(found)
         steps = self.steps or self._curves.steps
         if self._progress and 0 < step <= steps:
-            self._consider(self._progress.feed(step, steps, value))
+            self._consider(self._progress.feed(step, steps, value, self._updates.sentence(step)))
 
     def _speaks_for_the_run(self, health: MetricHealth) -> bool:
         """A secondary metric may stand still in a good run, and so may any while the validation loss improves."""

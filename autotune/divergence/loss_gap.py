@@ -66,8 +66,11 @@ class LossGap:
     def _first_of_reference(self) -> float:
         return self._reference_at(self._loss.first_step * self._per_step)
 
-    def trailing(self) -> Finding | None:
-        """Over the last third of the run so far, the loss is clearly above every reference run's, now and earlier."""
+    def trailing(self, fault: str | None) -> Finding | None:
+        """Over the last third of the run so far, the loss is clearly above every reference run's, now and earlier.
+
+        A run whose updates have a `fault` is not allowed to lag.
+        """
         loss = self._loss
         count = max(4, len(loss.levels) // 3)
         if not self._can_judge or len(loss.levels) < count + 2:
@@ -76,20 +79,20 @@ class LossGap:
         # A loss that was higher from its first step is defined otherwise: summed over ranks, or smoothed.
         offset = max(0.0, loss.first - self._first_of_reference()) if loss.from_the_start else 0.0
         ours = lower_quartile(recent) - offset
-        if not all(self._is_above(run, ours, start) for run in self._runs):
+        if not all(self._is_above(run, ours, start, 1 if fault else _LAG) for run in self._runs):
             return None
         theirs = mean([median(run.between(start, self._position)) for run in self._runs])
         evidence = (
             f"The loss is about {median(recent):.4g} at step {loss.steps[-1]}, "
             f"far behind the reference's {theirs:.4g} at the same point of training."
         )
-        return Finding(BEHIND_REFERENCE, loss.steps[-1], evidence)
+        return Finding(BEHIND_REFERENCE, loss.steps[-1], f"{evidence} {fault}" if fault else evidence)
 
-    def _is_above(self, run: Series, ours: float, start: float) -> bool:
+    def _is_above(self, run: Series, ours: float, start: float, lag: float) -> bool:
         now = run.between(start, self._position)
         if not now:
             return False
-        earlier = run.between(start * _LAG, self._position * _LAG) or run.values[:3]
+        earlier = run.between(start * lag, self._position * lag) or run.values[:3]
         level = max(median(earlier), median(now), *run.around(self._position, self._position))
         excess = ours - level - SLACK * abs(level)
         return excess > 0 and excess > CLEAR * jitter(earlier + now) / math.sqrt(len(earlier))

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from autotune.core.events import Metric
+from autotune.core.events import Metric, Overflows, UpdateError
 from autotune.divergence import loss_error
 from tests.divergence.runs import curve_of, evaluations, falling, goal, judged, losses, merged, stop
 
@@ -73,7 +73,7 @@ def test_a_run_that_led_at_first_may_trail_until_its_rate_decays():
 def test_one_evaluation_in_a_longer_warm_up_is_forgiven():
     reference = goal(86, 6, evaluations([69, 75, 78, 79, 80, 81, 83, 84, 84, 85, 86, 86]))
     assert stop(evaluations([20, 52, 62, 73, 75, 79, 80, 82, 83, 83, 84, 84]), reference, steps=1200) is None
-    assert stop(evaluations([20, 22, 23]), reference, steps=1200).step == 200
+    assert stop(evaluations([20, 22, 23]), reference, steps=1200).step == 300
 
 
 def test_a_reference_that_is_done_early_leaves_time_to_catch_up():
@@ -145,3 +145,20 @@ def test_a_long_curve_matches_itself_while_it_is_still_held_in_finer_detail():
     reference = goal(0, 0.01, run, mode="min", take="curve")
     assert loss_error(curve_of(run[:1500]), curve_of(run)).mean == pytest.approx(0, abs=1e-9)
     assert stop(run, reference, steps=9000) is None
+
+
+@pytest.mark.parametrize(
+    ("shown", "cause"),
+    [
+        (lambda step: Overflows(step, 30), "overflowed"),
+        (lambda step: UpdateError(step, gradient_error=0.8), "80% off that of fp32"),
+        (lambda step: UpdateError(step, lost_updates=0.9), "Rounding lost 90%"),
+        (lambda step: Overflows(step, 16 * (step == 50)), None),
+        (lambda step: UpdateError(step, 0.02, 0.9 * (step == 100)), None),
+    ],
+)
+def test_faulty_updates_stop_a_run_that_trails_a_little_but_not_one_that_keeps_up(shown, cause):
+    process = [shown(step) for step in range(50, 1201, 50)]
+    found = stop(merged(process, evaluations([1, 25, 40, 55, *LEARNING[4:]])), LOGGED, steps=1200)
+    assert (found.step == 100 and cause in found.evidence) if cause else found is None or found.step > 100
+    assert stop(merged(process, evaluations(LEARNING)), LOGGED, steps=1200) is None
