@@ -95,7 +95,7 @@ class LossScale:
 
 @dataclass(frozen=True, slots=True)
 class UpdateError:
-    """What the probe measured of one update, as shares of what fp32 would have given."""
+    """What the probe measured where it found a fault, as shares of what fp32 would have given."""
 
     step: int
     gradient_error: float = 0.0

@@ -141,7 +141,7 @@ class Detector:
             self._updates.overflows(event.step, event.count)
             self._consider(self._scaler.overflows(event.step, event.count))
         elif isinstance(event, UpdateError):
-            self._updates.error(event)
+            self._updates.error = event
         elif isinstance(event, LossScale):
             self._consider(self._scaler.scale(event.step, event.value))
         elif isinstance(event, MissingLoss):

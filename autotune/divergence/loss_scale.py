@@ -20,23 +20,20 @@ class FaultyUpdates:
     def __init__(self) -> None:
         self._step, self._total = 0, -SETTLING_STEPS
         self._marks = [(0, 0), (0, 0)]  # steps with their totals; the recent steps are those since the first mark
-        self._errors = [UpdateError(0), UpdateError(0)]  # the latest two
+        self.error = UpdateError(0)  # the latest
 
     def overflows(self, step: int, count: int) -> None:
         if self._step >= 1.2 * self._marks[1][0]:
             self._marks = [self._marks[1], (self._step, max(0, self._total))]
         self._step, self._total = max(step, self._step), self._total + count
 
-    def error(self, error: UpdateError) -> None:
-        self._errors = [self._errors[1], error]
-
     def sentence(self, step: int) -> str | None:
-        (since, before), latest = self._marks[0], self._errors[1]
+        (since, before), latest = self._marks[0], self.error
         if self._total - before > max(2, self._OVERFLOWS * (step - since)):
             return f"At least {self._total - before} of the steps since step {since} overflowed."
-        if all(not error.gradient_error < self._ERROR for error in self._errors):
+        if latest.gradient_error >= self._ERROR:
             return f"Its gradient was {latest.gradient_error:.0%} off that of fp32 at step {latest.step}."
-        if all(error.lost_updates >= self._ERROR for error in self._errors):
+        if latest.lost_updates >= self._ERROR:
             return f"Rounding lost {latest.lost_updates:.0%} of the update at step {latest.step}."
         return None
 

@@ -154,7 +154,7 @@ def test_a_long_curve_matches_itself_while_it_is_still_held_in_finer_detail():
         (lambda step: UpdateError(step, gradient_error=0.8), "80% off that of fp32"),
         (lambda step: UpdateError(step, lost_updates=0.9), "Rounding lost 90%"),
         (lambda step: Overflows(step, 16 * (step == 50)), None),
-        (lambda step: UpdateError(step, 0.02, 0.9 * (step == 100)), None),
+        (lambda step: UpdateError(step, 0.02, 0.9 * (step == 50)), None),
     ],
 )
 def test_faulty_updates_stop_a_run_that_trails_a_little_but_not_one_that_keeps_up(shown, cause):
