@@ -133,33 +133,37 @@ class Detector:
         before = self.stop
         if isinstance(event, Loss):
             self._on_loss(event)
-        elif isinstance(event, Metric):
-            if name := self._followed_name(event):
-                self._on_metric(event.step, name, event.value)
-        elif isinstance(event, Overflows):
-            self.step = max(self.step, event.step)
-            self._updates.overflows(event.step, event.count)
-            self._consider(self._scaler.overflows(event.step, event.count))
-        elif isinstance(event, UpdateError):
-            self._updates.error = event
-        elif isinstance(event, LossScale):
-            self._consider(self._scaler.scale(event.step, event.value))
-        elif isinstance(event, MissingLoss):
-            self._on_report(event.step)
-            self._on_non_finite(event.step, None)
-        elif isinstance(event, Reward):
-            self._has_reward = True
-        elif isinstance(event, Length):
-            self.steps = event.steps if event.steps > 0 else self._given_steps
-        elif isinstance(event, Epoch):
-            self._epochs_begun = event.number
-        elif isinstance(event, Restart):
-            self._begin()
-        elif isinstance(event, GaveUp):
-            finding = Finding(event.kind, event.step, f"The trainer gave up at step {event.step}: {event.line.strip()}")
-            self._found.setdefault(finding.kind, finding)
-            self.stop = self.stop or finding
+        else:
+            self._on_other(event)
         return None if before else self.stop
+
+    def _on_other(self, event: Event) -> None:
+        match event:
+            case Metric() if name := self._followed_name(event):
+                self._on_metric(event.step, name, event.value)
+            case Overflows():
+                self.step = max(self.step, event.step)
+                self._updates.overflows(event.step, event.count)
+                self._consider(self._scaler.overflows(event.step, event.count))
+            case LossScale():
+                self._consider(self._scaler.scale(event.step, event.value))
+            case UpdateError():
+                self._updates.error = event
+            case MissingLoss():
+                self._on_report(event.step)
+                self._on_non_finite(event.step, None)
+            case Reward():
+                self._has_reward = True
+            case Length():
+                self.steps = event.steps if event.steps > 0 else self._given_steps
+            case Epoch():
+                self._epochs_begun = event.number
+            case Restart():
+                self._begin()
+            case GaveUp():
+                found = Finding(event.kind, event.step, f"The trainer gave up at step {event.step}: {event.line}")
+                self._found.setdefault(found.kind, found)
+                self.stop = self.stop or found
 
     def end(self) -> Finding | None:
         """For a saved log, where no later report can excuse a last loss that is NaN. It answers as `feed` does."""
