@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from autotune import stacks
-from autotune.check import gpu_setups, mindspore_setups
-from autotune.check.aspects import ASPECTS
 from autotune.check.pitfalls import Pitfall, pitfalls
-from autotune.check.training_setup import TrainingSetup
+from autotune.check.setups import TrainingSetup, gpu, mindspore
+from autotune.check.setups.aspects import ASPECTS
 from autotune.core.findings import GLOBAL_BATCH, Mismatch
 from autotune.core.problem import Cure
 from autotune.core.recipe import LR, Recipe, number
@@ -20,16 +19,16 @@ from autotune.target import Target
 
 _NEVER_COMPARED = "data, augmentation, initialisation, clipping and the model (see autotune compare)"
 _SETUPS: Mapping[str, Callable[[ResolvedArgs], TrainingSetup]] = {
-    "mindcv": mindspore_setups.of_mindcv,
-    "mindyolo": mindspore_setups.of_mindyolo,
-    "mindocr": mindspore_setups.of_mindocr,
-    "mindformers": mindspore_setups.of_mindformers,
-    "modelzoo": mindspore_setups.of_modelzoo,
-    "megatron": gpu_setups.of_megatron,
-    "huggingface": gpu_setups.of_huggingface,
-    "timm": gpu_setups.of_timm,
-    "caffe": gpu_setups.of_caffe,
-    "nvcaffe": partial(gpu_setups.of_caffe, nvidia=True),
+    "mindcv": mindspore.of_mindcv,
+    "mindyolo": mindspore.of_mindyolo,
+    "mindocr": mindspore.of_mindocr,
+    "mindformers": mindspore.of_mindformers,
+    "modelzoo": mindspore.of_modelzoo,
+    "megatron": gpu.of_megatron,
+    "huggingface": gpu.of_huggingface,
+    "timm": gpu.of_timm,
+    "caffe": gpu.of_caffe,
+    "nvcaffe": partial(gpu.of_caffe, nvidia=True),
 }
 
 

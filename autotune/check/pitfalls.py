@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from autotune.check.mindspore_setups import alexnet_lr_factor
-from autotune.check.training_setup import replicas
+from autotune.check.setups.mindspore import alexnet_lr_factor
 from autotune.core.findings import Mismatch
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, WARMUP, Value
 from autotune.stacks import Stack
@@ -42,7 +41,7 @@ def pitfalls(target: Target, stack: Stack | None) -> Iterator[Pitfall]:
 
 def _of_distribution(stack: Stack, args: ResolvedArgs) -> Iterator[Pitfall]:
     devices, switch = args.job.devices, stack.distribution_switch(args)
-    if replicas(args, switch) < int(devices):
+    if args.replicas(switch) < int(devices):
         harm = "so they share no gradients and the global batch is one device's. Turn it on"
         yield Pitfall("not-distributed", f"The trial takes {devices:g} devices but {switch} is off, {harm}.")
     if (needed := stack.cards_needed(args)) and needed != devices:

@@ -12,7 +12,7 @@ from pathlib import Path
 from autotune import configs
 from autotune.configs import flag_script, prototxt
 from autotune.core.errors import BadInputError
-from autotune.stacks.job import Edits, Job
+from autotune.stacks.job import Job
 from autotune.stacks.repos.caffe import CAFFE, NVCAFFE
 from autotune.stacks.repos.huggingface import HUGGINGFACE
 from autotune.stacks.repos.megatron import MEGATRON
@@ -24,7 +24,7 @@ from autotune.stacks.repos.modelzoo import MODELZOO
 from autotune.stacks.repos.timm import TIMM
 from autotune.stacks.stack import Stack
 
-__all__ = ["NAMES", "Edits", "Job", "Stack", "get", "load_config", "recognise", "recognise_job"]
+__all__ = ["NAMES", "Job", "Stack", "get", "load_config", "recognise", "recognise_job"]
 
 _CERTAIN = 6  # two of a stack's own keys, or one and three that it shares with others
 _KIT = Stack(name="kit", command="python train.py", in_trainer=True, can_attach=False)

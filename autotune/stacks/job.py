@@ -1,4 +1,4 @@
-"""What a stack is handed, and what it hands back."""
+"""One training job, as the user wrote it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autotune.stacks.launchers import TrainingCommand, training_command
 
 @dataclass(frozen=True)
 class Job:
-    """One training job as the user wrote it. A reference's has no command."""
+    """A reference's job has no command."""
 
     config: Config | None = None
     argv: tuple[str, ...] = ()
@@ -58,11 +58,3 @@ class Job:
         """A launch script that is not the config, so that trials run it as it is."""
         script = self.training.script
         return None if self.config and self.config.path == script else script
-
-
-@dataclass(frozen=True)
-class Edits:
-    keys: Mapping[str, object]  # dotted config keys; a value may hold `{out}`
-    argv: tuple[str, ...]  # the whole new command
-    env: Mapping[str, str]  # only the variables to set
-    notes: tuple[str, ...] = ()  # what the user would not expect, such as a resume that was turned off

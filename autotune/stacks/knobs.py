@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, Recipe, Value
 from autotune.stacks.resolved_args import ResolvedArgs, as_number
@@ -12,16 +13,14 @@ EMA = "ema"
 PRECISION_MODE = "precision_mode"
 OPTIMIZER_LOSS_SCALE = "optimizer_loss_scale"  # what the optimizer divides by, after the train step has unscaled
 USUAL_START = 65536  # A dynamic scale that starts at 1 takes 16 windows to get here.
+_OVERFLOW_MODES = ("SATURATION_MODE", "INFNAN_MODE")
+OF_DYNAMIC_SCALE = (LOSS_SCALE_START, LOSS_SCALE_WINDOW)
+START_ONLY = (LOSS_SCALE_START,)  # for a repo that fixes the window
 O_LEVELS = ("O0", "O1", "O2", "O3")
 HALF_TYPES = ("fp32", "bf16", "fp16")
-_MINDSPORE_VARIABLE = "MS_ASCEND_CHECK_OVERFLOW_MODE"
 
 Name = str | Callable[[ResolvedArgs], str]  # a setting, or the way to tell which one a job uses
 WhyNot = Callable[[ResolvedArgs], str | None]
-
-
-def needs_config(args: ResolvedArgs) -> str | None:
-    return None if args.job.config else "it has no flag, so name the config as trial.config"
 
 
 @dataclass(frozen=True)
@@ -47,31 +46,29 @@ def word(name: str, *, why_not: WhyNot | None = None) -> Knob:
 
 
 def switch(name: str, *, inverted: bool = False) -> Knob:
-    return Knob(
-        lambda args: args.is_on(name) != inverted,
-        lambda args, value, _: args.set(name, bool(value) != inverted),
-    )
+    return Knob(lambda args: args.is_on(name) != inverted, lambda args, on, _: args.set(name, bool(on) != inverted))
 
 
-def _write_mindspore_overflow_mode(args: ResolvedArgs, mode: Value, recipe: Recipe) -> None:
-    if mode is not None:  # Otherwise the chip's own default holds.
-        args.env[_MINDSPORE_VARIABLE] = str(mode)
+def by_variables(modes: Mapping[Value, Mapping[str, str]]) -> Knob:
+    """A knob whose values each set some variables. The first variable tells the value."""
+
+    def read(args: ResolvedArgs) -> Value:
+        return next((mode for mode, env in modes.items() if next(iter(env.items())) in args.job.env.items()), None)
+
+    return Knob(read, lambda args, mode, _: args.env.update(modes.get(mode, {})))
 
 
-MINDSPORE_OVERFLOW_MODE = Knob(lambda args: args.job.env.get(_MINDSPORE_VARIABLE), _write_mindspore_overflow_mode)
+MINDSPORE_OVERFLOW_MODE = by_variables({mode: {"MS_ASCEND_CHECK_OVERFLOW_MODE": mode} for mode in _OVERFLOW_MODES})
+_SATURATES = {"INF_NAN_MODE_ENABLE": "0", "INF_NAN_MODE_FORCE_DISABLE": "1"}  # torch_npu refuses the first alone.
+TORCH_OVERFLOW_MODE = by_variables({"SATURATION_MODE": _SATURATES, "INFNAN_MODE": {"INF_NAN_MODE_ENABLE": "1"}})
 
 
-def _write_torch_overflow_mode(args: ResolvedArgs, mode: Value, recipe: Recipe) -> None:
-    saturates = mode == "SATURATION_MODE"
-    args.env["INF_NAN_MODE_ENABLE"] = "0" if saturates else "1"
-    if saturates:
-        args.env["INF_NAN_MODE_FORCE_DISABLE"] = "1"  # torch_npu refuses saturation without this.
+def needs(name: str) -> WhyNot:
+    return lambda args: None if args.has(name) else f"the config has no {name}"
 
 
-TORCH_OVERFLOW_MODE = Knob(
-    lambda args: {"0": "SATURATION_MODE", "1": "INFNAN_MODE"}.get(args.job.env.get("INF_NAN_MODE_ENABLE", "")),
-    _write_torch_overflow_mode,
-)
+def needs_config(args: ResolvedArgs) -> str | None:
+    return None if args.job.config else "it has no flag, so name the config as trial.config"
 
 
 @dataclass(frozen=True)
@@ -115,38 +112,32 @@ def _tidy(value: object) -> int | float | None:
 def scale_knobs(
     read: Callable[[ResolvedArgs], Policy | None],
     write: Callable[[ResolvedArgs, Policy], None],
-    *,
-    start: bool = True,
-    window: bool = True,
+    parts: Collection[str] = OF_DYNAMIC_SCALE,
     why_not: WhyNot | None = None,
 ) -> dict[str, Knob]:
-    """The knobs `loss_scale`, and its start and window where the repo has them. Each writes the whole policy."""
+    """The knob `loss_scale`, and those `parts` of a dynamic scale that the repo has. Each writes the whole policy."""
 
-    def values(args: ResolvedArgs) -> dict[str, Value]:
-        policy = read(args)
-        if isinstance(policy, Dynamic):
-            return {LOSS_SCALE: DYNAMIC, LOSS_SCALE_START: _tidy(policy.start), LOSS_SCALE_WINDOW: _tidy(policy.window)}
-        return {LOSS_SCALE: _tidy(policy.scale) if policy else None}
+    def read_knob(name: str, args: ResolvedArgs) -> Value:
+        if isinstance(policy := read(args), Dynamic):
+            return DYNAMIC if name == LOSS_SCALE else _tidy(policy.start if name == LOSS_SCALE_START else policy.window)
+        return _tidy(policy.scale) if policy and name == LOSS_SCALE else None
 
     def write_policy(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         if policy := policy_of(recipe):
             write(args, policy)
 
-    def knob(name: str) -> Knob:
-        return Knob(lambda args: values(args).get(name), write_policy, why_not)
-
-    offered = {LOSS_SCALE: True, LOSS_SCALE_START: start, LOSS_SCALE_WINDOW: window}
-    return {name: knob(name) for name, is_offered in offered.items() if is_offered}
+    return {name: Knob(partial(read_knob, name), write_policy, why_not) for name in (LOSS_SCALE, *parts)}
 
 
-def use_first_card(args: ResolvedArgs, name: str) -> None:
-    """A trial's cards are numbered from 0, whichever they are."""
-    if args.number(name):
-        args.set(name, 0)
-
-
-def read_half_switches(args: ResolvedArgs) -> str:
-    return next(filter(args.is_on, ("fp16", "bf16")), "fp32")
+def scale_rules(recipe: Recipe, changed: Mapping[str, Value]) -> Iterator[str]:
+    policy = policy_of(recipe)
+    if LOSS_SCALE in changed and not (isinstance(policy, Dynamic) or (policy and policy.scale >= 1)):
+        yield f"a loss scale is a number that is not below 1, `dynamic` or `none`, and not {recipe[LOSS_SCALE]}"
+    for knob in (knob for knob in OF_DYNAMIC_SCALE if changed.get(knob) is not None):
+        if not isinstance(policy, Dynamic):
+            yield f"{knob} does nothing unless the loss scale is dynamic"
+        if (as_number(changed[knob]) or 0) < 1:
+            yield f"{knob} must be a number, 1 or more"
 
 
 def fp16_scale_rules(recipe: Recipe, changed: Collection[str]) -> Iterator[str]:

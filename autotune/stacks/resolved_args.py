@@ -8,11 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.configs import flags
-from autotune.stacks.job import Edits, Job
-
-
-def same_name(name: str) -> tuple[str, ...]:
-    return (f"--{name}",)
+from autotune.stacks.job import Job
 
 
 def dashed(name: str) -> tuple[str, ...]:
@@ -24,9 +20,9 @@ class Syntax:
     """How a repo takes its settings. Each is named by its dotted config key."""
 
     defaults: Mapping[str, object] = field(default_factory=dict)
-    spell: Callable[[str], tuple[str, ...]] = same_name  # a setting's flags, the usual one first
+    spell: Callable[[str], tuple[str, ...]] = lambda name: (f"--{name}",)  # its flags, the usual one first
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # its further flags
-    switches: Mapping[str, int] = field(default_factory=dict)  # on by presence, to the values the flag may take
+    switches: Mapping[str, int] = field(default_factory=dict)  # flags that need no value, and how many they may take
     overrides: tuple[str, ...] = ()  # flags that are followed by `dotted.key=value` words
     in_config: Callable[[Job, str], bool] = lambda job, name: job.config is not None
 
@@ -45,14 +41,14 @@ def as_number(value: object) -> int | float | None:
 
 
 class ResolvedArgs:
-    """Reads each setting from, and writes it to, the place where it takes effect. `edits()` gives what was written."""
+    """Reads each setting from, and writes it to, the place where it takes effect. It keeps what was written."""
 
     def __init__(self, job: Job, syntax: Syntax) -> None:
         self.job = job
-        self.argv = tuple(job.argv)
-        self.keys: dict[str, object] = {}
-        self.env: dict[str, str] = {}
-        self.notes: list[str] = []
+        self.argv = tuple(job.argv)  # the whole command
+        self.keys: dict[str, object] = {}  # only the config's keys that were set
+        self.env: dict[str, str] = {}  # only the variables that were set
+        self.notes: list[str] = []  # what the user would not expect, such as a resume that was turned off
         self._syntax = syntax
 
     @property
@@ -60,8 +56,9 @@ class ResolvedArgs:
         """A share of a card is still one replica."""
         return max(1, int(self.job.devices))
 
-    def edits(self) -> Edits:
-        return Edits(self.keys, self.argv, self.env, tuple(self.notes))
+    def replicas(self, switch: str | None) -> int:
+        """The devices that share a batch. A reference has no command, and a launch script may turn the switch on."""
+        return 1 if switch and self.job.shows_flags and not self.is_on(switch) else self.devices
 
     def names(self) -> list[str]:
         """Every setting that the config or the command gives."""
@@ -111,7 +108,8 @@ class ResolvedArgs:
         return self.text(name).lower() not in ("", "false", "no", "n", "f", "off", "0", "none", "null")
 
     def set(self, name: str, value: Any) -> None:
-        """Leaves a setting that already has this value alone, so that an export holds no idle change."""
+        """A function is asked for the value. A setting that has it already is left alone, to keep exports small."""
+        value = value(self) if callable(value) else value
         if self._holds(name, value):
             return
         if value is None or name in self._syntax.switches:
@@ -125,16 +123,6 @@ class ResolvedArgs:
             self._set_override(name, value)
         elif not used:
             self._add(name, value)
-
-    def send_to_out(self, name: str, place: str = "{out}") -> None:
-        """A place that the user has already put in the trial's folder stays: their evaluation may look there."""
-        if not self.text(name).startswith(("{out}", "{dir}")):
-            self.set(name, place)
-
-    def stop_resuming(self, name: str, off: object) -> None:
-        if self.is_on(name):
-            self.notes.append(f"trials ignore {name}: {self.text(name)}; to resume, use trial.from_checkpoint")
-            self.set(name, off)
 
     def _holds(self, name: str, value: object) -> bool:
         if isinstance(value, bool):

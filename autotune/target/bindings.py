@@ -26,7 +26,7 @@ from autotune.core.recipe import (
     show_value,
 )
 from autotune.core.space import names_in
-from autotune.stacks import Edits, Job, Stack, switches
+from autotune.stacks import Job, Stack, switches
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
 from autotune.target.arguments import Argv, add_args, drop_args, has_args
 from autotune.target.commands import mentions
@@ -45,7 +45,7 @@ class Draft:
     attached: dict[str, Value] = field(default_factory=dict)  # applied inside the trainer's process
     kit_recipe: dict[str, Value] | None = None  # what `autotune_kit.get` answers
 
-    def take(self, edits: Edits) -> None:
+    def take(self, edits: ResolvedArgs) -> None:
         self.argv = edits.argv
         self.env |= edits.env
         self.keys |= edits.keys
@@ -116,7 +116,9 @@ class Binding:
                 draft.argv = drop_args(draft.argv, other.args)
                 draft.env = {name: text for name, text in draft.env.items() if other.env.get(name) != text}
         if chosen:
-            draft.take(Edits(chosen.keys, add_args(draft.argv, chosen.args), chosen.env))
+            draft.argv = add_args(draft.argv, chosen.args)
+            draft.keys |= chosen.keys
+            draft.env |= chosen.env
             return
         words = tuple(map(_word, value)) if isinstance(value, tuple) else None if value is None else _word(value)
         if self.key:
@@ -224,7 +226,7 @@ class Wiring:
                 draft.attached[knob] = value
         for entry in names_in(changes.get(SWITCHES)) if self.switches else ():
             switches.apply(args := self._resolve(replace(self.job, argv=draft.argv)), entry)
-            draft.take(args.edits())
+            draft.take(args)
         scale = 1 if changes.get(LOSS_SCALE) == "none" else changes.get(LOSS_SCALE)
         for copy in self.scale_copies if number(scale) else ():
             copy.write(draft, number(scale) if isinstance(copy.read(self.job, False), float) else scale, False)

@@ -99,7 +99,7 @@ def test_keys_written(make, stack, own, changes, keys):
     ("stack", "own", "changes", "reason"),
     [
         ("mindcv", {"drop_overflow_update": True}, {"loss_scale": "dynamic", "drop_overflow": False}, "always drops"),
-        ("mindcv", {}, {"loss_scale": 0.5}, "below 1"),
+        ("mindcv", {}, {"loss_scale": 0.5}, "not below 1"),
         ("mindcv", {}, {"loss_scale": "big"}, "is a number"),
         ("mindcv", {}, {"loss_scale_start": 1024}, "unless the loss scale is dynamic"),
         ("mindcv", {}, {"loss_scale": "dynamic", "loss_scale_start": 65536}, "anyway"),

@@ -4,30 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune.configs import flags, prototxt
+from autotune.configs import prototxt
 from autotune.core.recipe import LR, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
 from autotune.stacks.stack import Stack
 
-_SYNTAX = Syntax(spell=lambda name: ())
+_SYNTAX = Syntax(spell=lambda name: (), aliases={"resume": ("--snapshot", "-snapshot")})
 _SOLVER_KEYS = ("base_lr", "lr_policy", "max_iter", "net", "train_net", "net_param", "train_net_param")
 
 
 def needs_solver(args: ResolvedArgs) -> str | None:
     return None if args.first(*_SOLVER_KEYS) else "name the solver prototxt as trial.config"
-
-
-def _outputs(args: ResolvedArgs) -> None:
-    if not needs_solver(args):
-        args.send_to_out("snapshot_prefix", "{out}/snapshot")
-
-
-def _fresh_start(args: ResolvedArgs) -> None:
-    for flag in ("--snapshot", "-snapshot"):
-        if flags.has_flag(args.argv, flag):
-            args.notes.append(f"trials ignore {flag}; to resume, use trial.from_checkpoint")
-            args.argv = flags.drop_flag(args.argv, flag, values=1)
 
 
 CAFFE = Stack(
@@ -42,8 +30,8 @@ CAFFE = Stack(
     can_attach=False,
     suffixes=prototxt.SUFFIXES,
     code_marker=r"\Acaffe",
-    outputs=_outputs,
-    fresh_start=_fresh_start,
+    isolation={"snapshot_prefix": "{out}/snapshot"},
+    fresh_start={"resume": {"resume": None}},
     longest_warmup=lambda args: args.number("max_iter"),
 )
 

@@ -11,16 +11,11 @@ from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE_START, LR, OVERFLOW_MODE,
 from autotune.stacks import knobs
 from autotune.stacks.job import Job
 from autotune.stacks.knobs import Dynamic, Fixed, Policy, scale_knobs
-from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number, dashed, same_name
+from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number, dashed
 from autotune.stacks.stack import Resume, Stack
 
-_DEEPSPEED_KEYS = (
-    "zero_optimization",
-    "train_micro_batch_size_per_gpu",
-    "fp16.enabled",
-    "fp16.loss_scale",
-    "bf16.enabled",
-)
+_PRECISION_KEYS = ("fp16.enabled", "fp16.loss_scale", "bf16.enabled")
+_DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", *_PRECISION_KEYS)
 # Where DeepSpeed's JSON repeats an argument. The two must agree, unless the JSON says "auto".
 REPEATED = {
     "learning_rate": ("optimizer.params.lr", "scheduler.params.warmup_max_lr"),
@@ -155,13 +150,6 @@ def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
     _set(args, "warmup_steps", amount if 0 < amount < 1 else round(amount))
 
 
-def _outputs(args: ResolvedArgs) -> None:
-    args.send_to_out("output_dir")
-    if args.has("logging_dir"):
-        args.send_to_out("logging_dir", "{out}/logs")
-    args.set("push_to_hub", False)
-
-
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     yield from knobs.fp16_scale_rules(recipe, changed)
     start, steps = as_number(recipe.get(LOSS_SCALE_START)), args.number("max_steps") or -1
@@ -196,7 +184,7 @@ HUGGINGFACE = Stack(
             "per_device_train_batch_size": 8,
             "weight_decay": 0,
         },
-        spell=lambda name: tuple(dict.fromkeys((*same_name(name), *dashed(name), name))),
+        spell=lambda name: tuple(dict.fromkeys((f"--{name}", *dashed(name), name))),
         switches=dict.fromkeys(("fp16", "bf16", "push_to_hub"), 1),
         in_config=lambda job, name: bool(job.config) and is_deepspeed(job) == name.startswith("zero_optimization."),
     ),
@@ -214,8 +202,9 @@ HUGGINGFACE = Stack(
     code_marker=r"(?s)\A(?=.*HfArgumentParser)(?=.*TrainingArguments)|\A(llamafactory|lmf\Z)|from llamafactory",
     resume=Resume("{out}/checkpoint-*", {"resume_from_checkpoint": "{checkpoint}"}, unless=("save_only_model",)),
     amp_levels=knobs.HALF_TYPES,
-    outputs=_outputs,
-    fresh_start=lambda args: args.stop_resuming("resume_from_checkpoint", None),
+    output="output_dir",
+    isolation={"logging_dir": "{out}/logs", "push_to_hub": False},
+    fresh_start={"resume_from_checkpoint": {"resume_from_checkpoint": None}},
     rules=_rules,
     longest_warmup=lambda args: args.number("max_steps"),
 )

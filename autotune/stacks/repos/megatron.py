@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from autotune.configs.flag_script import FlagScript
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
@@ -22,16 +23,8 @@ WARMUPS = ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples")
 _LOADS_LESS = ("finetune", "no_load_optim", "load_main_params_from_ckpt")
 _SAVES_LESS = ("no_save_optim", "lora_ckpt_filter")  # the second keeps only MindSpeed's adapters
 _SWITCHES = (
-    "fp16",
-    "bf16",
-    *_LOADS_LESS,
-    *_SAVES_LESS,
-    "no_load_rng",
-    "no_save_rng",
-    "fp16_lm_cross_entropy",
-    "reuse_fp32_param",
-    *_PARTS.values(),
-    *(name for settings in switches.SETTINGS.values() for name in settings),
+    *("fp16", "bf16", "no_load_rng", "no_save_rng", "fp16_lm_cross_entropy", "reuse_fp32_param"),
+    *chain(_LOADS_LESS, _SAVES_LESS, _PARTS.values(), *switches.SETTINGS.values()),
 )
 
 
@@ -40,6 +33,10 @@ def hidden_flags(args: ResolvedArgs) -> str | None:
     if runs_script and not args.first("lr", "micro_batch_size", "fp16", "bf16"):
         return "the flags are inside a shell script: name it as trial.config, and run `bash {config}`"
     return None
+
+
+def read_level(args: ResolvedArgs) -> str:
+    return next(filter(args.is_on, ("fp16", "bf16")), "fp32")
 
 
 def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
@@ -91,23 +88,12 @@ def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         args.set(name, None if name != chosen else amount if 0 < amount < 1 else round(amount))
 
 
-def _loads_only_weights(args: ResolvedArgs) -> bool:
-    """A checkpoint that was converted from another format is marked as a release, or as step 1."""
+def _weights_to_fine_tune(args: ResolvedArgs) -> object:
+    """`--load`, unless it resumes. A checkpoint that was converted is marked as a release, or as step 1."""
     tracker = args.job.workdir / args.text("load") / "latest_checkpointed_iteration.txt"
     converted = tracker.is_file() and tracker.read_bytes().strip() in (b"release", b"1")
-    return converted or args.is_on("finetune") or args.is_on("no_load_optim")
-
-
-def _fresh_start(args: ResolvedArgs) -> None:
-    if not _loads_only_weights(args) or args.text("load") == args.text("save"):
-        args.stop_resuming("load", None)
-
-
-def _outputs(args: ResolvedArgs) -> None:
-    if args.has("save"):
-        args.send_to_out("save")
-    if args.has("tensorboard_dir"):
-        args.send_to_out("tensorboard_dir", "{out}/tensorboard")
+    only_weights = converted or args.is_on("finetune") or args.is_on("no_load_optim")
+    return args.get("load") if only_weights and args.text("load") != args.text("save") else None
 
 
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
@@ -125,7 +111,7 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
 
 
 _FLAGS = {
-    AMP_LEVEL: knobs.Knob(knobs.read_half_switches, _write_level),
+    AMP_LEVEL: knobs.Knob(read_level, _write_level),
     FP32_OPS: knobs.Knob(_read_fp32, _write_fp32),
     **scale_knobs(read_scale, _write_scale),
     LR: knobs.number("lr"),
@@ -171,8 +157,8 @@ MEGATRON = Stack(
         unless=(*_SAVES_LESS, "lora_load"),
     ),
     amp_levels=knobs.HALF_TYPES,
-    outputs=_outputs,
-    fresh_start=_fresh_start,
+    isolation={"save": "{out}", "tensorboard_dir": "{out}/tensorboard"},
+    fresh_start={"load": {"load": _weights_to_fine_tune}},
     rules=_rules,
     longest_warmup=lambda args: args.number(f"lr_decay_{unit(args)}") or args.number(f"train_{unit(args)}"),
 )

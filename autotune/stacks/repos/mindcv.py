@@ -6,18 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from autotune.configs import flags
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    DROP_OVERFLOW,
-    FP32_OPS,
-    LOSS_SCALE,
-    LR,
-    OVERFLOW_MODE,
-    SEED,
-    WARMUP,
-    Recipe,
-    Value,
-)
+from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Policy, policy_of, scale_knobs
@@ -103,12 +92,6 @@ def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
     args.set("amp_level", level)
 
 
-def _fresh_start(args: ResolvedArgs) -> None:
-    if args.is_on("resume_opt"):  # without it, ckpt_path is the weights to fine-tune
-        args.stop_resuming("ckpt_path", "")
-        args.set("resume_opt", False)
-
-
 def _own_train_step(args: ResolvedArgs, recipe: Recipe) -> bool:
     accumulates = args.count("gradient_accumulation_steps") > 1
     return bool(recipe[knobs.EMA] or recipe[FP32_OPS] or args.is_on("clip_grad") or accumulates)
@@ -123,7 +106,7 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
             yield "mindcv keeps listed cells in fp32 only at O2"
         if not all(re.fullmatch(r"([A-Za-z]\w*\.)*[A-Z]\w*", name) for name in names_in(recipe[FP32_OPS])):
             yield "mindcv evaluates its list as Python, so each entry must be the name of a cell class"
-    if args.text("loss_scale_type") == "auto" and not any(knob.startswith(LOSS_SCALE) for knob in changed):
+    if args.text("loss_scale_type") == "auto" and not any(knob.startswith("loss_scale") for knob in changed):
         if _own_train_step(args, recipe):
             yield "mindcv's `auto` loss scale cannot go with EMA, clipping, accumulation or an fp32 list"
         if DROP_OVERFLOW in changed:
@@ -141,7 +124,7 @@ MINDCV = Stack(
     bindings={
         FP32_OPS: knobs.Knob(_read_fp32, _write_fp32),  # before the level, by which the user's own list is read
         AMP_LEVEL: knobs.Knob(lambda args: args.text("amp_level"), _write_level),
-        **scale_knobs(read_scale, _write_scale, window=False),
+        **scale_knobs(read_scale, _write_scale, knobs.START_ONLY),
         DROP_OVERFLOW: knobs.Knob(drops, _write_drop),
         LR: knobs.number("lr"),
         WARMUP: knobs.number("warmup_epochs", whole=True),
@@ -172,8 +155,8 @@ MINDCV = Stack(
         last_line=r"ETA: (0\.0+s|-)",
     ),
     amp_levels=knobs.O_LEVELS,
-    outputs=lambda args: args.send_to_out("ckpt_save_dir"),
-    fresh_start=_fresh_start,
+    output="ckpt_save_dir",
+    fresh_start={"resume_opt": {"ckpt_path": "", "resume_opt": False}},  # Alone, ckpt_path is for fine-tuning.
     rules=_rules,
     longest_warmup=lambda args: args.number("epoch_size"),
 )

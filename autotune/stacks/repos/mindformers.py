@@ -124,21 +124,6 @@ def _needs_dtype(args: ResolvedArgs) -> str | None:
     return None if read_level(args) else f"the config has no {_MODEL}compute_dtype"
 
 
-def _needs_schedule(args: ResolvedArgs) -> str | None:
-    return None if args.has("lr_schedule") else "the config has no lr_schedule section"
-
-
-def _outputs(args: ResolvedArgs) -> None:
-    args.send_to_out("output_dir")
-    knobs.use_first_card(args, "context.device_id")
-
-
-def _fresh_start(args: ResolvedArgs) -> None:
-    if args.is_on("resume_training"):  # without it, load_checkpoint is the weights to fine-tune
-        args.stop_resuming("resume_training", False)
-        args.set("load_checkpoint", "")
-
-
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     if FP32_OPS in changed:
         added = set(names_in(recipe[FP32_OPS])) - set(names_in(_read_fp32(args)))
@@ -180,8 +165,8 @@ MINDFORMERS = Stack(
         AMP_LEVEL: knobs.Knob(read_level, _write_level, _needs_dtype),
         FP32_OPS: knobs.Knob(_read_fp32, _write_fp32, knobs.needs_config),
         **scale_knobs(read_scale, _write_scale, why_not=knobs.needs_config),
-        LR: knobs.number("lr_schedule.learning_rate", why_not=_needs_schedule),  # it beats the optimizer's
-        WARMUP: knobs.Knob(read_warmup, _write_warmup, _needs_schedule),
+        LR: knobs.number("lr_schedule.learning_rate", why_not=knobs.needs("lr_schedule")),
+        WARMUP: knobs.Knob(read_warmup, _write_warmup, knobs.needs("lr_schedule")),
         knobs.PRECISION_MODE: knobs.word("context.ascend_config.precision_mode", why_not=knobs.needs_config),
         OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
         SEED: knobs.Knob(lambda args: args.number("seed"), _write_seed),
@@ -220,8 +205,9 @@ MINDFORMERS = Stack(
         },
     ),
     amp_levels=tuple(_DTYPES),
-    outputs=_outputs,
-    fresh_start=_fresh_start,
+    output="output_dir",
+    isolation={"context.device_id": 0},  # A trial's cards are numbered from 0.
+    fresh_start={"resume_training": {"resume_training": False, "load_checkpoint": ""}},
     rules=_rules,
     longest_warmup=lambda args: args.number("runner_config.epochs" if args.has(WARMUP_EPOCHS) else _TOTAL_STEPS),
     final_lr="lr_schedule.lr_end",

@@ -25,12 +25,6 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
         args.set("loss_scaler.scale_window", policy.window)
 
 
-def _outputs(args: ResolvedArgs) -> None:
-    if args.job.config or args.has("train.ckpt_save_dir"):
-        args.send_to_out("train.ckpt_save_dir")
-    knobs.use_first_card(args, "system.device_id")
-
-
 _IN_FILE = {
     AMP_LEVEL: knobs.word("system.amp_level"),
     **scale_knobs(read_scale, _write_scale),
@@ -73,8 +67,8 @@ MINDOCR = Stack(
     metric_switch=lambda args: "system.val_while_train",
     distribution_switch=lambda args: "system.distribute",
     amp_levels=knobs.O_LEVELS,
-    outputs=_outputs,
-    fresh_start=lambda args: args.stop_resuming("model.resume", False),
+    isolation={"train.ckpt_save_dir": "{out}", "system.device_id": 0},
+    fresh_start={"model.resume": {"model.resume": False}},
     longest_warmup=lambda args: args.number("scheduler.num_epochs"),
     final_lr="scheduler.min_lr",
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from math import inf
 
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
@@ -37,13 +38,6 @@ def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         args.set("optimizer.min_warmup_step", 0)
 
 
-def _outputs(args: ResolvedArgs) -> None:
-    args.send_to_out("save_dir")
-    # At the default of 100 steps, a trial reports too seldom to be stopped early. A data sink uses it as its size.
-    if (args.number("log_interval") or 100) > 10 and not args.is_on("ms_datasink"):
-        args.set("log_interval", 10)
-
-
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     if FP32_OPS in changed and (set(names_in(recipe[FP32_OPS])) - {_LOSS} or recipe[AMP_LEVEL] == "O0"):
         yield f"mindyolo can keep only `{_LOSS}` in fp32, and that matters only above O0"
@@ -58,7 +52,7 @@ MINDYOLO = Stack(
             lambda args: (_LOSS,) if args.is_on("keep_loss_fp32") else (),
             lambda args, names, _: args.set("keep_loss_fp32", _LOSS in names_in(names)),
         ),
-        **scale_knobs(read_scale, _write_scale, window=False),
+        **scale_knobs(read_scale, _write_scale, knobs.START_ONLY),
         knobs.OPTIMIZER_LOSS_SCALE: knobs.number("optimizer.loss_scale", why_not=_why_no_optimizer_scale),
         DROP_OVERFLOW: knobs.switch("overflow_still_update", inverted=True),
         LR: knobs.number("optimizer.lr_init", why_not=knobs.needs_config),
@@ -72,6 +66,7 @@ MINDYOLO = Stack(
             "ema": True,
             "epochs": 300,
             "keep_loss_fp32": True,
+            "log_interval": 100,
             "ms_amp_level": "O0",
             "ms_loss_scaler": "static",
             "ms_loss_scaler_value": 1024.0,
@@ -91,7 +86,9 @@ MINDYOLO = Stack(
     metric_switch=lambda args: "run_eval",
     distribution_switch=lambda args: "is_parallel",
     amp_levels=knobs.O_LEVELS,
-    outputs=_outputs,
+    output="save_dir",
+    # Every 100 steps is too seldom for a trial to be stopped early. A data sink takes the interval as its size.
+    isolation={"log_interval": lambda args: min(args.count("log_interval"), inf if args.is_on("ms_datasink") else 10)},
     rules=_rules,
     longest_warmup=lambda args: (args.number("epochs") or 0) - (args.number("optimizer.cooldown_epochs") or 0),
 )

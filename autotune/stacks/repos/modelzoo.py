@@ -20,10 +20,7 @@ IS_DYNAMIC = "is_dynamic_loss_scale"
 _LR_KEYS = ("lr_max", "learning_rate", "lr", "base_lr", "lr_init")
 _SEED_KEYS = ("random_seed", "seed")
 _DISTRIBUTION_KEYS = ("run_distribute", "is_distributed", "distribute", "distributed")
-_OUTPUT_KEYS = (
-    *("ckpt_path", "checkpoint_path", "save_checkpoint_path", "save_ckpt_path", "ckpt_save_dir"),
-    *("output_dir", "outputs_dir", "output_path"),
-)
+_CHECKPOINT_KEYS = ("ckpt_path", "checkpoint_path", "save_checkpoint_path", "save_ckpt_path", "ckpt_save_dir")
 _CONFIG = r"(?i:conf|cfg|arg|hparam)\w*"
 _READ = re.compile(rf"""{_CONFIG}(?:(?:\.get\(|\[|, )["']|\.)(\w+)\b(?! *=[^=])""")
 _OVERWRITTEN = re.compile(rf"(?m)^ {{0,4}}\w*{_CONFIG}\.(\w+) *= *(?:[\d.]+|True|False|\w+\(\)) *$")
@@ -137,22 +134,6 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
     args.set("loss_scale", policy.scale if isinstance(policy, Fixed) else 1)
 
 
-def _outputs(args: ResolvedArgs) -> None:
-    for key in _OUTPUT_KEYS:
-        if args.text(key) and not args.text(key).endswith(".ckpt"):
-            # Checkpoints go one folder down, because some scripts add the rank to the folder's name.
-            args.send_to_out(key, "{out}/checkpoints" if "output" not in key else "{out}")
-    knobs.use_first_card(args, "device_id")
-
-
-def _fresh_start(args: ResolvedArgs) -> None:
-    args.stop_resuming("resume_ckpt", "")
-    if args.number("has_trained_epoch"):  # Without it, pre_trained names the weights to fine-tune.
-        args.stop_resuming("pre_trained", "")
-        for key in filter(args.has, ("has_trained_epoch", "has_trained_step")):
-            args.set(key, 0)
-
-
 def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
     policy = policy_of(recipe) if LOSS_SCALE in changed else None
     if isinstance(policy, Dynamic) and not args.has(IS_DYNAMIC):
@@ -175,7 +156,7 @@ MODELZOO = Stack(
     init_args=lambda args: [f"--{key}={args.devices}" for key in wrong_card_counts(args)],
     bindings={
         AMP_LEVEL: knobs.word("amp_level", why_not=_needs("amp_level")),
-        **knobs.scale_knobs(read_scale, _write_scale, start=False, window=False, why_not=_why_no_scale),
+        **knobs.scale_knobs(read_scale, _write_scale, (), _why_no_scale),
         OPTIMIZER_LOSS_SCALE: knobs.number("loss_scale", why_not=_why_no_optimizer_scale),
         LR: knobs.number(lambda args: lr_keys(args)[0], why_not=_why_no_lr),
         WARMUP: knobs.number("warmup_epochs", whole=True, why_not=_needs("warmup_epochs")),
@@ -195,8 +176,16 @@ MODELZOO = Stack(
     metric_switch=_first("run_eval", "train_with_eval", "eval_while_train"),
     distribution_switch=_first(*_DISTRIBUTION_KEYS),
     amp_levels=knobs.O_LEVELS,
-    outputs=_outputs,
-    fresh_start=_fresh_start,
+    isolation={
+        # Checkpoints go one folder down, because some scripts add the rank to the folder's name.
+        **dict.fromkeys(_CHECKPOINT_KEYS, "{out}/checkpoints"),
+        **dict.fromkeys(("output_dir", "outputs_dir", "output_path"), "{out}"),
+        "device_id": 0,
+    },
+    fresh_start={
+        "resume_ckpt": {"resume_ckpt": ""},
+        "has_trained_epoch": {"pre_trained": "", "has_trained_epoch": 0, "has_trained_step": 0},
+    },
     rules=_rules,
     longest_warmup=epochs,
     final_lr="lr_end",

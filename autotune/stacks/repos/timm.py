@@ -39,12 +39,6 @@ def _read_lr(args: ResolvedArgs) -> float:
     return args.number("lr") or (args.number("lr_base") or 0) * lr_scaling(args)
 
 
-def _outputs(args: ResolvedArgs) -> None:
-    args.send_to_out("output")
-    if args.text("experiment").startswith(("/", "..")):  # it is joined to the output folder
-        args.set("experiment", "trial")
-
-
 TIMM = Stack(
     name="timm",
     command="python train.py --config {config}",
@@ -83,7 +77,9 @@ TIMM = Stack(
     suffixes=(".yaml", ".yml", ".sh"),
     code_marker=r"(?s)\A(?=.*\btimm\b)(?=.*--(amp-dtype|native-amp))",
     amp_levels=knobs.HALF_TYPES,
-    outputs=_outputs,
-    fresh_start=lambda args: args.stop_resuming("resume", None),
+    output="output",
+    # The experiment's name is joined to the output folder, so it could lead out of it.
+    isolation={"experiment": lambda args: args.text("experiment").replace("..", "").lstrip("/")},
+    fresh_start={"resume": {"resume": None}},
     longest_warmup=lambda args: args.number("epochs"),
 )

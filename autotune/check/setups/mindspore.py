@@ -4,20 +4,7 @@ from __future__ import annotations
 
 import re
 
-from autotune.check.training_setup import (
-    PRECISIONS,
-    WHOLE_RUN,
-    Quantity,
-    Schedule,
-    Span,
-    TrainingSetup,
-    every,
-    quantity,
-    replicas,
-    span,
-    steps_down,
-    warmup_span,
-)
+from autotune.check.setups import WHOLE_RUN, Quantity, Schedule, Span, TrainingSetup, quantity, span
 from autotune.stacks.knobs import Dynamic
 from autotune.stacks.repos import mindcv, mindformers, mindocr, mindyolo, modelzoo
 from autotune.stacks.resolved_args import ResolvedArgs, as_number
@@ -44,15 +31,15 @@ def _epoch_schedule(args: ResolvedArgs, length: float | None, milestones: str, p
     if name == "polynomial":
         return Schedule("linear", ends) if rate == 1 else Schedule(name, ends, factor=rate)
     if name == "step":
-        return steps_down(every(decay, length, warmup), length, "epochs", rate)
+        return Schedule.of_steps(Schedule.repeated(decay, length, warmup), length, "epochs", rate)
     if name == "multi_step":
-        return steps_down(tuple(warmup + at for at in args.numbers(prefix + milestones)), length, "epochs", rate)
+        return Schedule.of_steps(tuple(warmup + at for at in args.numbers(prefix + milestones)), length, "epochs", rate)
     return Schedule(name, factor=rate if name == "exponential" else None)
 
 
 def of_mindcv(args: ResolvedArgs) -> TrainingSetup:
     epochs, policy = args.number("epoch_size"), mindcv.read_scale(args)
-    sharing = {"devices": replicas(args, "distribute"), "accumulated steps": args.count("gradient_accumulation_steps")}
+    sharing = {"devices": args.replicas("distribute"), "accumulated steps": args.count("gradient_accumulation_steps")}
     return TrainingSetup(
         batch=quantity(args, "batch_size", sharing),
         lr=quantity(args, "lr"),
@@ -62,7 +49,7 @@ def of_mindcv(args: ResolvedArgs) -> TrainingSetup:
         weight_decay=quantity(args, "weight_decay"),
         optimizer=args.given("opt"),
         ema=args.number("ema_decay") if args.is_on("ema") else 0,
-        precision=PRECISIONS.get(args.text("amp_level")),
+        precision=args.text("amp_level") or None,
         scale=policy,
         drops_overflow=mindcv.drops(args) or isinstance(policy, Dynamic),
     )
@@ -70,7 +57,7 @@ def of_mindcv(args: ResolvedArgs) -> TrainingSetup:
 
 def of_mindocr(args: ResolvedArgs) -> TrainingSetup:
     epochs, accumulated = args.number("scheduler.num_epochs"), args.count("train.gradient_accumulation_steps")
-    sharing = {"devices": replicas(args, "system.distribute"), "accumulated steps": accumulated}
+    sharing = {"devices": args.replicas("system.distribute"), "accumulated steps": accumulated}
     return TrainingSetup(
         batch=quantity(args, "train.loader.batch_size", sharing),
         lr=quantity(args, "scheduler.lr"),
@@ -80,7 +67,7 @@ def of_mindocr(args: ResolvedArgs) -> TrainingSetup:
         weight_decay=quantity(args, "optimizer.weight_decay"),
         optimizer=args.given("optimizer.opt"),
         ema=args.number("train.ema_decay") if args.is_on("train.ema") else 0,
-        precision=PRECISIONS.get(args.text("system.amp_level")),
+        precision=args.text("system.amp_level") or None,
         scale=mindocr.read_scale(args),
         drops_overflow=args.is_on("system.drop_overflow_update"),
     )
@@ -95,7 +82,7 @@ def _yolo_schedule(args: ResolvedArgs) -> Schedule | None:
 
 
 def of_mindyolo(args: ResolvedArgs) -> TrainingSetup:
-    devices, nominal = replicas(args, "is_parallel"), args.count("nbs")
+    devices, nominal = args.replicas("is_parallel"), args.count("nbs")
     step_batch = args.count("per_batch_size") * devices
     accumulated = max(1, round(nominal / step_batch)) if args.is_on("auto_accumulate") else args.count("accumulate")
     scales_decay = args.text("optimizer.group_param") in _YOLO_SCALED_DECAY
@@ -109,14 +96,14 @@ def of_mindyolo(args: ResolvedArgs) -> TrainingSetup:
         weight_decay=quantity(args, "optimizer.gp_weight_decay", decay_factor),
         optimizer=args.given("optimizer.optimizer"),
         ema=0.9999 if args.is_on("ema") else 0,
-        precision=PRECISIONS.get(args.text("ms_amp_level")),
+        precision=args.text("ms_amp_level") or None,
         scale=mindyolo.read_scale(args),
         drops_overflow=not args.is_on("overflow_still_update"),
     )
 
 
 def _formers_batch_and_lr(args: ResolvedArgs) -> tuple[Quantity | None, Quantity | None]:
-    devices, mode = replicas(args, "use_parallel"), args.text("parallel.parallel_mode").lower()
+    devices, mode = args.replicas("use_parallel"), args.text("parallel.parallel_mode").lower()
     sharing, loaded = {"devices": devices}, 1.0  # Unless the model is split, accumulation is reset to 1.
     if (devices > 1 or args.is_on("use_parallel")) and mode in ("1", "2", "semi_auto_parallel", "auto_parallel"):
         pipelined = args.count("parallel_config.pipeline_stage") > 1
@@ -146,10 +133,10 @@ def of_mindformers(args: ResolvedArgs) -> TrainingSetup:
         *_formers_batch_and_lr(args),
         schedule=_formers_schedule(args),
         length=span(args.number("runner_config.epochs"), "epochs"),
-        warmup=Span(warmup, "epochs") if in_epochs else warmup_span(warmup),
+        warmup=Span(warmup, "epochs") if in_epochs else span(warmup),
         weight_decay=quantity(args, "optimizer.weight_decay"),
         optimizer=args.given("optimizer.type"),
-        precision=PRECISIONS.get(mindformers.read_level(args) or ""),
+        precision=mindformers.read_level(args),
         scale=mindformers.read_scale(args),
         drops_overflow=True,
     )
@@ -170,7 +157,7 @@ def of_modelzoo(args: ResolvedArgs) -> TrainingSetup:
     factors: dict[str, float] = {"devices": alexnet_lr_factor(args)}
     if keys == ["lr_max"] and re.search(r"lr_max\s*/\s*8\s*\*\s*config\.device_num", modelzoo.source(args)[0]):
         factors["(device_num / 8)"] = (args.count("device_num") if args.argv else args.devices) / 8
-    sharing = {"devices": replicas(args, modelzoo.MODELZOO.distribution_switch(args))}
+    sharing = {"devices": args.replicas(modelzoo.MODELZOO.distribution_switch(args))}
     return TrainingSetup(
         batch=quantity(args, args.first("batch_size", "per_batch_size", "train_batch_size") or "batch_size", sharing),
         lr=quantity(args, keys[0], factors) if len(keys) == 1 else None,
@@ -179,6 +166,6 @@ def of_modelzoo(args: ResolvedArgs) -> TrainingSetup:
         warmup=warmup,
         weight_decay=Quantity(0, "none on CIFAR-10") if dataset == "cifar10" else quantity(args, "weight_decay"),
         optimizer=args.given("optimizer"),
-        precision=PRECISIONS.get(args.text("amp_level")),
+        precision=args.text("amp_level") or None,
         scale=modelzoo.read_scale(args),
     )

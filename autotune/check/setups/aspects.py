@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from autotune.check.training_setup import Precision, Quantity, Schedule, Span, TrainingSetup
+from autotune.check.setups import SHARE, Schedule, Span, TrainingSetup
 from autotune.core.findings import GLOBAL_BATCH
 from autotune.core.recipe import show_value
-from autotune.stacks.knobs import Dynamic, Policy
+from autotune.stacks.knobs import Dynamic
 
 ROUNDING = 0.01  # a scaled LR or a converted warm-up is written to two or three digits
 
-Answer = bool | None  # None: the configs do not say enough to tell
+_KINDS = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "pure fp16", "auto": "fp16"}  # MindSpore's levels
+
+Answer = bool | None  # None means that the configs do not say enough to tell.
 
 
-@dataclass(frozen=True)
-class Aspect:
+class Aspect(NamedTuple):
     kind: str
     label: str
     field: str  # of `TrainingSetup`
@@ -30,12 +30,8 @@ def _close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=ROUNDING)
 
 
-def _same_quantity(a: Quantity, b: Quantity, *_: TrainingSetup) -> Answer:
-    return _close(a.value, b.value)
-
-
 def _share(part: Span, job: TrainingSetup) -> float | None:
-    if part.unit == "of the run" or part.amount == 0:
+    if part.unit == SHARE or part.amount == 0:
         return part.amount
     whole = job.length
     return part.amount / whole.amount if whole and whole.amount and whole.unit == part.unit else None
@@ -47,10 +43,6 @@ def _same_span(a: Span, b: Span, reference: TrainingSetup, port: TrainingSetup) 
         return _close(a.amount, b.amount)
     first, second = _share(a, reference), _share(b, port)
     return None if first is None or second is None else _close(first, second)
-
-
-def _same_length(a: Span, b: Span, *_: TrainingSetup) -> Answer:
-    return a.amount == b.amount if a.unit == b.unit else None
 
 
 def _same_schedule(a: Schedule, b: Schedule, reference: TrainingSetup, port: TrainingSetup) -> Answer:
@@ -83,47 +75,27 @@ def _same_optimizer(a: object, b: object, reference: TrainingSetup, port: Traini
     return len(families) == 1 or (families == {"adam", "adamw"} and not decays)
 
 
-def _same_precision(a: Precision, b: Precision, *_: TrainingSetup) -> Answer:
-    return a.level == b.level if a.level and b.level else a.kind == b.kind
-
-
-def _same_scale(a: Policy, b: Policy, *_: TrainingSetup) -> Answer:
-    """A dynamic scale soon forgets its start."""
-    return isinstance(b, Dynamic) if isinstance(a, Dynamic) else a == b
-
-
 def _same_overflow(a: bool, b: bool, reference: TrainingSetup, port: TrainingSetup) -> Answer:
-    never_overflows = all(job.precision and job.precision.kind == "fp32" for job in (reference, port))
+    never_overflows = all(job.precision in ("fp32", "O0") for job in (reference, port))
     follows_from_scale = isinstance(reference.scale, Dynamic) != isinstance(port.scale, Dynamic)
     return a == b or never_overflows or follows_from_scale
 
 
-def _show_quantity(quantity: Quantity) -> str:
-    return f"{quantity.value:.8g} ({quantity.formula})"
-
-
-def _show_schedule(schedule: Schedule) -> str:
-    drops = [str(drop) for drop in schedule.drops or ()]
-    parts = (
-        schedule.shape,
-        schedule.factor is not None and f"by {show_value(schedule.factor)}",
-        drops and f"at {', '.join(drops[:4])}{', ...' if drops[4:] else ''}",
-        schedule.floor is not None and f"to {show_value(schedule.floor)}",
-        schedule.ends and ("at the end" if schedule.ends == Span(1, "of the run") else f"at {schedule.ends}"),
-    )
-    return " ".join(part for part in parts if isinstance(part, str))
+def _same_precision(a: str, b: str, *_: TrainingSetup) -> Answer:
+    return a == b if a in _KINDS and b in _KINDS else _KINDS.get(a, a) == _KINDS.get(b, b)
 
 
 ASPECTS = (
-    Aspect(GLOBAL_BATCH, "global batch", "batch", lambda a, b, *_: a.value == b.value, _show_quantity),
-    Aspect("lr", "effective LR", "lr", _same_quantity, _show_quantity),
-    Aspect("schedule", "LR schedule", "schedule", _same_schedule, _show_schedule),
-    Aspect("length", "length of training", "length", _same_length),
+    Aspect(GLOBAL_BATCH, "global batch", "batch", lambda a, b, *_: a.value == b.value),
+    Aspect("lr", "effective LR", "lr", lambda a, b, *_: _close(a.value, b.value)),
+    Aspect("schedule", "LR schedule", "schedule", _same_schedule),
+    Aspect("length", "length of training", "length", lambda a, b, *_: a == b if a.unit == b.unit else None),
     Aspect("warmup", "warm-up", "warmup", _same_span),
-    Aspect("weight-decay", "weight decay", "weight_decay", _same_quantity, _show_quantity),
+    Aspect("weight-decay", "weight decay", "weight_decay", lambda a, b, *_: _close(a.value, b.value)),
     Aspect("optimizer", "optimizer", "optimizer", _same_optimizer),
     Aspect("ema", "EMA", "ema", lambda a, b, *_: _close(1 - a, 1 - b), lambda d: f"on, with decay {d}" if d else "off"),
     Aspect("amp-level", "amp level", "precision", _same_precision),
-    Aspect("loss-scale", "loss scale", "scale", _same_scale),
+    # Two dynamic scales are the same, since each soon forgets its start.
+    Aspect("loss-scale", "loss scale", "scale", lambda a, b, *_: str(a) == str(b)),
     Aspect("drop-overflow", "dropping of overflowed steps", "drops_overflow", _same_overflow, show_value),
 )

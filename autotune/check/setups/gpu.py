@@ -8,24 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from autotune import configs
-from autotune.check.training_setup import (
-    PRECISIONS,
-    WHOLE_RUN,
-    Quantity,
-    Schedule,
-    Span,
-    TrainingSetup,
-    Unit,
-    every,
-    quantity,
-    span,
-    steps_down,
-    warmup_span,
-)
+from autotune.check.setups import WHOLE_RUN, Quantity, Schedule, Span, TrainingSetup, quantity, span
 from autotune.configs import prototxt
 from autotune.configs.prototxt import listed
 from autotune.core.errors import BadInputError
-from autotune.stacks import Job, knobs
+from autotune.stacks import Job
 from autotune.stacks.knobs import Dynamic, Fixed
 from autotune.stacks.repos import caffe, huggingface, megatron, timm
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, as_number
@@ -46,7 +33,7 @@ def of_megatron(args: ResolvedArgs) -> TrainingSetup:
         return TrainingSetup()
     batch, counted = _megatron_batch(args), megatron.unit(args)
     per_step = batch.value if batch and batch.value and counted == "samples" else 1
-    unit: Unit = "samples" if counted == "samples" and not batch else "steps"
+    unit = "samples" if counted == "samples" and not batch else "steps"
 
     def steps(name: str) -> Span | None:
         amount = args.number(f"{name}_{counted}")
@@ -61,7 +48,7 @@ def of_megatron(args: ResolvedArgs) -> TrainingSetup:
         length=length,
         warmup=Span(fraction * whole.amount, whole.unit) if fraction else steps("lr_warmup") or Span(0, unit),
         weight_decay=quantity(args, "weight_decay"),
-        precision=PRECISIONS[knobs.read_half_switches(args)],
+        precision=megatron.read_level(args),
         scale=megatron.read_scale(args),
     )
 
@@ -96,10 +83,10 @@ def of_huggingface(args: ResolvedArgs) -> TrainingSetup:
         lr=quantity(huggingface.stated(args, "learning_rate"), "learning_rate"),
         schedule=_trainer_schedule(args),
         length=span(steps, "steps") if steps > 0 else span(args.number("num_train_epochs"), "epochs"),
-        warmup=warmup_span(warmup) if warmup or is_known else None,
+        warmup=span(warmup) if warmup or is_known else None,
         weight_decay=quantity(huggingface.stated(args, "weight_decay"), "weight_decay"),
         optimizer=args.given("optim"),
-        precision=PRECISIONS[huggingface.read_level(args)] if level_known else None,
+        precision=huggingface.read_level(args) if level_known else None,
         scale=huggingface.read_scale(args) if level_known else None,
     )
 
@@ -111,9 +98,13 @@ def _timm_schedule(args: ResolvedArgs) -> tuple[Schedule, Span | None]:
     length = epochs + (first + (args.number("cooldown_epochs") or 0) if shape in ("cosine", "tanh", "poly") else 0)
     schedule = Schedule("constant" if shape == "none" else shape)
     if shape == "step":
-        schedule = steps_down(every(args.number("decay_epochs"), length, first), length, "epochs", rate)
+        schedule = Schedule.of_steps(
+            Schedule.repeated(args.number("decay_epochs"), length, first), length, "epochs", rate
+        )
     elif shape == "multistep":
-        schedule = steps_down(tuple(first + at for at in args.numbers("decay_milestones")), length, "epochs", rate)
+        schedule = Schedule.of_steps(
+            tuple(first + at for at in args.numbers("decay_milestones")), length, "epochs", rate
+        )
     elif shape in ("cosine", "poly"):
         shape = shape if shape == "cosine" else "linear" if rate == 1 else "polynomial"
         schedule = Schedule(shape, Span(first + epochs, "epochs"), args.number("min_lr"))
@@ -123,17 +114,16 @@ def _timm_schedule(args: ResolvedArgs) -> tuple[Schedule, Span | None]:
 def of_timm(args: ResolvedArgs) -> TrainingSetup:
     level, is_pure = timm.read_level(args), args.text("model_dtype") == "float16"
     has_scaler = level == "fp16" and not is_pure and args.text("device").startswith("cuda")
+    derived = quantity(args, "lr_base", {"for the batch": timm.lr_scaling(args)})
     return TrainingSetup(
         quantity(args, "batch_size", {"devices": args.devices, "accumulated steps": args.count("grad_accum_steps")}),
-        quantity(args, "lr")
-        if args.number("lr")
-        else quantity(args, "lr_base", {"for the batch": timm.lr_scaling(args)}),
+        quantity(args, "lr") if args.number("lr") else derived,
         *_timm_schedule(args),
         warmup=span(args.number("warmup_epochs"), "epochs"),
         weight_decay=quantity(args, "weight_decay"),
         optimizer=args.given("opt"),
         ema=args.number("model_ema_decay") if args.is_on("model_ema") else 0,
-        precision=PRECISIONS["pure fp16" if is_pure else level],
+        precision="pure fp16" if is_pure else level,
         scale=Dynamic(65536, 2000) if has_scaler else Fixed(1),
     )
 
@@ -174,20 +164,18 @@ def _caffe_batch(args: ResolvedArgs, net: Mapping[str, Any], *, nvidia: bool) ->
     if size is None:
         return None
     gpus, passes = args.devices, args.count("iter_size")
-    accumulated = f" × iter_size {passes}" if passes > 1 else ""
+    each, how = size, f"is per GPU in Caffe × {gpus} GPUs"
     if nvidia and kind in _SPLIT_BY_NVCAFFE:
         each = math.ceil(size / gpus)  # NVCaffe rounds the batch up to a multiple of the GPUs.
-        return Quantity(
-            each * gpus * passes, f"batch_size {size} is global in NVCaffe, {each} on each GPU{accumulated}"
-        )
-    return Quantity(size * gpus * passes, f"batch_size {size} is per GPU in Caffe × {gpus} GPUs{accumulated}")
+        how = f"is global in NVCaffe, {each} on each GPU"
+    return Quantity(each * gpus * passes, f"batch_size {size} {how}" + f" × iter_size {passes}" * (passes > 1))
 
 
 def _caffe_schedule(args: ResolvedArgs) -> Schedule | None:
     policy, length, gamma = args.text("lr_policy"), args.number("max_iter"), args.number("gamma")
     if policy in ("step", "multistep"):
-        drops = every(args.number("stepsize"), length) if policy == "step" else args.numbers("stepvalue")
-        return steps_down(drops, length, "steps", gamma)
+        drops = Schedule.repeated(args.number("stepsize"), length) if policy == "step" else args.numbers("stepvalue")
+        return Schedule.of_steps(drops, length, "steps", gamma)
     if policy == "poly":
         power = args.number("power")
         return Schedule("linear", WHOLE_RUN) if power == 1 else Schedule("polynomial", WHOLE_RUN, factor=power)
@@ -209,6 +197,6 @@ def of_caffe(args: ResolvedArgs, *, nvidia: bool = False) -> TrainingSetup:
         weight_decay=quantity(args, "weight_decay") or (Quantity(0, "none is set") if has_solver else None),
         optimizer=args.given("type") or args.given("solver_type"),
         ema=0,
-        precision=PRECISIONS["fp16" if half else "fp32"] if net else None,
+        precision=("fp16" if half else "fp32") if net else None,
         scale=scale if net else None,
     )
