@@ -1,12 +1,25 @@
-"""What would waste a run, though the target is valid."""
+"""What would stop a valid target from starting, or would waste a run."""
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
+from autotune import worker
+from autotune.commands import start
+from autotune.core.layout import TrialFolder
 from autotune.core.spec import MASKS
 from autotune.engines.devices import this_machine
-from autotune.target import Target
+from autotune.target import Target, render_baseline
+
+
+def start_problems(target: Target) -> tuple[str, ...]:
+    spec, training = render_baseline(target, 0, TrialFolder(Path(tempfile.gettempdir()) / "trial")), target.job.training
+    paths = os.pathsep.join(filter(None, (training.variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))))
+    env = {**os.environ, **target.job.env, "PYTHONPATH": paths}
+    return worker.start_problems(spec) or tuple(start.faults(training, env, target.workdir))
 
 
 def cautions(target: Target) -> Iterator[str]:

@@ -9,7 +9,7 @@ from autotune.check.setups.mindspore import alexnet_lr_factor
 from autotune.core.findings import Mismatch
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, WARMUP, Value
 from autotune.stacks import Stack
-from autotune.stacks.knobs import OPTIMIZER_LOSS_SCALE, Fixed
+from autotune.stacks.knobs import OPTIMIZER_SCALE, Fixed
 from autotune.stacks.repos import huggingface, megatron, mindcv, mindformers, mindyolo, modelzoo, timm
 from autotune.stacks.resolved_args import ResolvedArgs
 from autotune.target import Target
@@ -64,7 +64,8 @@ def _of_modelzoo(args: ResolvedArgs) -> Iterator[Pitfall]:
         fix = "Set loss_scale to 1" + ("." if is_dynamic else ", and use a dynamic scale if the script has one.")
         if not modelzoo.source(args)[0] and not modelzoo.alexnet_dataset(args):
             fix += " Most ModelZoo scripts do this; yours was not found, so it was not read."
-        yield _divided_twice("loss_scale", args, fix, {OPTIMIZER_LOSS_SCALE: 1}, {LOSS_SCALE: DYNAMIC}, {LOSS_SCALE: 1})
+        cure: Mapping[str, Value] = {OPTIMIZER_SCALE: 1} if is_dynamic else {LOSS_SCALE: DYNAMIC}
+        yield _divided_twice("loss_scale", args, fix, cure, {LOSS_SCALE: 1})
     if factor > 1 and (lr := args.number("learning_rate")):
         cause = f"AlexNet's script multiplies the LR by {factor} on CIFAR-10"
         evidence = f"{cause}. It trains with {lr:g} × {factor} devices = {lr * factor:g}, for twice the epochs."
@@ -77,7 +78,7 @@ def _of_modelzoo(args: ResolvedArgs) -> Iterator[Pitfall]:
 def _of_mindyolo(args: ResolvedArgs) -> Iterator[Pitfall]:
     key = "optimizer.loss_scale"  # With no loss scaler, this key is how YOLOv4 averages its loss.
     if args.count(key) > 1 and mindyolo.read_scale(args) != Fixed(1):
-        yield _divided_twice(key, args, f"Set {key} to 1.0.", {OPTIMIZER_LOSS_SCALE: 1.0})
+        yield _divided_twice(key, args, f"Set {key} to 1.0.", {OPTIMIZER_SCALE: 1.0})
 
 
 def _of_mindcv(args: ResolvedArgs) -> Iterator[Pitfall]:

@@ -10,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import configs
-from autotune.configs import flags
-from autotune.configs.flag_script import FlagScript
+from autotune.commands import flags
+from autotune.commands.flag_script import FlagScript
+from autotune.commands.training import CARDS_IN_A_SERVER, LAUNCHERS, RENDEZVOUS, TrainingCommand, cards_named
 from autotune.core.errors import BadInputError
 from autotune.core.programs import PYTHON
 from autotune.core.spec import MASKS, Request
 from autotune.engines.devices import this_machine
 from autotune.stacks import Job, Stack
-from autotune.stacks.launchers import CARDS_IN_A_SERVER, LAUNCHERS, RENDEZVOUS, TrainingCommand, cards_named
 
 MSRUN_LOGS = "{out}/msrun"
 

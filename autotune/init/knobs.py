@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from os.path import isfile
 from typing import Any
 
-from autotune.configs import Config, flags
-from autotune.configs.flag_script import FlagScript
+from autotune.commands import flags
+from autotune.commands.flag_script import FlagScript
+from autotune.configs import Config
 from autotune.configs.tree import scalar
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LR, SEED, WARMUP
 from autotune.stacks import Job

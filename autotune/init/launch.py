@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune import stacks
-from autotune.configs import Config, flags, shell
-from autotune.configs.flag_script import FlagScript
+from autotune.commands import flags, shell
+from autotune.commands.flag_script import FlagScript
+from autotune.commands.training import TrainingCommand
+from autotune.configs import Config
 from autotune.core.errors import BadInputError
 from autotune.core.spec import Request
 from autotune.init import cards, guess
 from autotune.init.knobs import FoundKnob, can_be_copied, deepspeed_knobs, find_knobs
 from autotune.init.options import InitOptions
 from autotune.stacks import Job, Stack
-from autotune.stacks.launchers import TrainingCommand
-from autotune.stacks.named_files import configs_named
 
 _LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # a shell gives them to us, not to the command
 
@@ -87,18 +87,17 @@ def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
     own = TrainingCommand(tuple(flags.words_of(job.argv)))
     if script := job.training.script:
         yield _using(job, stacks.load_config(script, stack))
-    for file in configs_named(own.trainer_args):
+    for file, is_deepspeed in own.configs.items():
         with suppress(BadInputError):  # the trainer may read a dialect that we cannot, or it is data
-            way = _using(job, stacks.load_config(job.workdir / file.path, stack))
-            if not file.is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is stacks.get("huggingface"):
+            way = _using(job, stacks.load_config(job.workdir / file, stack))
+            if not is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is stacks.get("huggingface"):
                 yield way
     yield job
 
 
 def _merit(job: Job, named: Stack | None) -> tuple[bool, bool, int]:
     """A script that sends the trainer's output to a file must be the config, for only its copy can show it."""
-    in_shell, found = job.training.in_shell, _stack_of(job)
-    shows_output = isinstance(job.config, FlagScript) and in_shell is not None and in_shell.output is not None
+    found, shows_output = _stack_of(job), isinstance(job.config, FlagScript) and job.training.output is not None
     fits = found is not None and named in (None, found)
     return shows_output, fits, 0 if fits else sum(bool(knob.search) for knob in find_knobs(job).values())
 
@@ -128,9 +127,8 @@ def _stack_of(job: Job) -> Stack | None:
     training = job.training
     if training.script and not job.config:
         return None
-    has_unread_config = (job.config is None or isinstance(job.config, FlagScript)) and any(
-        file.is_own_yaml for file in configs_named(training.trainer_args)
-    )
+    names_yaml = any(file.endswith((".yaml", ".yml")) and not theirs for file, theirs in training.configs.items())
+    has_unread_config = names_yaml and (job.config is None or isinstance(job.config, FlagScript))
     is_read = job.config is None or any("{config}" in word for word in job.argv) or can_be_copied(job.config, job)
     return stacks.recognise_job(job) if is_read and not has_unread_config else None
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.commands.training import CONFIG_SUFFIXES
 from autotune.core.errors import BadInputError
-from autotune.stacks.named_files import CONFIG_SUFFIXES
 
 
 @dataclass(frozen=True)

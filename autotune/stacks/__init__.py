@@ -10,7 +10,8 @@ import shlex
 from pathlib import Path
 
 from autotune import configs
-from autotune.configs import flag_script, prototxt
+from autotune.commands import flag_script
+from autotune.configs import prototxt
 from autotune.core.errors import BadInputError
 from autotune.stacks.job import Job
 from autotune.stacks.repos.caffe import CAFFE, NVCAFFE

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from autotune.configs import Config, flag_script, flags
-from autotune.stacks import script_copy
-from autotune.stacks.launchers import TrainingCommand, training_command
+from autotune.commands import flag_script, flags
+from autotune.commands.training import TrainingCommand, training_command
+from autotune.configs import Config
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Job:
         """A launch script's copy takes the trial's port and cards, from these variables. Other configs are as given."""
         if not isinstance(self.config, flag_script.FlagScript):
             return self.config, {}
-        return script_copy.isolated(self.config, self, out), script_copy.VARIABLES
+        copy = flag_script.isolated(self.config, self.training, out, in_bash=Path(self.argv[0]).name == "bash")
+        return copy, flag_script.VARIABLES
 
     @cached_property
     def training(self) -> TrainingCommand:

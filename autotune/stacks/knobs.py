@@ -11,7 +11,7 @@ from autotune.stacks.resolved_args import ResolvedArgs, as_number
 
 EMA = "ema"
 PRECISION_MODE = "precision_mode"
-OPTIMIZER_LOSS_SCALE = "optimizer_loss_scale"  # what the optimizer divides by, after the train step has unscaled
+OPTIMIZER_SCALE = "optimizer_scale"  # what the optimizer divides by, after the train step has unscaled
 USUAL_START = 65536  # A dynamic scale that starts at 1 takes 16 windows to get here.
 _OVERFLOW_MODES = ("SATURATION_MODE", "INFNAN_MODE")
 OF_DYNAMIC_SCALE = (LOSS_SCALE_START, LOSS_SCALE_WINDOW)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.configs import flags
+from autotune.commands import flags
 from autotune.stacks.job import Job
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from autotune.configs import flags
+from autotune.commands import flags
+from autotune.commands.flags import Argv, add_args, drop_args, has_args
 from autotune.configs.tree import scalar
 from autotune.core.attach import ATTACH_KNOBS
 from autotune.core.recipe import (
@@ -28,11 +29,10 @@ from autotune.core.recipe import (
 from autotune.core.space import names_in
 from autotune.stacks import Job, Stack, switches
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
-from autotune.target.arguments import Argv, add_args, drop_args, has_args
 from autotune.target.commands import mentions
 
 # These come on top of whatever the script does. Its own amp level and loss scale are observed in the first run.
-_ATTACH_START: Mapping[str, Value] = {FP32_OPS: (), LR_FACTOR: 1, WARMUP: 0}
+_ATTACH_START: Mapping[str, Value] = {FP32_OPS: (), "cpu_ops": (), LR_FACTOR: 1, WARMUP: 0}
 
 
 @dataclass
@@ -150,7 +150,6 @@ class Wiring:
     observes_level: bool = False  # A stack's fp32 is left to attach, which sees whether the script casts all the same.
     half_weights: bool = False  # Attach saw half-precision weights or buffers, which no flag may be able to undo.
     scale_copies: tuple[Binding, ...] = ()  # further places that hold the loss scale, and move with it
-    scale_suspects: tuple[str, ...] = ()  # places that may hold it, and stay as they are
 
     @property
     def by_kit(self) -> bool:
@@ -171,16 +170,19 @@ class Wiring:
     def _resolve(self, job: Job) -> ResolvedArgs:
         return ResolvedArgs(job, self.stack.syntax if self.stack else Syntax())
 
-    @property
+    @cached_property
     def dtype(self) -> str | None:
         """The half type, if the config names it. A job that it calls fp32 may still cast, or be rounded by its chip."""
-        level = self.read().get(AMP_LEVEL)
+        binding, of_stack = self.bindings.get(AMP_LEVEL), self.stack.read(self.job) if self.stack else {}
+        level = binding.read(self.job, is_list=False) if binding else of_stack.get(AMP_LEVEL)
         return "bf16" if level in ("bf16", "bfloat16") else "fp16" if level in ("fp16", "float16") else None
 
     @cached_property
     def attached(self) -> tuple[str, ...]:
         """The knobs that only attach can apply. A key or a flag always wins, since it exports best."""
         bound = {*self.bindings, *self.of_stack, *([SEED] if self.has_seed_placeholder else [])}
+        if AMP_LEVEL in bound and self.dtype:  # Its amp level names the half type.
+            bound.add("amp_dtype")
         return tuple(knob for knob in ATTACH_KNOBS if knob not in bound) if self.attach and not self.by_kit else ()
 
     @property

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from autotune.configs import flags
+from autotune.commands import flags
+from autotune.commands.training import unread_arguments
 from autotune.configs.tree import Steps
 from autotune.core.attach import ATTACH_KNOBS
 from autotune.core.recipe import (
     AMP_LEVEL,
-    DYNAMIC,
     FP32_OPS,
     FULL_PRECISION,
     LOSS_SCALE,
@@ -25,7 +25,6 @@ from autotune.core.recipe import (
 from autotune.core.space import Choices, Dimension, Range, Space, Subset, names_in
 from autotune.core.spec import MASKS
 from autotune.stacks import Job, Stack
-from autotune.stacks.launchers import unread_arguments
 from autotune.target.bindings import Binding, Choice, Draft, Wiring
 from autotune.target.commands import IN_COMMANDS, IN_VALUES, check_placeholders, mentions, split_words
 from autotune.target.located_yaml import LocatedYaml, nearest, suggest
@@ -142,10 +141,13 @@ def check_value(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str, value
 def _not_attachable(knob: str, value: Value) -> str | None:
     """What the value should have been."""
     amount = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
+    pins = ("a list of paths, patterns, classes, lines, functions or operators", isinstance(value, tuple))
     wanted, holds = {
         AMP_LEVEL: ("O0, O1, O2, O3 or auto", value in ("O0", "O1", "O2", "O3", "auto")),
-        FP32_OPS: ("a list of paths, patterns, classes, lines, functions or operators", isinstance(value, tuple)),
-        LOSS_SCALE: (f"a number of at least 1, or {DYNAMIC},", value == DYNAMIC or amount >= 1),
+        "amp_dtype": ("fp16 or bf16", value in ("fp16", "bf16")),
+        **dict.fromkeys((FP32_OPS, "cpu_ops"), pins),
+        LOSS_SCALE: ("a number of at least 1, or dynamic,", value == "dynamic" or amount >= 1),
+        "drop_overflow": ("true or false", isinstance(value, bool)),
         LR_FACTOR: ("a number above 0", amount > 0),
     }.get(knob, ("a whole number", amount >= 0 and amount == int(amount)))
     return None if holds else wanted

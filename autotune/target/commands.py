@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable
 
-from autotune.configs.flags import QUOTED
+from autotune.commands.shell import QUOTED
 from autotune.configs.tree import Steps
 from autotune.core.placeholders import PLACEHOLDER, PLACEHOLDERS
 from autotune.target.located_yaml import LocatedYaml, nearest, suggest

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 
-from autotune.core.placeholders import PLACEHOLDER
 from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, show_value
 from autotune.core.space import Choices
 from autotune.core.spec import MASKS
-from autotune.target.located_yaml import LocatedYaml, nearest
+from autotune.target.located_yaml import LocatedYaml
 from autotune.target.target import Target
 
 _WIDE_TOLERANCE = 0.25  # of the value
@@ -17,7 +15,7 @@ _AMP_LEVEL = re.compile(r"O[0-3]")
 
 
 def lint(source: LocatedYaml, target: Target) -> None:
-    for check in (_tolerance, _amp_levels, _loss_scales, _script, _cards):
+    for check in (_tolerance, _amp_levels, _loss_scales, _cards):
         check(source, target)
 
 
@@ -52,16 +50,6 @@ def _loss_scales(source: LocatedYaml, target: Target) -> None:
     for choice in _unlisted_choices(target, LOSS_SCALE):
         if power := re.fullmatch(r"2 ?(?:\*\*|\^) ?(\d{1,2})", str(choice)):
             source.note(("search", LOSS_SCALE), f"{choice} is text, not a number. Did you mean {2 ** int(power[1])}?")
-
-
-def _script(source: LocatedYaml, target: Target) -> None:
-    """A script may be on the workers alone, so only one with a near namesake is pointed out."""
-    script = next((word for word in target.argv if re.fullmatch(r"[^\s=]+\.(py|sh)", word)), None)
-    if script is None or PLACEHOLDER.search(script) or os.path.exists(path := target.workdir / script):  # noqa: PTH110
-        return
-    beside = os.listdir(path.parent) if os.access(f"{path.parent}/", os.R_OK) else []  # noqa: PTH208
-    if close := nearest(path.name, beside, 0.8):
-        source.note(("trial", "command"), f"there is no file {path}. Did you mean '{close}'?")
 
 
 def _cards(source: LocatedYaml, target: Target) -> None:

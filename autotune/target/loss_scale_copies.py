@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from autotune.configs import flags
+from autotune.commands import flags
 from autotune.configs.tree import scalar
 from autotune.core.recipe import LOSS_SCALE, number
 from autotune.target.bindings import Binding, Wiring
@@ -51,4 +51,4 @@ def with_scale_copies(source: LocatedYaml, wiring: Wiring) -> Wiring:
     if suspects:
         fix = "If so, set both under trial.knobs.loss_scale.values, or a new scale would act as a new LR."
         source.note(("trial",), f"{', '.join(suspects)} may be the same loss scale, and is not moved with it. {fix}")
-    return replace(wiring, scale_copies=tuple(copies.values()), scale_suspects=tuple(suspects))
+    return replace(wiring, scale_copies=tuple(copies.values()))

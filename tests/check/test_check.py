@@ -231,11 +231,11 @@ DROPS = f"{DIVIDES}FixedLossScaleManager(config.loss_scale, drop_overflow_update
 @pytest.mark.parametrize(
     ("port", "flags", "changes"),
     [
-        (side("modelzoo", is_dynamic_loss_scale=1), "", {"optimizer_loss_scale": 1}),
-        (side("modelzoo"), "--is_dynamic_loss_scale=1 --loss_scale=64", {"optimizer_loss_scale": 1}),
+        (side("modelzoo", is_dynamic_loss_scale=1), "", {"optimizer_scale": 1}),
+        (side("modelzoo"), "--is_dynamic_loss_scale=1 --loss_scale=64", {"optimizer_scale": 1}),
         (side("modelzoo"), "", {"loss_scale": "dynamic"}),
         (side("modelzoo", is_dynamic_loss_scale=None), "", {"loss_scale": 1}),
-        (side("mindyolo", optimizer__loss_scale=512.0), "", {"optimizer_loss_scale": 1}),
+        (side("mindyolo", optimizer__loss_scale=512.0), "", {"optimizer_scale": 1}),
         (side("mindcv"), "--drop_overflow_update False", {"drop_overflow": False}),
         (side("mindcv", loss_scale_type="dynamic"), "", {"drop_overflow": True}),
         (side("mindcv", amp_cast_list="[nn.GELU]"), "", {"fp32_ops": ("GELU", *mindcv.NORMS)}),
@@ -259,7 +259,7 @@ def test_a_script_that_drops_overflowed_steps_is_given_no_fixed_scale(write):
     target, done = load_target(path), CliRunner().invoke(app, ["check", str(path), "--json"])
     (finding,) = json.loads(done.stdout)["findings"]
     assert finding["evidence"].endswith("Set loss_scale to 1.")  # turning the dynamic scale off would not help
-    assert finding["recipe"] == {"optimizer_loss_scale": 1}
+    assert finding["recipe"] == {"optimizer_scale": 1}
     assert check.cures(target)[0].reason == "the gradient is divided twice"
     assert "twice" in target.forbids(target.start | {"loss_scale": 128})
 

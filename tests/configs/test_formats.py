@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.configs import Config, flag_script, prototxt
-from autotune.configs.flags import get_flag, has_flag
+from autotune.commands import flag_script
+from autotune.commands.flags import get_flag, has_flag
+from autotune.configs import Config, prototxt
 from autotune.core.errors import BadInputError
 from tests.stacks.jobs import SAMPLES
 

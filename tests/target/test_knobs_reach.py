@@ -49,7 +49,7 @@ def test_a_second_key_for_the_loss_scale_moves_with_it_or_is_named(load, trial, 
     target = load("python t.py {config}", f"{ZOO}{other}\n", search={"loss_scale": [128]}, **trial)
     text = render(target, {"loss_scale": 128}).files["c.yaml"]
     assert text.endswith(f"{other.replace('1024', '128') if moves else other}\n")
-    assert (bool(target.notes), bool(target.wiring.scale_suspects)) == (is_named, is_named and not moves)
+    assert [("moves with" in note, "not moved" in note) for note in target.notes] == [(moves, not moves)] * is_named
 
 
 def test_a_second_flag_moves_too_unless_it_is_a_knob_of_its_own(load):

@@ -22,7 +22,6 @@ def files(tmp_path):
             {"lr: {key: optimizer.lr}": "loss_scale: {key: scale.value}", "lr: {low": "loss_scale: [2**7]\n#"},
             "Did you mean 128?",
         ),
-        ({"train.py": "trian.py"}, "Did you mean 'train.py'?"),
         ({"  command: ": "  resources: {NPU: 1}\n  command: ASCEND_RT_VISIBLE_DEVICES=3 "}, "is ignored"),
     ],
 )
@@ -38,7 +37,6 @@ def test_a_likely_slip_is_pointed_out(tmp_path, edits, note):
         WITH_LOG,
         {"value: 80": "value: 0.8", "max": "min"},
         {"tolerance: 0.5": "tolerance: 50%"},
-        {"train.py": "/only/on/workers/run.py"},
         {"python": "CUDA_VISIBLE_DEVICES= python"},
     ],
 )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 
 from autotune import configs
-from autotune.configs.flag_script import FlagScript
+from autotune.commands.flag_script import FlagScript
 from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE_START, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.stacks import knobs
 from autotune.stacks.job import Job

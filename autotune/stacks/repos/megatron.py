@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from autotune.configs.flag_script import FlagScript
+from autotune.commands.flag_script import FlagScript
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
 from autotune.core.space import names_in
 from autotune.stacks import knobs, switches

@@ -53,7 +53,7 @@ MINDYOLO = Stack(
             lambda args, names, _: args.set("keep_loss_fp32", _LOSS in names_in(names)),
         ),
         **scale_knobs(read_scale, _write_scale, knobs.START_ONLY),
-        knobs.OPTIMIZER_LOSS_SCALE: knobs.number("optimizer.loss_scale", why_not=_why_no_optimizer_scale),
+        knobs.OPTIMIZER_SCALE: knobs.number("optimizer.loss_scale", why_not=_why_no_optimizer_scale),
         DROP_OVERFLOW: knobs.switch("overflow_still_update", inverted=True),
         LR: knobs.number("optimizer.lr_init", why_not=knobs.needs_config),
         WARMUP: knobs.Knob(lambda args: args.number("optimizer.warmup_epochs"), _write_warmup, knobs.needs_config),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe
 from autotune.stacks import knobs
-from autotune.stacks.knobs import OPTIMIZER_LOSS_SCALE, Dynamic, Fixed, Policy, policy_of
+from autotune.stacks.knobs import OPTIMIZER_SCALE, Dynamic, Fixed, Policy, policy_of
 from autotune.stacks.resolved_args import ResolvedArgs
 from autotune.stacks.stack import Stack
 
@@ -142,8 +142,8 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
         yield "this script halves the loss scale and rounds it down, so at 1 it learns nothing"
     if isinstance(policy, Fixed) and policy.scale > 1 and divides_twice(args, dynamic=False):
         yield "this script divides the gradient by a fixed loss scale twice, so the scale would act as a lower LR"
-    if policy and OPTIMIZER_LOSS_SCALE in changed:
-        yield f"a new loss scale sets {OPTIMIZER_LOSS_SCALE} too"
+    if policy and OPTIMIZER_SCALE in changed:
+        yield f"a new loss scale sets {OPTIMIZER_SCALE} too"
 
 
 def epochs(args: ResolvedArgs) -> float | None:
@@ -157,7 +157,7 @@ MODELZOO = Stack(
     bindings={
         AMP_LEVEL: knobs.word("amp_level", why_not=_needs("amp_level")),
         **knobs.scale_knobs(read_scale, _write_scale, (), _why_no_scale),
-        OPTIMIZER_LOSS_SCALE: knobs.number("loss_scale", why_not=_why_no_optimizer_scale),
+        OPTIMIZER_SCALE: knobs.number("loss_scale", why_not=_why_no_optimizer_scale),
         LR: knobs.number(lambda args: lr_keys(args)[0], why_not=_why_no_lr),
         WARMUP: knobs.number("warmup_epochs", whole=True, why_not=_needs("warmup_epochs")),
         OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,

@@ -35,6 +35,7 @@ _TOKEN = pattern(
 )
 _PIECE = pattern(r"'[^']*' | (?&quoted) | \\\r?. | (?&expansion)")
 _QUOTED_PIECE = pattern(r"""\\\r?[\n"$`\\] | (?&expansion)""")
+QUOTED = regex.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")""", regex.DOTALL)
 _PARAMETER = regex.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?::?[-=](.*))?", regex.DOTALL)
 _ASSIGNMENT = regex.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", regex.DOTALL)
 _DEPTH = dict.fromkeys(("if", "case", "for", "while", "until"), 1) | dict.fromkeys(("fi", "esac", "done"), -1)
@@ -61,7 +62,7 @@ def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str
     variables = {**(env or {}), **{str(place): word for place, word in enumerate(positions, 1)}}
     variables["@"] = variables["*"] = " ".join(positions)
     depth, end = 0, ""
-    for tokens, output, operator in _simple_commands(text):
+    for tokens, output, operator in simple_commands(text):
         is_chained, end = end in ("&&", "||"), operator
         written = [token[0] for token in tokens]
         while written and written[0] in (*_DEPTH, *_KEYWORDS):
@@ -82,7 +83,8 @@ def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str
             variables[name] = _UNKNOWN if depends_on_branch else value
 
 
-def _simple_commands(text: str) -> Iterator[tuple[list[regex.Match[str]], slice | None, str]]:
+def simple_commands(text: str) -> Iterator[tuple[list[regex.Match[str]], slice | None, str]]:
+    """Each command's words as they are written, the file that its output goes to, and the operator after it."""
     words: list[regex.Match[str]] = []
     redirect, output = None, None
     for token in _TOKEN.finditer(f"{text}\n", pos=int(text.startswith("\ufeff"))):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.configs import shell
+from autotune.commands import shell
 
 SET_UP = """A=1; export B="x y" E=
 LIST=(--a "$A"  # it's a comment

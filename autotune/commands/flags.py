@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 
+from autotune.commands import shell
 from autotune.core.recipe import Value
 
 Argv = tuple[str, ...]
@@ -19,9 +21,6 @@ MSRUN_SCRIPT = "msrun_launcher.sh"  # mindformers' wrapper, whose first argument
 
 FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values
 OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w./-]*")
-QUOTED = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")""", re.DOTALL)  # as a shell sees it
-_WORD = r"""(?!\d+[<>])(?:[^\s'"\\;&|<>]|\\.|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+"""
-_SIMPLE_COMMAND = re.compile(rf"{_WORD}(?:(?:[ \t]|\\\n)+{_WORD})*")
 
 
 def words_of(argv: Sequence[str]) -> list[str]:
@@ -84,9 +83,46 @@ def set_flag(argv: Sequence[str], flag: str, value: Value) -> Argv:
     return close(words if places else [*words, *added])
 
 
-def add_args(argv: Sequence[str], added: Sequence[str]) -> Argv:
-    words, close = editable(argv)
-    return close([*words, *added])
+def groups(args: Sequence[str]) -> list[Argv]:
+    """Each flag with its values. A word before any flag, such as Hydra's `a.b=1`, stands alone."""
+    found: list[Argv] = []
+    for word in args:
+        found.append((*found.pop(), word) if found and FLAG.match(found[-1][0]) and not FLAG.match(word) else (word,))
+    return found
+
+
+def _parsed(args: Sequence[str]) -> Iterator[tuple[str | None, Argv, Argv]]:
+    """Each group's flag, its values, and the group itself."""
+    for group in groups(args):
+        flag, equals, value = group[0].partition("=")
+        yield (flag if FLAG.match(flag) else None), (*[value] * len(equals), *group[1:]), group
+
+
+def has_args(argv: Argv, args: Sequence[str]) -> bool:
+    """Whether the command has a run of arguments, such as `--amp --amp-dtype bf16`, in any order."""
+    return all(
+        has_flag(argv, flag) and flag_values(argv, flag)[: len(values)] == values if flag else group[0] in argv
+        for flag, values, group in _parsed(args)
+    )
+
+
+def drop_args(argv: Argv, args: Sequence[str]) -> Argv:
+    for flag, values, group in _parsed(args):
+        if has_args(argv, group):
+            argv = drop_flag(argv, flag, values=len(values)) if flag else tuple(w for w in argv if w != group[0])
+    return argv
+
+
+def add_args(argv: Argv, args: Sequence[str]) -> Argv:
+    """A flag that the command has already takes the new values in place."""
+    had = argv
+    for flag, values, group in _parsed(args):
+        if flag and has_flag(had, flag) and not has_args(argv, group):
+            argv = set_flag(argv, flag, values if values[1:] else values[0])
+        elif not has_args(argv, group):
+            words, close = editable(argv)
+            argv = close([*words, *group])
+    return argv
 
 
 def drop_flag(argv: Sequence[str], flag: str, *, values: int | None = None) -> Argv:
@@ -121,33 +157,28 @@ def quoted_command(argv: Sequence[str]) -> int | None:
             PurePath(word).name in SHELLS for word in argv[: place - 1]
         )
         if after_shell or argv[place - 1].endswith(MSRUN_SCRIPT):
-            passes_arguments_on = "$@" in argv[place]
-            return place if _SIMPLE_COMMAND.search(argv[place]) and not passes_arguments_on else None
+            has_words = any(words for words, *_ in shell.simple_commands(argv[place]))
+            return place if has_words and "$@" not in argv[place] else None  # With "$@", the flags follow it.
     return None
-
-
-def _quoted(word: str) -> str:
-    """`{config}` is quoted when it is filled."""
-    return word if re.fullmatch(r"[\w=-]*\{config\}", word) else shlex.quote(word)
 
 
 def editable(argv: Sequence[str]) -> tuple[list[str], Callable[[list[str]], Argv]]:
     """The trainer's words, and the way to put edited words back."""
-    place = quoted_command(argv)
-    if place is None:
+    if (place := quoted_command(argv)) is None:
         return list(argv), tuple
     script = argv[place]
-    command = max(
-        _SIMPLE_COMMAND.finditer(script), key=lambda found: ("{config}" in found[0], ".py" in found[0], len(found[0]))
-    )
-    spellings = re.findall(_WORD, command[0])
-    original = [shlex.split(spelling)[0] for spelling in spellings]
-    spelling_of = dict(zip(original, spellings, strict=True))  # the user's "$DATA" must still expand
+    texts = {script[w[0].start() : w[-1].end()]: w for w, *_ in shell.simple_commands(script) if w}
+    tokens = texts[max(texts, key=lambda text: ("{config}" in text, ".py" in text, len(text)))]
+    original = [" ".join(shlex.split(token[0])) for token in tokens]
+    spelling_of = {word: token[0] for word, token in zip(original, tokens, strict=True)}  # "$DATA" must still expand.
+    redirections = "".join(script[a.end() : b.start()].rstrip(" \t\\\n") for a, b in pairwise(tokens))
+
+    def spelt(word: str) -> str:
+        """`{config}` is quoted when it is filled."""
+        return spelling_of.get(word) or (word if re.fullmatch(r"[\w=-]*\{config\}", word) else shlex.quote(word))
 
     def close(edited: list[str]) -> Argv:
-        if edited == original:
-            return tuple(argv)
-        text = " ".join(spelling_of.get(word) or _quoted(word) for word in edited)
-        return (*argv[:place], script[: command.start()] + text + script[command.end() :], *argv[place + 1 :])
+        text = script[: tokens[0].start()] + " ".join(map(spelt, edited)) + redirections + script[tokens[-1].end() :]
+        return (*argv[:place], script if edited == original else text, *argv[place + 1 :])
 
     return list(original), close

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.configs.flags import drop_flag, flag_values, get_flag, has_flag, set_flag
+from autotune.commands.flags import drop_flag, flag_values, get_flag, has_flag, set_flag
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(lambda s: s[0] != "-")
 
@@ -37,6 +37,11 @@ def test_a_quoted_command_keeps_its_variables_and_redirections():
     assert get_flag(argv, "--lr") == "1"
     edited = set_flag(set_flag(argv, "--lr", 2), "--seed", 3)
     assert edited[2] == 'source env.sh && python t.py --data "$DATA" --lr 2 --seed 3 2>&1 | tee "a b.log"'
+
+
+def test_a_quoted_command_keeps_its_substitutions_and_a_redirection_among_its_flags():
+    argv = ("bash", "-c", "cd $(dirname a b) && python t.py --name $(date '+%s %N') 2>err --lr 1")
+    assert set_flag(argv, "--lr", 2)[2] == "cd $(dirname a b) && python t.py --name $(date '+%s %N') --lr 2 2>err"
 
 
 def test_a_script_that_passes_its_arguments_on_is_left_alone():

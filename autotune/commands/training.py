@@ -10,14 +10,15 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path, PurePath
 
-from autotune.configs import flags, shell
-from autotune.configs.flags import MSRUN_SCRIPT, SHELLS
+from autotune.commands import flags, shell
+from autotune.commands.flags import MSRUN_SCRIPT, SHELLS
 from autotune.configs.tree import read_text
 from autotune.core.errors import BadInputError
 from autotune.core.programs import PYTHON
 from autotune.core.spec import MASKS
 
 CARDS_IN_A_SERVER = 8
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".prototxt", ".pbtxt", ".toml")
 
 # Where the ranks meet, by the usual variable: its placeholder, and its flags in the launchers.
 RENDEZVOUS = {
@@ -49,6 +50,8 @@ _MAY_READ_ALL = re.compile(  # A sourced file sees the arguments too, but Huawei
     r"\$\{?[@*!]|\b(shift|getopts|eval|BASH_ARGV)\b|\bfor +\w+\s*(;|do\b)"
     r"|(^|[\s;&])(source|\.) +(?!.*(set_?env|conda|activate|bashrc))"
 )
+_CONFIG_FLAG = re.compile(r"|(.*_)?(config|cfg|conf|recipe|solver|opt|hyp|c|f)(_(file|path))?")
+_DEEPSPEED_FLAG = re.compile(r"deepspeed.*|ds_config")
 _WRAPPER = re.compile(r"nohup|time(out)?|env|exec|eval|setsid|stdbuf|taskset|numactl|nice|srun|uv|conda|poetry")
 
 
@@ -57,6 +60,7 @@ class TrainingCommand:
     words: tuple[str, ...]
     variables: Mapping[str, str] = field(default_factory=dict)
     script: Path | None = None  # the launch script that holds it
+    text: str = ""  # of that script, or of the quoted command that holds it
     in_shell: shell.Command | None = None
     has_variants: bool = False  # the script starts the trainer in other ways too, so its cards are not certain
 
@@ -151,6 +155,19 @@ class TrainingCommand:
         says_so = any("distributed" in name or _TRAINER_CARDS.fullmatch(name) for name in names)
         return says_so or self.trainer.endswith(".sh") or self.in_background or self.launcher is not None
 
+    @property
+    def configs(self) -> dict[str, bool]:
+        """The files after a flag that says "config", or after none, each with whether it is DeepSpeed's."""
+        found = {}
+        for before, word in pairwise(("", *self.trainer_args)):
+            flag, equals, path = word.partition("=")
+            if not equals:
+                flag, path = before if flags.FLAG.match(before) and "=" not in before else "", word
+            is_deepspeed = bool(_DEEPSPEED_FLAG.fullmatch(name := flags.key(flag)))
+            if (is_deepspeed or _CONFIG_FLAG.fullmatch(name)) and path.lower().endswith((*CONFIG_SUFFIXES, ".py")):
+                found[path] = is_deepspeed
+        return found
+
     def code(self, workdir: Path) -> str | None:
         """The trainer's source, or its name if there is none to read. `None` if the file is not here."""
         if not shell.is_known(self.trainer):
@@ -168,12 +185,13 @@ def training_command(
     if (place := flags.quoted_command(argv)) is not None:
         if argv[place - 1].endswith(MSRUN_SCRIPT):
             return TrainingCommand(_as_msrun(flags.words_of(argv), argv[place + 1 :]), env)
-        return _in_script(argv[place], (), tuple(env.items())) or TrainingCommand(tuple(argv), env)
+        found = _in_script(argv[place], (), tuple(env.items()))
+        return replace(found or TrainingCommand(tuple(argv), env), text=argv[place])
     own = TrainingCommand(tuple(str(config) if config and word == "{config}" else word for word in argv), env)
     path = workdir / own.trainer
     if path.suffix.lower() != ".sh" or own.launcher or not (text := _text(path)):
         return own
-    return replace(_in_script(text, own.trainer_args, tuple(env.items())) or own, script=path)
+    return replace(_in_script(text, own.trainer_args, tuple(env.items())) or own, script=path, text=text)
 
 
 def unread_arguments(words: Sequence[str], workdir: Path) -> tuple[Path, int] | None:

@@ -1,4 +1,4 @@
-"""A shell script that spells out a trainer's flags, read and rewritten as a config. It is never run here."""
+"""A shell script that spells out a trainer's flags, read and rewritten as a config, and copied for each trial."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ import re
 import shlex
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path, PurePath
 
 import regex
 
-from autotune.configs import flags, shell
-from autotune.configs.config import Config
+from autotune.commands import flags, shell
+from autotune.commands.training import RENDEZVOUS, TrainingCommand
+from autotune.configs import Config
 from autotune.configs.splice import line_end
 from autotune.configs.tree import scalar
 from autotune.core.errors import BadInputError
+from autotune.core.spec import MASKS
 
 # The flags may stand inside one long quoted text, whose closing quote is no part of the last value.
 _FLAG = shell.pattern(
@@ -32,6 +37,10 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d*|\d*\.\d*)([eE][-+]?\d+)?")
 _BOOLEANS = ("true", "false", "0", "1")
 # A new flag goes beside one of these.
 _TRAINER_FLAGS = ("lr", "learning_rate", "learning-rate", "micro-batch-size", "output_dir")
+_PLAIN = r"[\w.,${}:-]+"
+_Edit = tuple[slice, str]
+# A trial's copy expects these. torchrun takes the default of each flag from a variable that begins with PET_.
+VARIABLES = {name: placeholder for name, (placeholder, _) in RENDEZVOUS.items()} | {"PET_MASTER_PORT": "{port}"}
 
 
 class FlagScript(Config):
@@ -100,10 +109,48 @@ def read(config: Config, args: Sequence[str] | None = None, env: Mapping[str, st
     return FlagScript(config.path, config.text, data)
 
 
-def started_by(script: FlagScript, argv: Sequence[str], env: Mapping[str, str]) -> FlagScript:
-    """With the values that it has under a command in which it is `{config}`."""
-    return read(script, argv[argv.index("{config}") + 1 :] if "{config}" in argv else None, env)
-
-
 def _key(flag: regex.Match[str]) -> str:
     return flags.key(flag["name"])
+
+
+def isolated(script: Config, training: TrainingCommand, out: Path | None, *, in_bash: bool) -> Config:
+    """A copy that uses the trial's port and cards, and shows its output. With no `out`, that is not moved."""
+    text = script.text
+    edits = [
+        (slice(*use.span("value")), f"${name}")
+        for name, (_, spellings) in RENDEZVOUS.items()
+        for use in _values(text, rf"{name}=|(?:{'|'.join(spellings)})(?:=|[ \t]+)(?!-)")
+    ]
+    for mask in MASKS.values():
+        uses = _values(text, f"{mask}=")
+        # A script that hands each of its processes another card is left alone.
+        if len({use["value"] for use in uses}) == 1 and shell.is_known(training.variables.get(mask, "")):
+            edits += [(slice(*use.span("value")), f"${{{mask}:-{use['value']}}}") for use in uses]
+    edits += _output(text, training, out, in_bash) if out else []
+    for span, new in sorted(edits, key=lambda edit: -edit[0].start):
+        text = text[: span.start] + new + text[span.stop :]
+    return replace(script, text=text)
+
+
+def _values(text: str, before: str) -> list[re.Match[str]]:
+    """The plain values that follow `before`, except in comments and inside longer text in single quotes."""
+    code = shell.uncommented(text)
+    literal = [quote.span() for quote in shell.QUOTED.finditer(code) if quote[0][0] == "'"]
+    pattern = rf"""(?<![\w${{-])(?:{before})(?P<value>{_PLAIN}|"{_PLAIN}"|'{_PLAIN}')(?![^\s;"])"""
+    return [use for use in re.finditer(pattern, code) if not any(a < use.start() < b for a, b in literal)]
+
+
+def _output(text: str, training: TrainingCommand, out: Path, in_bash: bool) -> list[_Edit]:
+    def moved(span: slice) -> str:
+        """A file that the script names again, as for a closing `grep`, stays in place."""
+        name = PurePath(text[span].replace('"', "").replace("'", "")).name
+        return text[span] if shell.uncommented(text).count(name) > 1 else shlex.quote(str(out / "console.log"))
+
+    command = training.in_shell
+    if command and command.output:
+        return [(command.output, f" >(tee -a {moved(command.output)})")] if in_bash else []
+    return [
+        (after.last_word, moved(after.last_word))
+        for before, after in pairwise(shell.commands(text))
+        if command and before.last_word == command.last_word and after.words[0] == "tee" and after.words[1:]
+    ]

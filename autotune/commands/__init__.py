@@ -1,0 +1,1 @@
+"""Read and edit a training command, also inside a launch script, and tell whether it can start."""
