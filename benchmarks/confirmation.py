@@ -1,4 +1,4 @@
-"""How often a search ends in each verdict, by its best recipe's true shortfall and the noise between seeds.
+"""How often a search ends in each verdict, by what is really wrong with the one recipe on offer.
 
 python -m benchmarks.confirmation
 """
@@ -6,48 +6,103 @@ python -m benchmarks.confirmation
 from __future__ import annotations
 
 import argparse
+import math
 import random
+from dataclasses import dataclass
 from statistics import fmean
 
+from autotune import search
+from autotune.core.curve import Curve
+from autotune.core.findings import LOSS_RISE, Finding
 from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.space import Choices
-from autotune.core.trial import Ending, Outcome, Plan
+from autotune.core.trial import Cost, Ending, Outcome, Plan
 from benchmarks.simulation import Study, simulate
 
-CASES = ((1 / 3, 3), (1.0, 1), (1.0, 3))  # the noise, and the reference's seeds
-SHORTFALLS = (0, 1.25, 2)
+STEPS, EARLY, LATE = 1000, 100, 700
+_SCATTER = 0.25  # of the logarithm of the step at which a run collapses
 
 
-def noisy_study(shortfall: float, noise: float, reference_seeds: int, dice: random.Random) -> Study:
-    """The user's config is far off, and one other recipe is on offer. A reference of one value is exact."""
-    values = tuple(dice.gauss(0, noise if reference_seeds > 1 else 0) for _ in range(reference_seeds))
-    problem = Problem(Reference("score", "max", values, 1.0), Recipe({"knob": "off"}), {"knob": Choices(("on",))})
+@dataclass(frozen=True)
+class Case:
+    """Shortfall and noise are in tolerances. A reference of one value is exact."""
+
+    shortfall: float = 0
+    noise: float = 1 / 3
+    reference_seeds: int = 3
+    fault_at: int | None = None  # where the user's config collapses; None if only its final score is far off
+    collapses: float = 0  # the share of seeds on which the recipe collapses too
+    collapses_at: int | None = None  # None is at any step
+
+
+CASES = {
+    **{
+        f"{name}; noise {noise:.2f}, {seeds} reference seed{'s' * (seeds > 1)}; short by {shortfall}": Case(
+            shortfall, noise, seeds, fault_at
+        )
+        for name, fault_at in (("Final score only", None), ("Early fault", EARLY))
+        for noise, seeds in ((1 / 3, 3), (1.0, 1), (1.0, 3))
+        for shortfall in (0, 1.25, 2)
+    },
+    "Late fault; cured": Case(fault_at=LATE),
+    "Late fault; returns on one seed in two": Case(fault_at=LATE, collapses=1 / 2, collapses_at=LATE),
+    "Late fault; returns on one seed in six": Case(fault_at=LATE, collapses=1 / 6, collapses_at=LATE),
+    "Early fault; returns on one seed in two": Case(fault_at=EARLY, collapses=1 / 2, collapses_at=EARLY),
+    "Early fault; returns on one seed in six": Case(fault_at=EARLY, collapses=1 / 6, collapses_at=EARLY),
+    "Early fault; one seed in six collapses at any step": Case(fault_at=EARLY, collapses=1 / 6),
+}
+
+
+def study_of(case: Case, dice: random.Random, confirm_runs: int | None = None) -> tuple[Problem, Study]:
+    noise = case.noise if case.reference_seeds > 1 else 0
+    reference = Reference("score", "max", tuple(dice.gauss(0, noise) for _ in range(case.reference_seeds)), 1.0)
+    problem = Problem(
+        reference, Recipe({"knob": "off"}), {"knob": Choices(("on",))}, confirm_runs=confirm_runs, steps=STEPS
+    )
+    fates: dict[object, tuple[float, float]] = {}
+
+    def fate(*, is_changed: bool) -> tuple[float, float]:
+        """The step at which a run collapses, and its score if it does not."""
+        if not is_changed:
+            return case.fault_at or math.inf, dice.gauss(-20, case.noise)
+        usual = case.collapses_at
+        step = min(STEPS, usual * dice.lognormvariate(0, _SCATTER)) if usual else dice.uniform(1, STEPS)
+        return step if dice.random() < case.collapses else math.inf, dice.gauss(-case.shortfall, case.noise)
 
     def train(plan: Plan) -> Outcome:
-        return Outcome(Ending.FINISHED, dice.gauss(-shortfall if plan.recipe["knob"] == "on" else -20, noise))
+        collapse, score = fates.setdefault((plan.recipe, plan.seed), fate(is_changed=plan.recipe != problem.start))
+        last = math.ceil(min(collapse, plan.until or STEPS, STEPS))
+        curve = Curve(tuple((step, 1 / step + dice.random() / 1e4) for step in range(20, last + 1, 20)))
+        if collapse <= last:
+            return Outcome(Ending.DIVERGED, None, (Finding(LOSS_RISE, last, "It rose."),), Cost(last, last), curve)
+        ending, metric = (Ending.FINISHED, score) if last == STEPS else (Ending.CUT_SHORT, None)
+        return Outcome(ending, metric, (), Cost(last, last), curve)
 
-    return simulate(problem, train)
+    return problem, simulate(problem, train)
 
 
-def _cell(studies: list[Study]) -> str:
-    recovered, refused = (fmean(s.verdict.kind == kind for s in studies) for kind in ("recovered", "not-recovered"))
-    return f"{recovered:.1%} / {refused:.1%} ({fmean(len(study.history) for study in studies):.1f})"
+def _cell(studies: list[tuple[Problem, Study]]) -> str:
+    recovered, refused = (fmean(s.verdict.kind == kind for _, s in studies) for kind in ("recovered", "not-recovered"))
+    runs = fmean(search.spent(problem, study.history).full_runs for problem, study in studies)
+    return f"{recovered:.1%} / {refused:.1%} ({runs:.1f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
     args = parser.parse_args()
-    dice = random.Random(args.seed)
-    print("Each cell: recovered / not-recovered (trials). Shortfall and noise are in tolerances.\n")
-    columns = ["Noise", "Reference", *(f"Short by {shortfall}" for shortfall in SHORTFALLS)]
-    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
-    for noise, seeds in CASES:
-        cells = (_cell([noisy_study(s, noise, seeds, dice) for _ in range(args.repeats)]) for s in SHORTFALLS)
-        print(f"| {noise:.2f} | {f'{seeds} seeds' if seeds > 1 else 'exact'} | {' | '.join(cells)} |", flush=True)
+    print("Each cell: recovered / not-recovered (full runs). Shortfall and noise are in tolerances.\n")
+    print("| Case | By default | With `confirm.runs: 3` |\n| --- | --- | --- |")
+    for name in (name for name in CASES if args.only in name):
+        cells = (
+            _cell([study_of(CASES[name], random.Random(f"{args.seed} {i}"), runs) for i in range(args.repeats)])
+            for runs in (None, 3)
+        )
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

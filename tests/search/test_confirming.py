@@ -12,7 +12,7 @@ from autotune.core.problem import Budget
 from autotune.core.reference import Reference
 from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
 from autotune.search.noninferiority import Confirmation, decide
-from benchmarks.confirmation import noisy_study
+from benchmarks.confirmation import Case, study_of
 from benchmarks.simulation import simulate
 from tests.search.world import STEPS, Breaks, changes, pins, plans, problem, solve, trainer
 
@@ -47,8 +47,8 @@ def test_the_rule(reference, shortfalls, expected):
 
 def test_the_rule_seldom_passes_a_recipe_just_outside_the_tolerance():
     dice = random.Random(0)
-    assert sum(noisy_study(1.25, 1 / 3, 3, dice).verdict.kind == "recovered" for _ in range(100)) <= 4
-    assert sum(noisy_study(0, 1 / 3, 3, dice).verdict.kind == "recovered" for _ in range(100)) >= 97
+    assert sum(study_of(Case(1.25), dice)[1].verdict.kind == "recovered" for _ in range(100)) <= 4
+    assert sum(study_of(Case(0), dice)[1].verdict.kind == "recovered" for _ in range(100)) >= 97
 
 
 def test_a_seed_that_diverges_sends_the_search_on_and_is_used_to_test_with():

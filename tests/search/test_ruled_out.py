@@ -11,7 +11,7 @@ from autotune.core.decisions import Wait
 from autotune.core.findings import BEHIND_REFERENCE, Finding
 from autotune.core.space import Choices
 from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
-from benchmarks.confirmation import noisy_study
+from benchmarks.confirmation import Case, study_of
 from benchmarks.simulation import simulate
 from tests.search.world import REFUSED, SPACE, Breaks, changes, pins, plans, problem, solve, trainer
 
@@ -71,7 +71,7 @@ def test_neither_lucky_nor_unlucky_seeds_give_a_wrong_verdict(shortfalls, wrong,
 @pytest.mark.parametrize(("shortfall", "wrong"), [(0, "not-recovered"), (2, "recovered")])
 def test_with_seeds_a_tolerance_apart_wrong_verdicts_are_rare(shortfall, wrong):
     dice = random.Random(0)
-    assert sum(noisy_study(shortfall, 1, 1, dice).verdict.kind == wrong for _ in range(150)) <= 3
+    assert sum(study_of(Case(shortfall, 1, 1), dice)[1].verdict.kind == wrong for _ in range(150)) <= 3
 
 
 def test_a_near_miss_on_one_seed_is_not_ruled_out_and_a_raised_budget_settles_it():
