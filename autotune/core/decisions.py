@@ -10,6 +10,7 @@ from autotune.core.space import Space
 from autotune.core.trial import Plan
 
 VerdictKind = Literal["recovered", "inconclusive", "not-recovered"]
+RecipeStatus = Literal["confirmed", "ruled-out", "not-ruled-out"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class RecipeResult:
     """What the study shows of one recipe that was run."""
 
     recipe: Recipe
-    status: Literal["confirmed", "ruled-out", "not-ruled-out"]
+    status: RecipeStatus
     evidence: str  # a sentence that gives each run's result
     trials: tuple[int, ...] = ()
 

@@ -51,14 +51,16 @@ class Problem:
     parallel: int = 1
     attached: tuple[str, ...] = ()  # the knobs that are applied inside the trainer's process
     awaits_start: bool = False  # some of their starting values are None until the first run has shown them
+    accepts_same_seed: bool = False  # the user has said that repeats on their own seed may confirm
     cures: tuple[Cure, ...] = ()
     dtype: str | None = None  # fp16, bf16 or fp32, where the job's config says what it computes in
     forbids: Callable[[Recipe], str | None] = field(default=_forbids_nothing, compare=False)  # gives the reason
 
     @property
     def same_seed(self) -> bool:
-        """Whether every run keeps the user's seed, since another would give another curve. A window compares means."""
-        return self.reference.take == "curve" and not (self.reference.window and self.has_seed_knob)
+        """Whether every run keeps the user's seed. A curve belongs to one seed, but a window compares means."""
+        is_one_curve = self.reference.take == "curve" and not (self.reference.window and self.has_seed_knob)
+        return is_one_curve or self.accepts_same_seed
 
     @property
     def full_confirming_runs(self) -> int:

@@ -5,7 +5,7 @@ so resuming a study is asking again.
 """
 
 from autotune.search.cost import Spent, spent
-from autotune.search.next_move import answered, leader, next_move
+from autotune.search.schedule import answered, leader, next_move
 from autotune.search.summary import known, least_hours, outline, warnings
 
 __all__ = ["Spent", "answered", "known", "leader", "least_hours", "next_move", "outline", "spent", "warnings"]

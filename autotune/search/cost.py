@@ -69,16 +69,8 @@ def full_run_hours(problem: Problem, history: History) -> float | None:
         return None
     longest = max(costs, key=lambda cost: cost.steps)
     step_seconds = longest.step_seconds or longest.seconds / longest.steps
-    return (
-        (longest.seconds + step_seconds * max(0, length * trial_share(problem, history) - longest.steps))
-        * longest.devices
-        / 3600
-    )
-
-
-def show_runs(problem: Problem, count: int) -> str:
-    runs = f"run{'s' * (count != 1)}"
-    return f"{count} {runs} of the window" if problem.reference.window else f"{count} full {runs}"
+    steps_left = max(0, length * trial_share(problem, history) - longest.steps)
+    return (longest.seconds + step_seconds * steps_left) * longest.devices / 3600
 
 
 class RemainingBudget:

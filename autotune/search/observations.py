@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from autotune.core.curve import Curve, Points
+from autotune.core.findings import PRECISION_ERROR
 from autotune.core.problem import Problem
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe
 from autotune.core.reference import Reference
@@ -43,6 +44,7 @@ class Observation:
     grade: Grade
     shortfall: float = math.inf  # in tolerances
     scale_collapsed_at: int | None = None  # a step; something then overflows that no scale cures
+    trails: bool = False  # a short confirming run that fell behind, which only a full run of its seed can judge
 
     @property
     def recipe(self) -> Recipe:
@@ -55,6 +57,10 @@ class Observation:
     @property
     def failed(self) -> bool:
         return self.grade in (Grade.MISSED, Grade.BEHIND, Grade.BROKE)
+
+    @property
+    def was_stopped_by_probe(self) -> bool:
+        return self.grade is Grade.BEHIND and self.outcome.findings[0].kind == PRECISION_ERROR if self.kinds else False
 
     @property
     def step(self) -> int:
@@ -87,9 +93,11 @@ class Observation:
         """What happened, to follow a subject such as "it"."""
         if self.grade is Grade.INVALID:
             return f"could not run ({self.name})"
-        if self.grade is Grade.SURVIVED:
+        if self.was_stopped_by_probe:
+            return f"was ended at step {self.step} on the probe's reading ({self.name})"
+        if self.grade is Grade.SURVIVED and not self.trails:
             return f"showed nothing wrong up to step {self.step} ({self.name})"
-        if self.grade is Grade.BEHIND:
+        if self.grade is Grade.BEHIND or self.trails:
             return f"had fallen behind by step {self.step} ({self.name})"
         if self.grade is Grade.BROKE:
             kind = self.outcome.findings[0].kind if self.outcome.findings else "diverged"
@@ -141,11 +149,15 @@ def _with_collapses(graded: list[Observation], space: SearchSpace) -> list[Obser
 
 def _regraded(run: Observation, passing: PassingCurve) -> Observation:
     """A short run that no rule stopped has still failed if its scaler is losing, or it trails a run that passed."""
+    if run.confirms and run.plan.until and run.grade is Grade.BEHIND:
+        return replace(run, grade=Grade.SURVIVED, trails=True)
     if run.grade is not Grade.SURVIVED or run.plan.from_checkpoint or run.plan.purpose is Purpose.CONTROL:
         return run
     curve, step = run.outcome.curve, run.step
     is_skipping = run.delay and step >= 2 * SETTLING and (overflow_share(curve, last=0.25) or 0) > _MOST_STEPS
     has_failed = is_skipping or run.scale_collapsed_at or passing.is_ahead_of(curve, step, run.delay)
+    if run.confirms:
+        return replace(run, trails=bool(has_failed))
     return replace(run, grade=Grade.BEHIND) if has_failed else run
 
 
@@ -202,6 +214,17 @@ class Observations:
     def passing_curve(self, recipe: Recipe) -> PassingCurve:
         """Of the first run that passed with the recipe's hyperparameters."""
         return self._passing.get(self._space.hyperparameters(recipe)) or PassingCurve(Curve())
+
+    def onset(self, failure: Observation, recipe: Recipe) -> int | None:
+        """The step by which a run of `recipe` would show this failure; None if only the final score showed it."""
+        passing = self.passing_curve(failure.recipe)
+        parted = None if failure.plan.from_checkpoint else passing.parts_from(failure.outcome.curve, failure.delay)
+        stopped = None if failure.is_full_run else failure.step
+        if failure.is_full_run and failure.shortfall == math.inf and failure.outcome.findings:
+            stopped = failure.outcome.findings[0].step
+        # A fixed scale would hide the collapse of a dynamic one.
+        collapsed = failure.scale_collapsed_at if recipe.get(LOSS_SCALE) == DYNAMIC else None
+        return min(filter(None, (parted, collapsed, stopped)), default=None)
 
     def overflows_mostly(self, recipe: Recipe) -> bool:
         return any((overflow_share(run.outcome.curve) or 0) > _MOST_STEPS for run in self.of(recipe) if not run.failed)

@@ -4,21 +4,59 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from autotune import audit
+from autotune.audit.facts import TrainedRun
 from autotune.core.comparison import COMPARE_ADVICE
-from autotune.core.decisions import Verdict
-from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe, show_changes, show_value
-from autotune.search.cautions import ignored_knobs, no_effect, unjudged
-from autotune.search.observations import NEAR, Observation
-from autotune.search.space import SPEED
-from autotune.search.stages.control import changed_nothing, control
+from autotune.core.decisions import RecipeResult, RecipeStatus, Verdict
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, show_changes, show_value
+from autotune.search.confirmation import Confirmation
+from autotune.search.observations import NEAR, Grade
+from autotune.search.space import SCALING
+from autotune.search.stages.baseline import changed_nothing, control
 from autotune.search.stages.coordinate_search import penalty
-from autotune.search.stages.exhaustive import untried_recipes
 from autotune.search.stages.find import find
-from autotune.search.stages.repeats import near_misses
-from autotune.search.state import State
+from autotune.search.stages.last_resorts import near_misses, untried_recipes
+from autotune.search.state import State, Status
 
-_SHOWN = 4
+_SHOWN = 8
 _IF_READ = " The curve did not change, so this holds only if the trainer reads the setting."
+
+
+def ignored_knobs(state: State) -> dict[str, tuple[TrainedRun, TrainedRun]]:
+    """Each with a pair of runs that differ in it alone, and should have differed in their curves."""
+
+    def may_be_exact(knob: str, run: TrainedRun) -> bool:
+        """Scaling by a power of two is exact, and so is pinning an op that is in fp32 already."""
+        is_sound = state.problem.reference.is_met_by(run.outcome.metric)
+        return knob in (*SCALING, FP32_OPS) and (is_sound or run.plan.recipe.get(AMP_LEVEL) in FULL_PRECISION)
+
+    ignored = audit.ignored_knobs(audit.Facts(state.problem, state.history))
+    return {knob: pair for knob, pair in ignored.items() if not may_be_exact(knob, pair[0])}
+
+
+def no_effect(state: State, recipe: Recipe) -> Iterator[str]:
+    ignored = ignored_knobs(state)
+    if state.ranking.candidates:
+        ignored = {knob: pair for knob, pair in ignored.items() if recipe.get(knob) == state.start.get(knob)}
+    pairs = [
+        f"{knob} ({show_value(a.plan.recipe.get(knob))} in {a.name}, {show_value(b.plan.recipe.get(knob))} in {b.name})"
+        for knob, (a, b) in ignored.items()
+    ]
+    if pairs:
+        yield (
+            f"Changing {', '.join(pairs)} had no effect: the curve stayed the same. "
+            f"Check that the trainer reads {'it' if len(pairs) == 1 else 'them'}."
+        )
+
+
+def unjudged(state: State) -> Iterator[tuple[Recipe, str, str]]:
+    """Each recipe whose trial gave no result, with the words for that and how to retry it."""
+    for recipe, number in state.runs.cancelled_by_user.items():
+        if state.assessment.status(recipe) is Status.UNKNOWN:
+            yield recipe, f"was cancelled by hand (trial {number})", "Run the same command again to retry it."
+    for (recipe, _), trial in state.runs.crashed_once.items():
+        if state.assessment.is_open(recipe):
+            yield recipe, f"crashed once (trial {trial.number})", "Raise the budget and run again to repeat it."
 
 
 def _closest(state: State) -> Recipe:
@@ -28,32 +66,48 @@ def _closest(state: State) -> Recipe:
     return min(filter(state.space.offers, state.runs.by_recipe), key=distance, default=state.start)
 
 
-def _value_tried(state: State, knob: str, run: Observation) -> str:
-    """A run rules a value out only together with the run's other changes."""
-    rest = state.space.restored(run.recipe, knob)
-    others = f" (with {show_changes(rest, state.start)})" * (rest != state.start)
-    return f"{show_value(run.recipe.get(knob))}{others} {run.describe(state.problem.reference)}"
+def _by_seed(state: State, recipe: Recipe) -> str:
+    reference, runs = state.problem.reference, state.runs.of(recipe)
+    return "; ".join(f"{f'seed {r.seed}' if r.seed else 'your own seed'} {r.describe(reference)}" for r in runs)
+
+
+def _mixed_result(state: State, recipe: Recipe) -> str:
+    """Empty unless the recipe has both passed and failed. The words follow the recipe as their subject."""
+    passed = {run.seed for run in state.runs.of(recipe) if run.grade is Grade.PASSED}
+    failed = {run.seed for run in state.runs.of(recipe) if run.failed} - passed
+    if not (passed and failed):
+        return ""
+    how = "your own seed and fails on fresh ones" if None in passed else "some seeds and fails on others"
+    return f"passes on {how}: {_by_seed(state, recipe)}"
+
+
+def recipe_results(state: State) -> Iterator[RecipeResult]:
+    unsure = near_misses(state)
+    for recipe in dict.fromkeys(trial.plan.recipe for trial in state.history):
+        trials = tuple(trial.number for trial in state.history if trial.plan.recipe == recipe)
+        is_confirmed = state.assessment.confirmation(recipe) is Confirmation.CONFIRMED
+        mixed = "" if is_confirmed else _mixed_result(state, recipe)
+        evidence = f"It {mixed}." if mixed else f"Its runs: {_by_seed(state, recipe) or 'none gave a result'}."
+        is_out = state.assessment.failure(recipe) and recipe not in unsure
+        status: RecipeStatus = "confirmed" if is_confirmed else "ruled-out" if is_out else "not-ruled-out"
+        yield RecipeResult(recipe, status, evidence, trials)
 
 
 def ruled_out(state: State) -> Iterator[str]:
-    safest, ignored, unsure = control(state), ignored_knobs(state), near_misses(state)
-    recipes = sorted(state.runs.by_recipe, key=lambda recipe: penalty(state.runs, recipe))
-    failures = {r: run for r in recipes if r not in unsure and (run := state.assessment.failure(r))}
-    if safest is not None and (run := failures.get(safest)):
-        what = "full fp32" if safest.get(AMP_LEVEL) in FULL_PRECISION else "the safest precision on offer"
-        yield (
-            f"Precision alone: {what} ({show_changes(safest, state.start)}) misses too. "
-            f"It {run.describe(state.problem.reference)}." + _IF_READ * changed_nothing(state, safest)
-        )
-    for knob in state.space.dimensions:
-        own, best = state.start.get(knob), dict[object, Observation]()
-        for recipe, run in failures.items():
-            if recipe.get(knob) != own:
-                best.setdefault(recipe.get(knob), run)
-        if best and knob not in SPEED and all(recipe.get(knob) == own for recipe in state.ranking.candidates):
-            tried = [_value_tried(state, knob, run) for run in best.values()]
-            rest = f"; and {len(tried) - _SHOWN} more" * (len(tried) > _SHOWN)
-            yield f"{knob}: {'; '.join(tried[:_SHOWN])}{rest}." + _IF_READ * (knob in ignored)
+    """The control, and then the other recipes that have failed, the closest first."""
+    safest, unsure, ignored = control(state), near_misses(state), ignored_knobs(state)
+    failed = (r for r in state.runs.by_recipe if r not in (state.start, *unsure) and state.assessment.failure(r))
+    recipes = sorted(failed, key=lambda recipe: (recipe != safest, penalty(state.runs, recipe)))
+    for recipe in recipes[:_SHOWN]:
+        subject, run = show_changes(recipe, state.start), state.assessment.failure(recipe)
+        if recipe == safest:
+            what = "full fp32" if recipe.get(AMP_LEVEL) in FULL_PRECISION else "the safest precision on offer"
+            subject = f"Precision alone: {what} ({subject})"
+        result = _mixed_result(state, recipe) or (run and run.describe(state.problem.reference))
+        is_unread = changed_nothing(state, recipe) or bool(ignored.keys() & recipe.changes_from(state.start))
+        yield f"{subject} {result}." + _IF_READ * is_unread
+    if len(recipes) > _SHOWN:
+        yield f"{len(recipes) - _SHOWN} more recipes did no better."
 
 
 def _on_full_precision(state: State) -> Iterator[str]:
@@ -79,6 +133,10 @@ def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str
     lrs = [lr for lr in state.space.numbers(knob) if lr]
     if len(lrs) > 1 and recipe.get(knob) != state.start.get(knob) and recipe.get(knob) in (lrs[0], lrs[-1]):
         yield f"The best {knob}, {show_value(recipe[knob])}, is at the edge of the search space: widen it."
+    if state.space.idle:
+        yield f"{', '.join(state.space.idle)} cannot help a job in {state.space.dtype}, and was not tried."
+    for fix in [probe.fix for probe in state.space.probes if probe.fix and not state.space.offers(probe.fix)][:1]:
+        yield f"The probe's fix, {show_changes(fix, Recipe({}))}, lies outside the search space: add it, and run again."
     yield from _on_full_precision(state)
     yield "Set reference.config and run `autotune check`, to compare the global batch, effective LR, decay and EMA."
     yield "Compare what no knob reaches: the data pipeline, the initialisation and the evaluation."
@@ -103,10 +161,12 @@ def unmet(state: State) -> Verdict:
     has_more = next(find(state), None) is not None
     doubts = list(_doubts(state, has_more=has_more))
     recipe = doubts[0][0] if doubts else _closest(state)
-    summary = "No recipe met the reference" + (" before the budget ran out." if has_more else ".")
+    mixed = [(other, words) for other in state.runs.by_recipe if (words := _mixed_result(state, other))]
+    summary = "No recipe met the reference" + " on every seed" * bool(mixed) + " before the budget ran out" * has_more
+    summary += "." + "".join(f" The run with {show_changes(other, state.start)} {words}." for other, words in mixed[:2])
     for doubted, why, _ in doubts:
         summary += f" Not ruled out: {show_changes(doubted, state.start)} {why}."
-    if not doubts and (runs := state.runs.of(recipe)):
+    if not (doubts or mixed) and (runs := state.runs.of(recipe)):
         run = state.assessment.failure(recipe) or runs[-1]
         summary += f" The closest, {show_changes(recipe, state.start)}, {run.describe(state.problem.reference)}."
     steps = [step for _, _, step in doubts]

@@ -1,4 +1,4 @@
-"""The order of the stages, and the budget's say in it.
+"""The order of the stages, the budget's say in it, and the next move that follows.
 
 The schedule lists the trials that are worth running, the most useful first, and includes those that already run.
 One worker takes the first entry. More workers go down the list, as if the entries above had failed.
@@ -7,20 +7,22 @@ One worker takes the first entry. More workers go down the list, as if the entri
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
-from autotune.core.decisions import Explore
+from autotune.core.decisions import Explore, Move, Run, Wait
+from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
-from autotune.core.trial import Plan, Purpose
-from autotune.search.assessment import Status
-from autotune.search.noninferiority import FEWEST_RUNS, Confirmation
+from autotune.core.trial import History, Plan, Purpose
+from autotune.search.confirmation import FEWEST_RUNS, Confirmation
 from autotune.search.observations import Observations
-from autotune.search.short_runs import trial
+from autotune.search.plans import trial
 from autotune.search.stages.baseline import baseline
-from autotune.search.stages.confirm import confirm, runs_left
+from autotune.search.stages.confirm import confirm
 from autotune.search.stages.find import find, make_room
 from autotune.search.stages.shrink import shrink
-from autotune.search.state import State
+from autotune.search.state import State, Status, state_of
+from autotune.search.verdict import verdict
 
 Entry = Plan | Explore
 
@@ -56,7 +58,8 @@ def incumbent(state: State) -> Recipe | None:
         if confirmation is Confirmation.UNDECIDED:
             continue
         started = sum(t.plan.recipe == recipe and t.plan.purpose is Purpose.CONFIRM for t in state.runs.running)
-        needed = max(1, state.problem.full_confirming_runs - len(state.runs.confirming(recipe))) - started
+        seen = state.assessment.confirming(recipe)
+        needed = max(1, state.problem.full_confirming_runs - len(seen.full) - len(seen.short)) - started
         if confirmation is Confirmation.CONFIRMED or needed <= 0 or state.budget.affords(then=needed):
             return recipe
     return next((recipe for recipe, confirmation in confirmations.items() if confirmation is Confirmation.OPEN), None)
@@ -93,8 +96,8 @@ def _improve_and_confirm(state: State, recipe: Recipe, reserve: int) -> Iterator
         yield entry
     if is_searching:
         return
-    if runs_left(state, recipe):
-        yield from _admitted(state, confirm(state, recipe), 0)
+    if confirming := list(confirm(state, recipe)):
+        yield from _admitted(state, confirming, 0)
     elif is_unproven:
         full_run = trial(state, recipe, Purpose.SHRINK, "a full run, since a short one cannot pass a recipe")
         yield from _admitted(state, [full_run], 0)
@@ -115,3 +118,33 @@ def schedule(state: State) -> Iterator[Entry]:
     else:  # with nothing to confirm, the reserve may as well go on looking
         yield from _admitted(state, baseline(state), 0)
         yield from _admitted(state, find(state), reserve if state.runs.running else 0)
+
+
+def next_move(problem: Problem, history: History) -> Move:
+    state = state_of(problem, history)
+    if any(state.runs.must_run_alone(trial.plan) for trial in state.runs.running):
+        return Wait()
+    unwanted = {trial.number for trial in state.runs.running}
+    for entry in schedule(state):
+        if (number := running_as(state.runs, entry)) is None:
+            if not isinstance(entry, Plan):
+                return entry
+            if not state.runs.must_run_alone(entry):
+                return Run(entry)
+            return Wait() if state.runs.running else Run(replace(entry, why="again, and alone, since it crashed once"))
+        unwanted.discard(number)
+    return Wait(tuple(sorted(unwanted))) if state.runs.running else verdict(state)
+
+
+def answered(problem: Problem, history: History) -> tuple[int, ...]:
+    """The running trials whose question has been answered."""
+    if all(trial.outcome for trial in history):
+        return ()
+    state = state_of(problem, history)
+    wanted = {running_as(state.runs, entry) for entry in schedule(state)}
+    return tuple(trial.number for trial in state.runs.running if trial.number not in wanted)
+
+
+def leader(problem: Problem, history: History) -> Recipe | None:
+    """The smallest recipe that has passed a full run."""
+    return state_of(problem, history).ranking.leader

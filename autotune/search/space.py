@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
+from autotune.core.attach import parse_pin
+from autotune.core.probe import Suspect
 from autotune.core.problem import Problem
 from autotune.core.recipe import (
     AMP_LEVEL,
+    CPU_OPS,
     DROP_OVERFLOW,
     DYNAMIC,
     FP32_OPS,
@@ -20,6 +25,7 @@ from autotune.core.recipe import (
     LOSS_SCALE_WINDOW,
     LR,
     LR_FACTOR,
+    OVERFLOW_MODE,
     WARMUP,
     Recipe,
     Value,
@@ -27,25 +33,29 @@ from autotune.core.recipe import (
 )
 from autotune.core.space import Choices, Dimension, Range, Subset, names_in
 from autotune.core.trial import History
-from autotune.search.repeated_modules import repeated_modules
 
 SPEED = (AMP_LEVEL, FP32_OPS)
-SCALING = (LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, DROP_OVERFLOW)
+DYNAMIC_SETTINGS = (LOSS_SCALE_START, LOSS_SCALE_WINDOW)
+SCALING = (LOSS_SCALE, *DYNAMIC_SETTINGS, DROP_OVERFLOW)
+_WIDE_RANGE = ("bf16", "bfloat16", "fp32", "float32")  # Nothing overflows in these that a loss scale could cure.
+_MOST_LOST = 0.3  # of the updates
+_BLOCK_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Size(NamedTuple):
     """How large a change a recipe is. Sizes compare field by field, in this order."""
 
     safer_levels: float
+    cpu_ops: int
     fp32_ops: int
     changed_knobs: int
     schedule_knobs: int
     list_entries: int
 
     @property
-    def slowdown(self) -> tuple[float, int]:
+    def slowdown(self) -> tuple[float, int, int]:
         """The part that costs speed."""
-        return self.safer_levels, self.fp32_ops
+        return self.safer_levels, self.cpu_ops, self.fp32_ops
 
 
 def _grid(span: Range) -> tuple[Value, ...]:
@@ -59,27 +69,80 @@ def _grid(span: Range) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(map(round, points))) if span.integer else tuple(points)
 
 
+def pattern_of(path: str) -> str:
+    return _BLOCK_INDEX.sub("*", path, count=1)
+
+
+def repeated_modules(modules: Sequence[Suspect]) -> dict[str, list[str]]:
+    """Paths by their pattern, where it stands for several modules of one class and for nothing else."""
+    groups = defaultdict(list)
+    for module in modules:
+        groups[pattern_of(module.name)].append(module)
+
+    def is_exact(pattern: str, group: list[Suspect]) -> bool:
+        inside = tuple(f"{module.name}." for module in group)  # A star also matches dots.
+        matched = (module.name for module in modules if fnmatchcase(module.name, pattern))
+        return len({m.module_class for m in group}) == 1 and all(f"{path}.".startswith(inside) for path in matched)
+
+    return {p: [m.name for m in group] for p, group in groups.items() if len(group) > 1 and is_exact(p, group)}
+
+
 class SearchSpace:
-    """The search space, with the probe's candidates filled in."""
+    """The search space, with the probe's candidates filled in, and without the knobs that cannot help."""
 
     def __init__(self, problem: Problem, history: History) -> None:
         self.start, self._forbids, self.cures = problem.start, problem.forbids, problem.cures
-        self.probes = [t.outcome.probe for t in history if t.outcome and t.outcome.probe]
+        outcomes = [trial.outcome for trial in history if trial.outcome]
+        self.probes = [outcome.probe for outcome in outcomes if outcome.probe and not outcome.probe.is_prediction]
         self.probe = next(iter(self.probes), None)
-        self.dimensions: dict[str, Dimension] = dict(problem.space)
-        self._subset = Subset(())
+        self.has_fault = any(probe.has_fault or probe.fix for probe in self.probes)
+        self.loses_updates = any((p.lost_updates or 0) > _MOST_LOST and (p.has_fault or p.fix) for p in self.probes[:1])
+        self.observed = next((o.attach.observed for o in outcomes if o.attach and o.attach.observed), None)
+        level = self.start.get(AMP_LEVEL)
+        seen = self.observed and ("fp32" if level in FULL_PRECISION else self.observed.amp_dtype)
+        self.dtype = seen or problem.dtype or level
+        is_wide = self.dtype in _WIDE_RANGE and not any(probe.needed_scale for probe in self.probes)
+        self.idle = [knob for knob in (*SCALING, OVERFLOW_MODE) if is_wide and knob in problem.space]
+        self.dimensions = {k: self._with_probed(k, d) for k, d in problem.space.items() if k not in self.idle}
+        subset = self.dimensions.get(FP32_OPS)
+        self._subset = subset if isinstance(subset, Subset) else Subset(())
         self._hyperparameters: dict[Recipe, Recipe] = {}
-        if isinstance(subset := self.dimensions.get(FP32_OPS), Subset):
-            probed = [suspect.name for suspect in self.probe.ranking] if self.probe and subset.auto else []
-            self.dimensions[FP32_OPS] = self._subset = Subset(
-                tuple(dict.fromkeys([*subset.subset_of, *probed])), subset.auto
-            )
-        self.wants_probe = self._subset.auto and self.probe is None
+        self.wants_probe = self._subset.auto and not any(outcome.probe for outcome in outcomes)
         own = set(names_in(self.start.get(FP32_OPS)))
         self.candidates = tuple(name for name in self._subset.subset_of if not own & {name, *self.parents(name)})
         self.lr = LR_FACTOR if LR_FACTOR in self.dimensions and LR not in self.dimensions else LR
         self.schedule = {self.lr, WARMUP}
         self.unfamiliar = tuple(knob for knob in self.dimensions if knob not in (*SPEED, *SCALING, *self.schedule))
+
+    def _with_probed(self, knob: str, dimension: Dimension) -> Dimension:
+        """No target file can list a model's lines, so the probe supplies those even where modules are listed."""
+        if not isinstance(dimension, Subset):
+            return dimension
+        ranked = [pin for p in self.probes for s in p.ranking if knob == FP32_OPS for pin in (s.name, *s.pins)]
+        # A pin cannot bring back an update that is rounded away, unless it is the line that halves the weights.
+        names = [name for name in ranked if not self.loses_updates or parse_pin(name).kind != "module"]
+        names += (name for probe in self.probes if probe.fix for name in names_in(probe.fix.get(knob)))
+        probed = (name for name in names if dimension.auto or parse_pin(name).kind != "module")
+        return Subset(tuple(dict.fromkeys([*dimension.subset_of, *probed])), dimension.auto)
+
+    def with_fix(self, recipe: Recipe, fix: Recipe) -> Recipe:
+        """The recipe with as much of the probe's fix as the space allows."""
+        for knob, value in fix.items():
+            if isinstance(dimension := self.dimensions.get(knob), Subset):
+                recipe |= {knob: dimension.added_to(self.start.get(knob), names_in(recipe.get(knob)) + names_in(value))}
+            elif self._holds(knob, value):
+                recipe |= {knob: value}
+            elif knob == LOSS_SCALE and (nearest := self.nearest_scale(number(value) or 0)):
+                recipe |= {knob: nearest}
+        return self.mended(recipe)
+
+    def hides_the_fault(self, recipe: Recipe) -> bool:
+        """Whether the recipe changes the schedule, and leaves the precision fault that the probe found as it is."""
+        changed = recipe.changes_from(self.start).keys()
+        is_known = any(probe.fix for probe in self.probes) or (self.has_fault and not self.is_safest(self.start))
+        cures = {*SPEED, CPU_OPS, *(knob for probe in self.probes for knob in probe.fix or ())}
+        cures.update(SCALING if any(probe.needed_scale for probe in self.probes) else ())
+        return is_known and bool(changed & self.schedule) and not changed & cures
 
     def allows(self, recipe: Recipe) -> bool:
         return recipe == self.start or self._forbids(recipe) is None
@@ -135,7 +198,7 @@ class SearchSpace:
 
     @staticmethod
     def parents(name: str) -> list[str]:
-        return [name[:i] for i, letter in enumerate(name) if letter == "."]
+        return [name[:i] for i, letter in enumerate(name) if letter == "." and ":" not in name]
 
     @cached_property
     def patterns(self) -> dict[str, list[str]]:
@@ -166,6 +229,9 @@ class SearchSpace:
         offered = Subset((*self._subset.subset_of, *self.patterns))
         return recipe | {FP32_OPS: offered.added_to(self.start.get(FP32_OPS), outermost)}
 
+    def added_pins(self, recipe: Recipe) -> list[str]:
+        return [pin for pin in names_in(recipe.get(FP32_OPS)) if pin not in names_in(self.start.get(FP32_OPS))]
+
     def fully_pinned(self, recipe: Recipe) -> Recipe:
         """The recipe with the longest list of fp32 ops on offer. Pins change nothing in full precision."""
         pinned = self.pinning(recipe, self.candidates)
@@ -181,6 +247,10 @@ class SearchSpace:
         """Whether the space offers no safer precision than the recipe's."""
         return recipe.get(AMP_LEVEL) == self.levels[-1] and self.fully_pinned(recipe) == recipe
 
+    def is_control(self, recipe: Recipe) -> bool:
+        """Whether the recipe has the safest precision on offer, and the user's config has not."""
+        return self.is_safest(recipe) and not self.is_safest(self.start)
+
     def restored(self, recipe: Recipe, *knobs: str) -> Recipe:
         """The recipe with the user's own values for these knobs."""
         kept = (knob for knob in recipe if knob in self.start or knob not in knobs)
@@ -195,12 +265,14 @@ class SearchSpace:
     def with_dynamic_scale(self, recipe: Recipe) -> Recipe:
         """The recipe with a dynamic scale, if there is one: it suits whichever ops stay in half precision."""
         dynamic = self.mended(recipe | {LOSS_SCALE: DYNAMIC})
-        return dynamic if DYNAMIC in self.values(LOSS_SCALE) and self.allows(dynamic) else recipe
+        may_help = DYNAMIC in self.values(LOSS_SCALE) and recipe.get(AMP_LEVEL) not in _WIDE_RANGE
+        return dynamic if may_help and self.allows(dynamic) else recipe
 
     def size(self, recipe: Recipe) -> Size:
         level, changes = recipe.get(AMP_LEVEL), recipe.changes_from(self.start)
-        safer = self.levels.index(level) if level in self.levels else 0.5  # a faster level is a change all the same
+        safer = self.levels.index(level) if level in self.levels else 0.5  # A faster level is a change too.
         listed = isinstance(self.dimensions.get(FP32_OPS), Choices) and FP32_OPS in changes
         ops = max(1, len(names_in(recipe.get(FP32_OPS)))) if listed else len(self.covered(recipe))
         entries = sum(len(value) for value in changes.values() if isinstance(value, tuple))
-        return Size(safer, ops, len(changes), len(changes.keys() & self.schedule), entries)
+        moved = len(names_in(changes.get(CPU_OPS)))
+        return Size(safer, moved, ops, len(changes), len(changes.keys() & self.schedule), entries)

@@ -8,15 +8,13 @@ from autotune.core.durations import show_duration
 from autotune.core.problem import Problem
 from autotune.core.recipe import show_changes
 from autotune.core.trial import History
-from autotune.search.assessment import Status
-from autotune.search.cost import full_run_hours, show_runs, trial_share
-from autotune.search.noninferiority import FEWEST_RUNS, margin, spread
+from autotune.search.confirmation import FEWEST_RUNS, FRESH_SEEDS, SHORTEST, margin, needs_full_runs, spread
+from autotune.search.cost import full_run_hours, trial_share
 from autotune.search.ruled_out import ruled_out
 from autotune.search.schedule import incumbent
 from autotune.search.space import SCALING, SPEED
-from autotune.search.stages.confirm import runs_left
-from autotune.search.stages.control import control
-from autotune.search.state import State, state_of
+from autotune.search.stages.baseline import control
+from autotune.search.state import State, Status, state_of
 
 
 def known(problem: Problem, history: History) -> tuple[str, ...]:
@@ -28,48 +26,58 @@ def known(problem: Problem, history: History) -> tuple[str, ...]:
         if state.assessment.status(recipe) is Status.SURVIVED:
             lines.append(f"Got through a short run, but has had no full one: {changes}.")
         else:
-            total = done + runs_left(state, recipe)
+            seen = state.assessment.confirming(recipe)
+            total = done + (seen.full_left + seen.short_left) * problem.can_confirm
             lines.append(f"Passed: {changes}" + (f", with {done} of {total} confirming runs done." if total else "."))
     return (*lines, *(f"Did not help. {line}" for line in ruled_out(state)))
 
 
 def _stages(state: State) -> list[str]:
     problem, space, safest = state.problem, state.space, control(state)
-    runs = state.runs.of(problem.start)
-    stages = [
-        f"Your config {runs[-1].describe(problem.reference)}." if runs else "Run your config, and read its symptom."
-    ]
+    seen = [f"Your config {run.describe(problem.reference)}." for run in state.runs.of(problem.start)]
+    stages = seen[-1:] or ["Run your config, and read its symptom."]
     is_searching = incumbent(state) is None
+    rest = ", ".join(knob for knob in space.dimensions if knob not in (*SPEED, *SCALING))
+    if is_searching:
+        stages += [f"Try the known cure: {cure.reason}." for cure in space.cures]
     if is_searching and problem.sampler != "guided":
-        stages.append(
-            f"Let Optuna's {problem.sampler} sampler search {', '.join(space.dimensions)} until a recipe passes."
-        )
+        stages.append(f"Let Optuna's {problem.sampler} sampler search {', '.join(space.dimensions)} until one passes.")
     elif is_searching:
         if space.wants_probe:
-            stages.append("If the probe sees a fault, pin those modules or give the scale it needs, and confirm that.")
+            stages.append("If the probe sees a fault, try its fix first.")
         if any(knob in space.dimensions for knob in SCALING):
             stages.append("If the symptom points to the loss scale, change that, on a short run.")
         if safest is not None:
             stages.append(f"Run the safest precision as a control: {show_changes(safest, problem.start)[:200]}.")
-        if rest := [knob for knob in space.dimensions if knob not in (*SPEED, *SCALING)]:
-            stages.append(
-                f"If it still misses, move {', '.join(rest)} one at a time, then let a sampler search nearby."
-            )
+        if rest:
+            stages.append(f"If it still misses, move {rest} one at a time, then let a sampler search nearby.")
     ops = f", testing the {len(space.candidates)} fp32 candidates in groups" if space.candidates else ""
     stages.append(f"Shrink what passes{', starting from the probe' if space.wants_probe else ops}.")
-    if state.problem.can_confirm:
-        seeds = "on your own seed" if state.problem.same_seed else "on fresh seeds"
-        count = show_runs(problem, problem.full_confirming_runs)
-        stages.append(f"Confirm it with {count} {seeds}, and more if the result is close.")
+    if problem.can_confirm:
+        seeds = "on your own seed" if problem.same_seed else "on fresh seeds"
+        stages.append(f"Confirm it with {_show(problem, *_confirming(problem))} {seeds}, and more if there is doubt.")
     return stages
 
 
-def _least_runs(state: State) -> tuple[int, int]:
-    """Those that must come first, to choose a recipe, and those that can then run side by side to confirm it."""
-    if (recipe := incumbent(state)) is not None:
-        return 0, runs_left(state, recipe)
-    is_unknown = state.assessment.status(state.start) is Status.UNKNOWN
-    return int(is_unknown), state.problem.full_confirming_runs * state.problem.can_confirm
+def _confirming(problem: Problem) -> tuple[int, int]:
+    """The fewest full and short runs that can confirm a recipe."""
+    if not problem.can_confirm:
+        return 0, 0
+    return (problem.full_confirming_runs, 0) if needs_full_runs(problem) else (1, FRESH_SEEDS - 1)
+
+
+def _show(problem: Problem, full: int, short: int) -> str:
+    runs = f"run{'s' * (full != 1)}"
+    text = f"{full} {runs} of the window" if problem.reference.window else f"{full} full {runs}"
+    return text + f" and {short} short" * bool(short)
+
+
+def _least_runs(state: State) -> tuple[int, int, int]:
+    """The runs that must come first to choose a recipe, and the full and the short ones that then confirm it."""
+    if (recipe := incumbent(state)) is not None and state.problem.can_confirm:
+        seen = state.assessment.confirming(recipe)
+        return 0, seen.full_left, seen.short_left
+    return int(state.assessment.status(state.start) is Status.UNKNOWN), *_confirming(state.problem)
 
 
 def _trial_hours(problem: Problem, history: History, run_hours: float | None) -> float | None:
@@ -80,19 +88,20 @@ def _trial_hours(problem: Problem, history: History, run_hours: float | None) ->
 
 def least_hours(problem: Problem, history: History, run_hours: float | None = None) -> float | None:
     """The least wall time that the study can still take. `run_hours` is a full run's, until a trial has shown it."""
-    searching, confirming = _least_runs(state_of(problem, history))
+    searching, full, short = _least_runs(state_of(problem, history))
     hours = _trial_hours(problem, history, run_hours)
-    return hours and hours * (searching + math.ceil(confirming / problem.parallel))
+    rounds = max(math.ceil(full / problem.parallel), (full + short * SHORTEST) / problem.parallel)
+    return hours and hours * (searching + rounds)
 
 
 def outline(problem: Problem, history: History, *, run_hours: float | None = None) -> tuple[str, ...]:
     state = state_of(problem, history)
-    searching, confirming = _least_runs(state)
-    cost = f"The least it can cost is {show_runs(problem, searching + confirming)}"
+    searching, full, short = _least_runs(state)
+    cost = f"The least it can cost is {_show(problem, searching + full, short)}"
     if hours := _trial_hours(problem, history, run_hours):
         wall = show_duration(3600 * (least_hours(problem, history, run_hours) or 0))
         cost += f": {wall} with {problem.parallel} at a time"
-        cost += f", or {(searching + confirming) * hours * problem.devices:.4g} device-hours"
+        cost += f", or {(searching + full + short * SHORTEST) * hours * problem.devices:.4g} device-hours"
     cost += ", if your config turns out to be fine" * searching
     limit = f" and {problem.budget.device_hours:g} device-hours" if problem.budget.device_hours else ""
     return (*_stages(state), f"{cost}. The budget is {problem.budget.trials} trials{limit}.")

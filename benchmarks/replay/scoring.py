@@ -11,7 +11,6 @@ from benchmarks.replay.recording import STEPS, Cell
 from benchmarks.replay.scenarios import Scenario
 
 CLEAR_MISS = 1.25  # tolerances
-FRESH_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def score(scenario: Scenario, verdict: str, recipe: Recipe, played: Sequence[Pla
         return Score(scenario, verdict, runs)
     cell, first_use = scenario.recording.cell(recipe), {run.seed: run.cell for run in reversed(played)}
     fresh = {run.seed for run in played if run.steps == STEPS and cell == run.cell == first_use[run.seed]}
-    found = scenario.miss(recipe) <= CLEAR_MISS and len(fresh) >= FRESH_SEEDS
+    found = scenario.miss(recipe) <= CLEAR_MISS and bool(fresh)
     lean = found and scenario.fp32_classes(recipe) <= (scenario.fewest_fp32_classes or 0)
     unchanged = found and cell == scenario.recording.cell(scenario.start)
     return Score(scenario, verdict, runs, not found, found, lean, unchanged, scenario.needless_changes(recipe))

@@ -16,10 +16,11 @@ import optuna
 from autotune.core.recipe import Recipe
 from benchmarks.replay.recording import EVALUATE_EVERY, SCALES, STEPS, WARMUPS, recorded_seed
 from benchmarks.replay.scenarios import Scenario
-from benchmarks.replay.scoring import FRESH_SEEDS, Played, Score, score
+from benchmarks.replay.scoring import Played, Score, score
 
 _PER_FP32_CLASS = 0.3  # tolerances
 _LOST = 1e6
+_FRESH_SEEDS = 3
 
 
 class _Search:
@@ -44,7 +45,7 @@ class _Search:
 
     def _confirms(self, recipe: Recipe) -> bool:
         misses: list[float] = []
-        while len(misses) < FRESH_SEEDS and all(miss <= 2 for miss in misses):
+        while len(misses) < _FRESH_SEEDS and all(miss <= 2 for miss in misses):
             misses.append(self._play(recipe, next(self._fresh)))
         return max(misses) <= 2 and fmean(misses) <= 1
 

@@ -10,8 +10,9 @@ from autotune.core.decisions import Run, Wait
 from autotune.core.findings import FLAT_LOSS
 from autotune.core.problem import Budget
 from autotune.core.reference import Reference
+from autotune.core.space import Choices
 from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
-from autotune.search.noninferiority import Confirmation, decide
+from autotune.search.confirmation import Confirmation, decide
 from benchmarks.confirmation import Case, study_of
 from benchmarks.simulation import simulate
 from tests.search.world import STEPS, Breaks, changes, pins, plans, problem, solve, trainer
@@ -42,7 +43,7 @@ def needs_a_scale(recipe, seed):
     ],
 )
 def test_the_rule(reference, shortfalls, expected):
-    assert decide(reference, shortfalls, 3, 6) is expected
+    assert decide(reference, shortfalls, 3, 6, 0.9) is expected
 
 
 def test_the_rule_seldom_passes_a_recipe_just_outside_the_tolerance():
@@ -82,7 +83,7 @@ def test_a_loss_curve_is_matched_on_the_users_own_seed():
     study = simulate(problem(reference=reference), lambda plan: Outcome(Ending.FINISHED, 0.005, cost=Cost(STEPS, 1)))
     assert (study.verdict.kind, len(study.verdict.confirming)) == ("recovered", 3)
     assert {plan.seed for plan in plans(study)} == {None}
-    assert any("your own seed" in caution for caution in study.verdict.cautions)
+    assert "Every run used your own seed" in study.verdict.scope
 
 
 def test_a_tighter_tolerance_judges_the_history_anew():
@@ -162,10 +163,16 @@ def test_knobs_that_the_trainer_ignores_get_one_caution_and_are_ruled_out_only_w
     [caution] = verdict.cautions
     assert "amp_level (O2 in trial 0, O0 in trial 1)" in caution and "lr (" in caution
     assert "full fp32" in verdict.ruled_out[0]
-    assert all("only if the trainer reads" in line for line in verdict.ruled_out if line.startswith(("Prec", "lr")))
+    assert all("only if the trainer reads" in line for line in verdict.ruled_out if line.startswith(("Prec", "amp")))
 
 
-def test_seeds_that_differ_by_more_than_the_tolerance_get_a_caution():
-    verdict = solve(lambda recipe, seed: -2 * (seed or 0), noise=0).verdict
-    assert verdict.kind == "recovered"
-    assert "seeds differ by more than the tolerance" in verdict.cautions[0]
+def test_a_mean_that_passes_says_how_many_seeds_missed_and_the_model_is_of_one_that_did_not():
+    study = solve(lambda recipe, seed: 1.2 if seed in (2, 5) else -2, problem(space={}), noise=0.01)
+    assert "on average over 6 fresh seeds, of which 2 missed it" in study.verdict.summary
+    assert study.history[study.verdict.model_trial].plan.seed == 6
+
+
+def test_saturation_is_never_offered_without_saying_that_it_hides_an_overflow():
+    job = problem({"overflow_mode": None}, {"overflow_mode": Choices(("SATURATION_MODE",))})
+    verdict = solve(lambda recipe, seed: 0 if recipe["overflow_mode"] else Breaks(), job).verdict
+    assert "SATURATION_MODE hides an overflow" in verdict.cautions[0]

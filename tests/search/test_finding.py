@@ -143,6 +143,23 @@ def test_a_known_pitfalls_cure_is_the_first_trial_though_the_space_lacks_it(need
     assert cure.reason in study.verdict.changes[-1].why
 
 
+@pytest.mark.parametrize("cure", ["O0", None])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_no_loss_scale_or_overflow_mode_is_tried_where_nothing_overflows(dtype, cure):
+    job = problem({"overflow_mode": None}, SPACE | {"overflow_mode": Choices(("SATURATION_MODE",))}, dtype=dtype)
+    study = solve(lambda recipe, seed: 0 if recipe["amp_level"] == cure else Breaks(), job)
+    assert {(plan.recipe["loss_scale"], plan.recipe["overflow_mode"]) for plan in plans(study)} == {(1, None)}
+    assert cure or f"cannot help a job in {dtype}" in " ".join(study.verdict.next_steps)
+
+
+def test_a_bf16_job_tries_all_switches_before_the_control_and_then_halves_them():
+    names = tuple("abcdefgh")
+    job = problem({"switches": ()}, SPACE | {"switches": Subset(names)}, dtype="bf16")
+    study = solve(lambda recipe, seed: 0 if "f" in recipe["switches"] else Breaks(), job)
+    assert (plans(study)[1].recipe["switches"], changes(study)) == (names, {"switches": ("f",)})
+    assert len(plans(study, Purpose.SHRINK)) <= 6 and all(plan.until for plan in plans(study, Purpose.SHRINK))
+
+
 def test_the_sampler_finds_two_knobs_that_matter_only_together():
     job = problem({"a": 0, "b": 0}, {"a": Choices((0, 1, 2)), "b": Choices((0, 1, 2))})
     study = solve(lambda recipe, seed: 0 if (recipe["a"], recipe["b"]) == (2, 1) else 5, job)
@@ -200,6 +217,8 @@ def test_not_recovered_comes_early_and_says_what_was_ruled_out():
     assert verdict.kind == "not-recovered"
     assert verdict.recipe["lr"] == 0.01
     assert "full fp32" in verdict.ruled_out[0]
-    assert any(line.startswith("lr: ") and "0.003" in line and "0.03" in line for line in verdict.ruled_out)
+    assert any("lr=0.003" in line for line in verdict.ruled_out) and any(
+        "lr=0.03" in line for line in verdict.ruled_out
+    )
     assert any("910" in step for step in verdict.next_steps)
     assert len(plans(study)) <= 10

@@ -6,15 +6,16 @@ from fnmatch import fnmatchcase
 import pytest
 
 from autotune import search
+from autotune.core.attach import AttachReport, Observed
 from autotune.core.decisions import Wait
 from autotune.core.findings import LOSS_RISE
 from autotune.core.probe import Probe, Suspect
 from autotune.core.recipe import Recipe
 from autotune.core.space import Choices, Range, Subset
-from autotune.core.trial import Ending, Outcome, Purpose, Trial
-from autotune.search.repeated_modules import repeated_modules
+from autotune.core.trial import Ending, Outcome, Plan, Purpose, Trial
+from autotune.search.space import repeated_modules
 from benchmarks.simulation import simulate
-from tests.search.world import Breaks, changes, plans, problem, solve, trainer, tried
+from tests.search.world import STEPS, THREE_SEEDS, Breaks, changes, plans, problem, solve, trainer, tried
 
 BLOCKS = [f"blocks.{i}" for i in range(4)]
 NORMS, DENSE = ([f"{block}.{part}" for block in BLOCKS] for part in ("norm", "fc"))
@@ -73,6 +74,86 @@ def test_a_pin_or_a_scale_costs_at_most_four_and_a_half_runs_and_eight_trials(tr
     assert spent.full_runs <= 4.5 and spent.trials <= 8
     assert not plans(study, Purpose.CONTROL) and not study.verdict.cautions
     assert all("probe" in change.why and change.why.endswith(".") for change in study.verdict.changes)
+
+
+LINE = "model.py:24"
+SEEDED = replace(JOB, reference=THREE_SEEDS)
+
+
+def proving(fix, watched=STEPS, **readings):
+    """A probe that blames a line until the recipe has the fix, and otherwise watches so many steps."""
+
+    def probe(plan):
+        if not Recipe(fix).changes_from(plan.recipe):
+            return replace(probe_of(), step=min(watched, plan.until or STEPS), gradient_error=0.01)
+        return replace(probe_of(LINE), **{"fix": Recipe(fix), "step": 4, "gradient_error": 0.4} | readings)
+
+    return probe
+
+
+@pytest.mark.parametrize("listed", [Subset((), auto=True), Subset(("model", "head")), Subset(())])
+@pytest.mark.parametrize(("was_tried", "error", "runs"), [(False, 0.4, 2.85), (True, 0.4, 1.86), (False, 1.0, 1.86)])
+def test_the_probes_fix_is_the_answer_after_one_full_confirming_run(was_tried, error, runs, listed):
+    job = replace(SEEDED, space=SPACE | {"fp32_ops": listed})
+    history = (tried(-1, job.start, Outcome(Ending.FINISHED, 60.0)),) * was_tried
+    study = solve(needing(LINE, fault=20), job, history, probe=proving({"fp32_ops": [LINE]}, gradient_error=error))
+    assert (study.verdict.kind, changes(study)) == ("recovered", {"fp32_ops": (LINE,)})
+    assert (len(study.verdict.confirming), study.verdict.changes[0].action) == (1, f"run {LINE} in fp32")
+    assert search.spent(job, study.history).full_runs <= runs
+    assert any("not run to its end" in caution for caution in study.verdict.cautions) == (error == 1)
+
+
+@pytest.mark.parametrize("flaw", ["watched only the start", "saw the fault late", "still blames a line"])
+def test_three_full_runs_confirm_where_the_probes_evidence_falls_short(flaw):
+    fix = {"fp32_ops": [LINE]}
+    probe = {
+        "watched only the start": proving(fix, watched=4),
+        "saw the fault late": proving(fix, step=700),
+        "still blames a line": lambda plan: replace(proving(fix)(plan), faulty=(LINE,)),
+    }[flaw]
+    verdict = solve(needing(LINE, fault=20), SEEDED, probe=probe).verdict
+    assert (verdict.kind, len(verdict.confirming)) == ("recovered", 3)
+
+
+@pytest.mark.parametrize("fix", [Recipe({"amp_level": "O1"}), None])
+def test_lost_updates_get_master_weights_and_neither_a_pin_nor_a_scale(fix):
+    def with_fix(probe):
+        return replace(probe, fix=probe.fix and fix)
+
+    job = replace(SEEDED, start=JOB.start | {"amp_level": "O3"})
+    seen = AttachReport(observed=Observed("torch", job.start, amp_dtype="bf16", half_weights=True))
+    probe = proving({"amp_level": "O1"}, lost_updates=0.6)
+    train = trainer(lambda r, seed: 20 * (r["amp_level"] == "O3"), probe=lambda plan: with_fix(probe(plan)))
+    study = simulate(job, lambda plan: replace(train(plan), attach=seen))
+    assert {plan.recipe for plan in plans(study)[1:]} == {job.start | {"amp_level": "O1"}}
+    assert study.verdict.changes[0].action == "keep fp32 master weights"
+
+
+@pytest.mark.parametrize("knobs", [tuple(SPACE), ("lr_factor",)])
+def test_another_lr_is_not_offered_while_the_probes_fault_is_unfixed(knobs):
+    job = replace(JOB, space={knob: SPACE[knob] for knob in knobs})
+    probe = proving({"fp32_ops": [LINE]})
+    study = solve(lambda r, seed: 0 if r["amp_level"] == "O0" or r["lr_factor"] < 0.6 else NAN, job, probe=probe)
+    assert {plan.recipe["lr_factor"] for plan in plans(study)} == {1}
+    assert changes(study) == {"amp_level": "O0"} or "lies outside the search space" in study.verdict.next_steps[0]
+
+
+def test_a_config_that_the_probe_ended_is_run_in_full_before_a_larger_change_is_sought():
+    probe = proving({"fp32_ops": [LINE]}, gradient_error=1.0)
+    study = solve(lambda recipe, seed: NAN if recipe["fp32_ops"] else 0, JOB, probe=probe)
+    assert (study.verdict.kind, changes(study), plans(study, Purpose.CONTROL)) == ("recovered", {}, [])
+
+
+def test_a_late_fault_in_the_users_own_log_is_probed_where_it_strikes():
+    failed = tried(-1, JOB.start, trainer(lambda recipe, seed: Breaks(600))(Plan(JOB.start, None, Purpose.TRIED, "")))
+    study = solve(
+        needing(LINE, fault=Breaks(600)),
+        JOB,
+        (failed,),
+        probe=lambda plan: probe_of(LINE) if (plan.until or STEPS) > 600 and plan.recipe == JOB.start else probe_of(),
+    )
+    assert [plan.until for plan in plans(study, Purpose.BASELINE)] == [50, 720]
+    assert (changes(study), plans(study, Purpose.CONTROL)) == ({"fp32_ops": (LINE,)}, [])
 
 
 def test_a_fault_behind_the_first_is_named_by_the_probe_of_the_pinned_run():

@@ -9,7 +9,7 @@ from autotune import search
 from autotune.core.space import Choices, Range, Subset
 from autotune.core.trial import Ending, Purpose
 from autotune.study.sampling import params_of
-from tests.search.world import REFUSED, SPACE, START, Breaks, plans, problem, solve
+from tests.search.world import REFUSED, SPACE, START, THREE_SEEDS, Breaks, plans, problem, solve
 
 KNOBS = {
     "amp_level": ([SPACE["amp_level"], Choices(("fp32", "bf16")), Choices(("O3",))], ["O0", "O2", None]),
@@ -34,7 +34,8 @@ def problems(draw):
         space,
         trials=draw(st.integers(1, 25)),
         sampler=draw(st.sampled_from(["guided", "guided", "random"])),
-        confirm_runs=draw(st.sampled_from([3, 3, 3, 0, 2, 4])),
+        confirm_runs=draw(st.sampled_from([None, None, None, 3, 0, 2, 4])),
+        reference=draw(st.sampled_from([THREE_SEEDS, problem().reference])),
         has_seed_knob=draw(st.sampled_from([True, True, False])),
         own_seed=draw(st.integers(0, 3)),
         parallel=draw(st.sampled_from([1, 1, 3])),
@@ -66,7 +67,11 @@ def test_every_search_ends_within_its_budget_with_an_honest_verdict(job, world, 
         assert all(d._contains(d.to_internal_repr(params[name])) for name, d in distributions.items())
     if verdict.kind == "recovered":
         runs = [history[number] for number in verdict.confirming]
-        assert len({run.plan.seed for run in runs} - {None}) == len(runs) >= 3
+        short = [history[number] for number in verdict.short_confirming]
+        assert len({run.plan.seed for run in runs + short} - {None}) == len(runs + short)
+        may_be_short = job.confirm_runs is None and job.reference == THREE_SEEDS
+        assert len(runs) >= 3 or (may_be_short and runs and len(runs + short) >= 4)
+        assert verdict.model_trial in verdict.confirming
         for run in runs:
             assert (run.plan.recipe, run.outcome.ending, run.plan.until) == (verdict.recipe, Ending.FINISHED, None)
             earlier = [trial.plan for trial in history[: run.number] if trial.plan.seed == run.plan.seed]

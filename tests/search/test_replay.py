@@ -15,7 +15,7 @@ def test_the_recorded_problems_are_solved_leanly_and_cheaply():
     assert measured["false recovered"] <= 0.015
     assert min(measured["found"], measured["leanest"], measured["without logs: found"]) >= 0.9
     assert min(measured["fine: unchanged"], measured["unreachable: not-recovered"]) >= 0.85
-    assert measured["runs"] <= 6.8
+    assert measured["runs"] <= 5.8
     assert max(measured["without logs: runs"], measured["unreachable: runs"]) <= 8.5
 
 
@@ -27,7 +27,7 @@ def test_the_scorer_refuses_a_wrong_recipe_and_a_seed_that_is_not_fresh():
     }
     assert score(scenario, "recovered", good, runs[good]).unchanged
     assert score(scenario, "recovered", bad, runs[bad]).false
-    assert score(scenario, "recovered", good, runs[bad][:1] + runs[good]).false
+    assert score(scenario, "recovered", good, runs[bad] + runs[good]).false
 
 
 def test_stock_optuna_is_scored_on_the_same_terms():

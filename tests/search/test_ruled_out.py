@@ -45,8 +45,24 @@ def test_a_space_that_the_budget_cannot_hold_says_how_much_of_it_was_not_run():
 
 def test_a_value_is_ruled_out_only_with_the_other_changes_of_its_run():
     verdict = solve(lambda recipe, seed: 20).verdict
-    [line] = (line for line in verdict.ruled_out if line.startswith("lr: "))
-    assert "(with amp_level=O0, loss_scale=dynamic)" in line
+    lines = [line for line in verdict.ruled_out if "lr=" in line]
+    assert lines and all(line.startswith("amp_level=O0, ") for line in lines)
+
+
+def test_a_recipe_that_passes_only_on_the_users_seed_is_said_to_with_each_seeds_result():
+    job = problem(space={"amp_level": Choices(("O0", "O2"))})
+    verdict = solve(lambda r, seed: 0 if r["amp_level"] == "O0" and not seed else Breaks(), job, noise=0).verdict
+    words = "passes on your own seed and fails on fresh ones: your own seed reached 80 (trial 1); seed 1 failed"
+    assert verdict.kind == "not-recovered" and verdict.summary.startswith("No recipe met the reference on every seed.")
+    assert all(words in text for text in (verdict.summary, verdict.ruled_out[0], verdict.recipes[1].evidence))
+
+
+def test_an_inconclusive_study_with_a_leader_lists_every_recipe_that_ran():
+    study = solve(lambda r, seed: 0 if pins(r, "Add") else Breaks(), problem(confirm_runs=1))
+    statuses = {result.recipe: result.status for result in study.verdict.recipes}
+    assert (study.verdict.kind, set(statuses)) == ("inconclusive", {plan.recipe for plan in plans(study)})
+    assert all((status == "ruled-out") != pins(recipe, "Add") for recipe, status in statuses.items())
+    assert study.verdict.ruled_out
 
 
 def test_a_control_that_could_not_run_is_not_called_unoffered():

@@ -62,9 +62,9 @@ def test_full_precision_is_the_last_resort_and_says_so():
 
 
 @pytest.mark.parametrize(("knob", "value"), [("warmup", 5), ("lr", 0.003)])
-def test_a_gentler_schedule_is_preferred_to_giving_up_the_amp_level(knob, value):
+def test_a_warm_up_may_save_the_amp_level_but_a_lower_lr_may_not_hide_a_precision_fault(knob, value):
     study = solve(lambda recipe, seed: 0 if recipe["amp_level"] == "O0" or recipe[knob] == value else Breaks())
-    assert changes(study) == {knob: value}
+    assert changes(study) == ({"warmup": 5} if knob == "warmup" else {"amp_level": "O0"})
 
 
 def test_each_change_names_the_trial_that_shows_it_is_needed():
@@ -75,9 +75,9 @@ def test_each_change_names_the_trial_that_shows_it_is_needed():
         assert witness == study.verdict.recipe | {change.knob: change.before}
 
 
-def probed(*blamed, loss_scale=None, faulty=()):
+def probed(*blamed, faulty=()):
     rest = (Suspect(name, 0, "") for name in MODULES if name not in blamed)
-    return Probe((*(Suspect(name, 2, "cancels") for name in blamed), *rest), loss_scale, faulty=faulty)
+    return Probe((*(Suspect(name, 2, "cancels") for name in blamed), *rest), faulty=faulty)
 
 
 def in_fp32(recipe, module):
@@ -110,12 +110,6 @@ def test_the_probes_pin_comes_first_and_a_dynamic_scale_must_outlast_the_nan_tha
     assert not plans(study, Purpose.CONTROL)
 
 
-def test_lists_are_tested_under_the_scale_that_shows_the_fault_soonest():
-    study = solve(hidden_by_a_dynamic_scale, problem(space=SPACE | {"fp32_ops": Subset(MODULES)}))
-    assert changes(study) == {"fp32_ops": ("loss.ssim",)}
-    assert all(plan.until <= 100 for plan in plans(study, Purpose.SHRINK))
-
-
 def test_the_steps_that_a_dynamic_scale_skips_at_first_are_not_held_against_it():
     def curve(skipped):
         return Curve(tuple((step, 1 - min(60, max(0, step - skipped)) / 61) for step in range(1, 101)))
@@ -123,12 +117,6 @@ def test_the_steps_that_a_dynamic_scale_skips_at_first_are_not_held_against_it()
     passing = PassingCurve(curve(0))
     assert passing.is_ahead_of(curve(20), 48)
     assert not passing.is_ahead_of(curve(20), 48, delay=20)
-
-
-def test_the_probes_loss_scale_is_the_first_remedy():
-    job = problem(space=SPACE | {"fp32_ops": Subset((), auto=True)})
-    study = solve(lambda r, seed: 0 if r["loss_scale"] != 1 else Breaks(), job, probe=probed(loss_scale=4096))
-    assert changes(study) == {"loss_scale": 8192}
 
 
 def test_with_no_probe_a_safer_level_is_the_answer_and_a_caution_says_why():

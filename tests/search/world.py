@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 from autotune.core.curve import Curve
-from autotune.core.findings import NON_FINITE, Finding
+from autotune.core.findings import NON_FINITE, PRECISION_ERROR, Finding
 from autotune.core.problem import Budget, Problem
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
@@ -31,6 +31,7 @@ class Breaks:
 
 
 REFUSED = object()
+THREE_SEEDS = Reference("accuracy", "max", (79.8, 80.0, 80.2), 1.0)
 
 
 def problem(start=(), space=SPACE, trials=40, **fields):
@@ -51,10 +52,14 @@ def trainer(truth, noise=0.1, probe=None):
         fate, last = truth(plan.recipe, plan.seed), min(plan.until or STEPS, STEPS)
         if fate is REFUSED:
             return Outcome(Ending.INVALID)
+        reading = (probe(plan) if callable(probe) else probe) if plan.probe else None
+        if reading and reading.has_fault and plan.most_error is not None:
+            is_stopped = max(reading.gradient_error or 0, reading.lost_updates or 0) > plan.most_error
+            fate = Breaks(reading.step, PRECISION_ERROR) if is_stopped else fate
         breaks = isinstance(fate, Breaks) and fate.step <= last
         last = fate.step if breaks else last
         loss = tuple((step, 1 / step + dice.random() / 1e4) for step in range(10, last + 1, 10))
-        facts = {"cost": Cost(last, 3.6 * last, 1), "curve": Curve(loss), "probe": probe if plan.probe else None}
+        facts = {"cost": Cost(last, 3.6 * last, 1), "curve": Curve(loss), "probe": reading}
         if breaks:
             return Outcome(Ending.DIVERGED, findings=(Finding(fate.kind, fate.step, "It broke."),), **facts)
         if last < STEPS:

@@ -9,7 +9,7 @@ from statistics import fmean
 from autotune.core.curve import are_identical
 from autotune.core.recipe import WARMUP, Recipe, Value, number, show_value
 from autotune.search.observations import NEAR, Grade, Observation, Observations
-from autotune.search.short_runs import Idea
+from autotune.search.plans import Idea
 from autotune.search.space import SPEED
 from autotune.search.stages.remedies import alternatives
 from autotune.search.state import State

@@ -8,19 +8,23 @@ from itertools import islice
 
 from autotune.core.decisions import Explore
 from autotune.core.findings import NON_FINITE
-from autotune.core.recipe import DYNAMIC, LOSS_SCALE, Recipe
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, FULL_PRECISION, LOSS_SCALE, SWITCHES, Recipe
 from autotune.core.trial import Plan, Purpose
 from autotune.search.observations import Grade
-from autotune.search.short_runs import Idea, horizon, new_trials, trial
-from autotune.search.space import SPEED
+from autotune.search.plans import Idea, horizon, new_trials, trial
 from autotune.search.stages import coordinate_search
-from autotune.search.stages.control import control
-from autotune.search.stages.coordinate_search import is_better, penalty
-from autotune.search.stages.exhaustive import exhaustive
-from autotune.search.stages.explore import explore, near, patience, scale_is_settled
+from autotune.search.stages.baseline import control, longer_baseline
+from autotune.search.stages.last_resorts import (
+    exhaustive,
+    explore,
+    last_repeats,
+    near,
+    patience,
+    repeat_closest,
+    scale_is_settled,
+)
 from autotune.search.stages.probed import probe_cures
 from autotune.search.stages.remedies import free_remedies, overflowed, scale_remedies
-from autotune.search.stages.repeats import last_repeats, repeat_closest
 from autotune.search.stages.shrink import shrink
 from autotune.search.state import State
 
@@ -47,35 +51,25 @@ def _symptoms_remedy(state: State) -> Iterator[Idea]:
             yield recipe, f"your config {failures[0].describe(state.problem.reference)}, and {why}"
 
 
-def _at_own_precision(state: State, safest: Recipe, move: Plan) -> Iterator[Idea]:
-    """Where the control did no better than the user's config, the first new schedule may need no safer precision.
-
-    A short run that keeps up with the reference's curves then goes straight to confirmation, which saves a full run.
-    """
-    runs, own = state.runs, state.space.hyperparameters(move.recipe)
-    is_first = runs.by_hyperparameters.keys() <= {state.start, own}
-    precision_helped = is_better(penalty(runs, safest), penalty(runs, state.start))
-    is_judged = any(run.is_full_run for run in runs.same_hyperparameters(own))
-    if state.problem.reference.curves and is_first and not precision_helped and not is_judged:
-        yield own, move.why
-        yield state.space.restored(move.recipe, *SPEED), f"{move.why}, with the control's loss scale"
+def _switches(state: State) -> Iterator[Idea]:
+    for switches in state.space.values(SWITCHES)[:1]:
+        yield state.start | {SWITCHES: switches}, "every fused kernel and other optimisation turned off at once"
 
 
 def _rounds(state: State, safest: Recipe | None) -> Iterator[Iterator[Plan | Explore]]:
     """Rounds of ideas, each less likely than the one before."""
+    yield _plans(state, _switches(state), short=True)
     if safest is None:
         yield _plans(state, free_remedies(state, state.start), short=True)
     centre = coordinate_search.best_like(state, safest or state.start)
     scales = [] if scale_is_settled(state, centre) else list(scale_remedies(state, centre))
     overflows = any(map(overflowed, state.runs.of(centre)))
     yield _plans(state, scales[:overflows], short=True)
-    moves = list(_plans(state, coordinate_search.moves(state, centre), short=False))
-    if moves and safest is not None:
-        yield _plans(state, _at_own_precision(state, safest, moves[0]), short=True)
-    yield iter(moves)
+    yield _plans(state, coordinate_search.moves(state, centre), short=False)
     yield _plans(state, coordinate_search.all_at_once(state, centre), short=False)
     new = [scale for scale in scales if scale[0].get(LOSS_SCALE) != state.start.get(LOSS_SCALE)]
-    yield _plans(state, scales if overflows else new[:_UNLIKELY_SCALES], short=True)
+    unlikely = [] if centre.get(AMP_LEVEL) in FULL_PRECISION else new[:_UNLIKELY_SCALES]
+    yield _plans(state, scales if overflows else unlikely, short=True)
     if all(run.grade is Grade.BROKE for run in state.runs.of(centre)):  # the safest precision is then no guide
         yield _plans(state, free_remedies(state, state.start), short=True)
     yield repeat_closest(state, centre)
@@ -106,9 +100,14 @@ def find(state: State) -> Iterator[Plan | Explore]:
         yield from choices or last_repeats(state)
         return
     safest = control(state)
+    if longer := list(longer_baseline(state)):
+        yield longer[0]
+        return
     # On a tight budget a sure pass is worth more than a chance of a small one.
     if safest is None or state.budget.affords(then=problem.full_confirming_runs + 2) or state.runs.running:
         yield from _plans(state, _symptoms_remedy(state), short=True)
+    if state.space.dtype == "bf16":  # Rounding is seldom the fault in bf16, and a fused kernel often is.
+        yield from _plans(state, _switches(state), short=True)
     if state.space.wants_probe and state.runs.is_running(state.start):
         return  # its probe is still to come
     if safest is not None and state.assessment.is_open(safest):

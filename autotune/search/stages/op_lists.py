@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 
 from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe
 from autotune.core.trial import Plan, Purpose
-from autotune.search.assessment import Status
-from autotune.search.noninferiority import Confirmation
+from autotune.search.confirmation import Confirmation
 from autotune.search.observations import NEAR, Grade, Observation
-from autotune.search.short_runs import chance_of_later, onsets, trial
+from autotune.search.plans import chance_of_later, onsets, trial
 from autotune.search.space import SCALING, SPEED, SearchSpace
 from autotune.search.stages.coordinate_search import is_better
-from autotune.search.state import State
+from autotune.search.state import State, Status
 
 if TYPE_CHECKING:
     from autotune.search.group_testing import Belief, Flags
@@ -35,7 +34,9 @@ def _prior(space: SearchSpace) -> list[float]:
     """The probe's real faults get most of the weight, but never so much that a wrong probe cannot be overruled."""
     weights = {name: 2.0 if _FRAGILE.search(name) else 1.0 for name in space.candidates}
     total = sum(weights.values())
-    suspects = [s for s in (space.probe.ranking if space.probe else ()) if s.score > 0 and s.name in weights]
+    suspects = {
+        s.name: s for probe in space.probes for s in probe.ranking if s.score > 0 and s.name in weights
+    }.values()
     for rank, suspect in enumerate(suspects, 1):
         weights[suspect.name] += total * (3 if suspect.score >= 1 else 0.3) / rank**1.5
     return list(weights.values())
@@ -145,15 +146,12 @@ class OpSearch:
 
     def _last_test(self, belief: Belief, likeliest: Recipe) -> Iterator[Plan]:
         state = self._state
-        if (
-            state.assessment.confirmation(likeliest) is Confirmation.REFUTED
-        ):  # a seed has failed it, so it needs the next suspect too
+        if state.assessment.confirmation(likeliest) is Confirmation.REFUTED:  # It needs the next suspect too.
             pinned = belief.likeliest.copy()
             pinned[(belief.blame - belief.with_children(pinned)).argmax()] = True
             likeliest = self._recipe(pinned)
-        if self._space.restored(likeliest, *SCALING) in state.ranking.candidates or not state.assessment.may_run(
-            likeliest
-        ):
+        has_passed = self._space.restored(likeliest, *SCALING) in state.ranking.candidates
+        if has_passed or not state.assessment.may_run(likeliest):
             return
         is_outvoted = state.assessment.status(likeliest) is Status.FAILED and not state.runs.confirming(likeliest)
         if state.assessment.is_open(likeliest) or (is_outvoted and len(state.runs.of(likeliest)) < _REPEATS):

@@ -1,4 +1,4 @@
-"""How long a trial needs to be.
+"""The seed and the length of a search trial.
 
 A question about precision is answered by a run that goes well past the step at which the fault is known to show.
 A run is shortened by ending it, never by editing its length, which would change the schedule.
@@ -7,38 +7,51 @@ A run is shortened by ending it, never by editing its length, which would change
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import count
 from statistics import NormalDist, fmean, median
 
 from autotune.core.findings import NON_FINITE, SCALE_COLLAPSE
-from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe, number
+from autotune.core.problem import Problem
+from autotune.core.recipe import AMP_LEVEL, DYNAMIC, FULL_PRECISION, LOSS_SCALE, SWITCHES, Recipe, number
 from autotune.core.trial import Plan, Purpose
-from autotune.search.assessment import Status
 from autotune.search.observations import NEAR, SETTLING, Grade, Observation, Observations
-from autotune.search.seeds import search_seed
 from autotune.search.space import SPEED
-from autotune.search.state import State
+from autotune.search.state import State, Status
 
 Idea = tuple[Recipe, str]  # and the reason to try it
 
-_PAST_THE_USUAL, _PAST_THE_LATEST = 1.5, 1.2
+PAST_THE_LATEST, _PAST_THE_USUAL = 1.2, 1.5
+PROBED_STEPS = 50  # enough for the probe to find a fault and to try its fixes
+_MOST_ERROR = 0.5  # of the gradients or the updates, at which the probe may end a search trial
 _LOG_LINES = 6  # the fewest on which the detectors can judge a run
 _WITH_NO_FAILURE_KNOWN = 1 / 3  # of a full run
-_BRIEF = 0.2  # of a full run
+_BRIEF = 0.1  # of a full run
 _NOT_WORTH_CUTTING = 0.7
 _REMEMBERED = 12  # failures
 _SCATTER = math.log(2)  # of the step at which one fault shows on different runs
 
 
-def onset(runs: Observations, failure: Observation, recipe: Recipe) -> int | None:
-    """The step by which a run of `recipe` would show this failure; None if only the final score showed it."""
-    passing = runs.passing_curve(failure.recipe)
-    parted = None if failure.plan.from_checkpoint else passing.parts_from(failure.outcome.curve, failure.delay)
-    stopped = None if failure.is_full_run else failure.step
-    if failure.is_full_run and failure.shortfall == math.inf and failure.outcome.findings:
-        stopped = failure.outcome.findings[0].step
-    collapsed = failure.scale_collapsed_at if recipe.get(LOSS_SCALE) == DYNAMIC else None  # a fixed scale hides it
-    return min(filter(None, (parted, collapsed, stopped)), default=None)
+def can_change_seed(problem: Problem) -> bool:
+    return problem.has_seed_knob and not problem.same_seed
+
+
+def other_seeds(problem: Problem, used: Container[int | None]) -> Iterator[int]:
+    """Never 0, which some trainers refuse and others take for "do not seed"."""
+    return (seed for seed in count(problem.seed + 1) if seed != problem.own_seed and seed not in used)
+
+
+def search_seed(problem: Problem, runs: Observations, recipe: Recipe, *, short: bool) -> int | None:
+    """The user's own, on which the fault is known to show, so that runs compare. A repeat takes another.
+
+    A short run takes a seed on which a confirming run broke, if there is one: that fault may be rare.
+    """
+    if not can_change_seed(problem):
+        return None
+    broke = (r.seed for r in runs.same_hyperparameters(recipe) if short and r.confirms and r.grade is Grade.BROKE)
+    used = {run.seed for run in runs.of(recipe) if not run.plan.from_checkpoint}
+    preferred = [seed for seed in (None, *broke) if seed not in used]
+    return preferred[-1] if preferred else next(other_seeds(problem, used))
 
 
 def is_unscaled_nan(run: Observation) -> bool:
@@ -49,6 +62,7 @@ def is_unscaled_nan(run: Observation) -> bool:
 
 def onsets(state: State, recipe: Recipe) -> list[int | None]:
     """Of the failures with its hyperparameters that this recipe might repeat."""
+    recipe = state.space.restored(recipe, SWITCHES)
     related = state.runs.same_hyperparameters(recipe)
     failures = [run for run in related if run.failed and state.assessment.status(run.recipe) is Status.FAILED]
     if state.ranking.is_marginal(recipe):  # then a near miss is the hyperparameters' doing
@@ -60,7 +74,7 @@ def onsets(state: State, recipe: Recipe) -> list[int | None]:
         return [None]  # a scaler skips such steps, which hides the fault for who knows how long
     # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
     others = [r for r in failures if r not in same_scaling and r.grade is Grade.BROKE and SCALE_COLLAPSE not in r.kinds]
-    return [onset(state.runs, run, recipe) for run in (others + (same_scaling or failures[:1]))[-_REMEMBERED:]]
+    return [state.runs.onset(run, recipe) for run in (others + (same_scaling or failures[:1]))[-_REMEMBERED:]]
 
 
 def chance_of_later(onsets: list[int | None], step: int) -> float:
@@ -85,14 +99,14 @@ def horizon(state: State, recipe: Recipe) -> int | None:
     interval = losses[-1][0] / len(losses) if losses else 1
     least = max(_LOG_LINES * interval, 2 * SETTLING * (recipe.get(LOSS_SCALE) == DYNAMIC))
     # Outlasting the latest failure too is worth it only while that leaves the run short.
-    ends = (round(max(usual, latest, least)) for latest in (_PAST_THE_LATEST * max(steps, default=0), 0))
+    ends = (round(max(usual, latest, least)) for latest in (PAST_THE_LATEST * max(steps, default=0), 0))
     return next((end for end in ends if not length or end <= _NOT_WORTH_CUTTING * length), None)
 
 
 def _brief(runs: Observations, recipe: Recipe) -> int | None:
     """For a likely cure of a fault that shows late, which is left to confirmation: just past any step that broke."""
     broke = [run.step for run in runs.same_hyperparameters(recipe) if run.grade is Grade.BROKE]
-    until = math.ceil(max(_PAST_THE_LATEST * max(broke, default=0), _BRIEF * (runs.length or 0)))
+    until = math.ceil(max(PAST_THE_LATEST * max(broke, default=0), _BRIEF * (runs.length or 0)))
     return until if until < (runs.length or 0) else None
 
 
@@ -102,13 +116,19 @@ def _starts_from_checkpoint(state: State, recipe: Recipe) -> bool:
     return not any(r.plan.from_checkpoint and not r.failed for r in state.runs.of(state.start))
 
 
+def is_probed(state: State, recipe: Recipe, purpose: Purpose) -> bool:
+    """The probe compares half precision with fp32, so it has nothing to say of a recipe in full precision."""
+    level = recipe.get(AMP_LEVEL)
+    if state.problem.attached:
+        return purpose is Purpose.BASELINE or level not in FULL_PRECISION
+    return state.space.wants_probe and level == state.start.get(AMP_LEVEL)
+
+
 def trial(
     state: State, recipe: Recipe, purpose: Purpose, why: str, *, short: bool = False, is_likely: bool = False
 ) -> Plan:
     """A search trial of the least length that answers its question."""
-    # The probe compares against half precision, so it has nothing to say at another amp level.
-    wants_probe = state.space.wants_probe or (purpose is Purpose.BASELINE and bool(state.problem.attached))
-    probe = wants_probe and recipe.get(AMP_LEVEL) == state.start.get(AMP_LEVEL)
+    probe = is_probed(state, recipe, purpose)
     if _starts_from_checkpoint(state, recipe):
         until = state.problem.checkpoint_until
         return Plan(recipe, None, purpose, why, until, from_checkpoint=True, probe=probe)
@@ -118,7 +138,11 @@ def trial(
     until = horizon(state, recipe) if short else None
     if short and is_likely and not state.problem.reference.window:
         until = until or _brief(state.runs, recipe)
-    return Plan(recipe, search_seed(state.problem, state.runs, recipe, short=short), purpose, why, until, probe=probe)
+    if until and probe and is_likely:
+        until = max(until, PROBED_STEPS)
+    seed = search_seed(state.problem, state.runs, recipe, short=short)
+    most_error = _MOST_ERROR if probe and not state.runs.of(recipe) else None
+    return Plan(recipe, seed, purpose, why, until, probe=probe, most_error=most_error)
 
 
 def new_trials(state: State, purpose: Purpose, ideas: Iterable[Idea], *, short: bool) -> Iterator[Plan]:

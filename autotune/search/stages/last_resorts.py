@@ -1,0 +1,174 @@
+"""Before the search gives up: every recipe that is left, an Optuna sampler's choices, and more seeds."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, product
+from statistics import fmean
+
+from autotune.core.decisions import Explore
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, Value, number
+from autotune.core.space import Choices, Dimension, Range, Space, Subset
+from autotune.core.trial import Plan, Purpose
+from autotune.search.confirmation import FEWEST_RUNS, not_ruled_out
+from autotune.search.curve_checks import overflow_share
+from autotune.search.observations import NEAR, Grade
+from autotune.search.plans import can_change_seed, new_trials, trial
+from autotune.search.space import SCALING, SPEED
+from autotune.search.stages.coordinate_search import is_better, penalty
+from autotune.search.stages.remedies import overflowed
+from autotune.search.state import State
+
+_MOST_LISTED = 2000  # recipes
+_NEARBY = 10.0  # times the best LR, either way
+_TRIALS_PER_UNFAMILIAR_KNOB = 3
+_LISTABLE, _DRAWS = 2000, 200
+
+
+def _every_value(dimension: Dimension, own: Value) -> Sequence[Value] | None:
+    if isinstance(dimension, Choices):
+        return dimension.choices
+    if isinstance(dimension, Subset):
+        names = dimension.subset_of
+        parts = (part for size in range(len(names) + 1) for part in combinations(names, size))
+        return [dimension.added_to(own, part) for part in parts] if 2 ** len(names) <= _MOST_LISTED else None
+    if dimension.integer and dimension.high - dimension.low <= _MOST_LISTED:
+        return range(math.ceil(dimension.low), math.floor(dimension.high) + 1)
+    return None
+
+
+def untried_recipes(state: State) -> list[Recipe] | None:
+    """None if the space is too large to list."""
+    start, lists = state.start, {}
+    for knob, dimension in state.space.dimensions.items():
+        if (values := _every_value(dimension, start.get(knob))) is None:
+            return None
+        lists[knob] = list(dict.fromkeys([start.get(knob), *values]))
+    if math.prod(map(len, lists.values())) > _MOST_LISTED:
+        return None
+    recipes = (start | dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
+    # A pin changes nothing in full precision.
+    distinct = (r for r in recipes if r.get(AMP_LEVEL) not in FULL_PRECISION or r.get(FP32_OPS) == start.get(FP32_OPS))
+    return list(filter(state.assessment.is_open, distinct))
+
+
+def exhaustive(state: State, centre: Recipe) -> Iterator[Plan]:
+    """Those most like the best recipe so far come first."""
+    recipes = untried_recipes(state) or []
+    if len(recipes) <= state.budget.trials + len(state.runs.running):
+        recipes.sort(key=lambda recipe: (len(recipe.changes_from(centre)), state.space.size(recipe)))
+        why = "the space is small enough to try every recipe"
+        yield from new_trials(state, Purpose.EXPLORE, ((recipe, why) for recipe in recipes), short=False)
+
+
+def _draw(dimension: Dimension, own: Value, dice: random.Random) -> Value:
+    if isinstance(dimension, Choices):
+        return dice.choice((*dimension.choices, own))
+    if isinstance(dimension, Subset):
+        return dimension.added_to(own, (name for name in dimension.subset_of if dice.random() < 0.5))
+    low, high = dimension.low, dimension.high
+    x = math.exp(dice.uniform(math.log(low), math.log(high))) if dimension.log else dice.uniform(low, high)
+    return round(x) if dimension.integer else min(high, max(low, float(f"{x:.3g}")))
+
+
+def _untried(state: State, base: Recipe, space: Space) -> Recipe | None:
+    """One recipe to fall back on, which also shows that the space is not used up."""
+    start, dice = state.start, random.Random(f"{state.problem.seed} {len(state.history)}")
+    lists = [(*d.choices, start.get(knob)) for knob, d in space.items() if isinstance(d, Choices)]
+
+    def recipes() -> Iterator[Recipe]:
+        for _ in range(_DRAWS):
+            yield base | {knob: _draw(dimension, start.get(knob), dice) for knob, dimension in space.items()}
+        if len(lists) == len(space) and math.prod(map(len, lists)) <= _LISTABLE:
+            yield from (base | dict(zip(space, values, strict=True)) for values in product(*lists))
+
+    return next((r for r in recipes() if state.assessment.is_open(r) and not state.runs.is_running(r)), None)
+
+
+def explore(state: State, base: Recipe, space: Space, why: str) -> Iterator[Plan | Explore]:
+    yield from (t.plan for t in state.runs.running if t.plan.purpose is Purpose.EXPLORE)
+    if (recipe := _untried(state, base, space)) is None:
+        return
+    plan = trial(state, recipe, Purpose.EXPLORE, why)
+    if plan.from_checkpoint and state.runs.checkpoint_misleads:
+        plan = replace(plan, from_checkpoint=False, until=None)
+    yield Explore(plan, space)
+
+
+def scale_is_settled(state: State, centre: Recipe) -> bool:
+    """Whether a dynamic scale is known to have run without trouble."""
+    runs = state.runs.of(centre)
+    counted = any(overflow_share(run.outcome.curve) is not None for run in runs)
+    return centre == state.space.with_dynamic_scale(centre) and counted and not any(map(overflowed, runs))
+
+
+def near(state: State, centre: Recipe) -> dict[str, Dimension]:
+    """The knobs that may still matter at the centre's precision."""
+    fixed = (*SPEED, *(SCALING if scale_is_settled(state, centre) else ()))
+    space = {knob: dimension for knob, dimension in state.space.dimensions.items() if knob not in fixed}
+    lr, span = number(centre.get(state.space.lr)), space.get(state.space.lr)
+    if lr and any(run.is_full_run for run in state.runs.of(centre)):
+        low, high = lr / _NEARBY, lr * _NEARBY
+        if isinstance(span, Range) and max(low, span.low) < min(high, span.high):
+            space[state.space.lr] = replace(span, low=max(low, span.low), high=min(high, span.high))
+        elif isinstance(span, Choices):
+            space[state.space.lr] = Choices(tuple(v for v in span.choices if low <= (number(v) or lr) <= high))
+    return space
+
+
+def patience(state: State, centre: Recipe) -> int:
+    """The sampler's trials left before it is time to say `not-recovered`. A clear improvement renews them.
+
+    The schedule has been bracketed by now, so it gets few. Knobs that we know nothing of may matter only together.
+    """
+    space = near(state, centre)
+    allowed = len(space) - 1
+    allowed += _TRIALS_PER_UNFAMILIAR_KNOB * len(state.space.unfamiliar)
+    least, used = math.inf, 0
+    for recipe, runs in state.runs.by_recipe.items():
+        used += runs[0].plan.purpose is Purpose.EXPLORE
+        if is_better(value := penalty(state.runs, recipe), least):
+            least, used = value, 0
+    running = sum(t.plan.purpose is Purpose.EXPLORE for t in state.runs.running)
+    return max(1, allowed) * (3 if least < NEAR else 1) - used - running
+
+
+def _repeat(state: State, recipe: Recipe, why: str) -> Plan:
+    return replace(trial(state, recipe, Purpose.REMEDY, why), stop_if_behind=False)
+
+
+def repeat_closest(state: State, recipe: Recipe) -> Iterator[Plan]:
+    """On the same seed, only a run that was cut off or only just missed can end otherwise."""
+    runs = state.runs.of(recipe)
+    if len(runs) != 1 or not runs[0].failed or runs[0].plan.from_checkpoint or not state.assessment.may_run(recipe):
+        return
+    if recipe == state.start and runs[0].grade is Grade.BROKE:  # no other seed can clear it of breaking on its own
+        return
+    if can_change_seed(state.problem) or runs[0].grade is Grade.BEHIND or runs[0].shortfall < NEAR:
+        told = runs[0].describe(state.problem.reference)
+        yield _repeat(state, recipe, f"a second opinion on the closest recipe, which {told}")
+
+
+def near_misses(state: State) -> list[Recipe]:
+    """The recipes whose full runs fell short by no more than luck with seeds can explain, the closest first."""
+    if state.problem.same_seed:
+        return []
+    shortfalls = {
+        recipe: [run.shortfall for run in runs if run.is_full_run]
+        for recipe, runs in state.runs.by_recipe.items()
+        if state.space.offers(recipe) and state.space.allows(recipe)
+        if any(run.is_full_run for run in runs) and not any(run.grade in (Grade.BROKE, Grade.INVALID) for run in runs)
+    }
+    return sorted(not_ruled_out(state.problem.reference, shortfalls), key=lambda recipe: fmean(shortfalls[recipe]))
+
+
+def last_repeats(state: State) -> Iterator[Plan]:
+    """Each crash is repeated, and each near miss until it passes, is ruled out or has had all its seeds."""
+    yield from (t.plan for t in state.runs.crashed_once.values() if state.assessment.is_open(t.plan.recipe))
+    recipes, most = near_misses(state), state.problem.full_confirming_runs + FEWEST_RUNS
+    if can_change_seed(state.problem) and all(len(state.runs.of(recipe)) < most for recipe in recipes):
+        for recipe in filter(state.assessment.may_run, recipes):
+            yield _repeat(state, recipe, "another seed, since it missed by less than seeds may differ")
