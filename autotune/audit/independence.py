@@ -8,7 +8,7 @@ from collections import Counter
 from itertools import chain, combinations
 
 from autotune.audit.facts import Facts, TrainedRun
-from autotune.core.files import is_checkpoint
+from autotune.core.files import is_checkpoint, is_resumable
 from autotune.core.trial import TRAINED, Ending, Fault
 
 _FIX = (
@@ -32,7 +32,7 @@ def independence(facts: Facts) -> str | None:
             # A data cache or a downloaded model is written once, a list of past runs is read whole,
             # and a counter of runs leaves the loss alone.
             is_handed_on = written[_without_numbers(path)] > 1 and sources[_without_numbers(path)] == 1
-            signs = (is_checkpoint(path), is_handed_on, _skips_training(run, runs[0]))
+            signs = (is_checkpoint(path), is_resumable(path), is_handed_on, _skips_training(run, runs[0]))
             if sum(signs) >= 2 or _skips_a_stage(run, writers[path]):
                 return f"{run.name} read {path}, a checkpoint that {writers[path].name} had written. {_FIX}"
         if previous and _continues(run, previous, runs[0]):
@@ -78,7 +78,8 @@ def checkpoint_read_back(facts: Facts) -> str | None:
 
 
 def _skips_a_stage(run: TrainedRun, writer: TrainedRun) -> bool:
-    return run.outcome.ending is Ending.FINISHED and run.outcome.stages < writer.outcome.stages
+    ours, theirs = (each.outcome.stages * bool(each.outcome.curve.loss) for each in (run, writer))
+    return run.outcome.ending is Ending.FINISHED and ours < theirs
 
 
 def _without_numbers(path: str) -> str:

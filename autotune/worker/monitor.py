@@ -85,6 +85,10 @@ class TrialMonitor:
             read = logs.read_kit_line(line, self._spec.reference.metric, step=_NO_STEP)
             if isinstance(read, Probe):
                 self.probe, self._forecast = read, self._forecast or self._too_large_an_error(read)
+                if read.has_fault:
+                    self._take_from_kit(
+                        UpdateError(self._process.step, read.gradient_error or 0, read.lost_updates or 0)
+                    )
                 continue
             if not read and self.attach:
                 self.attach = logs.read_attach_line(line, self.attach)

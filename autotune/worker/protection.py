@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from autotune.core.files import is_checkpoint
+from autotune.core.files import WEIGHTS, is_checkpoint, is_resumable
 from autotune.worker.supervisor.backups import INPUT, Backups, Restored
 
 _MOST_NAMED = 5
@@ -53,7 +54,8 @@ def undoing_changes(*, quiet: bool = False) -> Iterator[tuple[Path, int]]:
 
 def _is_own_checkpoint(path: str) -> bool:
     """The next real run could resume from it. A downloaded model or a prepared data set has no such name."""
-    return is_checkpoint(path) and any(word in path.lower() for word in ("best", "last", "ckpt", "checkpoint", "epoch"))
+    own_words = re.search(r"ckpt|checkpoint|epoch|step", "/".join(Path(path).parts[-2:]))
+    return bool(WEIGHTS.search(path) and own_words) or (is_checkpoint(path) and is_resumable(path))
 
 
 def _account(restored: Restored | None, who: str, more: str = "") -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from inotify_simple import INotify, flags
 
-from autotune.core.files import WEIGHTS, is_checkpoint
+from autotune.core.files import WEIGHTS, is_checkpoint, is_resumable
 from autotune.core.layout import TrialFolder
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import FileUse
@@ -30,7 +30,6 @@ _WRITES = flags.MODIFY | flags.MOVED_TO
 _SETTING = re.compile(r"""(?<![\w./-])(?=([\w.-]{1,100})["']?[ \t=:]+["']?([\w./~+-]{1,4096}))""")
 _OUTPUT = re.compile(r"out|save|work|exp|result|log|run_?dir", re.IGNORECASE)
 _INPUT = re.compile(r"pretrain|teacher|init|load|resume|data|base|name_or_path", re.IGNORECASE)
-_OWN_CHECKPOINT = re.compile(r"(?<![a-z])(?:best|last|latest)(?![a-z])", re.IGNORECASE)
 _SKIPS_TRAINING = re.compile(
     r"(?:skip|already).{0,30}(?:train|stage|phase|tun[ei])(?!\w* (?:data|set|split))"
     r"|resum(?:ing|ed)|跳过.{0,9}训练|恢复训练",
@@ -69,7 +68,7 @@ class FileWatcher:
             if change.copy and not self._is_linked(change.copy, change.before[0]):  # making that copy read the file
                 self._reads[change.path] -= 1
                 self._first_reads[change.path] -= 1
-            if change.owner == str(self._log):
+            if change.owner.startswith(f"{self._spec.folder}/"):
                 self._written[change.path] = self._written.get(change.path) or (change.how != APPEND and self._step > 0)
             if change.how != INPUT:
                 self._watch([change.path])
@@ -84,8 +83,8 @@ class FileWatcher:
                     self._read_at[path] = self._step
         self._step = step
 
-    def file_use(self, step: int) -> FileUse:
-        self.poll(step)
+    def file_use(self) -> FileUse:
+        self.poll(self._step)
         written = sorted(filter(os.path.isfile, self._written), key=lambda path: not is_checkpoint(path))
         changes = (change for change in Backups(str(self._spec.backups)).new_changes() if change.how != APPEND)
         others = {change.path for change in changes if not change.owner.startswith(f"{self._spec.folder}/")}
@@ -135,7 +134,7 @@ class FileWatcher:
             return False
         saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._spec.folder).out.iterdir())
         is_read_last = self._read_at[path] >= self._step > 0
-        return bool(_OWN_CHECKPOINT.search(Path(path).name)) or (is_read_last and saved_nothing)
+        return is_resumable(path) or (is_read_last and saved_nothing)
 
     def _skipped_training(self) -> str | None:
         """The line in which the job says that it resumes or skips some training, because of a file that it found."""

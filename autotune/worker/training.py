@@ -8,7 +8,6 @@ import os
 import signal
 import time
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -59,7 +58,7 @@ def cause_of(error: OSError) -> Cause:
     return Cause(Fault.LOST if passing else Fault.SETUP, f"cannot run the trial: {error}")
 
 
-class Training:
+class TrainingWatch:
     def __init__(
         self,
         spec: TrialSpec,
@@ -80,14 +79,13 @@ class Training:
         self._dead_rank_checked = 0.0
         self._reported_step = 0
 
-    def run(self, cancelled: Callable[[], bool]) -> Outcome:
+    def run(self, watcher: FileWatcher, cancelled: Callable[[], bool]) -> Outcome:
         self._emit(Progress(self._spec.number, steps=self._spec.steps))
-        with closing(FileWatcher(self._spec, self._folder.log)) as watcher:
-            with Supervised(self._command) as supervised:
-                how = self._watch(supervised, watcher, cancelled)
-            seconds = time.monotonic() - self._began
-            how = self._read_the_rest(how)
-            files = watcher.file_use(self._monitor.step)
+        with Supervised(self._command) as supervised:
+            how = self._watch(supervised, watcher, cancelled)
+        seconds = time.monotonic() - self._began
+        how = self._read_the_rest(how)
+        watcher.poll(self._monitor.step)
         how = replace(how, cause=how.cause or cause_of_abort(supervised))
         if how == Exit(left_running=True) and self._returned and self._monitor.step > self._returned[1]:
             how = Exit(cause=outcomes.RETURNED_EARLY)
@@ -96,8 +94,7 @@ class Training:
         if cause := self._wrong_start() or self._unreadable_checkpoint(outcome):
             outcome = outcomes.failed(cause, outcome)
         self._report()
-        cost = Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds)
-        return replace(outcome, cost=cost, files=files)
+        return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds))
 
     def _watch(self, supervised: Supervised, watcher: FileWatcher, cancelled: Callable[[], bool]) -> Exit:
         behind = False

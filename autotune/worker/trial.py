@@ -27,10 +27,10 @@ from autotune.worker.folder import NodeFolder, clean_up, free_gb, prepare, write
 from autotune.worker.outcomes import failed, scored, with_attach_checked
 from autotune.worker.placement import Placement, PortLease
 from autotune.worker.resumption import continued
-from autotune.worker.shared_files import saved_checkpoints
+from autotune.worker.shared_files import FileWatcher, saved_checkpoints
 from autotune.worker.supervised import Command
 from autotune.worker.tails import last_lines
-from autotune.worker.training import Training, cause_of, poll_seconds
+from autotune.worker.training import TrainingWatch, cause_of, poll_seconds
 
 T = TypeVar("T")
 
@@ -155,17 +155,21 @@ class _Trial:
         if earlier:
             self._emit(Progress(spec.number, steps=spec.steps, note="goes on from its checkpoint"))
         training = command(job, [fill(word, values) for word in job.argv], folder.command, folder.log)
-        if outcome is None:
-            trainer = Training(job, folder, training, values, self._emit, earlier.curve if earlier else None)
-            outcome = trainer.run(self._cancelled)
-            outcome = earlier.with_earlier(outcome) if earlier else outcome
-        is_scored_here = outcome.ending is Ending.FINISHED and not (folder.node_rank or spec.plan.from_checkpoint)
-        if spec.evaluation and is_scored_here:
-            self._emit(Progress(spec.number, outcome.cost.steps, outcome.curve.steps or spec.steps, note="evaluating"))
-            evaluation = partial(command, spec, script=folder.evaluation_command, log=folder.evaluation_log)
-            began = time.monotonic()
-            outcome = evaluate(spec, outcome, values, stale, evaluation, self._cancelled)
-            outcome = replace(
-                outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began)
-            )
+        with contextlib.closing(FileWatcher(spec, folder.log)) as watcher:
+            if outcome is None:
+                trainer = TrainingWatch(job, folder, training, values, self._emit, earlier.curve if earlier else None)
+                outcome = trainer.run(watcher, self._cancelled)
+                outcome = earlier.with_earlier(outcome) if earlier else outcome
+            is_scored_here = outcome.ending is Ending.FINISHED and not (folder.node_rank or spec.plan.from_checkpoint)
+            if spec.evaluation and is_scored_here:
+                self._emit(
+                    Progress(spec.number, outcome.cost.steps, outcome.curve.steps or spec.steps, note="evaluating")
+                )
+                evaluation = partial(command, spec, script=folder.evaluation_command, log=folder.evaluation_log)
+                began = time.monotonic()
+                outcome = evaluate(spec, outcome, values, stale, evaluation, self._cancelled)
+                outcome = replace(
+                    outcome, cost=replace(outcome.cost, seconds=outcome.cost.seconds + time.monotonic() - began)
+                )
+            outcome = replace(outcome, files=watcher.file_use())
         return probing.with_fix(spec, outcome, training, self._cancelled) if spec.plan.probe else outcome

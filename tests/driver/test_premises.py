@@ -246,3 +246,25 @@ def test_a_run_folder_is_as_private_as_the_config_and_holds_no_token(tmp_path):
     assert toy.out.stat().st_mode & 0o007 == 0
     files = [path for path in toy.out.rglob("*") if path.is_file() and path.name not in ("config.json", "best.yaml")]
     assert [path.name for path in files if b"Concealed" in path.read_bytes()] == []
+
+
+def test_an_evaluation_of_a_checkpoint_that_the_trial_did_not_write_gives_no_verdict(tmp_path):
+    evaluation = {"command": "sh -c 'echo acc $(cat saved/best.pt)'", "metric": r"acc (\S+)"}
+    toy = Toy(tmp_path, loss=STEADY).edit({"trial.evaluate": evaluation})
+    with_checkpoint(toy)
+    status, message = toy.answer()
+    assert (status, toy.runs, "saved/best.pt" in message) == (2, 1, True)
+
+
+def test_a_result_that_an_earlier_trial_stored_is_not_this_trials(tmp_path):
+    before = "os.path.exists('done.json') and sys.exit(print('acc', json.load(open('done.json'))))"
+    toy = Toy(tmp_path, loss=STEADY, before=before, after="json.dump(acc, open('done.json', 'w'))")
+    status, message = toy.edit({"trial.steps": None}).answer()
+    assert (status, toy.runs, "done.json" in message) == (2, 2, True)
+
+
+def test_a_job_with_no_randomness_is_confirmed_by_repeats_on_the_users_word(tmp_path):
+    toy = Toy(tmp_path, before="random.seed(config['loss_scale'])")
+    assert toy.answer()[0] == "inconclusive"
+    assert "accept: [same-seed]" in toy.said
+    assert toy.edit({"accept": "same-seed"}).answer() == CURED
