@@ -41,8 +41,8 @@ def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
             *(
                 f"{what} on {node.name} changed during the study, from {before[what]} to {version}"
                 for what, version in node.versions.items()
-                # The audit tells an edit to the job's code from one to the target file or the notes.
-                if what != "git" and before.get(what, version) != version
+                # An uncommitted edit may be to the target file. The audit notices one to the job's code.
+                if before.get(what, version).removesuffix("-dirty") != version.removesuffix("-dirty")
             )
         )
     session.amend(nodes=tuple(first.values()))

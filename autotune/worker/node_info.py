@@ -5,33 +5,21 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import autotune
-from autotune.core.placeholders import PLACEHOLDER
-from autotune.core.programs import PYTHON, find_program, output_of, trainer_versions
+from autotune.commands import start
+from autotune.core.programs import output_of, trainer_versions
 from autotune.core.secrets import redact, secrets_in
 from autotune.core.spec import NodeFacts, TrialSpec
 from autotune.worker import environment
 from autotune.worker.folder import free_gb
 from autotune.worker.placement import Placement
 
-_SCRIPT = re.compile(r"[^\s=-][^\s=]*\.(?:py|sh)")
 _ABSOLUTE_PATH = re.compile(r"/[^{}*?:,\n]+")
 _CANN_HOMES = ("ASCEND_TOOLKIT_HOME", "ASCEND_HOME_PATH")
 _USUAL_CANN = (Path("/usr/local/Ascend/cann"), Path("/usr/local/Ascend/ascend-toolkit/latest"))
-
-# Imports neither the module nor its packages.
-_FIND_MODULE = r"""
-import importlib.machinery, importlib.util, sys
-top, *rest = sys.argv[1].split(".")
-found = importlib.util.find_spec(top)
-for name in rest:
-    found = found and importlib.machinery.PathFinder.find_spec(name, list(found.submodule_search_locations))
-print("found" if found else "missing")
-"""
 
 
 def inspect_node(spec: TrialSpec | None, place: Placement = Placement()) -> NodeFacts:  # noqa: B008 (it is frozen)
@@ -85,33 +73,12 @@ def _problems(spec: TrialSpec, env: Mapping[str, str]) -> Iterator[str]:
         yield f"trial.workdir, {spec.workdir}, is not a folder here"
         return
     commands = {"trial.command": spec.argv, "trial.evaluate.command": spec.evaluation.argv if spec.evaluation else ()}
+    to_come = [spec.folder / name for name in spec.files]
     for key, argv in commands.items():
-        if argv and not PLACEHOLDER.search(argv[0]) and not find_program(argv[0], spec.workdir, env):
-            yield f"{key} runs {argv[0]}, which is not an executable file here" + (
-                "" if "/" in argv[0] else ", on PATH"
-            )
-        elif argv and _runs_here(argv):
-            yield from (f"{key} names {missing}" for missing in _missing_code(argv, spec, env))
+        yield from (f"{key} {problem}" for problem in (start.missing(argv, env, spec.workdir, to_come) if argv else ()))
     nearest = next(folder for folder in (spec.folder, *spec.folder.parents) if folder.exists())
     if not os.access(nearest, os.W_OK):
         yield f"the trial's folder cannot be made: {nearest} is not writable"
-
-
-def _missing_code(argv: Sequence[str], spec: TrialSpec, env: Mapping[str, str]) -> Iterator[str]:
-    words = list(argv[1:])
-    if words[1:] and words[0] == "-m" and PYTHON.fullmatch(Path(argv[0]).name):
-        python = find_program(argv[0], spec.workdir, env)
-        if python and output_of([python, "-c", _FIND_MODULE, words[1]], env, spec.workdir) == "missing":
-            yield f"the module {words[1]}, which {python} cannot find"
-        words = words[2:] if words[1].startswith("torch.distributed.") else []
-    # Only the first script: a later one may be found from wherever that one goes.
-    script = next(filter(_SCRIPT.fullmatch, takewhile(lambda word: word not in ("-m", "-c"), words)), None)
-    if script is None or PLACEHOLDER.search(script):
-        return
-    path = spec.workdir / script
-    is_written_with_trial = path in (spec.folder / name for name in spec.files)
-    if not (is_written_with_trial or path.exists() or find_program(script, spec.workdir, env)):
-        yield f"{script}, which is not in {spec.workdir}"
 
 
 def _warnings(spec: TrialSpec | None, env: Mapping[str, str], versions: Mapping[str, str]) -> Iterator[str]:
@@ -127,12 +94,3 @@ def _warnings(spec: TrialSpec | None, env: Mapping[str, str], versions: Mapping[
     for path in (Path(word) for word in words if _ABSOLUTE_PATH.fullmatch(word)):
         if spec and not path.is_relative_to(spec.folder) and not os.path.exists(path):  # noqa: PTH110 (never raises)
             yield redact(f"trial.command names {path}, which does not exist here", secrets_in(env))
-
-
-def _runs_here(argv: Sequence[str]) -> bool:
-    """False for a wrapper such as `docker run`, or mpirun with `-wdir`, whose paths start elsewhere."""
-    if any(word.partition("=")[0] in ("-wdir", "--wdir", "-wd") for word in argv):
-        return False
-    launchers = ("bash", "sh", "msrun", "torchrun", "mpirun", "mpiexec", "deepspeed", "accelerate")
-    name = Path(argv[0]).name
-    return name in launchers or bool(PYTHON.fullmatch(name))

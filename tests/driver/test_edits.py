@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -126,3 +127,12 @@ def test_an_edit_to_a_module_that_is_imported_by_a_computed_name_is_noticed(tmp_
     (tmp_path / "models" / "small.py").write_text("depth = 2")
     status, message = toy.answer()
     assert (status, "models/small.py" in message) == (2, True)
+
+
+def test_an_edit_to_a_tracked_target_file_draws_no_caution(tmp_path):
+    toy = Toy(tmp_path).edit({"budget.trials": 1})
+    git = "git init -q && git add target.yaml && git -c user.name=a -c user.email=a@b.invalid commit -qm start"
+    subprocess.run(git, shell=True, cwd=tmp_path, check=True)
+    toy.answer()
+    assert toy.edit({"budget.trials": 30}).answer() == CURED
+    assert "git" not in toy.said.replace(str(tmp_path), "")
