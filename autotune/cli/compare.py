@@ -18,7 +18,7 @@ def compare(
     command: Command,
     as_json: Json = False,
 ) -> None:
-    """Replay the reference's first update on the port in fp32, and name each difference. Exits 1 if there is any."""
+    """Replay the reference's first updates on the port, and name each difference. Exits 1 for any, or for a gap."""
     import autotune.compare
 
     found = autotune.compare.compare(path, command)
@@ -30,5 +30,5 @@ def compare(
             print(f"Fix the first, and run again: autotune compare {shlex.join([str(path), '--', *command])}")
         else:
             print(f"Next, see what half precision does to it: autotune probe -- {shlex.join(command)}")
-    if found.findings:
+    if not found.is_clear:
         raise typer.Exit(1)

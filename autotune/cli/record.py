@@ -20,7 +20,7 @@ def record(
         typer.Option(metavar="MIB", min=1, max=MOST_MEBIBYTES, help="A model that needs more is recorded in part."),
     ] = DEFAULT_MEBIBYTES,
 ) -> None:
-    """Save the first update of the reference's script, for `autotune compare`. Ends the script after a few more."""
+    """Save the first updates of the reference's script, for `autotune compare`, and then end the script."""
     from autotune import compare
 
     reference = compare.record(path, command, max_size)

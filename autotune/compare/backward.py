@@ -6,15 +6,15 @@ import math
 import re
 import statistics
 from collections.abc import Iterator
+from itertools import product
 
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, percent, times
 from autotune.compare.forward import SETTINGS, differing_setting, lead_for
-from autotune.compare.schema import Difference, Side
+from autotune.compare.schema import FACTORS, Difference, Group, Side, Weight
 from autotune.compare.structure import frozen_model, untied
 
-LOSS_TOLERANCE = {True: 5e-5, False: 1e-2}  # by whether both sides have true fp32
-GRADIENT_TOLERANCE = {True: 0.02, False: 0.15}
+GRADIENT_TOLERANCE = 0.02, 0.15  # the least and the most; between them it grows with the rounding noise
 NEGLIGIBLE = 1e-3  # of the largest gradient. That of a bias before a norm is only rounding
 LEAST_LOSS_SCALE = 128
 
@@ -25,13 +25,25 @@ class Gradients:
         found = {n: each for n, each in sides.replay.gradients.items() if tuple(sides.replay.sources[n]) not in shares}
         self._floor = NEGLIGIBLE**2 * max((theirs for _, theirs, _ in found.values()), default=0.0)
         self._found = found
-        ratios = [math.sqrt(ours / theirs) for ours, theirs, _ in found.values() if theirs > self._floor and ours]
+        self.ratios = {n: math.sqrt(a / b) for n, (a, b, _) in found.items() if b > self._floor and a}
+        # A weight that starts at zero hides a factor after it from the forward pass, and shows it in its gradient.
+        self.zeroed = {number for number in self.ratios if _is_zeroed(sides.port.weights[number])}
+        ratios = [ratio for number, ratio in self.ratios.items() if number not in self.zeroed or self.is_all_zeroed]
         self.ratio = statistics.median(ratios) if ratios else None  # of their sizes
         norms = _norm(sides.port), _norm(sides.reference)
         if not ratios and all(norms) and not 1 / LEAST_LOSS_SCALE < norms[0] / norms[1] < LEAST_LOSS_SCALE:
             self.ratio = 2.0 ** round(math.log2(norms[0] / norms[1]))  # more than a fault in a layer explains
-        self.tolerance = GRADIENT_TOLERANCE[sides.is_exact]
+        self.tolerance = min(max(GRADIENT_TOLERANCE[0], 15 * sides.tolerance), GRADIENT_TOLERANCE[1])
         self.our_clip, self.their_clip = _clip_norm(sides.port), _clip_norm(sides.reference)
+        groups = [(a, b) for ours, _, a, b in sides.trained() if ours.gradient_norm and a.norms[2:] and b.norms[2:]]
+        if groups and self.ratio:  # Clipping is judged by itself, and the ratio is that before it.
+            self.ratio *= _clipped_by(groups[0][0]) / _clipped_by(groups[0][1])
+            self.our_clip = self.their_clip = None
+        self.scale = statistics.median(ratios) if ratios else self.ratio
+
+    @property
+    def is_all_zeroed(self) -> bool:
+        return bool(self.zeroed) and self.zeroed == set(self.ratios)
 
     @property
     def agree(self) -> bool:
@@ -39,11 +51,21 @@ class Gradients:
 
     def others(self) -> dict[int, float]:
         """The error of each weight's gradient, where the common ratio does not explain it."""
-        ratio, errors = self.ratio or 1.0, {}
-        for number, (ours, theirs, product) in self._found.items():
-            gap = max(ours / ratio**2 - 2 * product / ratio + theirs, 0.0)
+        ratio, errors = self.scale or 1.0, {}
+        for number, (ours, theirs, dot) in self._found.items():
+            gap = max(ours / ratio**2 - 2 * dot / ratio + theirs, 0.0)
             errors[number] = math.sqrt(gap / (max(theirs, ours / ratio**2, self._floor) or 1.0))
         return {number: error for number, error in errors.items() if error > self.tolerance}
+
+
+def _is_zeroed(weight: Weight) -> bool:
+    return weight.mean == weight.spread == 0 and (len(weight.shape) > 1 or weight.name in ("weight", "gamma"))
+
+
+def _clipped_by(group: Group) -> float:
+    """The factor by which clipping shrank the gradients of the first update."""
+    first, small, large = group.norms
+    return small / FACTORS[1] / first if small < 0 and 0 < first < 2 * abs(large) < 4 * first else 1.0
 
 
 def _norm(side: Side) -> float:
@@ -52,7 +74,7 @@ def _norm(side: Side) -> float:
 
 
 def _clip_norm(side: Side) -> float | None:
-    """Gradients whose global norm is a round number were clipped to it."""
+    """Gradients whose global norm is a round number were clipped to it. Only the first update may have been seen."""
     norm = _norm(side)
     rounded = float(f"{norm:.2g}")
     return rounded if norm and math.isclose(norm, rounded, rel_tol=2e-5) else None
@@ -63,14 +85,35 @@ def _is_loss_scale(ratio: float) -> bool:
     return abs(power) >= math.log2(LEAST_LOSS_SCALE) - 0.01 and abs(power - round(power)) < 1e-4
 
 
+def loss_gap(sides: Sides) -> str:
+    """Says why the loss, and so the gradients, cannot be compared."""
+    port, reference = sides.port, sides.reference
+    if sides.is_split:
+        return "the two sides do not make the same backward passes in a step, or one makes too many to compare"
+    if any(frozen_model(sides)):
+        return "only one side runs its frozen model, such as a teacher, within the step"
+    if reference.varying and (port.varying, len(port.numbers)) != (reference.varying, len(reference.numbers)):
+        return "the reference's takes a number that changes at each step, such as mixup's weight, unlike the port's"
+    return "a part of it is random, or comes from outside the step" if None in (port.loss, reference.loss) else ""
+
+
 def loss_and_gradients(sides: Sides) -> Iterator[Lead]:
-    gradients = Gradients(sides)
-    if sides.port.loss is None or sides.reference.loss is None or any(frozen_model(sides)):
+    broken = [ours for ours, theirs in sides.weights() if math.isfinite(theirs.gradient_norm)]
+    broken = [weight for weight in broken if not math.isfinite(weight.gradient_norm)]
+    if broken and all(each.is_finite for each in sides.replay.differences):
+        last = max(broken, key=lambda weight: weight.position)
+        what = f"The gradient of its `{last.name}` is not finite (NaN or inf), and the reference's is."
+        yield Lead("update", last.path or last.name, what, explain("gradient", "nan"), "nan", last.position)
+    if sides.port.loss is None or sides.reference.loss is None or loss_gap(sides):
         return
+    gradients = Gradients(sides)
     ratio = sides.port.loss / sides.reference.loss if sides.reference.loss else 1.0 + sides.port.loss
     if not _loss_differs(sides, ratio, gradients):
-        yield from _size_of_gradients(sides, gradients, 1.0)
-        yield from _direction_of_gradients(sides, gradients)
+        is_counted = (sides.port.label_count or sides.reference.label_count) and not _is_loss_scale(ratio)
+        explained = ratio * sides.port.accumulation / sides.reference.accumulation if is_counted else 1.0
+        if not broken and "gradients" not in sides.port.ranks_differ:
+            yield from _size_of_gradients(sides, gradients, explained)
+            yield from _direction_of_gradients(sides, gradients)
         return
     before = sides.replay.before_loss
     yield lead_for(sides, before) if before and not _is_inside_other_loss(sides, before) else _loss(sides, ratio)
@@ -93,10 +136,15 @@ def _takes_logits(side: Side) -> bool:
 
 def _loss_differs(sides: Sides, ratio: float, gradients: Gradients) -> bool:
     # A script may divide by the number of accumulated batches in its loss, or later.
-    ours, theirs = sides.port.accumulation, sides.reference.accumulation
-    ratios = {ratio * a / b for a in (1, ours) for b in (1, theirs)}
+    pair = sides.port, sides.reference
+    ours, theirs = ({1, side.accumulation} for side in pair)
+    if all(side.label_count for side in pair) and ours == theirs:
+        ours = theirs = {1}
+    # One that divides by the count of all ranks' labels multiplies by the number of ranks.
+    ranks = [{1, side.processes if side.label_count else 1} for side in pair]
+    ratios = {ratio * a / b * d / c for a, b, c, d in product(ours, theirs, *ranks)}
     calls_agree = sides.replay.loss_calls_agree
-    if any(abs(each - 1) <= LOSS_TOLERANCE[sides.is_exact] for each in ratios):
+    if any(abs(each - 1) <= sides.tolerance for each in ratios):
         return bool(gradients.others() and _loss_setting(sides))
     is_scaled = any(map(_is_loss_scale, ratios))
     if gradients.agree and not (gradients.our_clip or gradients.their_clip):
@@ -131,7 +179,8 @@ def _loss(sides: Sides, ratio: float) -> Lead:
         names = [[call.name for call in side.calls if call.family == "loss"] for side in (sides.port, sides.reference)]
         plain = [[name.lower().replace("_", "").removesuffix("loss") for name in each] for each in names]
         why = explain("loss", "class", "", *map(" + ".join, names)) if all(names) and plain[0] != plain[1] else ""
-    return Lead("loss", None, f"{what}: {times(ratio)} it." if is_count else f"{what}.", why)
+    line = next((call.made_at or call.line for call in sides.port.calls if call.family == "loss"), sides.port.line)
+    return Lead("loss", None, f"{what}: {times(ratio)} it." if is_count else f"{what}.", why, line=line)
 
 
 def _size_of_gradients(sides: Sides, gradients: Gradients, explained: float) -> Iterator[Lead]:
@@ -139,25 +188,40 @@ def _size_of_gradients(sides: Sides, gradients: Gradients, explained: float) -> 
     ours, theirs = gradients.our_clip, gradients.their_clip
     if abs(ratio - 1) <= gradients.tolerance or (ours and ours == theirs):  # then a fault elsewhere changed the norm
         return
+    if gradients.is_all_zeroed and not _is_loss_scale(ratio):
+        yield _scaled_branch(sides, min(gradients.zeroed), ratio)
+        return
     if math.isclose(ratio, sides.port.processes, rel_tol=1e-3):
         sign = "summed"
     elif _is_loss_scale(ratio):
         sign = "small" if ratio < 1 else "large"
     else:
         sign = "clipped" if ours and ratio < 1 else "unclipped" if theirs else "clipped" if ours else ""
-    why = explain("gradient", sign, ours=ours, theirs=theirs if "clip" in sign else None)
-    yield Lead(
-        "update", None, f"The gradients that reach the optimizer are {times(ratio)} the reference's.", why, "size"
-    )
+    why = explain("gradient", sign, sides.port.framework, ours, theirs if "clip" in sign else None)
+    what = f"The gradients that reach the optimizer are {times(ratio)} the reference's."
+    yield Lead("update", None, what, why, "size", line=sides.port.line)
+
+
+def _scaled_branch(sides: Sides, number: int, ratio: float) -> Lead:
+    weight = sides.port.weights[number]
+    what = f"Its `{weight.name}` starts at zero, and gets a gradient that is {times(ratio)} the reference's."
+    why = explain("gradient", "branch")
+    if math.isclose(ratio, sides.port.processes, rel_tol=1e-3):
+        why += f" Or else: {explain('gradient', 'summed', sides.port.framework)}"
+    return Lead("wiring", weight.path or weight.name, what, why, "branch", weight.position)
 
 
 def _direction_of_gradients(sides: Sides, gradients: Gradients) -> Iterator[Lead]:
     errors = gradients.others()
-    if errors:
+    if errors and gradients.zeroed.issuperset(errors) and not gradients.is_all_zeroed:
+        yield _scaled_branch(sides, min(errors), gradients.ratios[min(errors)] / (gradients.scale or 1.0))
+    elif errors:
         number = max(errors, key=lambda number: (sides.port.weights[number].position, errors[number]))
         weight = sides.port.weights[number]
         what = (
             f"The gradient of its `{weight.name}` differs by {percent(errors[number])} from the reference's, "
             f"though the loss agrees. Those of {len(errors)} weights differ, and this is the last of them."
         )
-        yield Lead("update", weight.path or weight.name, what, explain("gradient", "blocked"), "direction")
+        yield Lead(
+            "update", weight.path or weight.name, what, explain("gradient", "blocked"), "direction", weight.position
+        )

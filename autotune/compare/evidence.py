@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune.compare.schema import Call, Replay, Setting, Side, Weight
+from autotune.compare.schema import Call, Group, Replay, Setting, Side, Weight
 
 
 @dataclass(frozen=True)
@@ -17,20 +17,24 @@ class Lead:
     why: str = ""
     cause: Hashable = None  # leads of one kind and cause make one finding
     position: int = 0  # among the port's calls
+    line: str | None = None  # unless the kind and the position tell it
+    is_slight: bool = False
+    harm: str = ""  # by which it is ranked, if not by its kind
 
 
 @dataclass(frozen=True)
 class Sides:
     reference: Side
     replay: Replay
+    is_split: bool = False  # the two sides divide a step into different backward passes
 
     @property
     def port(self) -> Side:
         return self.replay.port
 
     @property
-    def is_exact(self) -> bool:
-        return self.port.exact and self.reference.exact
+    def tolerance(self) -> float:
+        return max(self.port.tolerance, self.reference.tolerance)
 
     def calls(self) -> Iterator[tuple[int, Call, Call]]:
         return ((i, self.port.calls[i], self.reference.calls[j]) for i, j in self.replay.pairs)
@@ -38,6 +42,11 @@ class Sides:
     def weights(self) -> Iterator[tuple[Weight, Weight]]:
         for ours, sources in zip(self.port.weights, self.replay.sources, strict=True):
             yield from ((ours, self.reference.weights[number]) for number in sources)
+
+    def trained(self) -> Iterator[tuple[Weight, Weight, Group, Group]]:
+        for ours, theirs in self.weights():
+            if ours.group is not None and theirs.group is not None:
+                yield ours, theirs, self.port.groups[ours.group], self.reference.groups[theirs.group]
 
     def module_from(self, position: int) -> str | None:
         """The port's first module call from there on, for what has no path of its own."""
@@ -69,6 +78,11 @@ def times(ratio: float) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def listed(names: Iterable[str | None]) -> str:
+    quoted = [f"`{name}`" for name in dict.fromkeys(names) if name]
+    return ", ".join(quoted[:3]) + (f" and {len(quoted) - 3} more" if quoted[3:] else "")
 
 
 def label(call: Call) -> str:

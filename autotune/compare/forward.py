@@ -21,6 +21,7 @@ SETTINGS = (
 # These matter once the values have grown or shrunk, though the first batch may not show it.
 LATENT = ("eps", "approximate", "negative_slope")
 GELU_FORMS_DIFFER = 1e-3  # by less than this
+SLIGHT = 1e-3  # A smaller error is told last.
 DROPOUT_TOLERANCE = 0.005
 
 
@@ -29,13 +30,13 @@ def layers(sides: Sides) -> Iterator[Lead]:
     first_layer = next((i for i, call in enumerate(sides.port.calls) if call.weights), 0)
     for difference in differences:
         if not (difference.kind != "layer" and difference.seen_at == first_layer and is_prepared_elsewhere(sides)):
-            yield lead_for(sides, difference)
+            yield replace(lead_for(sides, difference), is_slight=(difference.error or 1) < SLIGHT)
     measured = {each.port for each in differences if each.kind == "layer"}
     for i, ours, theirs in sides.calls():
         found = differing_setting(ours, theirs, LATENT)  # a norm that is written by hand goes by any name
         if found and i not in measured:
             what = f"It is not the reference's {label(theirs)}, though this batch hardly shows it."
-            yield _layer(sides, i, theirs, what, found)
+            yield replace(_layer(sides, i, theirs, what, found), is_slight=True)
 
 
 def lead_for(sides: Sides, difference: Difference) -> Lead:
@@ -59,7 +60,8 @@ def lead_for(sides: Sides, difference: Difference) -> Lead:
     found = differing_setting(ours, theirs, SETTINGS) if ours.family == theirs.family else None
     form = _comparable(ours).get("approximate")
     if not found and theirs.family == "gelu" and form is not None and (difference.error or 1) < GELU_FORMS_DIFFER:
-        found = "approximate", form, not form  # the reference's is written by hand
+        is_declared = "approximate" in _comparable(theirs)  # or else the reference's is written by hand
+        found = ("kernel" if is_declared else "approximate"), form, not form
     if not found and (ours.family != theirs.family or ours.name.endswith("6") != theirs.name.endswith("6")):
         found = "class", ours.name, theirs.name
     return _layer(sides, i, theirs, what, found)
@@ -77,6 +79,8 @@ def _layer(sides: Sides, i: int, theirs: Call, what: str, found: tuple[str, Sett
 
 
 def _gap(difference: Difference, ours: Value | None, theirs: Value | None) -> str:
+    if not difference.is_finite:
+        return "is not finite (NaN or inf), unlike that of the reference's"
     if difference.error is None and ours and theirs:
         return f"is {shape_text(ours.shape[1:])} a sample, against {shape_text(theirs.shape[1:])} in the reference's"
     return f"differs by {percent(difference.error or 0)} from that of the reference's"
@@ -197,8 +201,8 @@ def _has_other_share(sides: Sides, j: int | None) -> bool:
 def _dropout(sides: Sides, i: int, ours: float, theirs: float) -> Lead:
     call = next(iter(sides.port.calls[i:]), None)
     theirs, is_here = round(theirs, 3), call is not None and (call.family == "dropout" or bool(call.dropped))
-    if call and is_here and call.settings.get("training") is False:
-        why, sign = explain("dropout", "training", call.library, False, True), "training"
+    if call and is_here and call.settings.get("training") is sides.port.is_evaluation:
+        why, sign = explain("dropout", "training", call.library, None, not sides.port.is_evaluation), "training"
     else:
         sign = "complement" if abs(ours + theirs - 1) < DROPOUT_TOLERANCE else "share"
         why = explain("dropout", sign, theirs=theirs) if call and call.name.lower().startswith("dropout") else ""

@@ -1,56 +1,105 @@
-"""Turns a replay into findings: one for each cause, in the order in which to fix them, and what was not checked."""
+"""Turns a replay into findings, one for each cause and the most harmful first, and says what it did not cover."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
-from autotune.compare import backward, forward, optimizer, start, structure
-from autotune.compare.evidence import Lead, Sides, percent
+from autotune.compare import backward, forward, loop, optimizer, start, structure
+from autotune.compare.evidence import Lead, Sides, listed, percent
 from autotune.compare.schema import Replay, Side
 from autotune.core.comparison import PortComparison, PortFinding
 
-# The three kinds of the forward pass come in the order of their layers.
-RANKS = {"data": 0, "init": 1, "structure": 2, "layer": 2, "wiring": 2, "dropout": 3, "loss": 4, "update": 5}
-RANKS |= {"statistics": 6, "schedule": 7}
-LEAST_SHARE = 0.5  # of the weights that must pair, and of the paired layers that must be compared
-NAMED = 3  # other places of a cause
+# What is learnt comes before how fast it is learnt. The kinds of the forward pass come in the order of their layers.
+HARM = "data,checkpoint,structure layer wiring,loss,ranks,update,precision,schedule,evaluation,dropout,init,statistics"
+PARTS = ("data", "weights", "layers", "loss", "gradients", "optimizer", "schedule", "ranks", "evaluation", "precision")
+LEAST_SHARE = 0.5  # of the weights that must pair
 
 
-def judge(reference: Side, replay: Replay) -> PortComparison:
-    sides = Sides(reference, replay)
-    pairs = [(ours, theirs) for _, ours, theirs in sides.calls() if ours.family != "loss"]
-    paired = sum(ours.is_module or theirs.is_module for ours, theirs in pairs)
-    if (likeness := structure.likeness(sides)) < LEAST_SHARE:
+def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
+    theirs, port = [reference, *reference.later], replays[0].port
+    counts = {sum(not side.is_evaluation for side in sides) for sides in (theirs, [each.port for each in replays])}
+    is_split = len(counts) > 1 or port.has_other_losses or reference.has_other_losses
+    every = [Sides(theirs[each.partner], each, is_split) for each in replays]
+    passes, first = [sides for sides in every if not sides.port.is_evaluation], Sides(reference, replays[0])
+    calls = ((a, b) for sides in passes for _, a, b in sides.calls() if a.family != "loss")
+    paired, unpaired = sum(a.is_module or b.is_module for a, b in calls), _unpaired(passes[0])
+    if (likeness := max(map(structure.likeness, passes))) < LEAST_SHARE and not is_split:
         evidence = (
             f"these do not look like the same model: {percent(likeness) if likeness else 'none'} of the weights "
             "have a partner of their shape. Check that the recording and the command belong together."
         )
-        return PortComparison((PortFinding("structure", None, evidence),), paired, _unpaired(sides), ())
+        gap = "layers: the two models could not be paired, and so nothing else was compared"
+        return PortComparison((PortFinding("structure", None, evidence, port.line),), paired, unpaired, (), (), (gap,))
+    leads = [_with_line(sides, lead) for sides in passes for lead in _leads(sides)]
+    leads += loop.ranks(first)
+    if any(lead.kind == "loss" and lead.cause is None for lead in leads):  # It changes the other passes' gradients.
+        leads = [lead for lead in leads if lead.cause != "direction"]
+    for sides in (each for each in every if each.port.is_evaluation):
+        leads += _evaluation(sides, {(lead.kind, lead.cause) for lead in leads})
+    gaps = dict(item for sides in passes for item in _gaps(sides, first) if item[1])
+    gaps |= {part: why for part, why in _other_gaps(first, every) if why}
+    seen = {"ranks": port.processes > 1, "evaluation": every != passes, "precision": "activations" in reference.types}
+    checked = tuple(part for part in PARTS if part not in gaps and seen.get(part, True))
+    unchecked = tuple(f"{part}: {gaps[part]}" for part in PARTS if part in gaps)
+    return PortComparison(_merged(leads), paired, unpaired, tuple(_notes(first)), checked, unchecked)
+
+
+def _leads(sides: Sides) -> Iterator[Lead]:
+    if structure.likeness(sides) < LEAST_SHARE:
+        return
     leads = [*start.data(sides), *forward.layers(sides)]
     first = min((lead.position for lead in leads if lead.kind != "statistics"), default=len(sides.port.calls))
-    leads += structure.structure(sides, -1 if any(lead.kind == "data" for lead in leads) else first)
-    for check in (start.init, forward.dropout, backward.loss_and_gradients, optimizer.update, optimizer.schedule):
-        leads += check(sides)
-    findings = _merged(sorted(leads, key=lambda lead: (RANKS[lead.kind], lead.position)))
-    layers = sum(bool(ours.weights and theirs.weights) for ours, theirs in pairs) - reference.left_out
-    if not findings and replay.compared < max(LEAST_SHARE * layers, 1):
-        evidence = f"too few layers could be compared to say that the port agrees: {replay.compared} of {layers}."
-        findings = (PortFinding("structure", None, evidence),)
-    return PortComparison(findings, paired, _unpaired(sides), tuple(_notes(sides)))
+    missing = structure.structure(sides, -1 if any(lead.kind == "data" for lead in leads) else first)
+    leads += (lead for lead in missing if not (sides.is_split and lead.cause and "nothing like it" in lead.what))
+    loaded = list(start.checkpoint(sides))
+    yield from (*leads, *loaded, *start.init(sides, {lead.module for lead in loaded}))
+    checks = forward.dropout, backward.loss_and_gradients, loop.gradient_handling, loop.precision
+    yield from (lead for check in (*checks, optimizer.update, optimizer.schedule) for lead in check(sides))
+
+
+def _evaluation(sides: Sides, known: set[tuple[str, Hashable]]) -> Iterator[Lead]:
+    """Yields only what training has not shown already. Each side may or may not compute a loss here."""
+    if sides.port.scores_latest != sides.reference.scores_latest:
+        says = ["the latest weights", "an average or an older copy"][:: 1 if sides.port.scores_latest else -1]
+        what = f"The port scores {says[0]}, and the reference {says[1]}."
+        yield Lead("update", None, what, "", "scored", line=sides.port.line, harm="evaluation")
+    if structure.likeness(sides) >= LEAST_SHARE and not any(kind == "structure" for kind, _ in known):
+        for lead in (*start.data(sides), *forward.layers(sides), *forward.dropout(sides)):
+            is_told = (lead.kind, lead.cause) in known or (lead.kind == "data" and any(k == "data" for k, _ in known))
+            if lead.kind != "statistics" and not is_told:
+                what = f"In evaluation: {lead.what}"
+                yield replace(_with_line(sides, lead), what=what, harm="evaluation")
+
+
+def _with_line(sides: Sides, lead: Lead) -> Lead:
+    """A layer's settings are in the line that constructs it, and what it is given is in the line that calls it."""
+    port, line = sides.port, None
+    if lead.kind == "schedule":
+        line = port.groups[0].line
+    elif lead.module and port.calls:
+        call = port.calls[min(lead.position, len(port.calls) - 1)]
+        line = call.line if lead.kind in ("wiring", "update") else call.made_at or call.line
+    return replace(lead, line=lead.line or line or port.line)
 
 
 def _merged(leads: Sequence[Lead]) -> tuple[PortFinding, ...]:
-    causes: dict[Hashable, list[Lead]] = {}
-    for lead in leads:
-        causes.setdefault(lead.cause if lead.cause == "training" else (lead.kind, lead.cause), []).append(lead)
-    findings = []
-    for first, *rest in causes.values():
-        others = [f"`{path}`" for path in dict.fromkeys(lead.module for lead in rest) if path and path != first.module]
-        more = f" and {len(others) - NAMED} more" if len(others) > NAMED else ""
-        likewise = f"Likewise at {', '.join(others[:NAMED])}{more}." if others else ""
-        findings.append(
-            PortFinding(first.kind, first.module or None, " ".join(filter(None, (first.what, first.why, likewise))))
+    def harm(lead: Lead) -> tuple[bool, int, int]:
+        return (
+            lead.is_slight,
+            next(rank for rank, kinds in enumerate(HARM.split(",")) if (lead.harm or lead.kind) in kinds),
+            lead.position,
         )
+
+    causes: dict[Hashable, list[Lead]] = {}
+    for lead in sorted(leads, key=lambda lead: harm(lead)[1:]):
+        causes.setdefault((lead.harm, lead.kind if lead.cause != "training" else "", lead.cause), []).append(lead)
+    findings = []
+    for first, *rest in sorted(causes.values(), key=lambda group: min(map(harm, group))):
+        others = listed(lead.module for lead in rest if lead.module != first.module)
+        values = ", with the reference's own value at each," if any(lead.why != first.why for lead in rest) else ""
+        evidence = " ".join(filter(None, (first.what, first.why, others and f"Likewise{values} at {others}.")))
+        findings.append(PortFinding(first.kind, first.module or None, evidence, first.line))
     return tuple(findings)
 
 
@@ -62,7 +111,7 @@ def _unpaired(sides: Sides) -> tuple[str, ...]:
 
 
 def extent(reference: Side) -> str | None:
-    """Of a recording that is not whole."""
+    """Says what a recording that is not whole has."""
     parts = []
     if reference.samples < reference.batch_size:
         parts.append(f"{reference.samples} of the batch's {reference.batch_size} samples")
@@ -71,43 +120,78 @@ def extent(reference: Side) -> str | None:
     return f"The reference is recorded in part, to fit the size limit: {', and '.join(parts)}." if parts else None
 
 
-def _notes(sides: Sides) -> Iterator[str]:
+def _gaps(sides: Sides, first: Sides) -> Iterator[tuple[str, str]]:
+    """Yields each part of one pass with the reason, if any, why a fault could hide in it. A later reason is better."""
     port, reference, replay = sides.port, sides.reference, sides.replay
+    if not any(j is not None for j in replay.fed) and not (port.first_layer_input and reference.first_layer_input):
+        yield "data", "no tensor of the port's batch has a counterpart in the reference's"
+    loss = backward.loss_gap(sides)
+    yield "layers", _layers_gap(sides)
+    if reference.left_out:
+        yield from ((part, "the recording had no room for all: raise `--max-size`") for part in ("weights", "layers"))
+    trained = [n for n, weight in enumerate(port.weights) if weight.group is not None and weight.size in port.trained]
+    used = [port.weights[n] for n in trained if n not in replay.gradients and _has_gradient(sides, n)]
+    if used:
+        yield "gradients", f"a difference or a gap comes after {listed(each.path or each.name for each in used)}"
+    yield from (("loss", loss), ("gradients", loss and "the loss could not be compared"))
+    yield "schedule", optimizer.schedule_gap(sides, first)
+    for name, side in ("port", port), ("reference", reference):
+        if all(weight.group is None for weight in side.weights):
+            why = (
+                f"the {name}'s optimizer holds copies of the weights"
+                if side.groups
+                else f"no optimizer's step was seen in the {name}"
+            )
+            yield from ((part, why) for part in ("gradients", "optimizer", "schedule"))
+        elif side.format > 1 and not all(group.norms[2:] for group in side.groups) and side is first.port:
+            yield (
+                "optimizer",
+                "the port ended before its third update, which shows how gradients are cleared and clipped",
+            )
+
+
+def _has_gradient(sides: Sides, number: int) -> bool:
+    theirs = (sides.reference.weights[other] for other in sides.replay.sources[number])
+    return any(weight.gradient_norm for weight in (sides.port.weights[number], *theirs))
+
+
+def _layers_gap(sides: Sides) -> str:
+    replay = sides.replay
+    if random := listed(sides.module_from(each.seen_at) for each in replay.differences if each.kind == "unchecked"):
+        return f"what leads to {random} is random, or comes from the port's own batch"
+    if structure.likeness(sides) < LEAST_SHARE or not any(a.weights and b.weights for _, a, b in sides.calls()):
+        return "the two sides cut their weights into layers in different ways"
+    places = listed(sides.port.calls[i].path for i in replay.uncompared)
+    return places and f"{places} could not be given the reference's weights and input"
+
+
+def _other_gaps(first: Sides, every: Sequence[Sides]) -> Iterator[tuple[str, str]]:
+    yield "ranks", loop.ranks_gap(first)
+    if first.port.was_cut and any(side.is_evaluation for side in first.reference.later):
+        yield "evaluation", "" if any(each.port.is_evaluation for each in every) else "the port's did not come in time"
+    yield from (("evaluation", _layers_gap(sides)) for sides in every if sides.port.is_evaluation)
+    yield from (*first.reference.unchecked.items(), *first.port.unchecked.items())
+
+
+def _notes(sides: Sides) -> Iterator[str]:
+    port, reference = sides.port, sides.reference
     yield from filter(None, [extent(reference)])
-    if not sides.is_exact:
-        yield "One side does some arithmetic in half precision, so differences under 1% were passed over."
-    if None in replay.fed or not replay.fed:
+    if not (port.exact and reference.exact):
+        yield f"One side has no true fp32, so differences under {percent(sides.tolerance)} were passed over."
+    if None in sides.replay.fed or not sides.replay.fed:
         yield "Part of the port's batch has no counterpart in the reference's, so the port kept its own there."
-    unchecked = [sides.module_from(each.seen_at) for each in replay.differences if each.kind == "unchecked"]
-    if unchecked:
-        places = ", ".join(f"`{path}`" for path in list(dict.fromkeys(unchecked))[:NAMED])
-        yield f"Not checked, as it is random or comes from the port's own batch: what leads to {places}."
-    if port.has_other_losses or reference.has_other_losses:
-        yield "Only the first backward pass of a step was compared, and not the losses and models of its later ones."
-    if any(structure.frozen_model(sides)):
-        yield "The loss and the gradients were not compared: only one side's step runs a frozen model."
-    elif port.loss is None or reference.loss is None:
-        yield "The loss and the gradients were not compared: a part of the loss could not be repeated."
-    elif port.groups and (skipped := sum(weight.group is not None for weight in port.weights) - len(replay.gradients)):
-        yield f"{skipped} of {len(port.weights)} gradients were not compared: a difference or a gap comes after them."
+    for name in (each for each in ("activations", "gradients") if each in reference.types):
+        if port.types[name] != reference.types[name]:
+            yield f"The port has its {name} in {port.types[name]}, and the reference in {reference.types[name]}."
+    if port.is_unsharded or reference.is_unsharded:
+        yield "FSDP and ZeRO were run with whole weights on every rank, so their own sharding was not tried."
     if any(start.is_only_zeroed(*pair) for pair in sides.weights()):
         yield "Some biases start at zero on one side and at small random values on the other, which seldom matters."
-    yield from _schedule_notes(sides)
-
-
-def _schedule_notes(sides: Sides) -> Iterator[str]:
-    groups = {"port": sides.port.groups, "reference": sides.reference.groups}
-    for name, found in groups.items():
-        if not found:
-            yield f"The update and the schedule were not compared: no optimizer's step was seen in the {name}."
-            return
-    ours, theirs = groups["port"][0], groups["reference"][0]
-    last = optimizer.common_steps(ours, theirs)[-1] + 1
-    if assumed := " and ".join(f"the {name}" for name, found in groups.items() if found[0].is_assumed):
-        yield f"The learning rate's scheduler is taken to be stepped once an epoch, which was not seen in {assumed}."
-    unread = [f"the {name}'s" for name, found in groups.items() if not found[0].read_ahead]
-    if unread:
-        whose = " and ".join(unread)
-        yield f"The learning rate was compared only up to update {last}: {whose} cannot be read ahead."
-    elif last < 0.9 * (ours.length or theirs.length or 1e9):
-        yield f"The learning rate was compared up to update {last}, as far as both schedules could be read."
+    if reference.format == 1:
+        yield "Record the reference again to compare clipping, evaluation and types too: this recording has none."
+    if port.groups and reference.groups:
+        ours, theirs = port.groups[0], reference.groups[0]
+        if ours.is_assumed or theirs.is_assumed:
+            yield "The learning rate's scheduler is taken to be stepped once an epoch, which was too long to wait for."
+        if (last := optimizer.common_steps(ours, theirs)[-1] + 1) < 0.9 * (ours.length or theirs.length or 1e9):
+            yield f"The learning rate was compared up to update {last}."

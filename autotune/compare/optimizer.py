@@ -16,20 +16,14 @@ RATE_TOLERANCE = 0.003
 CHANGE = 0.05  # of the first rate, at which a schedule is said to have changed
 
 
-def _trained(sides: Sides) -> Iterator[tuple[Weight, Weight, Group, Group]]:
-    for ours, theirs in sides.weights():
-        if ours.group is not None and theirs.group is not None:
-            yield ours, theirs, sides.port.groups[ours.group], sides.reference.groups[theirs.group]
-
-
 def update(sides: Sides) -> Iterator[Lead]:
     if sides.port.groups and sides.reference.groups:
         for ours, theirs in sides.weights():
             if (ours.group is None) != (theirs.group is None) and (ours.gradient_norm or theirs.gradient_norm):
                 who = ("reference", "port") if ours.group is None else ("port", "reference")
                 what = f"The {who[0]} trains its `{ours.name}`, and the {who[1]} has it frozen or in no optimizer."
-                yield Lead("update", ours.path or ours.name, what, "", who, ours.position)
-    trained = list(_trained(sides))
+                yield Lead("update", ours.path or ours.name, what, "", who, ours.position, sides.port.groups[0].line)
+    trained = list(sides.trained())
     differing = [each for each in trained if _rule_differs(*each)]
     for ours, theirs, our_group, their_group in differing:
         gap = _gap(ours.moves, theirs.moves)
@@ -38,8 +32,10 @@ def update(sides: Sides) -> Iterator[Lead]:
             f": on the same gradients and rate, its updates differ by {percent(gap)}." if gap > RULE_TOLERANCE else "."
         )
         module = None if len(differing) == len(trained) else ours.path or ours.name
-        why = _rule_cause(ours, our_group, their_group, is_everywhere=module is None)
-        yield Lead("update", module, what, why, "rule", ours.position)
+        why = _rule_cause(ours, our_group, their_group, sides.port.framework)
+        if why and module:
+            why += " That is for these weights only, in a parameter group of their own: leave the others as they are."
+        yield Lead("update", module, what, why, "rule", ours.position, our_group.line)
 
 
 def _gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -55,30 +51,46 @@ def _rule_differs(ours: Weight, theirs: Weight, our_group: Group, their_group: G
     return is_declared or _gap(ours.moves, theirs.moves) > allowed
 
 
-def _rule_cause(weight: Weight, ours: Group, theirs: Group, *, is_everywhere: bool) -> str:
+def _rule_cause(weight: Weight, ours: Group, theirs: Group, framework: str) -> str:
     causes = []
     if ours.optimizer != theirs.optimizer or ours.optimizer == "Adagrad":
         is_coupled = (ours.optimizer, theirs.optimizer) == ("Adam", "AdamW")
         are_one_rule = {ours.optimizer, theirs.optimizer} == {"Momentum", "SGD"}
         if not are_one_rule and (ours.settings.get("weight_decay") or not is_coupled):
             causes.append(
-                explain(ours.optimizer, "coupled" if is_coupled else "class", "", ours.optimizer, theirs.optimizer)
+                explain(
+                    ours.optimizer, "coupled" if is_coupled else "class", framework, ours.optimizer, theirs.optimizer
+                )
             )
     for name in SETTINGS:
         a, b = ours.settings.get(name), theirs.settings.get(name)
         if differ(a, b):
-            is_skipped = name == "weight_decay" and not a and weight.name in ("gamma", "beta") and not is_everywhere
-            causes.append(explain(ours.optimizer, "undecayed norm" if is_skipped else name, "", a, b))
+            is_skipped = name == "weight_decay" and not a and weight.name in ("gamma", "beta")
+            causes.append(explain(ours.optimizer, "undecayed norm" if is_skipped else name, framework, a, b))
     return " ".join(causes)
 
 
 def schedule(sides: Sides) -> Iterator[Lead]:
-    groups = {(ours.group, theirs.group): (ours, a, b) for ours, theirs, a, b in reversed(list(_trained(sides)))}
+    groups = {(ours.group, theirs.group): (ours, a, b) for ours, theirs, a, b in reversed(list(sides.trained()))}
     leads = [(weight, _schedule_differs(ours, theirs)) for weight, ours, theirs in groups.values()]
     for weight, found in sorted(leads, key=lambda lead: lead[0].position):
         if found:
             module = None if all(found for _, found in leads) else weight.path or weight.name
             yield Lead("schedule", module, *found)
+
+
+def schedule_gap(sides: Sides, first: Sides) -> str:
+    """Says why a schedule could differ later than it was seen. `first` is the first backward pass."""
+    for _, _, ours, theirs in sides.trained():
+        last = common_steps(ours, theirs)[-1]
+        for name, side, group, other in (
+            ("port", first.port, ours, theirs),
+            ("reference", first.reference, theirs, ours),
+        ):
+            changes = group.has_scheduler or len({*group.rates}) > 1 or len({*other.rates}) > 1
+            if changes and side.was_cut and not group.read_ahead and group.steps[-1] + 1 != group.length:
+                return f"the {name}'s learning rate cannot be read ahead, and was seen only up to update {last + 1}"
+    return ""
 
 
 def common_steps(ours: Group, theirs: Group) -> list[int]:

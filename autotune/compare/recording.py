@@ -63,7 +63,7 @@ def _read(file: IO[bytes]) -> Side:
             raise _RefusedError(_NOT_OURS)
         with archive.open(f"{HEADER}.npy") as header:
             side = _side(np.load(header, allow_pickle=False).tobytes())
-        if not _is_consistent(side, shapes) or archive.testzip():
+        if not all(_is_consistent(each, shapes) for each in (side, *side.later)) or archive.testzip():
             raise _RefusedError(_DAMAGED)
     return side
 
@@ -93,7 +93,7 @@ def _side(text: bytes) -> Side:
     try:
         return parse_side(text)
     except ValidationError:
-        raise _RefusedError(_DAMAGED if version == FORMAT else _NOT_OURS) from None
+        raise _RefusedError(_DAMAGED if isinstance(version, int) else _NOT_OURS) from None
 
 
 def _is_consistent(side: Side, shapes: dict[str, list[int]]) -> bool:
@@ -105,6 +105,7 @@ def _is_consistent(side: Side, shapes: dict[str, list[int]]) -> bool:
         and all(name in shapes for name in names if name)
         and all(0 <= number < len(side.weights) for call in side.calls for number in call.weights)
         and all(weight.group in (None, *range(len(side.groups))) for weight in side.weights)
+        and all(0 <= number < len(side.numbers) for number in side.varying)
         and min(side.processes, side.accumulation, *(n for each in side.inputs for n in each.own.shape)) > 0
         and all(0 < len(group.steps) == len(group.rates) for group in side.groups)
     )

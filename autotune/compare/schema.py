@@ -17,7 +17,7 @@ else:  # by its path, as the `autotune_kit` beside the user's script may be an o
     model = sys.modules[_spec.name] = module_from_spec(_spec)
     _spec.loader.exec_module(model)
 
-FORMAT, HEADER = model.FORMAT, model.HEADER
+FORMAT, HEADER, FACTORS = model.FORMAT, model.HEADER, model.FACTORS
 
 Setting = bool | int | float | str | list[int]
 Call = model.Call
@@ -34,5 +34,5 @@ def parse_side(text: bytes) -> Side:
     return TypeAdapter(Side).validate_json(text, strict=True, extra="forbid")
 
 
-def parse_replay(text: bytes) -> Replay:
-    return TypeAdapter(Replay).validate_json(text)
+def parse_replay(text: bytes) -> list[Replay]:
+    return TypeAdapter(list[Replay]).validate_json(text)

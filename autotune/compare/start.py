@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, shape_text
 from autotune.compare.schema import Side, Summary, Weight
+from autotune.compare.structure import block_pattern
 
 STANDARD_ERRORS = 4.5  # that two draws from one distribution do not differ by
 DATA_FACTOR = 1.4
 DATA_SHIFT = 0.4  # deviations
 INIT_FACTOR = 1.2  # a truncated normal is 1.14 times narrower than a whole one
+COUNT_FACTOR = 5  # by which the lengths of two batches of one data set may differ
 FEWEST = 8  # values whose spread tells anything
 
 
@@ -30,6 +32,7 @@ def data(sides: Sides) -> Iterator[Lead]:
         port = replace(port, batch_size=reference.batch_size)
         pairs = [(replace(ours, shape=theirs.shape), theirs) for ours, theirs in pairs]
     shape_varies = port.shape_varies or reference.shape_varies
+    parts = [part for _, part in sorted((sides.replay.own_batch or {}).items())]
     for number, (ours, theirs) in enumerate(pairs):
         if number == 0 and is_prepared_elsewhere(sides):
             continue
@@ -43,6 +46,12 @@ def data(sides: Sides) -> Iterator[Lead]:
             ratio = max(ours.spread, theirs.spread) / (min(ours.spread, theirs.spread) or math.inf)
             why = explain("data", "255" if 40 < ratio < 400 else "range")
             yield Lead("data", None, f"{subject} {_range(ours)}; the reference's {_range(theirs)}.", why, (2, number))
+        elif parts and parts[number]:
+            what = f"{subject} has the reference's samples, but {parts[number]}."
+            yield Lead("data", None, what, explain("data", "part"), 3)
+    yield from _label_counts(sides)
+    if port.is_evaluation or sides.is_split:
+        return
     if reference.groups and not port.groups and port.accumulation > 1 and _samples(port) > _samples(reference):
         yield Lead("update", None, f"The port went through {_batch(port)} and never called its optimizer.", cause=0)
     elif all(side.batch_size and side.groups for side in (port, reference)) and _samples(port) != _samples(reference):
@@ -50,13 +59,31 @@ def data(sides: Sides) -> Iterator[Lead]:
         yield Lead("data", None, what, explain("data", "batch", theirs=_samples(reference)))
 
 
+def _label_counts(sides: Sides) -> Iterator[Lead]:
+    """Each side's count covers its own batches, of one rank or of all, so only equal batches give equal counts."""
+    port, reference = sides.port, sides.reference
+    if port.label_count and reference.label_count and (port.batch_size and reference.batch_size):
+        ratio = port.label_count / reference.label_count * _samples(reference) / _samples(port)
+        parts = sides.replay.own_batch
+        is_same = parts and not any(parts.values()) and _batch(port) == _batch(reference)
+        gap = min(abs(math.log(ratio * a / b)) for a in (1, port.processes) for b in (1, reference.processes))
+        if gap > (0.02 if is_same and port.accumulation * port.processes == 1 else math.log(COUNT_FACTOR)):
+            what = f"It is divided by {port.label_count:g} labels, and the reference's by {reference.label_count:g}."
+            yield Lead("loss", None, what, explain("loss", "labels"), "count", line=port.line)
+
+
 def is_prepared_elsewhere(sides: Sides) -> bool:
     """The batches differ and the first layers' inputs do not: one side's model does what the other's loader does."""
     ours, theirs = sides.port.first_layer_input, sides.reference.first_layer_input
     j = next(iter(sides.replay.fed), None)
-    if not (ours and theirs) or j is None or not _is_alike(ours, theirs):
+    if not (ours and theirs) or j is None or not _is_alike(ours, theirs) or _has_other_source(sides.port):
         return False
     return not _is_alike(sides.port.inputs[0].own, sides.reference.inputs[j].own)
+
+
+def _has_other_source(side: Side) -> bool:
+    """The first layer takes another tensor of the batch than the first, as a generator takes its noise."""
+    return any(each.own == side.first_layer_input for each in side.inputs[1:])
 
 
 def _is_alike(ours: Summary, theirs: Summary) -> bool:
@@ -95,7 +122,26 @@ def _batch(side: Side) -> str:
     return f"{_samples(side)} samples" + (f" ({side.batch_size}{parts})" if parts else "")
 
 
-def init(sides: Sides) -> Iterator[Lead]:
+def checkpoint(sides: Sides) -> Iterator[Lead]:
+    """Compares the port's own weights where the reference's are known not to be random."""
+    weights, found = sides.port.weights, sides.replay.own_weights
+    found = {n: how for n, how in found.items() if weights[n].size >= FEWEST}
+    theirs = {number: sides.reference.weights[sides.replay.sources[number][0]] for number in found}
+    varied = [number for number in found if theirs[number].spread]
+    equal = [number for number in varied if found[number] == "equal"]
+    patterns = {(block_pattern(weights[number].path), weights[number].name) for number in equal}
+    for number in (each for each in varied if found[each] != "equal"):
+        ours, how = weights[number], found[number]
+        is_like_equal = not ours.trainable or (block_pattern(ours.path), ours.name) in patterns
+        is_among_equal = len(equal) >= 0.75 * len(varied) and number < equal[-1] and is_like_equal
+        if theirs[number].is_loaded or is_among_equal or (how != "unrelated" and len(equal) > len(varied) / 2):
+            what = f"Its own `{ours.name}` is not the reference's, though {len(equal)} of {len(varied)} weights are."
+            why = explain("checkpoint", how if ours.is_loaded or how != "unrelated" else "unloaded")
+            yield Lead("init", ours.path or ours.name, what, why, how, ours.position, harm="checkpoint")
+
+
+def init(sides: Sides, named: Container[str | None]) -> Iterator[Lead]:
+    """`named` are the modules whose weights have a finding already."""
     calls = {id(sides.port.weights[number]): call for call in reversed(sides.port.calls) for number in call.weights}
     reshaped = {
         call.path
@@ -103,7 +149,8 @@ def init(sides: Sides) -> Iterator[Lead]:
         if any(len(sides.port.weights[n].shape) > 1 and not sides.replay.sources[n] for n in call.weights)
     }
     for ours, theirs in sides.weights():
-        if ours.path not in reshaped and _starts_differently(ours, theirs) and not is_only_zeroed(ours, theirs):
+        is_told = ours.path in reshaped or (ours.path or ours.name) in named or is_only_zeroed(ours, theirs)
+        if not is_told and _starts_differently(ours, theirs):
             call = calls.get(id(ours))
             family, library = (call.family, call.library) if call else ("", "")
             what = f"`{ours.name}` starts {_start(ours)}, and the reference's {_start(theirs)}."
@@ -124,7 +171,8 @@ def _is_bias(weight: Weight) -> bool:
 
 def _starts_differently(a: Weight, b: Weight) -> bool:
     count, wide, narrow = min(a.size, b.size), max(a.spread, b.spread), min(a.spread, b.spread)
-    if count < FEWEST and (wide or (count == 1 and (_is_bias(a) or len(a.shape) > 1))):
+    is_drawn = count == 1 and all(not math.isclose(x, float(f"{x:.4g}"), rel_tol=2e-7) for x in (a.mean, b.mean))
+    if count < FEWEST and (wide or is_drawn or (count == 1 and (_is_bias(a) or len(a.shape) > 1))):
         return abs(a.mean - b.mean) > 2
     if abs(a.mean - b.mean) > wide * (0.2 + 1.5 * STANDARD_ERRORS / math.sqrt(count)) + 0.02 * abs(b.mean):
         return True

@@ -33,7 +33,7 @@ class Comparing:
     def __init__(self):
         ms.device_context.cpu.op_tuning.threads_num(1)  # more only wait for each other, on models this small
         self._folder = tempfile.TemporaryDirectory()
-        self._run = Run(parse_request("{}"))
+        self._run = Run(parse_request('{"mode": "replay"}'))
         idle = Recording("", 0, _end)
         self._hooks = [each.Hooks(self._run, idle) for each in (torch, mindspore)]
         self._recordings = 0
@@ -61,7 +61,7 @@ class Comparing:
             hooks.start(session)
         try:
             runpy.run_path(str(script), run_name="__main__") if isinstance(script, Path) else script()
-            session.end()
+            session.end(is_finished=True)
         except Ended:
             return
         finally:

@@ -12,6 +12,7 @@ from autotune_kit._compare import session
 from autotune.compare import read_recording
 from benchmarks.compare import seeded, styles, whole_scripts
 from benchmarks.compare.in_process import Comparing
+from benchmarks.compare.scripts import silent
 from tests.compare import loops
 
 comparing = cache(Comparing)
@@ -108,6 +109,27 @@ def against_the_plain_loop(script):
 def with_no_time_for_an_epoch():
     with mock.patch.object(session, "SECONDS", 0), mock.patch.object(session._events, "listening", lambda: True):
         return against_the_plain_loop(loops.train)
+
+
+recorded = cache(lambda script, *words: comparing().record(partial(script, *words)))
+
+
+def changed(script, setting, change):
+    """Compares `script` with itself, with more words on the port's side."""
+    script = script or silent.train
+    return comparing().compare(recorded(script, *setting), partial(script, *setting, *change))
+
+
+def against_format_1(slope):
+    def script():
+        model = torch.nn.Sequential(torch.nn.Linear(20, 16), torch.nn.LeakyReLU(slope), torch.nn.Linear(16, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(10):
+            loops.plain(model, optimizer, torch.randn(8, 20), torch.randint(3, (8,)))
+            optimizer.zero_grad()
+
+    torch.manual_seed(0)
+    return comparing().compare(Path(__file__).with_name("stored") / "format1.npz", script)
 
 
 def within(mebibytes, **changes):

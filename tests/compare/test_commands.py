@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.compare import whole_scripts
 from tests.support.attached import invoke, python
 from tests.support.project import is_alive
 
@@ -39,7 +40,8 @@ def recording(tmp_path_factory):
 def test_the_same_script_has_no_finding_and_only_json_is_printed(recording, tmp_path):
     status, out, err = run_in(tmp_path, "compare", "--json", recording, "--", *REFERENCE, "replace")
     found = json.loads(out)
-    assert (status, found["findings"], found["paired"], found["unpaired"], err) == (0, [], 3, [], "one step\n")
+    assert (status, found["findings"], found["unchecked"], found["paired"], found["unpaired"]) == (0, [], [], 3, [])
+    assert "one step" in err
 
 
 def test_a_port_in_graph_mode_is_told_the_line_to_write(recording, tmp_path):
@@ -49,11 +51,23 @@ def test_a_port_in_graph_mode_is_told_the_line_to_write(recording, tmp_path):
     assert "write `alpha=0.01`" in out
 
 
-@pytest.mark.parametrize("write", ["open('last.ckpt', 'w')", "open('new', 'w'); os.replace('new', 'last.ckpt')"])
-def test_a_file_is_safe_between_the_first_backward_pass_and_the_first_update(tmp_path, write):
-    code = f"import os, torch; torch.nn.Linear(2, 1)(torch.ones(4, 2)).sum().backward(); {write}"
-    status, out, err = run_in(tmp_path, "record", "ref.npz", "--", *python(code))
+def test_a_script_that_never_updates_cannot_be_cleared(tmp_path):
+    command = python("import torch; torch.nn.Linear(2, 9)(torch.ones(4, 2)).sum().backward(); open('last.ckpt', 'w')")
+    status, out, err = run_in(tmp_path, "record", "ref.npz", "--", *command)
     assert (status, "No optimizer's step was seen" in out) == (0, True), err
+    status, out, err = run_in(tmp_path, "compare", "ref.npz", "--", *command)
+    assert (status, out.startswith("Cannot tell"), "Unchecked optimizer: no" in out) == (1, True, True), out + err
+
+
+def test_two_ranks_are_compared_with_each_other_under_ddp_and_under_fsdp(tmp_path):
+    command = "--", sys.executable, Path(whole_scripts.__file__).with_name("scripts") / "silent.py", "ranks"
+    assert invoke("record", tmp_path / "ref.npz", *command)[0] == 0
+    status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "fsdp")
+    assert (status, "ranks" in json.loads(out)["checked"]) == (0, True), out + err
+    status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "unwrapped", "faulty card")
+    evidence = [each["evidence"] for each in json.loads(out)["findings"]]
+    assert (status, len(evidence)) == (1, 2), out + err
+    assert "get different gradients" in evidence[0] and "compute different losses" in evidence[1]
 
 
 def test_a_command_that_does_not_train_leaves_the_recording_as_it_was(recording):
@@ -78,7 +92,7 @@ if "AUTOTUNE_ATTACH" in os.environ:
     exec(open({reference!r}).read().replace("LeakyReLU()", "LeakyReLU(0.2)"))
 for step in range(1, 21):
     print(f"step {{step}} loss {{1 + 1 / step + random.random() / 100}}")
-print("acc 0.5")
+print("acc 0.5 at", os.environ.get("LEVEL"))
 """
 
 

@@ -1,6 +1,8 @@
 """Real trainings in both frameworks. `benchmarks/compare` has many more cases."""
 
+import linecache
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -8,7 +10,7 @@ from importlib import import_module
 import pytest
 from autotune_kit._compare.session import UPDATES
 
-from tests.compare import loops
+from tests.compare import loops, scripts
 
 pytestmark = pytest.mark.xdist_group("compare")
 
@@ -30,13 +32,12 @@ def places(found):
 @pytest.mark.parametrize("model", ["convnet", "transformer", "fusion"])
 def test_a_correct_port_has_no_finding_and_all_of_it_is_compared(case, model):
     found = case("port", "torch", "mindspore", model)
-    assert found.findings == ()
-    assert [note for note in found.notes if "learning rate" not in note] == []
+    assert (found.findings, found.unchecked) == ((), ())
 
 
-def test_ten_mistakes_at_once_are_ten_findings_in_the_order_in_which_to_fix_them(case):
-    mistakes = ["pixels", "dense init", "conv bias", "slope", "residual", "keep_prob", "smoothing", "no decay"]
-    mistakes += ["bn momentum", "epochs for steps"]
+def test_ten_mistakes_at_once_are_ten_findings_with_the_most_harmful_first(case):
+    mistakes = ["pixels", "conv bias", "slope", "residual", "smoothing", "no decay", "epochs for steps", "keep_prob"]
+    mistakes += ["dense init", "bn momentum"]
     found = case("port", "torch", "mindspore", "convnet", mistakes)
     assert places(found) == case("expected", "mindspore", "convnet", mistakes)
     evidence = {finding.kind: finding.evidence for finding in found.findings}
@@ -51,7 +52,7 @@ def test_ten_mistakes_at_once_are_ten_findings_in_the_order_in_which_to_fix_them
     ("reference", "port", "model", "mistakes"),
     [
         ("torch", "mindspore", "convnet", ["pool stride", "scale twice"]),
-        ("torch", "mindspore", "transformer", ["ln eps", "attention scale", "gelu", "untied", "AdamWeightDecay"]),
+        ("torch", "mindspore", "transformer", ["attention scale", "untied", "AdamWeightDecay", "ln eps", "gelu"]),
         ("torch", "torch", "convnet", ["reflect", "step size"]),
         ("mindspore", "mindspore", "fusion", ["corners", "rate"]),
         ("mindspore", "mindspore", "fusion", ["no reduction"]),
@@ -71,17 +72,18 @@ def test_each_mistake_is_named_once_at_its_layer(case, reference, port, model, m
         "branches_in_another_order",
         "pixels_scaled_in_the_model",
         "class_token",
+        "variational_autoencoder",
     ],
 )
 def test_another_way_to_write_the_same_model_is_no_finding(case, name):
-    assert case("style", name).findings == ()
-
-
-@pytest.mark.parametrize("name", ["variational_autoencoder", "recurrent_on_whole_sentences"])
-def test_what_cannot_be_checked_is_a_note_and_no_finding(case, name):
     found = case("style", name)
-    assert found.findings == ()
-    assert any(note.startswith("Not checked") for note in found.notes)
+    assert (found.findings, found.gaps) == ((), "gradients" if name == "channels_last" else "")
+
+
+def test_what_cannot_be_compared_is_in_the_headline_and_is_no_finding(case):
+    found = case("style", "recurrent_on_whole_sentences")
+    assert (found.findings, found.is_clear, "layers" in found.checked) == ((), False, False)
+    assert found.lines()[0].startswith("Cannot tell") and found.lines()[0].endswith("layers, gradients.")
 
 
 @pytest.mark.parametrize("batches", [UPDATES - 1, UPDATES, UPDATES + 1])
@@ -106,9 +108,9 @@ def test_ids_and_equal_tables_in_another_order_are_no_finding(case):
     assert case("whole_script", "ratings").findings == ()
 
 
-def test_a_teacher_that_only_one_step_runs_is_a_note(case):
+def test_a_teacher_that_only_one_step_runs_leaves_the_loss_unchecked(case):
     found = case("whole_script", "student")
-    assert (found.findings, any("frozen model" in note for note in found.notes)) == ((), True)
+    assert (found.findings, found.gaps) == ((), "loss, gradients")
 
 
 def test_a_softmax_that_the_other_loss_holds_is_not_blamed_for_a_wrong_loss(case):
@@ -129,7 +131,7 @@ def test_a_batch_that_does_not_fit_is_sliced(case):
 def test_a_model_that_does_not_fit_keeps_its_first_and_last_blocks(case):
     size, _, found = case("within", 0.3, slopes=(0.1,) * 5 + (0.2,))
     assert (size < 0.3 * 2**20, places(found)) == (True, [("layer", "5.1")])
-    assert "5 of its 13 calls" in found.notes[0]
+    assert ("5 of its 13 calls" in found.notes[0], "layers" in found.gaps) == (True, True)
 
 
 def test_another_batch_size_is_one_finding(case):
@@ -138,7 +140,7 @@ def test_another_batch_size_is_one_finding(case):
 
 def test_an_update_without_an_optimizer_is_said_not_to_be_compared(case):
     found = case("within", 8, is_updated_by_hand=True)[2]
-    assert (found.findings, "no optimizer's step was seen in the port" in found.notes[-1]) == ((), True)
+    assert (found.findings, found.gaps) == ((), "gradients, optimizer, schedule")
 
 
 def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(case):
@@ -148,8 +150,7 @@ def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(case):
 @pytest.mark.parametrize("step", loops.ALIKE)
 def test_another_way_to_write_the_same_step_is_compared_whole_and_is_no_finding(case, step):
     found = case("against_the_plain_loop", partial(loops.train, step))
-    assert found.findings == ()
-    assert [note for note in found.notes if "as far as both schedules" not in note] == []
+    assert (found.findings, found.unchecked) == ((), ())
 
 
 @pytest.mark.parametrize(("script", "kind"), loops.MISTAKES.values(), ids=loops.MISTAKES)
@@ -158,10 +159,75 @@ def test_a_mistake_in_the_loop_is_one_finding(case, script, kind):
 
 
 @pytest.mark.parametrize("script", [partial(loops.train, loops.two_passes), loops.with_a_second_model])
-def test_a_later_backward_pass_is_said_not_to_be_compared(case, script):
+def test_a_backward_pass_that_one_side_alone_makes_is_said_not_to_be_compared(case, script):
     found = case("against_the_plain_loop", script)
-    assert (found.findings, any("first backward pass" in note for note in found.notes)) == ((), True)
+    assert (found.findings, found.gaps) == ((), "loss, gradients")
 
 
 def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
-    assert any("not seen in the port" in note for note in case("with_no_time_for_an_epoch").notes)
+    assert any("stepped once an epoch" in note for note in case("with_no_time_for_an_epoch").notes)
+
+
+@pytest.mark.parametrize(
+    ("script", "change"),
+    [
+        (scripts.fine_tuning, "other seeds"),
+        (scripts.fine_tuning, "accumulated"),
+        (scripts.classification, "other seeds"),
+        (scripts.classification, "fused"),
+        (scripts.gan, "other seeds"),
+        (None, "unordered sum"),
+    ],
+)
+def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(case, script, change):
+    found = case("changed", script, (), [change])
+    assert (found.findings, found.unchecked) == ((), ())
+
+
+@pytest.mark.parametrize(
+    ("script", "change", "kind", "module", "evidence"),
+    [
+        (scripts.fine_tuning, "alpha", "wiring", "b", "is 8 times the reference's"),
+        (scripts.fine_tuning, "no shift", "loss", None, "On the same outputs and labels"),
+        (scripts.fine_tuning, "count", "loss", None, "It is divided by"),
+        (scripts.fine_tuning, "interleaved", "init", "base", "same values in another order"),
+        (scripts.fine_tuning, "not loaded", "init", "head", "so that it is loaded"),
+        (scripts.classification, "half forward", "wiring", "drop", "In bfloat16 the input"),
+        (scripts.classification, "half backward", "update", "first", "In bfloat16 the gradient"),
+        (scripts.classification, "nan", "update", "first", "is not finite"),
+        (scripts.classification, "tripled", "loss", None, "On the same outputs and labels"),
+        (scripts.classification, "no eval", "dropout", "drop", "call `train(False)`"),
+        (scripts.classification, "pixels", "data", None, "In evaluation"),
+        (scripts.classification, "average", "update", None, "The port scores an average"),
+        (scripts.gan, "other loss", "loss", None, "On the same outputs and labels"),
+        (scripts.gan, "no zero_grad", "update", None, "zero_grad"),
+        (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
+        (None, "token tail", "data", None, "all within [:, 10:12], and the first is 30 against 31"),
+        (None, "dropout in evaluation", "dropout", "qkv", "In evaluation: The port drops 10%"),
+    ],
+)
+def test_one_change_is_one_finding_with_a_line_of_the_script(case, script, change, kind, module, evidence):
+    (finding,) = case("changed", script, (), [change]).findings
+    assert (finding.kind, finding.module, evidence in finding.evidence) == (kind, module, True), finding
+    assert re.fullmatch(r".*/(scripts|silent)\.py:\d+", finding.line)
+
+
+def test_a_slight_difference_comes_last_at_its_constructor_and_stops_no_other_check(case):
+    found = case("changed", scripts.fine_tuning, (), ["late eps", "alpha"])
+    assert (places(found), found.unchecked) == ([("wiring", "b"), ("layer", "last_norm")], ())
+    assert "late eps" in linecache.getline(scripts.__file__, int(found.findings[1].line.rpartition(":")[2]))
+
+
+def test_weights_and_buffers_in_half_precision_are_named(case):
+    evidence = [each.evidence for each in case("changed", scripts.fine_tuning, (), ["bf16 weights"]).findings]
+    assert [re.search(r"(`\w+`) in bfloat16, and the", each)[1] for each in evidence] == ["`frequencies`", "`weight`"]
+
+
+def test_a_rate_that_is_set_by_hand_is_watched_to_the_end(case):
+    assert case("changed", scripts.classification, ["by hand"], []).is_clear
+    assert places(case("changed", scripts.classification, ["by hand"], ["lower"])) == [("schedule", None)]
+
+
+def test_a_recording_of_format_1_still_compares(case):
+    assert case("against_format_1", 0.01).is_clear
+    assert places(case("against_format_1", 0.2)) == [("layer", "1")]

@@ -47,7 +47,7 @@ class Marker:
         (recording()[:-40], "is cut short"),
         (recording({"0": np.ones(5)}), "is cut short or damaged"),
         (recording(calls="many"), "is cut short or damaged"),
-        (recording(format=2, calls="another layout"), "is of format 2, and this autotune reads format 1"),
+        (recording(format=3, calls="another layout"), "is of format 3, and this autotune reads format 2"),
         (b"step 1 loss 2.3\n", "is not a recording"),
         (archive(weights=np.ones(3)), "is not a recording"),
         (recording({"0": np.array([Marker()])}), "holds a pickle"),

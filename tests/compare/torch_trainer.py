@@ -12,7 +12,7 @@ model = torch.nn.Sequential(torch.nn.Linear(20, 16), torch.nn.LeakyReLU(), torch
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 torch.save(model.state_dict(), "last.ckpt")
 try:
-    while True:
+    for _ in range(20):
         torch.nn.functional.cross_entropy(model(torch.randn(8, 20)), torch.randint(3, (8,))).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -9,8 +9,8 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from autotune_kit._compare.model import Summary
-from autotune_kit._trace import sample_indices
 
+SAMPLE = 512  # values that are kept of a gradient
 MOST_AXES = 5  # beyond which there are too many layouts to try
 
 
@@ -20,6 +20,18 @@ def size_of(shape: Sequence[int]) -> int:
 
 def squeezed(shape: Sequence[int]) -> list[int]:
     return [length for length in shape if length != 1]
+
+
+def sample_indices(size: int) -> Any:
+    """They are spread by the golden ratio, since an even stride can fall on one channel. Recordings depend on them."""
+    if size <= SAMPLE:
+        return np.arange(size)
+    return np.sort((np.arange(SAMPLE) * 0.6180339887498949 % 1 * size).astype(np.int64))
+
+
+def jitter(shape: Sequence[int], noise: float) -> Any:
+    """Random factors near 1, which do to an array what rounding with this relative error would."""
+    return np.resize(1 + noise * np.random.RandomState(0).randn(4099).astype(np.float32), shape)
 
 
 def sample(array: Any) -> Any:
@@ -78,6 +90,16 @@ def broadcast_like(expected: Any, seen: Any) -> Any:
         return np.broadcast_to(expected.reshape(theirs), ours)
     rows = expected.reshape(theirs)
     return rows[0] if theirs[1:] == ours != [] and (rows == rows[0]).all() else None
+
+
+def relation(ours: Any, theirs: Any) -> str:
+    """Says how two weights of one shape stand to each other. Rounding to bf16 leaves them equal."""
+    if error(ours, theirs) < 5e-3:
+        return "equal"
+    if error(np.sort(ours, None), np.sort(theirs, None)) < min(5e-3, 0.1 / math.sqrt(ours.size)):
+        return "reordered"
+    a, b = ours - ours.mean(), theirs - theirs.mean()
+    return "similar" if np.vdot(a, b) > (0.2 + 6 / math.sqrt(a.size)) * norm(a) * norm(b) else "unrelated"
 
 
 def summary(array: Any) -> Summary:

@@ -82,6 +82,42 @@ def _is_one_hot_of(wide: Summary, labels: Summary) -> bool:
     return fits and (wide.low, wide.high) == (0, 1) and abs(wide.mean * wide.shape[-1] - 1) < 1e-3
 
 
+def has_same_samples(own: Any, theirs: Any) -> bool:
+    """Each row is far more like the reference's row than like its next one, which padding alone cannot cause."""
+    rows = min(len(own), len(theirs))
+    if own.ndim == theirs.ndim == 2 and own.dtype.kind == "i":  # A token more or less shifts the others.
+        a, b = ([set(zip(row, row[1:])) for row in each[:rows].tolist()] for each in (own, theirs))
+        same, other = (sum(len(x & y) for x, y in zip(a, each)) for each in (b, b[1:] + b[:1]))
+        count = sum(map(len, a))
+    elif own.shape[1:] == theirs.shape[1:]:
+        same, other = (np.isclose(own[:rows], np.roll(theirs[:rows], by, 0)).sum() for by in (0, 1))
+        count = own[:rows].size
+    else:
+        return False
+    return bool(len(np.unique(own.flat[:9999])) > 2 and same - other > max(3 * count**0.5, (count - other) / 4))
+
+
+def differing_part(own: Any, theirs: Any) -> str:
+    """Says where two forms of the same samples differ, unless random masks or augmentation could explain it."""
+    if own.ndim != theirs.ndim:
+        return ""
+    common = tuple(map(slice, np.minimum(own.shape, theirs.shape)))
+    a, b = own[common].astype(np.float64), theirs[common].astype(np.float64)
+    differs = ~np.isclose(a, b, 1e-2, 1e-6, equal_nan=True)
+    if not differs.any():
+        return ""
+    places = [np.unique(each) for each in np.nonzero(differs)]
+    is_one_value = differs.sum() > 1 and not all(map(np.ptp, (a[differs], b[differs], (a - b)[differs])))
+    is_one_place = any(len(each) < length for each, length in zip(places[1:], a.shape[1:]))
+    is_one_place &= differs[np.ix_(np.arange(len(a)), *places[1:])].mean() > 0.9 and len(a) > 1
+    is_tokens = a.ndim == 2 and own.dtype.kind == "i" and own.shape[1:] != theirs.shape[1:]
+    if not (is_one_value or is_one_place or is_tokens):
+        return ""
+    where = ", ".join([":", *(f"{each[0]}:{each[-1] + 1}" for each in places[1:])])
+    first = f"{a[differs][0]:.6g} against {b[differs][0]:.6g}"
+    return f"{differs.mean():.0%} of its values differ, all within [{where}], and the first is {first}"
+
+
 def converted(array: Any, their: Summary, our: Summary, rows: int) -> Any:
     """`rows` is how many the port's input has for this many samples."""
     shape = [rows, *our.shape[1:]]

@@ -12,23 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from autotune_kit._compare.arrays import arranged_like, broadcast_like, error, norm, sample, size_of
+from autotune_kit._compare.arrays import arranged_like, broadcast_like, error, jitter, norm, sample, size_of
 from autotune_kit._compare.layers import PASSIVE
-from autotune_kit._compare.model import Call, Difference, Value
+from autotune_kit._compare.model import MARGIN, Call, Difference, Value
 from autotune_kit._compare.plan import Plan
 from autotune_kit._compare.tracer import Run, Tracer
 
 STATISTICS_TOLERANCE = 0.02
+SLIGHT = 0.01  # Errors that add up to less leave the gradients before them comparable.
 
 
 class Comparer(Tracer):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, is_rehearsal: bool = False) -> None:
+        """A rehearsal draws other random values, and adds rounding noise, to show what depends on either."""
         super().__init__(plan.survey.framework, plan.survey.weights)
         self.differences: list[Difference] = []
         self.samples: dict[int, list[Any]] = {}  # of each call's values: what differs between passes is random
-        self.compared = 0
+        self.seed = int(is_rehearsal)
+        self.compared: set[int] = set()
+        self.equivalent: set[int] = set()  # calls whose weights make up for another order of their input
+        self.other_labels: list[Any] = []  # that the loss took, where they are not the reference's
         self.loss_calls_agree: bool | None = None
-        self.undisturbed_from = 0  # the first call whose weights' gradients no difference can have changed
+        self._errors: list[tuple[int, float]] = []  # each with the first call whose gradients it cannot change
         self._plan, self._reference = plan, plan.reference
         self._numbers = {key: number for number, key in enumerate(plan.survey.keys)}
         self._their_paired = {*plan.pairing.calls.values(), *plan.pairing.fused.values()}
@@ -49,6 +54,12 @@ class Comparer(Tracer):
     def before_loss(self) -> Difference | None:
         """What differs after the last layer with weights. It counts if the loss differs."""
         return self._suspect[0] if self._suspect else self._lead
+
+    @property
+    def undisturbed_from(self) -> int:
+        """The first call whose weights' gradients no difference can have changed by much."""
+        errors = sorted(self._errors, reverse=True)
+        return next((i for (i, _), total in zip(errors, np.cumsum([e for _, e in errors])) if total > SLIGHT), 0)
 
     @property
     def has_their_loss_inputs(self) -> bool:
@@ -102,7 +113,7 @@ class Comparer(Tracer):
             return self._loss_call(theirs, run, arguments)
         if i in self._plan.pairing.fused:
             output = run()
-            self.compared += is_equal
+            self.compared.update([i] * is_equal)
         elif is_fixed:
             output = self._layer_with_weights(i, j, run, is_equal, difference)
         elif ours.family in PASSIVE:
@@ -132,11 +143,12 @@ class Comparer(Tracer):
         distance = error(seen, expected)
         if distance <= self._plan.tolerance:
             return expected, None
+        is_finite = bool(np.isfinite(seen).all() or not np.isfinite(expected).all())
         ratio = norm(seen.astype(np.float32)) / (norm(expected.astype(np.float32)) or 1.0)
         reordered = (
             abs(ratio - 1) < 1e-3 and error(np.sort(seen, None), np.sort(expected, None)) <= self._plan.tolerance
         )
-        return expected, replace(difference, error=distance, ratio=ratio, reordered=reordered)
+        return expected, replace(difference, error=distance, ratio=ratio, reordered=reordered, is_finite=is_finite)
 
     def _explained(self, difference: Difference, seen: Any) -> Difference:
         """An input differs. If leaving out a call that one side alone makes would mend it, that call is the cause."""
@@ -171,13 +183,15 @@ class Comparer(Tracer):
 
     def _count(self, difference: Difference, i: int) -> None:
         """A difference has reached a fixed point."""
-        self.undisturbed_from = max(self.undisturbed_from, i)
+        self._errors.append((i, difference.error or 1.0))
         if self._suspect and self._suspect[2] is not None:
             self.framework.overwrite(*self._suspect[1:])  # a skip connection may hold it
         cause = replace(difference if difference.kind == "equivalent" else self.before_loss or difference, seen_at=i)
         if self._excused:
             self._excused -= 1
-        elif cause.kind != "equivalent":
+        elif cause.kind == "equivalent":
+            self.equivalent.add(i)
+        else:
             self.differences.append(replace(cause, kind="unchecked") if self._was_random else cause)
         self._suspect, self._lead, self._was_random = None, None, False
 
@@ -193,10 +207,11 @@ class Comparer(Tracer):
             result, expected, difference = self._compare_output(i, j, output)
             if difference:
                 self._plan.transpose(ours)
-        self.compared += is_checked and (is_equal or not difference)
+        self.compared.update([i] * (is_checked and (is_equal or not difference)))
         if difference and of_input and expected is None:
             # As when one side picks the class token before its last norm. It counts if it reaches a fixed point.
             self._lead, self._is_on_track = self._lead or of_input, False
+            self.compared.update([i] * is_checked)
             return output
         if difference and of_input:
             self._count(replace(difference, kind="layer"), i)
@@ -206,7 +221,7 @@ class Comparer(Tracer):
         elif is_equal and not difference:
             self._check_statistics(i, j, statistics)
         if difference or not is_checked:
-            self.undisturbed_from = i + 1
+            self._errors.append((i + 1, (difference.error or 1.0) if difference and is_checked else 1.0))
         return self._go_on_from(expected, output, result, theirs)
 
     def _check_aside(self, i: int, j: int, output: Any) -> None:
@@ -216,7 +231,7 @@ class Comparer(Tracer):
             _, difference = self._compare(i, j, self.framework.to_numpy(result), theirs.output)
             if difference:
                 self.differences.append(replace(difference, kind="layer"))
-                self.undisturbed_from = i + 1
+                self._errors.append((i + 1, difference.error or 1.0))
 
     def _layer_without_weights(self, i: int, j: int, output: Any, is_equal: bool) -> Any:
         ours, theirs = self.calls[-1], self._reference.calls[j]
@@ -228,7 +243,7 @@ class Comparer(Tracer):
         difference = replace(difference, kind="layer")
         if is_equal and ours.family == theirs.family:
             self.differences.append(difference)
-            self.undisturbed_from = i + 1
+            self._errors.append((i + 1, difference.error or 1.0))
             return self._go_on_from(expected, output, result, theirs)
         pads_apart = ours.input and theirs.input and ours.input.size != theirs.input.size
         if (is_equal or pads_apart) and not self._suspect:
@@ -246,7 +261,8 @@ class Comparer(Tracer):
     def _go_on_from(self, expected: Any, output: Any, result: Any, theirs: Call) -> Any:
         self._is_on_track = True
         if expected is not None:
-            self.framework.overwrite(result, expected)
+            noise = jitter(expected.shape, self._plan.tolerance / MARGIN) if self.seed else 1
+            self.framework.overwrite(result, expected * noise if expected.dtype.kind == "f" else expected)
             return output
         whole = self._plan.array(theirs.output)
         if whole is not None and result is not None and self._plan.resizes and whole.ndim == result.ndim:
@@ -279,14 +295,13 @@ class Comparer(Tracer):
 
     def _loss_call(self, theirs: Call, run: Run, arguments: Any) -> Any:
         labels, expected = self.framework.tensors_in(arguments)[1:2], self._plan.array(theirs.labels)
-        if (
-            not self._plan.is_wholly_fed
-            and labels
-            and expected is not None
-            and expected.size == size_of(labels[0].shape)
-        ):
-            self.framework.overwrite(labels[0], expected.reshape(labels[0].shape))
-            self._has_labels = True
+        if labels and expected is not None and expected.size == size_of(labels[0].shape):
+            if not self._plan.is_wholly_fed:
+                self.framework.overwrite(labels[0], expected.reshape(labels[0].shape))
+                self._has_labels = True
+            seen = self.framework.to_numpy(labels[0])
+            if not self._plan.is_equal(seen, expected) and np.ptp(seen * 1.0):
+                self.other_labels.append(seen)
         output = run()
         result, value = self.first_tensor(output), self._plan.array(theirs.output)
         if result is not None and value is not None and value.size == size_of(result.shape):

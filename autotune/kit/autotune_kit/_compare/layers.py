@@ -30,10 +30,11 @@ PASSIVE = ("dropout", "identity", "reshape")  # families that change no value in
 
 # Functions that one side may call where the other has a module.
 FUNCTION = re.compile(
-    r"(relu6?|leaky_?relu|[gesc]?elu|silu|mish|h(ard)?(swish|sigmoid|tanh)|sigmoid|tanh|softplus|(log_?)?softmax"
-    r"|(adaptive_?)?(max|avg)_?pool(\dd)?|interpolate|(layer|group)_norm|(feature_)?(alpha_)?dropout(\dd)?"
+    r"(npu_)?(relu6?|leaky_?relu|(fast_)?gelu|[esc]?elu|swiglu|silu|mish|h(ard)?(swish|sigmoid|tanh)|sigmoid|tanh|softplus|(log_?)?softmax"
+    r"|(adaptive_?)?(max|avg)_?pool(\dd)?|interpolate|(layer|group|rms)_norm|(feature_)?(alpha_)?dropout(\dd)?"
     r"|\w+_loss|(binary_)?cross_entropy(_with_logits)?|kl_div)_?"
 )
+DRAW = re.compile(r"rand(n)?(_like)?")  # Both sides get the same values from these.
 
 # Each under PyTorch's name, with the names that others give it.
 _SETTINGS = {
@@ -51,7 +52,7 @@ _SETTINGS = {
 
 @lru_cache(maxsize=None)
 def family_of(name: str) -> str:
-    plain = name.lower().replace("_", "")
+    plain = re.sub("^npu_|_", "", name.lower())
     return next((family for family, pattern in _FAMILIES.items() if re.search(pattern, plain)), plain)
 
 

@@ -1,4 +1,7 @@
-"""What one side's first update is described by. `autotune.compare` loads this file too, so it imports no other."""
+"""The description of a script's first updates. `autotune.compare` loads this file too, so it imports no other.
+
+Every field that format 1 lacks has a default.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,11 @@ from functools import reduce
 from operator import mul
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "autotune"  # the archive's one member that is JSON, as bytes
+MARGIN = 16  # An error counts once it is this many times the rounding noise.
+LEAST_TOLERANCE = 5e-5  # Two correct fp32 kernels may differ by this much in a long sum.
+FACTORS = (1.0, -(2.0**-10), 2.0**14)  # The first three updates get the same gradients, times these.
 
 
 class Shaped:
@@ -65,6 +71,8 @@ class Call:
     output: Value | None = None
     labels: Value | None = None
     statistics: list[Value] = field(default_factory=list)  # running mean and variance, before and after
+    line: str | None = None  # that calls it
+    made_at: str | None = None  # the line that constructs its module
 
 
 @dataclass
@@ -81,6 +89,8 @@ class Weight(Shaped):
     gradient_norm: float = 0.0
     group: int | None = None
     moves: list[float] = field(default_factory=list)  # under the trial updates of `optimizers`
+    dtype: str = ""  # in which the script keeps it
+    is_loaded: bool = False  # from a checkpoint
 
 
 @dataclass
@@ -94,10 +104,27 @@ class Group:
     read_ahead: bool = False
     is_assumed: bool = False  # that the scheduler is stepped once an epoch, which was too long to wait for
     length: int | None = None  # of the run, in updates
+    has_scheduler: bool = False
+    line: str | None = None  # that constructs the optimizer
+    step_line: str | None = None
+    # The norm of all the optimizer's gradients under each of FACTORS. It is negative if they point against the first.
+    norms: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Rounding:
+    """The relative error of one value, when the step runs in the script's own type and not in fp32."""
+
+    part: str  # "input", "output" or "gradient"
+    number: int  # of the call, or of the weight
+    error: float
+    expected: float  # from rounding alone
 
 
 @dataclass
 class Side:
+    """The first backward pass of a script, with its optimizers. `later` has its other passes and its evaluation."""
+
     framework: str
     exact: bool  # the arithmetic was true fp32
     processes: int
@@ -113,6 +140,25 @@ class Side:
     calls: list[Call] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
+    later: list[Side] = field(default_factory=list)
+    is_evaluation: bool = False
+    scores_latest: bool = True  # the evaluation runs on the weights that are trained, and not on an average
+    trained: list[int] = field(default_factory=list)  # the sizes of the weights that the pass differentiates
+    line: str | None = None  # that starts the pass
+    noise: float | None = None  # the relative error of the arithmetic, as measured
+    numbers: list[float] = field(default_factory=list)  # that the step takes beside its tensors
+    varying: list[int] = field(default_factory=list)  # which of those change between steps, as mixup's weight does
+    label_count: float | None = None  # that the script divides its loss by
+    types: dict[str, str] = field(default_factory=dict)  # of "activations", "gradients" and each buffer
+    rounding: list[Rounding] = field(default_factory=list)
+    ranks_differ: dict[str, str] = field(default_factory=dict)  # in what, with the first weight that shows it
+    was_cut: bool = True  # the script did not run to its end
+    unchecked: dict[str, str] = field(default_factory=dict)  # by part, what kept it from being examined
+    is_unsharded: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return max(MARGIN * (self.noise or 0), LEAST_TOLERANCE) if self.exact or self.noise else 1e-2
 
     @property
     def left_out(self) -> int:
@@ -126,15 +172,16 @@ class Side:
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
-    @classmethod
-    def from_json(cls, text: bytes) -> Side:
-        side = cls(**json.loads(text))
-        fields: Any = side
-        side.inputs = [Input(**{**each, "own": Summary(**each["own"])}) for each in fields.inputs]
-        side.calls = [_call(each) for each in fields.calls]
-        side.weights = [Weight(**each) for each in fields.weights]
-        side.groups = [Group(**each) for each in fields.groups]
-        return side
+
+def side_from(fields: dict[str, Any]) -> Side:
+    """Builds what a replay needs of a recording's header, which `autotune.compare` has checked."""
+    side = Side(**fields)
+    side.inputs = [Input(**{**each, "own": Summary(**each["own"])}) for each in fields["inputs"]]
+    side.calls = [_call(each) for each in fields["calls"]]
+    side.weights = [Weight(**each) for each in fields["weights"]]
+    side.groups = [Group(**each) for each in fields["groups"]]
+    side.later = [side_from(each) for each in fields.get("later", ())]
+    return side
 
 
 def _call(fields: dict[str, Any]) -> Call:
@@ -154,19 +201,23 @@ class Difference:
     after: int | None = None  # the port's last call that agreed
     reordered: bool = False  # the same values, in another order
     seen_at: int = 0  # the port's call at which it showed
+    is_finite: bool = True
 
 
 @dataclass
 class Replay:
-    """What was seen on the port, by the positions of calls and weights on each side."""
+    """What was seen in one pass of the port, by the positions of calls and weights on each side."""
 
     port: Side
+    partner: int  # the reference's pass: 0 for its first, and then those of `later`
     fed: list[int | None]  # for each input, the reference's that took its place
     pairs: list[tuple[int, int]]
     sources: list[list[int]]  # for each weight, the reference's that it was loaded from
     parts: list[int]  # and how many of the port's share that one
     differences: list[Difference]
     before_loss: Difference | None  # after the last layer with weights; it counts if the loss differs
-    compared: int  # pairs with weights whose outputs were compared
+    uncompared: list[int]  # paired calls with weights whose outputs could not be compared
     loss_calls_agree: bool | None
+    own_weights: dict[int, str]  # how the port's own stand to the reference's: equal, reordered, similar or unrelated
+    own_batch: dict[int, str] | None  # if it has the reference's samples: by input, the part that differs
     gradients: dict[int, list[float]]  # by weight: mean squares of the port's and the reference's, and their product

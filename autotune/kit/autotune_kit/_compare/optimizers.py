@@ -7,6 +7,7 @@ can a warm-up hide one, and momentum, which the first update does not use, is se
 from __future__ import annotations
 
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from functools import partial
@@ -14,9 +15,9 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import sample
-from autotune_kit._compare.framework import Framework, instances_of
-from autotune_kit._compare.model import Group
+from autotune_kit._compare.arrays import norm, sample
+from autotune_kit._compare.framework import MADE_AT, Framework, instances_of
+from autotune_kit._compare.model import FACTORS, Group
 from autotune_kit._events import number
 
 TRIAL_RATE = 0.25
@@ -24,6 +25,8 @@ TRIAL_GRADIENTS = (0.01, -0.01, 0.04, 0.004)
 STEPS = sorted({*range(64), *(round(64 * 1.03**power) for power in range(330))})  # to a million
 SCHEDULER_STEPS = 50_000
 SCHEDULER_SECONDS = 3
+_SCHEDULER = re.compile(r"Scheduler|LR$|^OneCycle$")
+_POSITIONS = {"last_epoch", "last_batch_iteration"}  # how PyTorch's and DeepSpeed's schedulers count their steps
 
 # Each under PyTorch's name, with MindSpore's.
 _SETTINGS = {
@@ -52,15 +55,19 @@ class Optimizer(ABC):
     loss_scale = 1.0  # by which it divides the gradients
     length: int | None = None
     is_scheduled = False  # by an object that can be read ahead
+    has_scheduler = False
 
     def __init__(self, framework: Framework, optimizer: Any) -> None:
-        self.name = type(optimizer).__name__
+        self.groups: list[Group] = []
+        self.tried: dict[int, tuple[int, list[float]]] = {}  # by a weight's id, its group and its trial moves
         self.seen: list[list[float]] = []  # each group's rate, at each update
         self._framework, self._optimizer = framework, optimizer
+        self._norms: list[float] = []
+        self._first: dict[int, Any] = {}  # a sample of each gradient at the first update
 
     @abstractmethod
     def gradient(self, weight: Any) -> Any:
-        """The one that it was given at the first update, or None."""
+        """The one that it is given at this update, or None."""
 
     @abstractmethod
     def rates(self) -> list[float]: ...
@@ -72,12 +79,37 @@ class Optimizer(ABC):
     def rates_ahead(self, steps: Sequence[int], accumulation: int) -> Iterable[list[float]]:
         """For as many of these steps as its schedule can tell."""
 
+    def gradients(self) -> Iterator[tuple[Any, Any]]:
+        """Yields each weight with its gradient in the first updates, and notes their norm."""
+        if len(self.seen) < len(FACTORS):
+            squares = product = 0.0
+            for weight in (each for group in self.weights for each in group):
+                tensor = self.gradient(weight)
+                array = np.zeros(weight.shape, np.float32) if tensor is None else self._framework.to_numpy(tensor)
+                array /= self.loss_scale
+                squares += norm(array) ** 2
+                product += float(np.vdot(self._first.setdefault(id(weight), sample(array)), sample(array)))
+                yield weight, array
+            self._norms.append(math.copysign(math.sqrt(squares), product))
+
     def note_update(self) -> None:
         self.seen.append(self.rates())
 
     def awaits_first_epoch(self, accumulation: int) -> bool:
         """Its scheduler has not been stepped, but may be when the epoch ends."""
         return False
+
+    def awaits_rates(self, accumulation: int) -> bool:
+        """A rate that the script changes by hand can only be watched."""
+        return self.awaits_first_epoch(accumulation) or (not self.is_scheduled and self.seen[-1] != self.seen[0])
+
+    def try_rule(self, first_group: int) -> None:
+        moves, line = self.trial_moves(), vars(self._optimizer).get(MADE_AT)
+        for index, (weights, settings) in enumerate(zip(self.weights, self.settings), first_group):
+            group = Group(type(self._optimizer).__name__, settings, has_scheduler=self.has_scheduler, line=line)
+            group.step_line, group.norms = self._framework.line(own=True), self._norms
+            self.groups.append(group)
+            self.tried.update((id(weight), (index, moves[id(weight)])) for weight in weights)
 
     def trial_moves(self) -> dict[int, list[float]]:
         """By a weight's id, how far each trial update moves it, in units of the rate."""
@@ -97,12 +129,12 @@ class Optimizer(ABC):
     def _filled(self, value: float, like: Any) -> Any:
         return self._framework.from_numpy(np.full(like.shape, value, np.float32), like)
 
-    def fill_schedules(self, groups: Sequence[Group], accumulation: int) -> None:
+    def fill_schedules(self, accumulation: int) -> None:
         steps = [step for step in STEPS if step < (self.length or math.inf) or step < len(self.seen)]
         seen = [self.seen[step] for step in steps if step < len(self.seen)]
         is_assumed = self.awaits_first_epoch(accumulation)
         ahead = list(self.rates_ahead(steps[len(seen) :], accumulation))
-        for index, group in enumerate(groups):
+        for index, group in enumerate(self.groups):
             group.rates = [rates[index] for rates in (*seen, *ahead)]
             group.steps, group.read_ahead, group.length = steps[: len(group.rates)], bool(ahead), self.length
             group.is_assumed = is_assumed and bool(ahead)
@@ -125,15 +157,19 @@ def until_decayed(rates: Iterable[list[float]], seen: Sequence[list[float]]) -> 
 class GroupedOptimizer(Optimizer):
     """PyTorch's kind, which MindSpore has too: `param_groups`, and a scheduler that the script steps."""
 
-    def __init__(self, framework: Framework, optimizer: Any, scheduler_type: type, epoch: int | None) -> None:
+    def __init__(self, framework: Framework, optimizer: Any, epoch: int | None) -> None:
         """`epoch` counts batches."""
         super().__init__(framework, optimizer)
         self._groups: list[Mapping[str, Any]] = optimizer.param_groups
         self.weights = [[weight for weight in group["params"] if weight.requires_grad] for group in self._groups]
         self.settings = [settings_in(group.get) for group in self._groups]
-        ours = [each for each in instances_of(scheduler_type) if getattr(each, "optimizer", None) is optimizer]
+        # Accelerate and DeepSpeed give the scheduler a wrapper of the optimizer, which has the same groups.
+        found = instances_of(lambda kind: any(_SCHEDULER.search(base.__name__) for base in kind.__mro__))
+        wrapped = ((each, getattr(each, "__dict__", {}).get("optimizer")) for each in found)
+        ours = [each for each, its in wrapped if getattr(its, "param_groups", None) is self._groups]
         inner = [id(part) for each in ours for part in getattr(each, "_schedulers", ())]
-        outer = [each for each in ours if id(each) not in inner and hasattr(each, "last_epoch")]
+        outer = [each for each in ours if id(each) not in inner and vars(each).keys() & _POSITIONS]
+        self.has_scheduler = bool(ours)
         self._scheduler = outer[0] if len(outer) == 1 and not hasattr(outer[0], "patience") else None
         self._epoch = epoch
         self._positions: list[int] = []  # the scheduler's, at each update
@@ -175,4 +211,4 @@ class GroupedOptimizer(Optimizer):
             yield self.rates()
 
     def _position(self) -> int:
-        return 0 if self._scheduler is None else int(number(self._scheduler.last_epoch))
+        return sum(int(number(getattr(self._scheduler, name, 0))) for name in _POSITIONS)

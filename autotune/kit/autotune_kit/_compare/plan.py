@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping
 
 from autotune_kit._compare.arrays import arranged_like, error
 from autotune_kit._compare.model import Call, Side, Value, Weight
@@ -32,11 +32,15 @@ class Plan:
         source = self.pairing.sources.get(number)
         return source is not None and all(self.reference.weights[other].array for other in source.weights)
 
-    def load(self, numbers: Sequence[int]) -> None:
+    def expected(self, number: int) -> Any:
+        """The reference's values for one of the port's weights."""
+        source = self.pairing.sources[number]
+        arrays = [self.arrays[self.reference.weights[other].array or ""] for other in source.weights]
+        return source.build(arrays, self.survey.weights.tensors[number].shape)
+
+    def load(self, numbers: Iterable[int]) -> None:
         for number in filter(self.can_load, numbers):
-            source, tensor = self.pairing.sources[number], self.survey.weights.tensors[number]
-            arrays = [self.arrays[self.reference.weights[other].array or ""] for other in source.weights]
-            self.survey.framework.overwrite(tensor, source.build(arrays, tensor.shape))
+            self.survey.framework.overwrite(self.survey.weights.tensors[number], self.expected(number))
 
     def transpose(self, call: Call) -> bool:
         """A square matrix does not show which way round it is kept."""

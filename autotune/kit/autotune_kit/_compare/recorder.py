@@ -9,14 +9,12 @@ from typing import Any, Callable, Hashable, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import sample
+from autotune_kit._compare.arrays import SAMPLE, sample
 from autotune_kit._compare.batch import resized
 from autotune_kit._compare.framework import Framework, Step
 from autotune_kit._compare.model import HEADER, Call, Side, Value
-from autotune_kit._compare.session import Session
+from autotune_kit._compare.session import Pass, Session
 from autotune_kit._compare.tracer import Run, Tracer, Weights
-from autotune_kit._pins import is_within
-from autotune_kit._trace import SAMPLE
 
 SLICES = (4, 2)  # samples. With fewer than two, a batch norm has nothing to work on
 SLICE_BYTES = 256 << 20  # of values. A larger slice would only make the replay slower
@@ -29,17 +27,17 @@ class Store:
 
     def __init__(self, room: int) -> None:
         self.arrays: dict[str, Any] = {}
-        self._room = room
+        self.room = room
         self._alike: dict[Hashable, list[str]] = defaultdict(list)
 
     def add(self, array: Any, *, reserved: bool = False) -> str | None:
         names = self._alike[array.shape, sample(array).tobytes()]
         name = next((name for name in names if np.array_equal(self.arrays[name], array)), None)
-        if name is None and (reserved or array.nbytes + ENTRY_BYTES <= self._room):
+        if name is None and (reserved or array.nbytes + ENTRY_BYTES <= self.room):
             name = str(len(self.arrays))
             names.append(name)
             self.arrays[name] = array
-            self._room -= array.nbytes + ENTRY_BYTES
+            self.room -= array.nbytes + ENTRY_BYTES
         return name
 
 
@@ -67,75 +65,80 @@ class Recorder(Tracer):
 
 class Recording(Session):
     def __init__(self, path: str, limit: int, on_end: Callable[[Session, BaseException | None], None]) -> None:
-        super().__init__(on_end)
-        self._path, self._limit = path, limit
-        self._store = Store(0)
+        super().__init__(path, on_end)
+        self._store = Store(limit)
 
-    def examine(self, step: Step, own: Sequence[Any]) -> None:
-        side = self.side
-        survey, arrays = self._choose_samples(step, own)
-        room = self._room()
+    def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+        side = current.side
+        survey, arrays = self._choose_samples(current, step, own)
+        room = self._store.room = self._room(side)
         middle = _middle_blocks([call.path for call in side.calls]) if _bytes_needed(side, set()) > room else set()
-        self._store = Store(room)
         for described, array in zip(side.inputs, arrays):
             described.array = self._store.add(array)
-        self._store_weights(middle, room - _bytes_needed(side, middle, weights=False))
-        left_out = {key for key, call in zip(survey.keys, side.calls) if is_within(call.path, middle)}
-        recorder = Recorder(self.framework, self.weights, self._store, left_out)
+        self._store_weights(current, middle, room - _bytes_needed(side, middle, weights=False))
+        left_out = {key for key, call in zip(survey.keys, side.calls) if _is_within(call.path, middle)}
+        recorder = Recorder(self.framework, current.weights, self._store, left_out)
         recorder.trace(step, self.tensors(step, arrays), gradients=True)
         recorder.name_paths()
         side.calls, side.loss = recorder.calls, recorder.loss if step.loss_is_whole else None
+        if self.passes:
+            self.side.later.append(side)
+        return recorder, arrays
 
-    def _choose_samples(self, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+    def _choose_samples(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
         """The whole batch if it fits, which a slice tells more cheaply."""
-        side, chosen = self.side, None
+        side, chosen = current.side, None
         for samples in (count for count in SLICES if count < side.batch_size):
             sliced = [resized(array, side.batch_size, samples) for array in own]
-            survey = self.survey(step, sliced)
+            survey = self.survey(current, step, sliced)
             if survey is None:  # the script's code counts on the size of its batch
                 break
             side.samples, side.calls, chosen = samples, survey.calls, (survey, sliced)
             values = _bytes_needed(side, set(), weights=False)
-            spare = self._room() - _bytes_needed(side, set())
-            if spare >= values * (side.batch_size / samples - 1):
+            spare = self._room(side) - _bytes_needed(side, set())
+            if spare >= values * (side.batch_size / samples - 1) and not side.is_evaluation:
                 chosen = None
             if spare >= 0 and (chosen is None or values <= SLICE_BYTES):
                 break
         if chosen is None:
-            chosen = self.required(self.survey(step, own)), list(own)
+            chosen = self.required(self.survey(current, step, own)), list(own)
             side.samples, side.calls = side.batch_size, chosen[0].calls
         return chosen
 
-    def _room(self) -> int:
-        """For arrays, after the header and the gradients' samples."""
-        calls, weights = len(self.side.calls), len(self.side.weights)
-        return self._limit - (calls + weights) * HEADER_BYTES - weights * (4 * SAMPLE + ENTRY_BYTES)
+    def _room(self, side: Side) -> int:
+        """What is left for arrays, after the header and the gradients' samples."""
+        calls, weights = len(side.calls), len(side.weights)
+        return self._store.room - (calls + weights) * HEADER_BYTES - weights * (4 * SAMPLE + ENTRY_BYTES)
 
-    def _store_weights(self, middle: set[str], room: int) -> None:
-        """The small ones first, and at least in half of the file: a weight is of no use without its layer's values."""
-        room = max(room, self._limit // 2)
-        for weight, tensor in sorted(zip(self.side.weights, self.weights.tensors), key=lambda w: w[0].size):
-            if not is_within(weight.path, middle) and 4 * weight.size <= room:
+    def _store_weights(self, current: Pass, middle: set[str], room: int) -> None:
+        """The small ones go first. They may take half of the file, as a weight is of no use without its values."""
+        room = max(room, self._store.room // 2)
+        for weight, tensor in sorted(zip(current.side.weights, current.weights.tensors), key=lambda w: w[0].size):
+            if not _is_within(weight.path, middle) and 4 * weight.size <= room:
                 room -= 4 * weight.size
                 weight.array = self._store.add(self.framework.to_numpy(tensor))
 
-    def see_gradient(self, number: int, gradient: Any) -> None:
-        self.side.weights[number].gradient = self._store.add(sample(gradient), reserved=True)
+    def see_gradient(self, current: Pass, number: int, gradient: Any) -> None:
+        current.side.weights[number].gradient = self._store.add(sample(gradient), reserved=True)
 
     def write(self) -> None:
         header = np.frombuffer(self.side.to_json().encode(), np.uint8)
-        with zipfile.ZipFile(self._path, "w") as archive:
+        with zipfile.ZipFile(self.path, "w") as archive:
             for name, array in {HEADER: header, **self._store.arrays}.items():
                 with archive.open(name + ".npy", "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
 
 
+def _is_within(path: str, blocks: set[str]) -> bool:
+    return any(f"{path}.".startswith(f"{block}.") for block in blocks)
+
+
 def _bytes_needed(side: Side, middle: set[str], *, weights: bool = True) -> int:
     """Most inputs are the output of the call before. A third more is allowed for the others."""
-    outputs = (call.output for call in side.calls if not is_within(call.path, middle))
+    outputs = (call.output for call in side.calls if not _is_within(call.path, middle))
     values = sum(output.size for output in outputs if output) * 4 // 3
     values += sum(each.own.size for each in side.inputs) * side.samples // max(side.batch_size, 1)
-    values += sum(weight.size for weight in side.weights if weights and not is_within(weight.path, middle))
+    values += sum(weight.size for weight in side.weights if weights and not _is_within(weight.path, middle))
     return 4 * values + 2 * len(side.calls) * ENTRY_BYTES
 
 

@@ -1,4 +1,4 @@
-"""The port's side: finds out how the reference's batch and weights fit it, and then replays the update."""
+"""The port's side: finds out how the reference's batch and weights fit each pass, and then replays it."""
 
 from __future__ import annotations
 
@@ -11,98 +11,150 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from autotune_kit._compare import batch
-from autotune_kit._compare.arrays import error
+from autotune_kit._compare.arrays import error, relation, sample_indices
 from autotune_kit._compare.comparer import Comparer
 from autotune_kit._compare.framework import Step
 from autotune_kit._compare.layers import PASSIVE
-from autotune_kit._compare.model import HEADER, Difference, Replay, Side
+from autotune_kit._compare.model import HEADER, Difference, Replay, Side, side_from
 from autotune_kit._compare.pairing import pair, sibling_groups
 from autotune_kit._compare.plan import Plan
-from autotune_kit._compare.session import Session
+from autotune_kit._compare.session import Pass, Session
 from autotune_kit._compare.tracer import Tracer
-from autotune_kit._trace import sample_indices
 
-EXACT_TOLERANCE = 5e-5
-ROUGH_TOLERANCE = 1e-2  # where either side has half-precision arithmetic
+LARGEST_ROUNDING = 5e-3  # A value that changes more between two passes is random.
 
 
 class Replaying(Session):
+    # These three belong to the pass that is being examined.
+    _current: Pass
+    _reference: Side
     _plan: Plan
-    _result: Replay
 
     def __init__(self, recording: str, path: str, on_end: Callable[[Session, BaseException | None], None]) -> None:
-        super().__init__(on_end)
-        self._recording, self._path = recording, path
-        self._undisturbed_from = 0
+        super().__init__(path, on_end)
+        self._recording = recording
+        self._arrays: dict[str, Any] = {}
+        self._references: list[Side] = []
+        self._results: dict[Pass, tuple[Replay, Plan, int]] = {}  # with the first call whose gradients count
 
-    def examine(self, step: Step, own: Sequence[Any]) -> None:
-        with np.load(self._recording, allow_pickle=False) as archive:
-            self._arrays = dict(archive)
-        self._reference = Side.from_json(self._arrays[HEADER].tobytes())
+    def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+        side, partner = current.side, self._partner(current.side)
+        self._current, self._reference = current, self._references[partner]
+        if len(step.numbers) == len(self._reference.numbers):
+            step.numbers[:] = [
+                (self._reference if n in self._reference.varying else side).numbers[n] for n in range(len(step.numbers))
+            ]
         fed, arrays = self._choose_batch(step, own)
+        replaced = {key for each in self.passes.values() for key in each.weights.numbers}
+        fresh = (n for key, n in current.weights.numbers.items() if key not in replaced and self._plan.can_load(n))
+        own_weights = {number: self.framework.to_numpy(current.weights.tensors[number]) for number in fresh}
         # Whatever depends on an input that is still the port's own then differs between the rehearsal and the replay.
         shifted = [np.roll(array, 1, axis=0) if j is None else array for array, j in zip(arrays, fed)]
         rehearsal = self._choose_order(step, shifted) if self._has_choices() else None
-        self._load_weights()
-        replay = Comparer(self._plan)
-        replay.trace(step, self.tensors(step, arrays), gradients=True)
-        self._undisturbed_from = replay.undisturbed_from
-        is_in_doubt = replay.differences or self._faults(replay)[1]  # a pass is slow, and only doubt needs a second
-        rehearsal = rehearsal or (self.required(self._rehearse(step, shifted)) if is_in_doubt else replay)
-        is_steady = error(np.array([replay.loss]), np.array([rehearsal.loss])) <= self._plan.tolerance
-        self.side.loss = replay.loss if is_steady and replay.has_their_loss_inputs and step.loss_is_whole else None
-        pairing = self._plan.pairing
-        sources = [pairing.sources.get(number) for number in range(len(self.side.weights))]
-        self._result = Replay(
-            port=self.side,
+        replay = self._replay(step, arrays)
+        if replay.other_labels and self._has_labels_from_elsewhere(step, arrays, replay):
+            self._plan = replace(self._plan, is_wholly_fed=False)
+            replay, rehearsal = self._replay(step, arrays), None
+        is_steady = not self._faults(replay)[1]
+        if replay.differences or not is_steady:  # A pass is slow, and only doubt needs a second.
+            rehearsal = rehearsal or self.required(self._rehearse(step, shifted))
+            is_steady |= error(np.array([replay.loss]), np.array([rehearsal.loss])) <= self._plan.tolerance
+        is_counted_alike = replay.labels or (side.label_count is None) == (self._reference.label_count is None)
+        is_whole = replay.has_their_loss_inputs and step.loss_is_whole and is_counted_alike
+        side.loss = replay.loss if is_steady and is_whole else None
+        plan, pairs = self._plan, sorted({**self._plan.pairing.calls, **self._plan.pairing.fused}.items())
+        sources = [plan.pairing.sources.get(number) for number in range(len(side.weights))]
+        reordered = {number for i in replay.equivalent for number in side.calls[i].weights}
+        layers = {i for i, j in pairs if side.calls[i].weights and self._reference.calls[j].weights}
+        result = Replay(
+            port=side,
+            partner=partner,
             fed=fed,
-            pairs=sorted({**pairing.calls, **pairing.fused}.items()),
+            pairs=pairs,
             sources=[source.weights if source else [] for source in sources],
             parts=[source.parts if source else 1 for source in sources],
-            differences=[self._unless_random(each, replay, rehearsal) for each in replay.differences],
+            differences=[each for one in replay.differences for each in self._weighed(one, replay, rehearsal)],
             before_loss=replay.before_loss,
-            compared=replay.compared,
+            uncompared=sorted(layers - replay.compared),
             loss_calls_agree=replay.loss_calls_agree,
+            own_weights={
+                number: relation(array, plan.expected(number))
+                for number, array in own_weights.items()
+                if plan.can_load(number) and number not in reordered
+            },
+            own_batch=self._own_batch(own, fed),
             gradients={},
         )
+        self._results[current] = result, plan, replay.undisturbed_from
+        return replay, arrays
+
+    def _partner(self, side: Side) -> int:
+        """Returns the reference's pass that trains the same weights, or else its next one."""
+        if not self._references:
+            with np.load(self._recording, allow_pickle=False) as archive:
+                self._arrays = dict(archive)
+            first = side_from(json.loads(self._arrays[HEADER].tobytes()))
+            self._references = [first, *first.later]
+        taken, ours = {result.partner for result, _, _ in self._results.values()}, set(side.trained)
+        free = [
+            (each.trained != side.trained, not (ours <= set(each.trained) or ours >= set(each.trained)), number)
+            for number, each in enumerate(self._references)
+            if number not in taken and each.is_evaluation == side.is_evaluation
+        ]
+        if not free:
+            raise LookupError("the recording has no such backward pass")
+        return min(free)[-1]
+
+    def _own_batch(self, own: Sequence[Any], fed: Sequence[int | None]) -> dict[int, str] | None:
+        names = {i: self._reference.inputs[j].array or "" for i, j in enumerate(fed) if j is not None}
+        if not any(batch.has_same_samples(own[i], self._arrays[name]) for i, name in names.items()):
+            return None
+        return {i: batch.differing_part(own[i], self._arrays[name]) for i, name in names.items()}
+
+    def _has_labels_from_elsewhere(self, step: Step, arrays: Sequence[Any], replay: Comparer) -> bool:
+        """They stay as they are when the batch changes, as those in a global variable do."""
+        other = self._rehearse(step, [np.roll(array, 1, axis=0) for array in arrays])
+        is_same = other and other.other_labels and np.array_equal(other.other_labels[0], replay.other_labels[0])
+        return bool(is_same) and any(np.ptp(array * 1.0, axis=0).any() for array in arrays)
 
     def _choose_batch(self, step: Step, own: Sequence[Any]) -> tuple[list[int | None], list[Any]]:
-        """As much of the reference's as makes the calls fit best. Failing that, the port's own."""
-        side, reference = self.side, self._reference
+        """Takes as much of the reference's as makes the calls fit best, or failing that the port's own."""
+        side, reference = self._current.side, self._reference
         if side.inputs and reference.inputs and batch.is_transposed(side.inputs[0].own, reference.inputs[0].own):
             reference.samples = reference.samples * side.batch_size // reference.batch_size
         options = []
         for fed in batch.likely_matches(side.inputs, own, reference.inputs):
             arrays = [self._input(array, number, j) for number, (array, j) in enumerate(zip(own, fed))]
-            tracer = self.survey(step, arrays) if own else None
+            tracer = self.survey(self._current, step, arrays) if own else None
             if tracer:
                 options.append((self._planned(tracer, fed), list(fed), arrays, reference.samples))
         if not options:
-            survey = self.required(self.survey(step, own))
+            survey = self.required(self.survey(self._current, step, own))
             options.append((self._planned(survey, [None] * len(own)), [None] * len(own), list(own), side.batch_size))
         self._plan, fed_best, arrays, side.samples = max(options, key=lambda option: option[0].pairing.score)
         side.calls = self._plan.survey.calls
         return fed_best, arrays
 
     def _input(self, own: Any, number: int, j: int | None) -> Any:
-        resized = batch.resized(own, self.side.batch_size, self._reference.samples)
+        side = self._current.side
+        resized = batch.resized(own, side.batch_size, self._reference.samples)
         if j is None:
             return resized
         their = self._reference.inputs[j]
-        return batch.converted(self._arrays[their.array or ""], their.own, self.side.inputs[number].own, len(resized))
+        return batch.converted(self._arrays[their.array or ""], their.own, side.inputs[number].own, len(resized))
 
     def _planned(self, survey: Tracer, fed: Sequence[int | None]) -> Plan:
-        pairing = pair(replace(self.side, calls=survey.calls), self._reference)
-        tolerance = EXACT_TOLERANCE if self.side.exact and self._reference.exact else ROUGH_TOLERANCE
+        pairing = pair(replace(self._current.side, calls=survey.calls), self._reference)
+        tolerance = max(self._current.side.tolerance, self._reference.tolerance)
         is_fed = any(j is not None for j in fed)
         return Plan(survey, self._reference, self._arrays, pairing, tolerance, is_fed, is_fed and None not in fed)
 
     def _has_choices(self) -> bool:
         """Of the order of siblings, or of how to go on from an output of another size."""
-        calls = ((self.side.calls[i], self._reference.calls[j]) for i, j in self._plan.pairing.calls.items())
+        calls = ((self._current.side.calls[i], self._reference.calls[j]) for i, j in self._plan.pairing.calls.items())
         outputs = ((ours.output, theirs.output) for ours, theirs in calls if ours.family not in PASSIVE)
         is_resized = any(a and b and a.size != b.size for a, b in outputs)
-        return is_resized or any(map(sibling_groups, (self.side, self._reference)))
+        return is_resized or any(map(sibling_groups, (self._current.side, self._reference)))
 
     def _choose_order(self, step: Step, arrays: Sequence[Any]) -> Comparer:
         """One side may compute q, k and v in another order than the other, which only their use shows."""
@@ -110,7 +162,7 @@ class Replaying(Session):
         if best is None:
             self._plan = replace(self._plan, resizes=False)
             best = self.required(self._rehearse(step, arrays))
-        lengths = {len(group) for side in (self.side, self._reference) for group in sibling_groups(side)}
+        lengths = {len(group) for side in (self._current.side, self._reference) for group in sibling_groups(side)}
         chosen: list[Sequence[int]] = []
         for length in sorted(lengths & {2, 3}):
             earlier = chosen
@@ -118,7 +170,7 @@ class Replaying(Session):
                 if self._faults(best) == (0, False):
                     break
                 kept = self._plan
-                self._plan = replace(kept, pairing=pair(self.side, self._reference, [*earlier, order]))
+                self._plan = replace(kept, pairing=pair(self._current.side, self._reference, [*earlier, order]))
                 other = self._rehearse(step, arrays)
                 if other and self._faults(other) < self._faults(best):
                     best, chosen = other, [*earlier, order]
@@ -131,24 +183,34 @@ class Replaying(Session):
         return sum(each.kind == "wiring" for each in comparer.differences), error(*losses) > self._plan.tolerance
 
     def _rehearse(self, step: Step, arrays: Sequence[Any]) -> Comparer | None:
-        self._load_weights()
-        return self.attempt(Comparer(self._plan), step, arrays)
+        self._plan.load(self._plan.pairing.sources)
+        return self.attempt(Comparer(self._plan, is_rehearsal=True), step, arrays)
 
-    def _load_weights(self) -> None:
-        self._plan.load(list(self._plan.pairing.sources))
+    def _replay(self, step: Step, arrays: Sequence[Any]) -> Comparer:
+        self._plan.load(self._plan.pairing.sources)
+        replay = Comparer(self._plan)
+        replay.trace(step, self.tensors(step, arrays), gradients=True)
+        return replay
 
-    def _unless_random(self, difference: Difference, replay: Comparer, rehearsal: Comparer) -> Difference:
-        pairs = zip(replay.samples[difference.seen_at], rehearsal.samples.get(difference.seen_at, ()))
-        is_random = any(a.shape != b.shape or error(a, b) > self._plan.tolerance for a, b in pairs)
-        return replace(difference, kind="unchecked") if is_random else difference
+    def _weighed(self, difference: Difference, replay: Comparer, rehearsal: Comparer | None) -> list[Difference]:
+        """A difference counts only if it is well above what rounding and random values change at that place."""
+        pairs = zip(replay.samples[difference.seen_at], (rehearsal or replay).samples.get(difference.seen_at, ()))
+        spread = max((error(a, b) if a.shape == b.shape else 1.0 for a, b in pairs), default=0.0)
+        if spread <= self._plan.tolerance or (difference.error or 0) > 10 * spread:
+            return [difference]
+        is_rounding = spread < LARGEST_ROUNDING and difference.error is not None
+        return [] if is_rounding else [replace(difference, kind="unchecked")]
 
-    def see_gradient(self, number: int, gradient: Any) -> None:
-        source = self._plan.pairing.sources.get(number)
-        theirs = [self._reference.weights[other] for other in source.weights] if source else []
-        if not source or self.side.weights[number].position < self._undisturbed_from:
+    def see_gradient(self, current: Pass, number: int, gradient: Any) -> None:
+        result, plan, _ = self._results[current]
+        source, key = plan.pairing.sources.get(number), id(current.weights.tensors[number])
+        theirs = [plan.reference.weights[other] for other in source.weights] if source else []
+        if not source or not plan.can_load(number) or not all(weight.gradient for weight in theirs):
             return
-        if not self._plan.can_load(number) or not all(weight.gradient for weight in theirs):
-            return
+        for each, (_, _, first) in self._results.items():  # An earlier pass may have added to the gradient.
+            weight = each.side.weights[each.weights.numbers[key]] if key in each.weights.numbers else None
+            if weight and (each is current or each.repeats) and weight.position < first:
+                return
         sampled = [np.full(weight.shape, np.nan, np.float32) for weight in theirs]
         for array, weight in zip(sampled, theirs):
             array.flat[sample_indices(array.size)] = self._arrays[weight.gradient or ""]
@@ -157,18 +219,21 @@ class Replaying(Session):
         if known.any():
             ours, expected = np.nan_to_num(gradient[known]).astype(np.float64), expected[known].astype(np.float64)
             products = ours * ours, expected * expected, ours * expected
-            self._result.gradients[number] = [float(each.mean()) for each in products]
+            result.gradients[number] = [float(each.mean()) for each in products]
+
+    def awaits_evaluation(self) -> bool:
+        return super().awaits_evaluation() and any(each.is_evaluation for each in self._references)
 
     def wants_more_updates(self) -> bool:
-        """A rate that the script sets by hand cannot be read ahead: go on to where the reference's changes."""
+        """A rate that the script sets by hand cannot be read ahead, so it is watched until the reference's changes."""
         is_constant = all(each.seen[-1] == each.seen[0] and not each.is_scheduled for each in self.optimizers.values())
         changes = (
             step
-            for group in self._reference.groups[:1]
+            for group in self._references[0].groups[:1]
             for step, rate in zip(group.steps, group.rates)
             if abs(rate - group.rates[0]) > 0.02 * group.rates[0]
         )
         return super().wants_more_updates() or (is_constant and self.updates <= 1.1 * next(changes, 0) + 3)
 
     def write(self) -> None:
-        Path(self._path).write_text(json.dumps(asdict(self._result)))
+        Path(self.path).write_text(json.dumps([asdict(result) for result, _, _ in self._results.values()]))

@@ -1,116 +1,170 @@
-"""What both sides go through: the first forward pass, the first update, and a few more for the learning rate."""
+"""What both sides go through: each kind of backward pass, the first updates, and one batch of an evaluation.
+
+No update is applied. Each backward pass is examined once, and its gradients then stand in for those of every repeat.
+They are scaled so as to show what the loop does to them: see `FACTORS`. Of several ranks one gets them all and the
+others none, so that only a true mean over the ranks gives them back.
+"""
 
 from __future__ import annotations
 
+import math
+import sys
+import threading
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from dataclasses import dataclass
+from typing import Any, Callable, Hashable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
 from autotune_kit import _events
-from autotune_kit._compare.arrays import norm, summary
+from autotune_kit._compare import ranks, rounding
+from autotune_kit._compare.arrays import norm, size_of, summary
 from autotune_kit._compare.framework import Framework, Step
-from autotune_kit._compare.model import Group, Input, Side
+from autotune_kit._compare.model import FACTORS, LEAST_TOLERANCE, MARGIN, Group, Input, Side
 from autotune_kit._compare.optimizers import Optimizer
-from autotune_kit._compare.tracer import Tracer, Weights, first_layer_input
-from autotune_kit._watch.run import digest
+from autotune_kit._compare.tracer import ROUNDING, Tracer, Weights, first_layer_input
 
 UPDATES = 8
+MOST_UPDATES = 2000  # within which an evaluation is waited for
 SECONDS = 8  # after the first update, at which a slow script is ended sooner
+MOST_PASSES = 4
 
 AnyTracer = TypeVar("AnyTracer", bound=Tracer)
 
 
+@dataclass(eq=False)
+class Pass:
+    side: Side
+    weights: Weights
+    trained: set[int]  # ids
+    gradients: Any = None
+    updates: int = 0  # that its gradients have gone into
+    repeats: int = 0  # since the latest of those
+
+
 class Session(ABC):
     framework: Framework
-    weights: Weights
-    side: Side
 
-    def __init__(self, on_end: Callable[[Session, BaseException | None], None]) -> None:
-        """`on_end` does not return."""
+    def __init__(self, path: str, on_end: Callable[[Session, BaseException | None], None]) -> None:
+        """The result is written to `path`. `on_end` does not return."""
+        self.path, self._on_end = path, on_end
         self.has_begun = False
         self.is_busy = False  # the hooks then pass every call on
         self.updates = 0
+        self.passes: dict[Hashable, Pass] = {}
         self.optimizers: dict[int, Optimizer] = {}
         self.failure: Exception | None = None  # of the latest attempt
-        self._on_end = on_end
-        self._groups: dict[int, list[Group]] = {}
-        self._gradients_are_the_first = True
-        self._deadline = 0.0
-        self._weights_digest = ""
+        self._deadline = math.inf
+        self._starts: dict[int, tuple[float, float]] = {}
+        self._groups: list[Group] = []
+        self._latest: list[Pass] = []  # in the order in which they last ran
+        self._batch: list[Any] = []  # the latest step's
+        self._beside_steps: dict[Hashable, set[int]] = defaultdict(set)  # the updates after which a module was called
+        self._marker: tuple[Any, Any] = (None, None)  # a trained weight, and its value when the last pass was examined
 
     @abstractmethod
-    def examine(self, step: Step, own: Sequence[Any]) -> None:
-        """`own` is the script's own batch. Ends with one pass that makes gradients."""
+    def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+        """`own` is the script's own batch. Returns the pass that made the gradients, and its batch."""
 
     @abstractmethod
-    def see_gradient(self, number: int, gradient: Any) -> None: ...
-
-    def wants_more_updates(self) -> bool:
-        return any(optimizer.awaits_first_epoch(self.side.accumulation) for optimizer in self.optimizers.values())
+    def see_gradient(self, current: Pass, number: int, gradient: Any) -> None: ...
 
     @abstractmethod
     def write(self) -> None: ...
 
-    def first_step(self, framework: Framework, step: Step) -> None:
-        with self._working():
-            self.framework, self.weights = framework, Weights(framework)
-            own = [framework.to_numpy(tensor) for tensor in step.batch]
-            size = len(own[0]) if own else 0
-            self.side = Side(
-                framework.name,
-                exact=framework.is_exact(),
-                processes=framework.processes(),
-                batch_size=size,
-                samples=size,
-                inputs=[Input(name, summary(array)) for name, array in zip(step.names, own)],
-                first_layer_input=first_layer_input(framework, step, self.tensors(step, own)),
-                weights=self.weights.described,
-            )
-            self.examine(step, own)
-            self._weights_digest = self._digest()
-            self.has_begun = True
-        _events.write({"first_step": {"calls": len(self.side.calls)}})
+    @property
+    def side(self) -> Side:
+        return next(iter(self.passes.values())).side
 
-    def later_step(self, batch: Sequence[Any]) -> None:
-        """Its gradients are to be those of the first again, so that accumulating them changes nothing."""
-        if batch and self.side.inputs:
-            self.side.shape_varies |= list(batch[0].shape[1:]) != self.side.inputs[0].own.shape[1:]
-        if self.updates:
-            self._gradients_are_the_first = False
-        elif self._digest() != self._weights_digest:  # the script updates its weights without an optimizer
-            self.end()
-        elif batch or not self.side.inputs:
-            self.side.accumulation += 1
-        else:  # another loss of the same forward pass
-            self.side.has_other_losses, self.side.loss = True, None
+    def awaits_evaluation(self) -> bool:
+        return "evaluation" not in {*self.passes, *self.side.unchecked} and self.updates < MOST_UPDATES
 
-    def update(self, key: int, optimizer: Callable[[], Optimizer]) -> None:
-        """In place of an optimizer's step."""
+    def wants_more_updates(self) -> bool:
+        awaits_rates = any(each.awaits_rates(self.side.accumulation) for each in self.optimizers.values())
+        return awaits_rates or self.awaits_evaluation()
+
+    def backward(self, framework: Framework, key: Hashable, step: Step) -> tuple[Any, float]:
+        """Returns the gradients that stand in for the script's own, or None, and the factor to multiply them by."""
+        self.framework, self._batch = framework, step.batch
+        if key not in self.passes and len(self.passes) < MOST_PASSES and not self._is_updated(step.trained):
+            self._add(key, step)
+        elif not self.updates and not np.array_equal(framework.to_numpy(self._marker[0]), self._marker[1]):
+            self.end()  # The script updates its weights without an optimizer.
+        current = self.passes.get(key)
+        if current is None:
+            self.side.has_other_losses = True
+            return None, 1.0
+        side, current.repeats = current.side, current.repeats + 1
+        self._latest = [*(each for each in self._latest if each is not current), current]
+        side.accumulation = side.accumulation if current.updates else current.repeats
+        if step.batch and side.inputs:
+            side.shape_varies |= list(step.batch[0].shape[1:]) != side.inputs[0].own.shape[1:]
+        if current.updates or current.repeats > 1:
+            changed = (n for n, (first, now) in enumerate(zip(side.numbers, step.numbers)) if first != now)
+            side.varying = sorted({*side.varying, *changed})
+        # A script may skip an update for its large gradients, so it gets those only once.
+        is_scaled = current.updates == 1 or (current.updates, current.repeats) == (2, 1)
+        share = side.processes if self._reports() else 0
+        return current.gradients, share * (FACTORS[current.updates] if is_scaled else 1.0)
+
+    def is_evaluation(self, key: Hashable, weights: Sequence[Any], batch: Sequence[Any]) -> bool:
+        """Of a call without gradients. One that comes with every step, as a teacher's does, is none."""
+        if not self.has_begun or not self.awaits_evaluation() or not batch:
+            return False
+        self._beside_steps[key].add(self.updates)
+        is_new = self.updates > 2 and not {1, 2} <= self._beside_steps[key]
+        is_new = is_new and not any(batch[0] is each for each in self._batch)
+        return is_new and any(each.shape == self._marker[0].shape for each in weights)
+
+    def evaluation(self, step: Step, weights: Sequence[Any]) -> None:
+        marked = self.framework.to_numpy(self._marker[0])
+        alike = (self.framework.to_numpy(each) for each in weights if each.shape == self._marker[0].shape)
+        is_latest = any(np.array_equal(each, marked) for each in alike)
+        self._add("evaluation", step)
+        if "evaluation" in self.passes:
+            self.passes["evaluation"].side.scores_latest = is_latest
+        self._end_if_done()
+
+    def update(self, key: int, make: Callable[[], Optimizer]) -> None:
+        """Stands in for an optimizer's step."""
         with self._working():
             if key not in self.optimizers:
-                self.optimizers[key] = optimizer()
-                self._groups[key] = self._examine_optimizer(self.optimizers[key])
+                self.optimizers[key] = make()
                 self._deadline = time.monotonic() + SECONDS
-            self.optimizers[key].note_update()
+            optimizer = self.optimizers[key]
+            self._see_gradients(optimizer)
+            if not optimizer.seen:
+                optimizer.try_rule(first_group=len(self._groups))
+                self._groups += optimizer.groups
+            optimizer.note_update()
             self.updates = max(len(each.seen) for each in self.optimizers.values())
-        # Only the rank that reports looks at the clock: it could not get there if another had stopped before it.
-        is_late = self.updates > 1 and _events.listening() and time.monotonic() > self._deadline
-        if is_late or (self.updates >= UPDATES and not self.wants_more_updates()):
-            self.end()
+            if self.updates > 1:  # One weight moves, so that an average or an older copy of the weights is told apart.
+                self.framework.overwrite(self._marker[0], self._marker[1] + np.float32(math.log(self.updates) / 100))
+            if self.side.processes > 1 and len(optimizer.seen) <= len(FACTORS):
+                self._assign_groups()
+                ranks.tell(self.path, self.side, [rate for each in self.optimizers.values() for rate in each.seen[-1]])
+        self._end_if_done()
 
-    def end(self) -> None:
+    def end(self, *, is_finished: bool = False) -> None:
         if self.has_begun and not self.is_busy:
             with self._working():
-                for key, optimizer in self.optimizers.items():
-                    optimizer.fill_schedules(self._groups[key], self.side.accumulation)
+                side = self.side
+                side.was_cut = not is_finished and (threading.main_thread().is_alive() or hasattr(sys, "last_value"))
+                self._assign_groups()
+                for optimizer in self.optimizers.values():
+                    optimizer.fill_schedules(side.accumulation)
+                if side.processes > 1 and self.updates and self._reports():
+                    found = ranks.disagreements(self.path, side)
+                    side.ranks_differ = found or {}
+                    side.unchecked.update({} if found is not None else {"ranks": "no other rank was heard from"})
                 self.has_begun = False
                 self._on_end(self, None)
 
     def tensors(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
-        """New ones for each pass, which may write to them."""
+        """Each pass gets new ones, as it may write to them."""
         return [self.framework.from_numpy(array, like) for array, like in zip(arrays, step.batch)]
 
     def attempt(self, tracer: AnyTracer, step: Step, arrays: Sequence[Any]) -> AnyTracer | None:
@@ -121,12 +175,13 @@ class Session(ABC):
             return None
         return tracer
 
-    def survey(self, step: Step, arrays: Sequence[Any]) -> Tracer | None:
-        """The calls, with their paths and sizes."""
-        tracer = self.attempt(Tracer(self.framework, self.weights), step, arrays)
+    def survey(self, current: Pass, step: Step, arrays: Sequence[Any]) -> Tracer | None:
+        """Lists the calls, with their paths and sizes."""
+        tracer, side = self.attempt(Tracer(self.framework, current.weights), step, arrays), current.side
         if tracer:
             tracer.name_paths()
-            self.side.exact &= not tracer.saw_half
+            side.noise, side.label_count = max(side.noise or 0, tracer.noise), tracer.label_count
+            side.exact = side.noise * MARGIN <= LEAST_TOLERANCE
         return tracer
 
     def required(self, tracer: AnyTracer | None) -> AnyTracer:
@@ -134,35 +189,81 @@ class Session(ABC):
             raise self.failure or AssertionError
         return tracer
 
-    def _digest(self) -> str:
-        trained = [tensor for tensor in self.weights.tensors if tensor.requires_grad]
-        return digest(map(self.framework.to_numpy, trained[-2:]))
+    def _add(self, key: Hashable, step: Step) -> None:
+        framework, weights = self.framework, Weights(self.framework, self._starts)
+        with self._working(later="evaluation" if key == "evaluation" else "loss" if self.passes else ""):
+            own = [framework.to_numpy(tensor) for tensor in step.batch]
+            side = Side(framework.name, True, framework.processes(), weights=weights.described, groups=self._groups)
+            side.batch_size = side.samples = len(own[0]) if own else 0
+            side.inputs = [Input(name, summary(array)) for name, array in zip(step.names, own)]
+            side.first_layer_input = first_layer_input(
+                Weights(framework, self._starts), framework, step, self.tensors(step, own)
+            )
+            side.is_evaluation, side.line, side.numbers = key == "evaluation", framework.line(own=True), [*step.numbers]
+            side.noise, side.trained = rounding.device_noise(framework), sorted(size_of(w.shape) for w in step.trained)
+            side.types, side.is_unsharded = framework.own_types(), framework.is_unsharded
+            current = Pass(side, weights, set(map(id, step.trained)))
+            tracer, arrays = self.examine(current, step, own)
+            current.gradients, self.passes[key] = tracer.gradients, current
+            if not side.is_evaluation:
+                self._after_examining(current, tracer, step, arrays)
+        _events.write({"first_step": {"calls": len(self.side.calls)}})
 
-    def _examine_optimizer(self, optimizer: Optimizer) -> list[Group]:
-        groups = []
-        known = [[each for each in weights if id(each) in self.weights.numbers] for weights in optimizer.weights]
-        self.side.has_other_losses |= not (self._gradients_are_the_first and any(known))
-        for tensor in (each for weights in known for each in weights if self._gradients_are_the_first):
-            gradient, number = optimizer.gradient(tensor), self.weights.numbers[id(tensor)]
-            array = np.zeros(tensor.shape, np.float32) if gradient is None else self.framework.to_numpy(gradient)
-            array /= optimizer.loss_scale
-            self.side.weights[number].gradient_norm = norm(array)
-            self.see_gradient(number, array)
-        moves = optimizer.trial_moves()
-        for weights, settings in zip(known, optimizer.settings):
-            for tensor in weights:
-                described = self.side.weights[self.weights.numbers[id(tensor)]]
-                described.group, described.moves = len(self.side.groups), moves[id(tensor)]
-            groups.append(Group(optimizer.name, settings))
-            self.side.groups.append(groups[-1])
-        return groups
+    def _after_examining(self, current: Pass, tracer: Tracer, step: Step, arrays: Sequence[Any]) -> None:
+        trained = [each for each in current.weights.tensors if id(each) in current.trained] or current.weights.tensors
+        marker = self._marker[0] if self.has_begun else min(trained[:-3:-1], key=lambda each: size_of(each.shape))
+        self._marker, self.has_begun = (marker, self.framework.to_numpy(marker)), True
+        for key, gradient in tracer.gradients.items() if isinstance(tracer.gradients, dict) else ():
+            array = self.framework.to_numpy(gradient)
+            if key in current.weights.numbers and not np.isfinite(array).all():  # A scaler would skip every update.
+                current.side.weights[current.weights.numbers[key]].gradient_norm = math.nan
+                tracer.gradients[key] = self.framework.from_numpy(np.zeros_like(array), gradient)
+        dtype = current.side.types.get("activations", "")
+        if dtype in ROUNDING:
+            with self._working(later="precision"):
+                current.side.rounding = rounding.measure(tracer, step, lambda: self.tensors(step, arrays), dtype)
+
+    def _see_gradients(self, optimizer: Optimizer) -> None:
+        """A weight's gradient is told with the latest pass that differentiated it, or else with one that used it."""
+        for tensor, gradient in optimizer.gradients():
+            users = [each for each in reversed(self._latest) if id(tensor) in each.weights.numbers]
+            current = next((each for each in users if id(tensor) in each.trained), users[0] if users else None)
+            if current and not optimizer.seen:
+                number = current.weights.numbers[id(tensor)]
+                current.side.weights[number].gradient_norm += norm(gradient)
+                self.see_gradient(current, number, gradient)
+        for current in self._latest:
+            current.updates, current.repeats = current.updates + bool(current.repeats), 0
+
+    def _assign_groups(self) -> None:
+        for current in self.passes.values():
+            for weight, tensor in zip(current.side.weights, current.weights.tensors):
+                for optimizer in self.optimizers.values():
+                    weight.group, weight.moves = optimizer.tried.get(id(tensor), (weight.group, weight.moves))
+
+    def _is_updated(self, weights: Sequence[Any]) -> bool:
+        tried = {key for optimizer in self.optimizers.values() for key in optimizer.tried}
+        return bool(tried) and tried.issuperset(map(id, weights))
+
+    def _reports(self) -> bool:
+        return self.side.processes == 1 or _events.listening()
+
+    def _end_if_done(self) -> None:
+        """The other ranks go on for longer, since the one that reports may need them to get to its end."""
+        is_late = time.monotonic() > self._deadline + (0 if self._reports() else 4 * SECONDS)
+        is_enough = self._reports() and self.updates >= UPDATES and not self.wants_more_updates()
+        if is_enough or (is_late and self.updates >= len(FACTORS)):
+            self.end()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        self.is_busy = True
+    def _working(self, later: str = "") -> Iterator[None]:
+        """A failure ends the session, unless it is in a `later` part, which is then told as unchecked."""
+        was_busy, self.is_busy = self.is_busy, True
         try:
             yield
         except Exception as error:
-            self._on_end(self, error)
+            if not later:
+                self._on_end(self, error)
+            self.side.unchecked[later] = f"it could not be repeated: {type(error).__name__}: {error}"[:200]
         finally:
-            self.is_busy = False
+            self.is_busy = was_busy

@@ -16,6 +16,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autotune_kit._compare.framework import Framework, batch_among
+from autotune_kit._compare.layers import family_of
 from autotune_kit._nested import leaves_of, map_leaves
 
 IN_PLACE = re.compile(r"(add|sub|mul|div|copy)_|__(iadd|isub|imul|itruediv|setitem)__")
@@ -29,15 +30,15 @@ origins: Any = WeakTensorKeyDictionary()  # not on the tensors themselves, which
 class Operation:
     """A call of an outermost module, or of a function between modules."""
 
-    function: Callable[..., Any]
+    function: Any
     arguments: Any  # with an Origin in place of each tensor that has one
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     number: int = field(default_factory=lambda: next(_numbers))
 
 
 class Origin:
-    def __init__(self, operation: Operation, index: int) -> None:
-        self.operation, self.index = operation, index
+    def __init__(self, operation: Operation, index: int, has_gradient: bool = False) -> None:
+        self.operation, self.index, self.has_gradient = operation, index, has_gradient
 
 
 def has_origin(tensor: Any) -> bool:
@@ -54,7 +55,7 @@ def call(framework: Framework, function: Callable[..., Any], run: Callable[..., 
     output = run(*args, **kwargs)
     for index, tensor in enumerate(_results(framework, output, args)):
         if not isinstance(tensor, torch.nn.Parameter):
-            origins[tensor] = Origin(operation, index)
+            origins[tensor] = Origin(operation, index, tensor.requires_grad)
     return output
 
 
@@ -62,24 +63,56 @@ def _results(framework: Framework, output: Any, args: Any) -> list[Any]:
     return framework.tensors_in(args[:1] if output is None else output)  # `x[i] = y` changes x
 
 
+def _leading_to(loss: Origin, *, by_gradients: bool = False) -> list[Operation]:
+    found, waiting = {}, [loss]
+    while waiting:
+        origin = waiting.pop()
+        if origin.operation.number not in found and (origin.has_gradient or not by_gradients):
+            found[origin.operation.number] = origin.operation
+            waiting += (leaf for leaf in leaves_of(origin.operation.arguments) if isinstance(leaf, Origin))
+    return [found[number] for number in sorted(found)]
+
+
+def _is_number(leaf: Any) -> bool:
+    is_scalar = torch.is_tensor(leaf) and not leaf.ndim and leaf.is_floating_point() and not leaf.requires_grad
+    return is_scalar or isinstance(leaf, float)
+
+
 class Tape:
-    def __init__(self, framework: Framework, loss: Any) -> None:
+    def __init__(self, framework: Framework, loss: Any, since: int) -> None:
+        """`since` is the number of the last operation before the previous backward pass."""
         self._framework, self._loss = framework, origins[loss]
-        found, waiting = {}, [self._loss.operation]
-        while waiting:
-            operation = waiting.pop()
-            if operation.number not in found:
-                found[operation.number] = operation
-                waiting += (leaf.operation for leaf in leaves_of(operation.arguments) if isinstance(leaf, Origin))
-        self._operations = [found[number] for number in sorted(found)]
-        modules_first = sorted(self._operations, key=lambda each: not isinstance(each.function, torch.nn.Module))
-        outside = [tensor for operation in modules_first for tensor in framework.tensors_in(operation.arguments)]
+        self._operations, self.last = _leading_to(self._loss), self._loss.operation.number
+        differentiated = _leading_to(self._loss, by_gradients=True)
+        modules = [each for each in self._operations if isinstance(each.function, torch.nn.Module)]
+        self.is_repeat = all(each.number <= since for each in modules if any(True for _ in each.function.parameters()))
+        # Backward passes are of one kind if they go through the same models and loss functions.
+        self.kind: tuple[Any, ...] = tuple(
+            (type(each.function), id(next(each.function.parameters(), None)), each in differentiated)
+            if each in modules
+            else each.function.__name__
+            for each in self._operations
+            if (each.number > since or each in differentiated)
+            and (each in modules or family_of(getattr(each.function, "__name__", "")) == "loss")
+        )
+        outside = [
+            t for each in dict.fromkeys(modules + self._operations) for t in framework.tensors_in(each.arguments)
+        ]
+        self.loose = [tensor for tensor in outside if isinstance(tensor, torch.nn.Parameter)]
+        held = (weight for each in modules if each in differentiated for weight in each.function.parameters())
+        self.trained = list({id(weight): weight for weight in (*held, *self.loose) if weight.requires_grad}.values())
         # Such as a loss that a module keeps in an attribute: it belongs to the script's own pass.
         self._stale = [tensor for tensor in outside if tensor.grad_fn is not None]
-        # So does a count of its labels, which Hugging Face's Trainer hands to the model to divide by.
-        self.is_whole = not self._stale and all(each.ndim or each.is_floating_point() for each in outside)
+        self.is_whole = not self._stale
         self.batch = batch_among([tensor for tensor in outside if not tensor.requires_grad])
         self.scale = _loss_scale(self._operations[-1])
+        leaves = (
+            leaf for each in self._operations[: -1 if self.scale > 1 else None] for leaf in leaves_of(each.arguments)
+        )
+        self.numbers = [float(leaf) for leaf in leaves if _is_number(leaf)]
+        whole = [each.arguments[1].get("num_items_in_batch") for each in modules]  # an int in older Transformers
+        whole += (each for each in outside if not each.ndim and not each.is_floating_point())
+        self.counts = [float(each) for each in whole if isinstance(each, (int, torch.Tensor)) and each > 1]
         keywords = {id(value): name for each in self._operations for name, value in each.arguments[1].items()}
         self.names = [keywords.get(id(tensor), "") for tensor in self.batch]
 
@@ -88,8 +121,12 @@ class Tape:
         given.update((id(tensor), tensor.detach()) for tensor in self._stale)
         sizes = _changed_sizes(self.batch, batch)
         results: dict[int, list[Any]] = {}
+        numbers = iter(self.numbers)
 
         def filled(leaf: Any) -> Any:
+            if _is_number(leaf):
+                value = next(numbers, float(leaf))
+                return value if isinstance(leaf, float) else torch.full_like(leaf, value)
             return results[leaf.operation.number][leaf.index] if isinstance(leaf, Origin) else given.get(id(leaf), leaf)
 
         for operation in self._operations:

@@ -8,25 +8,31 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import signature
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.utils.checkpoint
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from autotune_kit._compare import tape
+from autotune_kit._compare import sharding, tape
 from autotune_kit._compare.framework import STATISTICS, Framework, Step, batch_among
-from autotune_kit._compare.layers import FUNCTION
+from autotune_kit._compare.layers import DRAW, FUNCTION
 from autotune_kit._compare.optimizers import GroupedOptimizer
 from autotune_kit._compare.session import Session
+from autotune_kit._compare.sharding import HALF, WholeModels
 from autotune_kit._compare.tracer import Tracer
 from autotune_kit._frameworks import world_size
-from autotune_kit._nested import leaves_of, replaced
+from autotune_kit._nested import leaves_of, map_leaves, replaced
+from autotune_kit._probe.sites import Sites
 from autotune_kit._watch.run import Run
 
 RANDOM = re.compile(r"rand\w*|(bernoulli|normal|uniform|multinomial|gumbel_softmax)_?")
+DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
+# For each fused attention: the name and position of its dropout argument, and the value that turns dropout off.
+ATTENTIONS = {"scaled_dot_product_attention": ("dropout_p", 4, 0.0), "npu_fusion_attention": ("keep_prob", 9, 1.0)}
+PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
@@ -43,25 +49,37 @@ class Hooks(Framework):
     name, module_type, tensor_type = "torch", torch.nn.Module, torch.Tensor
 
     def __init__(self, run: Run, session: Session) -> None:
+        self.sites, self._taping = Sites([str(Path(torch.__file__).parent)]), ExitStack()
         self.start(session)
+        self._run = run
+        self._optimizer_types: set[type] = set()
         run.patch(torch.nn.Module, "__call__", self._module)
+        run.patch(torch.nn.Module, "__init__", self.construct)
+        run.patch(torch.nn.Module, "_load_from_state_dict", self._load)
+        run.patch(torch.optim.Optimizer, "__init__", self._optimizer)
         run.patch(torch.autograd, "backward", self._backward)
         run.patch(torch.utils.data.DataLoader, "__iter__", self._iterate)
-        run.on_detach(register_optimizer_step_pre_hook(self._step).remove)
-        run.patch(torch.autocast, "__enter__", _without_autocast)
+        run.patch(torch.autocast, "__enter__", self._enter_autocast)
+        run.patch(torch.autocast, "__exit__", self._exit_autocast)
         run.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
         run.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
+        run.on_import("safetensors.torch", partial(self._watch_reading, "load_file"))
+        self._watch_reading("load", torch)
+        sharding.install(run, lambda: self._models)
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
     def start(self, session: Session) -> None:
-        self._session = session
+        self._session, self._models, self.loaded = session, WholeModels(), set()
         tape.origins.clear()
+        self._taping.close()
         self._tracer: Tracer | None = None
-        self._taping = ExitStack()
-        self._batch_size: int | None = None  # once taping has begun
+        self._is_taping = self._is_in_own_types = self._has_read_a_file = False
+        self._batch_size: int | None = None  # of the forward pass that is being taped
         self._depth = 0
-        self._latest_batch: list[Any] = []
-        self._gradients: list[tuple[Any, Any]] = []
+        self._since = self._turn = -1  # the last operation before a backward pass, and the passes since a forward one
+        self._was_training: set[int] = set()
+        self._autocasts: list[Any] = []  # the type that each open region asked for, or None
+        self._outer_autocast = self._any_autocast = None
         self._epoch: int | None = None
         self._device = torch.device("cpu")
 
@@ -70,7 +88,7 @@ class Hooks(Framework):
         return dense.to("cpu", torch.float32 if dense.is_floating_point() else dense.dtype, copy=True).numpy()
 
     def from_numpy(self, array: Any, like: Any) -> Any:
-        dtype = torch.float32 if like.dtype in (torch.float16, torch.bfloat16) else like.dtype
+        dtype = torch.float32 if like.dtype in HALF and not self._is_in_own_types else like.dtype
         return torch.from_numpy(np.array(array, order="C")).to(like.device, dtype)
 
     def overwrite(self, tensor: Any, array: Any) -> None:
@@ -86,8 +104,26 @@ class Hooks(Framework):
         state = {**module._parameters, **{name: module._buffers.get(name) for name in STATISTICS}}
         return {name: tensor for name, tensor in state.items() if tensor is not None}
 
-    def is_exact(self) -> bool:
-        return self._device.type != "npu"  # the first Ascend 910 multiplies in fp16 whatever it is asked
+    def products(self, a: Any, b: Any) -> list[Any]:
+        x, y = (torch.from_numpy(each).to(self._device) for each in (a, b))
+        convolved = torch.nn.functional.conv2d(x[:, :, None, None], y.T[:, :, None, None].contiguous())
+        return [self.to_numpy(x @ y), self.to_numpy(convolved[:, :, 0, 0])]
+
+    def type_of(self, weight: Any) -> str:
+        return str(self._models.types.get(id(weight), weight.dtype)).rpartition(".")[2]
+
+    def own_types(self) -> dict[str, str]:
+        models, self.is_unsharded = self._models, self._models.is_unsharded
+        half = self._any_autocast or models.computes_in or next(iter(models.types.values()), torch.float32)
+        types = {**models.buffer_types(), "activations": half, "gradients": models.reduces_in or torch.float32}
+        return {name: str(dtype).rpartition(".")[2] for name, dtype in types.items()}
+
+    @contextmanager
+    def in_own_types(self) -> Iterator[None]:
+        dtype = self._outer_autocast
+        autocast = torch.autocast(self._device.type, dtype, enabled=dtype is not None)
+        with replaced(vars(self), "_is_in_own_types", True), self._models.narrowed(), autocast:
+            yield
 
     def processes(self) -> int:
         return world_size(torch)
@@ -102,53 +138,77 @@ class Hooks(Framework):
         name = getattr(function, "__name__", "")
         if FUNCTION.fullmatch(name):
             return self._tracer.function(name, function, args, kwargs)
+        if DRAW.fullmatch(name):
+            return self._tracer.draw(function(*args, **kwargs), is_normal="randn" in name)
         if RANDOM.fullmatch(name):
             self._tracer.note_random()
-        elif name == "scaled_dot_product_attention":
-            share = args[4] if args[4:] else kwargs.get("dropout_p")
+        elif name in DIVISIONS and args[1:] and not args[0].ndim and not getattr(args[1], "ndim", 0):
+            args = (args[0], self._tracer.divisor(args[1]) or args[1], *args[2:])
+        elif name in ATTENTIONS:
+            key, place, off = ATTENTIONS[name]
+            share = abs((args[place] if args[place:] else kwargs.get(key, off)) - off)
             if share:
                 self._tracer.note_dropout(share)
-                args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0})
+                args = (*args[:place], off, *args[place + 1 :]) if args[place:] else args
+                kwargs = kwargs if args[place:] else {**kwargs, key: off}
         return function(*args, **kwargs)
 
     def _module(self, __call: Callable[..., Any], __module: Any, *args: Any, **kwargs: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            return __call(__module, *args, **kwargs)
-
+        run = partial(__call, __module)
         if self._tracer:
-            return self._tracer.module(__module, run, args, kwargs)
-        if self._depth or self._session.is_busy or not torch.is_grad_enabled() or torch._C._is_tracing():
+            if self._depth > 1 or not any(True for _ in __module.parameters()):
+                return self._tracer.module(__module, run, args, kwargs)
+            with replaced(vars(self), "_depth", 2):  # A parallel wrapper, which is left out, moves and casts the batch.
+                weight = next(__module.parameters())
+                args, kwargs = map_leaves(partial(_like, weight), (args, kwargs))
+                return self._tracer.module(__module, run, args, kwargs)
+        if self._depth or self._session.is_busy or torch._C._is_tracing():
             return run(*args, **kwargs)
         with replaced(vars(self), "_depth", 1):
-            weight = next(__module.parameters(), None)
-            if weight is None and self._batch_size is None:  # such as a transform of the data
-                return run(*args, **kwargs)
+            model = __module.module if any(kind.__name__ in PARALLEL for kind in type(__module).__mro__) else __module
+            weight = next(model.parameters(), None)
             if weight is not None:
-                self._latest_batch = self._latest_batch or batch_among(self.tensors_in((args, kwargs)))
                 args, kwargs = self._prepare(__module, weight, (args, kwargs))
-            if self._session.has_begun:
+                if not torch.is_grad_enabled() or (not model.training and id(model) in self._was_training):
+                    self._evaluate(model, args, kwargs)
+                self._was_training.update([id(model)] * model.training)
+            if not torch.is_grad_enabled() or (weight is None and self._batch_size is None):  # such as a transform
                 return run(*args, **kwargs)
-            if self._batch_size is None:
-                self._taping.enter_context(Intercepting(self._between_modules))
-            if weight is not None and not any(map(tape.has_origin, self.tensors_in((args, kwargs)))):
-                self._batch_size = next((len(each) for each in batch_among(self.tensors_in((args, kwargs)))), 0)
-            return tape.call(self, __module, run, args, kwargs)
+            if not self._is_taping:
+                self._is_taping = bool(self._taping.enter_context(Intercepting(self._between_modules)))
+            tensors = self.tensors_in((args, kwargs))
+            if weight is not None and (self._batch_size is None or not any(map(tape.has_origin, tensors))):
+                self._batch_size = next((len(each) for each in batch_among(tensors)), 0)
+                self._outer_autocast = self._autocasts[-1] if self._autocasts else None
+            return tape.call(self, model, run, args, kwargs)
 
     def _prepare(self, module: Any, weight: Any, arguments: Any) -> Any:
-        """Each rank is to make fp32 gradients of its own, in one thread."""
+        """Each rank is to compute in true fp32, in one thread."""
         self._device = weight.device
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            module.require_backward_grad_sync = False
-        elif isinstance(module, torch.nn.DataParallel):
+        if weight.device.type == "npu":
+            npu = vars(torch)["npu"]
+            npu.conv.allow_hf32 = npu.matmul.allow_hf32 = False
+        if isinstance(module, torch.nn.DataParallel):
             module.device_ids = module.device_ids[:1]
-        if weight.dtype in (torch.float16, torch.bfloat16):
-            module.float()
-        half = [each for each in self.tensors_in(arguments) if each.dtype in (torch.float16, torch.bfloat16)]
+        self._models.widen(module)
+        half = [each for each in self.tensors_in(arguments) if each.dtype in HALF]
         return self.with_tensors(arguments, half, [each.float() for each in half])
 
+    def _evaluate(self, model: Any, args: Any, kwargs: Any) -> None:
+        batch, weights = batch_among(self.tensors_in((args, kwargs))), list(model.parameters())
+
+        def forward(tensors: Sequence[Any]) -> Any:
+            fed_args, fed_kwargs = self.with_tensors((args, kwargs), batch, tensors)
+            with torch.no_grad():
+                return model(*fed_args, **fed_kwargs)
+
+        if self._session.is_evaluation((id(model), model.training), weights, batch):
+            keywords = {id(value): name for name, value in kwargs.items()}
+            self._session.evaluation(Step(batch, [keywords.get(id(each), "") for each in batch], forward), weights)
+
     def _between_modules(self, function: Any, args: Any, kwargs: Any) -> Any:
-        is_idle = self._depth or self._session.has_begun or torch._C._is_tracing()
+        is_idle = self._depth or self._session.is_busy or torch._C._is_tracing()
         if is_idle or not any(map(self._belongs_to_step, self._operands(function, args, kwargs))):
             return function(*args, **kwargs)
         return tape.call(self, function, function, args, kwargs)
@@ -171,53 +231,81 @@ class Hooks(Framework):
             self._epoch = len(loader) if hasattr(loader.batch_sampler or loader.sampler, "__len__") else None
         return iterate(loader)
 
+    def _watch_reading(self, name: str, module: Any) -> None:
+        def read(__read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._has_read_a_file = True
+            return __read(*args, **kwargs)
+
+        self._run.patch(module, name, read)
+
+    def _load(self, load: Callable[..., None], module: Any, state: Any, prefix: str, *rest: Any) -> None:
+        """A state that is not from a file may be another model's random one."""
+        load(module, state, prefix, *rest)
+        if self._has_read_a_file:
+            self.loaded.update(id(each) for name, each in module._parameters.items() if prefix + name in state)
+
+    def _enter_autocast(self, enter: Callable[..., Any], autocast: Any) -> Any:
+        self._autocasts.append(autocast.fast_dtype if autocast._enabled and autocast.fast_dtype in HALF else None)
+        self._any_autocast = self._autocasts[-1] or self._any_autocast
+        with replaced(vars(autocast), "_enabled", autocast._enabled and self._is_in_own_types):
+            return enter(autocast)
+
+    def _exit_autocast(self, leave: Callable[..., Any], *args: Any) -> Any:
+        del self._autocasts[-1:]
+        return leave(*args)
+
     def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._session.has_begun and not self._session.is_busy:
-            self._session.later_step(self._latest_batch)
-            for weight, gradient in self._gradients:
-                weight.grad = gradient.clone() if weight.grad is None else weight.grad + gradient
-        elif self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(tensors))):
+        if self._depth or self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(tensors))):
             return backward(tensors, *args, **kwargs)
-        else:
-            given = signature(backward).bind(tensors, *args, **kwargs).arguments
-            parts = self.tensors_in(tensors), leaves_of(given.get("grad_tensors"))
-            with replaced(vars(self), "_depth", 1):
-                is_plain = len(parts[0]) == 1 and parts[1][0] is None
-                loss = parts[0][0] if is_plain else tape.call(self, _weighted_sum, _weighted_sum, parts, {})
-                self._first_step(loss, partial(backward, inputs=given.get("inputs")))
-        self._latest_batch = []
-        return None
+        given = signature(backward).bind(tensors, *args, **kwargs).arguments
+        parts = self.tensors_in(tensors), leaves_of(given.get("grad_tensors"))
+        with replaced(vars(self), "_depth", 1), ExitStack() as undo:
+            is_plain = len(parts[0]) == 1 and parts[1][0] is None
+            loss = parts[0][0] if is_plain else tape.call(self, _weighted_sum, _weighted_sum, parts, {})
+            taped = tape.Tape(self, loss, self._since)
+            self._since, self._turn, self._batch_size = taped.last, (self._turn + 1) * taped.is_repeat, None
+            weights = self.tensors_in(given.get("inputs")) or taped.trained
 
-    def _first_step(self, loss: Any, backward: Callable[..., Any]) -> None:
-        def differentiate(forward: Callable[[Sequence[Any]], Any], batch: Sequence[Any]) -> None:
-            backward(forward(batch).sum())
+            def differentiate(forward: Callable[[Sequence[Any]], Any], batch: Sequence[Any]) -> dict[int, Any]:
+                found = torch.autograd.grad(forward(batch).sum(), weights, allow_unused=True)
+                return {id(weight): each for weight, each in zip(weights, found) if each is not None}
 
-        recorded = tape.Tape(self, loss)
-        step = Step(recorded.batch, recorded.names, recorded.forward, differentiate, recorded.scale, recorded.is_whole)
-        self._session.first_step(self, step)
-        weights = self._session.weights.tensors
-        self._gradients = [(weight, weight.grad.clone()) for weight in weights if weight.grad is not None]
+            step = Step(taped.batch, taped.names, taped.forward, differentiate, weights, taped.loose, taped.numbers)
+            step.counts, step.loss_scale, step.loss_is_whole = taped.counts, taped.scale, taped.is_whole
+            gradients, factor = self._session.backward(self, (taped.kind, self._turn), step)
+            scaled = {weight: gradients[id(weight)] * factor for weight in weights if id(weight) in (gradients or ())}
+            if scaled and self.processes() == 1:
+                return backward(list(scaled), list(scaled.values()))
+            for weight, gradient in scaled.items():  # The script's own pass makes the ranks exchange their gradients.
+                undo.callback(weight.register_hook(lambda _, gradient=gradient: gradient).remove)
+            backward(tensors, *args, **kwargs)
+            return self._models.average_gradients()
 
-    def _step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """`args` begin with the optimizer. A closure makes the gradients, so it is run first, and only once."""
+    def _optimizer(self, __init: Callable[..., None], __optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self.construct(__init, __optimizer, *args, **kwargs)
+        if type(__optimizer) not in self._optimizer_types:
+            self._optimizer_types.add(type(__optimizer))
+            self._run.patch(type(__optimizer), "step", self._step)
+
+    def _step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A closure makes the gradients, so it is run first, and only once."""
         if self._session.is_busy:
-            return args, kwargs
-        closure = args[1] if args[1:] else kwargs.get("closure")
+            return step(optimizer, *args, **kwargs)
+        closure, loss = args[0] if args else kwargs.get("closure"), None
         if callable(closure):
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = self.with_tensors((args, kwargs), [closure], [lambda: loss])
-        if self._session.has_begun:
-            self._taping.close()
-            step = partial(optimizer.step, *args[1:], **kwargs)
-            self._session.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, step, self._epoch))
-            optimizer.zero_grad(set_to_none=True)  # so that the step changes nothing
-        return args, kwargs
+        apply = partial(step, optimizer, *args, **kwargs)
+        if not self._session.has_begun:
+            return apply()
+        self._session.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, apply, self._epoch))
+        return loss
 
 
 class TorchOptimizer(GroupedOptimizer):
     def __init__(self, framework: Framework, optimizer: Any, step: Callable[[], Any], epoch: int | None) -> None:
-        super().__init__(framework, optimizer, torch.optim.lr_scheduler.LRScheduler, epoch)
+        super().__init__(framework, optimizer, epoch)
         self._step = step
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         self.loss_scale = 1.0 if scale is None else float(scale)
@@ -225,10 +313,18 @@ class TorchOptimizer(GroupedOptimizer):
     def gradient(self, weight: Any) -> Any:
         return weight.grad
 
+    def trial_moves(self) -> dict[int, list[float]]:
+        """The gradients are put back, as the next update shows whether the script clears them."""
+        before = [(each, None if each.grad is None else each.grad.clone()) for group in self.weights for each in group]
+        moves = super().trial_moves()
+        for weight, gradient in before:
+            _set_gradient(weight, gradient)
+        return moves
+
     def apply(self, gradient_for: Callable[[Any], Any], rate: float) -> None:
         for weight in (each for group in self.weights for each in group):
             is_sparse = weight.grad is not None and weight.grad.is_sparse
-            weight.grad = gradient_for(weight).to_sparse(1) if is_sparse else gradient_for(weight)
+            _set_gradient(weight, gradient_for(weight).to_sparse(1) if is_sparse else gradient_for(weight))
         with ExitStack() as undo:
             for group in self._optimizer.param_groups:
                 undo.enter_context(replaced(group, "lr", None if group["lr"] is None else rate))
@@ -240,9 +336,18 @@ def _weighted_sum(losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
     return sum((loss if each is None else loss * each.detach()).sum() for loss, each in zip_longest(losses, gradients))
 
 
-def _without_autocast(enter: Callable[..., Any], autocast: Any) -> Any:
-    autocast._enabled = False
-    return enter(autocast)
+def _set_gradient(weight: Any, gradient: Any) -> None:
+    """A fused optimizer keeps all gradients in one buffer, and never looks at a new tensor."""
+    if weight.grad is None or gradient is None or gradient.is_sparse:
+        weight.grad = gradient
+    else:
+        weight.grad.detach().copy_(gradient)
+
+
+def _like(weight: Any, leaf: Any) -> Any:
+    if not torch.is_tensor(leaf) or not leaf.ndim:
+        return leaf
+    return leaf.to(weight.device, weight.dtype if weight.dtype in HALF and leaf.is_floating_point() else leaf.dtype)
 
 
 def _without_checkpoint(_: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

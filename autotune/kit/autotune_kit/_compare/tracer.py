@@ -9,14 +9,15 @@ from typing import Any, Callable, Hashable, Iterator, Sequence, cast
 
 import numpy as np
 
-from autotune_kit._compare.arrays import summary
-from autotune_kit._compare.framework import STATISTICS, Framework, Step, instances_of
+from autotune_kit._compare.arrays import size_of, summary
+from autotune_kit._compare.framework import MADE_AT, STATISTICS, Framework, Step, instances_of
 from autotune_kit._compare.layers import family_of, settings_in
 from autotune_kit._compare.model import Call, Summary, Value, Weight
 from autotune_kit._frameworks import WRAPPERS
 from autotune_kit._nested import replaced
 
 DROPOUT_ROWS = 20_000  # on which a share is measured to 0.004
+ROUNDING = {"float16": 2e-4, "bfloat16": 1.7e-3}  # the relative error that a cast leaves
 
 Run = Callable[..., Any]
 
@@ -24,23 +25,27 @@ Run = Callable[..., Any]
 class Weights:
     """The weights that a step's modules hold, numbered in the order of first use."""
 
-    def __init__(self, framework: Framework) -> None:
+    def __init__(self, framework: Framework, starts: dict[int, tuple[float, float]]) -> None:
+        """`starts` has the first mean and spread of the weights that an earlier pass may have replaced."""
         self.described: list[Weight] = []
         self.tensors: list[Any] = []
         self.owners: list[Any] = []
         self.numbers: dict[int, int] = {}  # by id
-        self._framework = framework
+        self._framework, self._starts = framework, starts
 
     def of(self, module: Any, position: int) -> list[int]:
         state = self._framework.own_state(module)
-        return [self._add(module, name, each, position) for name, each in state.items() if name not in STATISTICS]
+        return [self.add(module, name, each, position) for name, each in state.items() if name not in STATISTICS]
 
-    def _add(self, owner: Any, name: str, tensor: Any, position: int) -> int:
+    def add(self, owner: Any, name: str, tensor: Any, position: int) -> int:
         if id(tensor) not in self.numbers:
             self.numbers[id(tensor)] = len(self.tensors)
-            array = self._framework.to_numpy(tensor)
-            mean, spread = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
-            self.described.append(Weight("", name, list(array.shape), tensor.requires_grad, position, mean, spread))
+            if id(tensor) not in self._starts:
+                array = self._framework.to_numpy(tensor)
+                self._starts[id(tensor)] = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
+            weight = Weight("", name, list(tensor.shape), tensor.requires_grad, position, *self._starts[id(tensor)])
+            weight.dtype, weight.is_loaded = self._framework.type_of(tensor), id(tensor) in self._framework.loaded
+            self.described.append(weight)
             self.tensors.append(tensor)
             self.owners.append(owner)
         return self.numbers[id(tensor)]
@@ -55,7 +60,12 @@ class Tracer:
         self.keys: list[Hashable] = []  # by which another pass knows the same call
         self.modules: list[Any] = []  # for a function, its caller
         self.loss: float | None = None
-        self.saw_half = False
+        self.gradients: Any = None
+        self.noise = 0.0  # from the script's own casts to half precision
+        self.label_count: float | None = None  # the script's own
+        self.labels = 0  # that the loss functions took
+        self.seed = 0  # of the random values that the pass draws
+        self._counts: Sequence[float] = ()
         self._turns: Counter[Hashable] = Counter()
         self._open: list[Any] = []
         self._leaf: Call | None = None
@@ -71,11 +81,16 @@ class Tracer:
             self.loss = float(self.framework.to_numpy(self.first_tensor(loss)).sum(dtype=np.float64)) / step.loss_scale
             return loss
 
-        if gradients:
-            step.differentiate(forward, batch)
+        self._counts = step.counts
+        if gradients and step.differentiate:
+            self.gradients = step.differentiate(forward, batch)
         else:
             forward(batch)
-        self._add_weights_of_uncalled()
+        for parent, position in reversed(list(self._parents.values())):  # It may use a child that it never calls.
+            for _, part in self._walk(parent):
+                self.weights.of(part, position)
+        for tensor in step.loose:
+            self.weights.add(None, "weight", tensor, 0)
 
     def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
         return run(*args, **kwargs)
@@ -97,6 +112,7 @@ class Tracer:
         origins = (kind.__module__.split(".")[:2] for kind in type(module).__mro__)
         library = ".".join(next(origin for origin in origins if origin[0] == self.framework.name))
         call = Call("", name, family_of(name), True, settings_in(vars(module)), weights, library)
+        call.made_at = vars(module).get(MADE_AT)
         with ExitStack() as undo:
             share = vars(module).get("dropout")
             if isinstance(share, float) and share:  # attention and recurrent layers drop by themselves
@@ -124,6 +140,22 @@ class Tracer:
         elif self._leaf.family != "dropout":
             self._leaf.after_random = self._after_random = True
 
+    def draw(self, drawn: Any, is_normal: bool) -> Any:
+        """Replaces random values by those that the other side gets too, in any framework and on any device."""
+        self.note_random()
+        if self._leaf and self._leaf.family == "dropout":
+            return drawn
+        self._turns["draws"] += 1
+        random = np.random.RandomState([self.seed, self._turns["draws"]])
+        return self.framework.from_numpy((random.standard_normal if is_normal else random.random)(drawn.shape), drawn)
+
+    def divisor(self, value: Any) -> float | None:
+        """A count of labels that the script hands in belongs to its own batches. Returns that of this batch."""
+        if not self._counts or float(value) not in self._counts:
+            return None
+        self.label_count = float(value)
+        return self.labels or size_of(next(call.input.shape for call in self.calls if call.input))
+
     def first_tensor(self, value: Any) -> Any:
         return next(iter(self.framework.tensors_in(value)), None)
 
@@ -138,8 +170,11 @@ class Tracer:
         self.keys.append((site, self._turns[site]))
         self.calls.append(call)
         self.modules.append(module)
+        call.line = self.framework.line()
         if call.family == "loss":
             self._return_loss.update(map(id, self._open[-1:]))
+            for labels in map(self.framework.to_numpy, self.framework.tensors_in((args, kwargs))[1:2]):
+                self.labels += int(np.sum((labels >= 0) & (labels != call.settings.get("ignore_index"))))
         call.after_random, self._after_random, self._leaf = self._after_random, False, call
         given = self.first_tensor((args, kwargs))
         if given is not None:
@@ -153,7 +188,8 @@ class Tracer:
         result = self.first_tensor(output)
         if result is not None:
             call.output = call.output or Value(list(result.shape))
-        self.saw_half |= any("float16" in str(getattr(each, "dtype", "")).lower() for each in (given, result))
+        kinds = (self.framework.type_of(each) for each in (given, result) if each is not None)
+        self.noise = max([self.noise, *(ROUNDING.get(kind, 0.0) for kind in kinds)])
         self._leaf = None
         return output
 
@@ -188,12 +224,6 @@ class Tracer:
         for name, child in self.framework.children(module).items():
             yield from self._walk(child, f"{path}.{name}" if path else name)
 
-    def _add_weights_of_uncalled(self) -> None:
-        """A parent may use the weights of a child that it never calls."""
-        for parent, position in reversed(list(self._parents.values())):
-            for _, part in self._walk(parent):
-                self.weights.of(part, position)
-
     def name_paths(self) -> None:
         """As the user's own model names them, without the wrappers of a trainer or a loss."""
         called = {id(module) for module, call in zip(self.modules, self.calls) if call.weights}
@@ -208,7 +238,7 @@ class Tracer:
             weight.path = paths.get(id(owner), "")
 
     def _outermost(self) -> list[Any]:
-        modules = instances_of(self.framework.module_type)
+        modules = instances_of(lambda kind: issubclass(kind, self.framework.module_type))
         inner = {id(child) for module in modules for child in self.framework.children(module).values()}
         return [module for module in modules if id(module) not in inner]
 
@@ -232,10 +262,10 @@ class _ToFirstLayer(Tracer):
         return run(*args, **kwargs)
 
 
-def first_layer_input(framework: Framework, step: Step, batch: Sequence[Any]) -> Summary | None:
+def first_layer_input(weights: Weights, framework: Framework, step: Step, batch: Sequence[Any]) -> Summary | None:
     """The pass ends there, as a whole batch is slow."""
     try:
-        _ToFirstLayer(framework, Weights(framework)).trace(step, batch)
+        _ToFirstLayer(framework, weights).trace(step, batch)
     except _ReachedError as reached:
         return cast(Summary, reached.args[0])
     return None

@@ -1,0 +1,48 @@
+"""Finds what the ranks disagree on. They tell it in files, since a collective operation could wait for ever."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from autotune_kit._compare.model import Side
+
+SECONDS = 10  # that the reporting rank waits for another
+
+
+def tell(path: str, side: Side, rates: list[float]) -> None:
+    """Ranks whose weights, gradients, optimizers and rates agree still have equal weights after an update."""
+    facts = {
+        "weights": [abs(each.mean) + each.spread for each in side.weights],
+        "gradients": [each.gradient_norm for each in side.weights],
+        "optimizers": [sum(each.moves) for each in side.weights],
+        "clipping": [norm for group in side.groups for norm in group.norms[2:]],
+        "rates": rates,
+        "batches": [each.own.mean for each in side.inputs],
+        "losses": [side.loss or 0.0],
+    }
+    draft = Path(f"{path}.{os.uname().nodename}.{os.getpid()}")
+    draft.write_text(json.dumps(facts))
+    draft.replace(f"{draft}.rank")
+
+
+def disagreements(path: str, side: Side) -> dict[str, str] | None:
+    """Returns None if no other rank was heard from. Those on machines that do not share the folder never are."""
+    expected, deadline = int(os.environ.get("LOCAL_WORLD_SIZE", side.processes)), time.monotonic() + SECONDS
+    files: list[Path] = []
+    while len(files) < max(expected, 2) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        files = list(Path(path).parent.glob("*.rank"))
+    ranks, found = [json.loads(file.read_text()) for file in files], {}
+    for name in ranks[0] if ranks else ():
+        rows = [rank[name] for rank in ranks]
+        if len(set(map(len, rows))) > 1:
+            found[name] = ""
+        elif not np.allclose(rows, rows[0], 1e-3, 0, equal_nan=True):
+            last = np.flatnonzero(~np.isclose(rows, rows[0], 1e-3, 0, equal_nan=True).all(axis=0))[-1]
+            found[name] = side.weights[last].path if name in ("weights", "gradients", "optimizers") else ""
+    return found if ranks[1:] else None

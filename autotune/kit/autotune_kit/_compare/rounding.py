@@ -1,0 +1,70 @@
+"""Measures rounding: that of the device's fp32, and that of a step in the script's own types."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from autotune_kit._compare.arrays import error, jitter, sample
+from autotune_kit._compare.framework import Framework, Step
+from autotune_kit._compare.model import MARGIN, Call, Rounding
+from autotune_kit._compare.tracer import ROUNDING, Run, Tracer, Weights
+
+
+def device_noise(framework: Framework) -> float:
+    """The first Ascend 910 multiplies in fp16 whatever it is asked, and a 910B may convolve in HF32."""
+    a, b = np.random.RandomState(0).randn(2, 64, 64).astype(np.float32)
+    return max(error(product, a.astype(np.float64) @ b) for product in framework.products(a, b))
+
+
+class _NoWeights(Weights):
+    """A pass in the script's own types runs on copies, which are not to be listed."""
+
+    def add(self, *_: Any) -> int:
+        return 0
+
+
+class _Sampler(Tracer):
+    """Keeps a sample of every call's input and output, to which it may first add noise."""
+
+    def __init__(self, framework: Framework, noise: float = 0.0) -> None:
+        super().__init__(framework, _NoWeights(framework, {}))
+        self.samples: dict[Any, Any] = {}
+        self._jitter = noise
+
+    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self._sampled("input", (args, kwargs))
+        return self._sampled("output", run(*args, **kwargs))
+
+    def _sampled(self, part: str, value: Any) -> Any:
+        old = new = self.first_tensor(value)
+        if old is None or "float" not in self.framework.type_of(old):
+            return value
+        if self._jitter:
+            new = old * self.framework.from_numpy(jitter(old.shape, self._jitter), old)
+        self.samples[part, self.keys[-1]] = sample(self.framework.to_numpy(new))
+        return self.framework.with_tensors(value, [old], [new])
+
+
+def measure(survey: Tracer, step: Step, batch: Callable[[], Sequence[Any]], dtype: str) -> list[Rounding]:
+    """Returns the values that are further from fp32 than a few roundings, in the order in which they are computed."""
+    framework, noise = survey.framework, ROUNDING[dtype]
+    places = {(part, key): number for number, key in enumerate(survey.keys) for part in ("input", "output")}
+    places.update((("gradient", key), number) for key, number in reversed(list(survey.weights.numbers.items())))
+
+    def samples(sampler: _Sampler) -> dict[Any, Any]:
+        sampler.trace(step, batch(), gradients=True)
+        gradients = sampler.gradients if isinstance(sampler.gradients, dict) else {}
+        found = {("gradient", key): sample(framework.to_numpy(each)) for key, each in gradients.items()}
+        # An fp16 gradient overflows until a dynamic loss scale has come down.
+        return {**sampler.samples, **{key: each for key, each in found.items() if np.isfinite(each).all()}}
+
+    def errors(seen: dict[Any, Any]) -> dict[Any, float]:
+        return {key: error(seen[key], exact[key]) for key in seen if key in exact and len(seen[key]) == len(exact[key])}
+
+    exact = samples(_Sampler(framework))
+    with framework.in_own_types():
+        own = {key: each for key, each in errors(samples(_Sampler(framework))).items() if each > MARGIN / 4 * noise}
+    expected = errors(samples(_Sampler(framework, 2 * noise))) if own else {}
+    return [Rounding(key[0], places[key], own[key], max(expected.get(key, 0), noise)) for key in places if key in own]

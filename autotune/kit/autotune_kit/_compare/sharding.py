@@ -1,0 +1,100 @@
+"""Keeps a PyTorch model whole and in fp32 on every rank, whatever DDP, FSDP2 or DeepSpeed is asked to do with it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from autotune_kit._nested import replaced
+from autotune_kit._watch.run import Run
+
+HALF = (torch.float16, torch.bfloat16)
+NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}  # in DeepSpeed's config
+
+
+class WholeModels:
+    def __init__(self) -> None:
+        self.is_unsharded = False
+        self.types: dict[int, Any] = {}  # by id, the half type in which the script keeps a weight or a buffer
+        self.computes_in: Any = None  # the type of the copies that an engine makes of all weights
+        self.reduces_in: Any = None
+        self._modules: dict[int, Any] = {}
+        self._fsdp = torch.nn.ModuleList()  # the modules whose gradients FSDP would have averaged
+        self._divisor = 0.0
+
+    def widen(self, model: Any) -> None:
+        if id(model) not in self._modules:
+            self._modules.update((id(module), module) for module in model.modules())
+            for tensor in (each for each in chain(model.parameters(), model.buffers()) if each.dtype in HALF):
+                self.types[id(tensor)], tensor.data = tensor.dtype, tensor.data.float()
+
+    def buffer_types(self) -> dict[str, Any]:
+        buffers = (item for module in self._modules.values() for item in module.named_buffers(recurse=False))
+        return {name: self.types.get(id(each), each.dtype) for name, each in buffers if each.is_floating_point()}
+
+    @contextmanager
+    def narrowed(self) -> Iterator[None]:
+        """The modules hold casts of their weights, through which the gradients still reach the weights."""
+        with ExitStack() as undo:
+            for module in self._modules.values():
+                for held, default in ((module._parameters, self.computes_in), (module._buffers, None)):
+                    for name, each in list(held.items()):
+                        if each is not None and each.is_floating_point() and self.types.get(id(each), default):
+                            undo.enter_context(replaced(held, name, each.to(self.types.get(id(each), default))))
+            yield
+
+    def average_gradients(self) -> None:
+        for gradient in (weight.grad for weight in self._fsdp.parameters() if weight.grad is not None):
+            dist.all_reduce(gradient)
+            gradient /= self._divisor or dist.get_world_size()
+
+    def wrap(self, __init: Callable[..., None], __wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        """Stands in for the constructor of DDP or of DeepSpeed's engine, which fixes the gradients' type."""
+        self.widen(next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)))
+        __init(__wrapper, *args, **kwargs)
+
+    def fully_shard(self, shard: Callable[..., Any], module: Any, **options: Any) -> Any:
+        """FSDP2 is told to ignore every weight, so that the module still gets its methods."""
+        policy, mesh = options.pop("mp_policy", None), options.get("mesh")
+        self.computes_in = getattr(policy, "param_dtype", None) or self.computes_in
+        self.is_unsharded, self.reduces_in = True, getattr(policy, "reduce_dtype", None) or self.computes_in
+        parts = torch.nn.ModuleList(module if isinstance(module, list) else [module])
+        self.widen(parts)
+        if not any(each.is_meta for each in parts.parameters()):
+            parts.to(mesh.device_type if mesh else torch._C._get_accelerator().type)
+        self._fsdp += [parts]
+        return shard(module, **{**options, "ignored_params": set(parts.parameters())})
+
+    def set_divisor(self, _: Any, __: Any, factor: float) -> None:
+        self._divisor = factor
+
+    def deepspeed_config(self, initialize: Callable[..., None], config: Any, given: dict[str, Any]) -> None:
+        halves = [dtype for name, dtype in NAMES.items() if given.get(name, {}).get("enabled") is True]
+        self.computes_in = next(iter(halves), None)
+        self.reduces_in = NAMES.get(given.get("communication_data_type", ""), self.computes_in)
+        self.is_unsharded |= bool(given.get("zero_optimization", {}).get("stage"))
+        dropped = (*NAMES, "zero_optimization", "communication_data_type", "data_types")
+        initialize(config, {name: value for name, value in given.items() if name not in dropped})
+
+
+def install(run: Run, models: Callable[[], WholeModels]) -> None:
+    def patch(owner: Any, name: str, method: str) -> None:
+        if hasattr(owner, name):
+            run.patch(owner, name, lambda *a, **k: getattr(models(), method)(*a, **k))
+
+    def on_fsdp(fsdp: Any) -> None:
+        patch(fsdp, "fully_shard", "fully_shard")
+        patch(getattr(fsdp, "FSDPModule", None), "set_gradient_divide_factor", "set_divisor")
+
+    def on_deepspeed(deepspeed: Any) -> None:
+        patch(deepspeed.DeepSpeedEngine, "__init__", "wrap")
+        patch(deepspeed.DeepSpeedConfig, "_initialize_params", "deepspeed_config")
+        run.patch(deepspeed.zero.Init, "__init__", lambda init, zero, *_, **__: init(zero, enabled=False))
+
+    patch(torch.nn.parallel.DistributedDataParallel, "__init__", "wrap")
+    run.on_import("torch.distributed.fsdp", on_fsdp)
+    run.on_import("deepspeed", on_deepspeed)

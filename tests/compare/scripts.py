@@ -1,0 +1,133 @@
+"""Trainings that are compared with themselves. Each word that one is given changes it in one way."""
+
+import copy
+import io
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Adapted(nn.Module):
+    """A frozen model with a low-rank adapter, which is handed a count of labels as Hugging Face's models are."""
+
+    def __init__(self, words):
+        super().__init__()
+        self.words, self.embed, self.norm = words, nn.Embedding(32, 16), nn.LayerNorm(16)
+        self.base, self.head = nn.Linear(16, 16), nn.Linear(16, 32)
+        self.register_buffer("frequencies", torch.linspace(0, 1, 16))
+        self.requires_grad_(False)
+        self.a, self.b = nn.Linear(16, 4, False), nn.Linear(4, 16, False)
+        self.last_norm = nn.LayerNorm(16, 2e-4 if "late eps" in words else 1e-5, False)
+        nn.init.zeros_(self.b.weight)
+
+    def forward(self, tokens, labels, count):
+        x = self.norm(self.embed(tokens))
+        logits = self.head(self.last_norm(self.base(x) + self.b(self.a(x)) * (16 if "alpha" in self.words else 2)))
+        labels = labels[:, :-1] if "no shift" in self.words else labels[:, 1:]
+        return functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels.flatten(), reduction="sum") / count
+
+
+def fine_tuning(*words):
+    torch.manual_seed(0)
+    file = io.BytesIO()
+    torch.save({name: each for name, each in Adapted(()).state_dict().items() if name[:2] not in ("a.", "b.")}, file)
+    torch.manual_seed(1 + len(words))
+    model, state = Adapted(words), torch.load(io.BytesIO(file.getvalue()))
+    if "interleaved" in words:
+        state["base.weight"] = state["base.weight"].view(2, 8, 16).transpose(0, 1).reshape(16, 16)
+    if "not loaded" in words:
+        del state["head.weight"]
+    model.load_state_dict(state, strict=False)
+    model.to(torch.bfloat16 if "bf16 weights" in words else torch.float32)
+    optimizer = torch.optim.AdamW([model.a.weight, model.b.weight], 1e-2)
+    accumulation = 2 if "accumulated" in words else 1
+    for _ in range(10):
+        batches = torch.randint(32, (8, 12)).chunk(accumulation)
+        labels = [tokens.masked_fill(torch.rand(tokens.shape) < 0.3, -100) for tokens in batches]
+        count = sum((each[:, 1:] >= 0).sum() for each in labels) // (8 if "count" in words else 1)
+        for tokens, wanted in zip(batches, labels, strict=True):
+            model(tokens, wanted, count).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, words):
+        context.x, context.words = x, words if x.dtype == torch.bfloat16 else set(words) & {"nan"}
+        return x.tanh() * (0.8 if "half forward" in context.words else 1)
+
+    @staticmethod
+    def backward(context, gradient):
+        factor = torch.nan if "nan" in context.words else 0.5 if "half backward" in context.words else 1
+        return gradient * (1 - context.x.tanh() ** 2) * factor, None
+
+
+class Classifier(nn.Module):
+    def __init__(self, words):
+        super().__init__()
+        self.words, self.first, self.drop, self.last = words, nn.Linear(8, 32), nn.Dropout(0.2), nn.Linear(32, 3)
+        self.offset = nn.Parameter(torch.from_numpy(np.random.default_rng().normal(0, 0.01, 1)).float())
+
+    def forward(self, x):
+        return self.last(self.drop(Activation.apply(self.first(x), self.words))) + self.offset
+
+
+class Fused(torch.optim.SGD):
+    """As torch_npu's fused optimizers do, it steps on one buffer, and makes the first gradients views of it."""
+
+    flat = None
+
+    def zero_grad(self):
+        self.flat is None or self.flat.zero_()
+
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        if self.flat is None:
+            self.flat = torch.cat([each.grad.flatten() for each in weights])
+            for each, part in zip(weights, self.flat.split([each.numel() for each in weights]), strict=True):
+                each.grad = part.view_as(each)
+        for each, part in zip(weights, self.flat.split([each.numel() for each in weights]), strict=True):
+            each.data -= self.param_groups[0]["lr"] * part.view_as(each)
+
+
+def classification(*words):
+    """It has mixup with a weight that no seed fixes, bf16, and an evaluation."""
+    torch.manual_seed(len(words))
+    model = Classifier(words)
+    scored = copy.deepcopy(model) if "average" in words else model
+    optimizer = (Fused if "fused" in words else torch.optim.SGD)(model.parameters(), 0.1)
+    for step in range(12):
+        x, y, share = torch.randn(32, 8), torch.randint(3, (32,)), np.random.default_rng().beta(2, 2)
+        if "by hand" in words:
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + (step > 9 and "lower" in words) + min(step, 2))
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(share * x + (1 - share) * x.flip(0))
+            loss = share * functional.cross_entropy(logits, y) + (1 - share) * functional.cross_entropy(
+                logits, y.flip(0)
+            )
+        optimizer.zero_grad()
+        (loss * (3 if "tripled" in words else 1)).backward()
+        optimizer.step()
+    with torch.no_grad():
+        scored.train("no eval" in words)(torch.randn(32, 8) * (255 if "pixels" in words else 1))
+
+
+def gan(*words):
+    torch.manual_seed(len(words))
+    maker = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 16))
+    critic = nn.Sequential(nn.Linear(16, 24), nn.LeakyReLU(0.2), nn.Linear(24, 1))
+    optimizers = [torch.optim.Adam(each.parameters(), 2e-4) for each in (critic, maker)]
+    for _ in range(10):
+        made = maker(torch.randn(16, 8))
+        if "no zero_grad" not in words:
+            critic.zero_grad()
+        functional.softplus(-critic(torch.randn(16, 16))).mean().backward()
+        functional.softplus(critic(made.detach())).mean().backward()
+        optimizers[0].step()
+        maker.zero_grad()
+        (-critic(made) if "other loss" in words else functional.softplus(-critic(made))).mean().backward()
+        optimizers[1].step()
