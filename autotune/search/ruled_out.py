@@ -8,6 +8,7 @@ from autotune import audit
 from autotune.audit.facts import TrainedRun
 from autotune.core.comparison import COMPARE_ADVICE
 from autotune.core.decisions import RecipeResult, RecipeStatus, Verdict
+from autotune.core.findings import CHANCE_LOSS, FLAT_LOSS, FROZEN_METRIC
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, show_changes, show_value
 from autotune.search.confirmation import Confirmation
 from autotune.search.observations import NEAR, Grade
@@ -146,6 +147,10 @@ def _doubts(state: State, *, has_more: bool) -> Iterator[tuple[Recipe, str, str]
     """Each recipe that may yet recover, with why it is not ruled out and what would settle it."""
     problem, raise_budget = state.problem, "Raise the budget and run again: the study continues."
     yield from unjudged(state)
+    stops = {r.outcome.findings[0].kind if r.grade is Grade.BROKE and r.kinds else None for r in state.runs.all}
+    if stops and stops <= {FLAT_LOSS, CHANCE_LOSS, FROZEN_METRIC} and not problem.reference.curves:
+        why = "was stopped before it had learnt anything, as was every other run, so the job may only be slow to start"
+        yield state.start, why, "Give reference.log, so that a slow start is recognised, and run again."
     for recipe in state.ranking.candidates[:1]:
         yield recipe, "got through a short run, and the budget ran out before a full one", raise_budget
     for recipe in near_misses(state)[:1]:

@@ -8,7 +8,7 @@ import pytest
 from autotune import search
 from autotune.core.curve import Curve
 from autotune.core.decisions import Wait
-from autotune.core.findings import BEHIND_REFERENCE, Finding
+from autotune.core.findings import BEHIND_REFERENCE, FLAT_LOSS, Finding
 from autotune.core.space import Choices
 from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
 from benchmarks.confirmation import Case, study_of
@@ -97,6 +97,12 @@ def test_a_near_miss_on_one_seed_is_not_ruled_out_and_a_raised_budget_settles_it
     first = solve(truth, problem(space=SCALES, trials=2))
     assert (first.verdict.kind, first.verdict.has_answer, first.verdict.ruled_out) == ("inconclusive", False, ())
     assert solve(truth, problem(space=SCALES), first.history).verdict.kind == "recovered"
+
+
+@pytest.mark.parametrize(("curves", "kind"), [((), "inconclusive"), ((Curve(((1, 1.0),)),), "not-recovered")])
+def test_without_reference_logs_a_job_that_is_always_stopped_before_it_learns_is_not_ruled_out(curves, kind):
+    job = problem(space=SCALES, reference=replace(problem().reference, curves=curves))
+    assert solve(lambda recipe, seed: Breaks(250, FLAT_LOSS), job).verdict.kind == kind
 
 
 def crashing(times):
