@@ -107,8 +107,6 @@ class Target:
 
     @property
     def has_seed_knob(self) -> bool:
-        if self.reference.window and SAME_SEED in self.file.accept:
-            return False
         return (self.wiring.reaches(SEED) and SEED not in self.unsupported) or self.wiring.has_seed_placeholder
 
     @property
@@ -136,6 +134,7 @@ class Target:
             sampler=self.file.sampler,
             seed=seed,
             has_seed_knob=self.has_seed_knob,
+            accepts_same_seed=SAME_SEED in self.file.accept,
             own_seed=self.own_seed,
             steps=self.steps,
             devices=self.request.devices,

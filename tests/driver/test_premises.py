@@ -261,3 +261,10 @@ def test_a_result_that_an_earlier_trial_stored_is_not_this_trials(tmp_path):
     toy = Toy(tmp_path, loss=STEADY, before=before, after="json.dump(acc, open('done.json', 'w'))")
     status, message = toy.edit({"trial.steps": None}).answer()
     assert (status, toy.runs, "done.json" in message) == (2, 2, True)
+
+
+def test_a_job_with_no_randomness_is_confirmed_by_repeats_on_the_users_word(tmp_path):
+    toy = Toy(tmp_path, before="random.seed(config['loss_scale'])")
+    assert toy.answer()[0] == "inconclusive"
+    assert "accept: [same-seed]" in toy.said
+    assert toy.edit({"accept": "same-seed"}).answer() == CURED
