@@ -33,7 +33,7 @@ CAUSES = (
     Cause("ranks", "gradients", "",
           "Call the model through `DistributedDataParallel`, outside `no_sync()`, and clip on every rank."),
     Cause("ranks", "clipping", "", "Clip on every rank, after the gradients are averaged."),
-    Cause("ranks", "losses", "", "A card may be faulty, or the code depends on the rank."),
+    Cause("ranks", "outputs", "", "A card may be faulty, or the code depends on the rank."),
     Cause("ranks", "batches", "", "Give each its own part of the data."),
     Cause("embedding", "init", CLASSIC,
           "MindSpore's `Embedding` starts with a deviation of 0.01 and PyTorch's with 1: "

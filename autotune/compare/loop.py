@@ -17,7 +17,7 @@ _RANKS = {
     "clipping": "Large gradients reach the ranks' optimizers in different sizes, so their weights part.",
     "optimizers": "The ranks' optimizers are set up differently.",
     "rates": "The ranks have different learning rates.",
-    "losses": "On the same weights and batch, the ranks compute different losses.",
+    "outputs": "On the same weights and batch, the ranks compute different values.",
 }
 
 
@@ -50,7 +50,7 @@ def ranks(sides: Sides) -> Iterator[Lead]:
     port, reference = sides.port, sides.reference
     line = next((group.step_line for group in port.groups), None)
     is_same_batch = sides.port.loss is not None and None not in sides.replay.fed and "weights" not in port.ranks_differ
-    found = [name for name in _RANKS if name in port.ranks_differ and (name != "losses" or is_same_batch)]
+    found = [name for name in _RANKS if name in port.ranks_differ and (name != "outputs" or is_same_batch)]
     for name in found if not ranks_gap(sides) else ():
         if name != "clipping" or "gradients" not in found:
             why = explain("ranks", name, port.framework)
@@ -61,7 +61,7 @@ def ranks(sides: Sides) -> Iterator[Lead]:
 
 
 def ranks_gap(sides: Sides) -> str:
-    if {*sides.reference.ranks_differ} - {"batches", "losses"}:
+    if {*sides.reference.ranks_differ} - {"batches", "outputs"}:
         return "the reference's own hold different weights or gradients, as those of a model-parallel run do"
     if sides.port.processes > 1 and not sides.port.groups:
         return "no update was seen"

@@ -49,7 +49,7 @@ CASES = {
         ("long-term", "", "half", "embed"),
         ("memory corruption", "", "race", "not finite"),
         ("determinism", "", "unordered sum", "random"),
-        ("hardware", "ranks", "faulty card", "different losses"),
+        ("hardware", "ranks", "faulty card", "different values"),
     ],
 }
 DUMP = """

@@ -67,7 +67,7 @@ def test_two_ranks_are_compared_with_each_other_under_ddp_and_under_fsdp(tmp_pat
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "unwrapped", "faulty card")
     evidence = [each["evidence"] for each in json.loads(out)["findings"]]
     assert (status, len(evidence)) == (1, 2), out + err
-    assert "get different gradients" in evidence[0] and "compute different losses" in evidence[1]
+    assert "get different gradients" in evidence[0] and "compute different values" in evidence[1]
 
 
 def test_a_command_that_does_not_train_leaves_the_recording_as_it_was(recording):

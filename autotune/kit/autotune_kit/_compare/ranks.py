@@ -14,7 +14,7 @@ from autotune_kit._compare.model import Side
 SECONDS = 10  # that the reporting rank waits for another
 
 
-def tell(path: str, side: Side, rates: list[float]) -> None:
+def tell(path: str, side: Side, rates: list[float], differing: set[int]) -> None:
     """Ranks whose weights, gradients, optimizers and rates agree still have equal weights after an update."""
     facts = {
         "weights": [abs(each.mean) + each.spread for each in side.weights],
@@ -23,7 +23,7 @@ def tell(path: str, side: Side, rates: list[float]) -> None:
         "clipping": [norm for group in side.groups for norm in group.norms[2:]],
         "rates": rates,
         "batches": [each.own.mean for each in side.inputs],
-        "losses": [side.loss or 0.0],
+        "outputs": [float(each.position in differing) for each in side.weights] + [side.loss or 0.0],
     }
     draft = Path(f"{path}.{os.uname().nodename}.{os.getpid()}")
     draft.write_text(json.dumps(facts))
@@ -43,6 +43,7 @@ def disagreements(path: str, side: Side) -> dict[str, str] | None:
         if len(set(map(len, rows))) > 1:
             found[name] = ""
         elif not np.allclose(rows, rows[0], 1e-3, 0, equal_nan=True):
-            last = np.flatnonzero(~np.isclose(rows, rows[0], 1e-3, 0, equal_nan=True).all(axis=0))[-1]
-            found[name] = side.weights[last].path if name in ("weights", "gradients", "optimizers") else ""
+            first = np.isclose(rows, rows[0], 1e-3, 0, equal_nan=True).all(axis=0).argmin()
+            is_by_weight = name not in ("clipping", "rates", "batches") and first < len(side.weights)
+            found[name] = side.weights[first].path if is_by_weight else ""
     return found if ranks[1:] else None

@@ -85,6 +85,7 @@ class Replaying(Session):
             own_batch=self._own_batch(own, fed),
             gradients={},
         )
+        current.differing = {each.seen_at for each in result.differences if each.kind != "unchecked"}
         self._results[current] = result, plan, replay.undisturbed_from
         return replay, arrays
 

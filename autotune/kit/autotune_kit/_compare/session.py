@@ -14,7 +14,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Hashable, Iterator, Sequence, TypeVar
 
 import numpy as np
@@ -41,6 +41,7 @@ class Pass:
     weights: Weights
     trained: set[int]  # ids
     gradients: Any = None
+    differing: set[int] = field(default_factory=set)  # the calls at which this rank left the reference
     updates: int = 0  # that its gradients have gone into
     repeats: int = 0  # since the latest of those
 
@@ -145,7 +146,8 @@ class Session(ABC):
                 self.framework.overwrite(self._marker[0], self._marker[1] + np.float32(math.log(self.updates) / 100))
             if self.side.processes > 1 and len(optimizer.seen) <= len(FACTORS):
                 self._assign_groups()
-                ranks.tell(self.path, self.side, [rate for each in self.optimizers.values() for rate in each.seen[-1]])
+                rates = [rate for each in self.optimizers.values() for rate in each.seen[-1]]
+                ranks.tell(self.path, self.side, rates, next(iter(self.passes.values())).differing)
         self._end_if_done()
 
     def end(self, *, is_finished: bool = False) -> None:

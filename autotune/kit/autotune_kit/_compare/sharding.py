@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, Callable, Iterator
 
@@ -14,6 +15,14 @@ from autotune_kit._watch.run import Run
 
 HALF = (torch.float16, torch.bfloat16)
 NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}  # in DeepSpeed's config
+PATCHES = (  # a module, one of its functions, and the method of `WholeModels` that stands in for it
+    ("torch.nn.parallel", "DistributedDataParallel.__init__", "wrap"),
+    ("torch.distributed.fsdp", "fully_shard", "fully_shard"),
+    ("torch.distributed.fsdp", "FSDPModule.set_gradient_divide_factor", "set_divisor"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "wrap"),
+    ("deepspeed.runtime.config", "DeepSpeedConfig._initialize_params", "deepspeed_config"),
+    ("deepspeed.runtime.zero.partition_parameters", "Init.__init__", "zero_init"),
+)
 
 
 class WholeModels:
@@ -72,6 +81,9 @@ class WholeModels:
     def set_divisor(self, _: Any, __: Any, factor: float) -> None:
         self._divisor = factor
 
+    def zero_init(self, initialize: Callable[..., None], context: Any, *_: Any, **__: Any) -> None:
+        initialize(context, enabled=False)
+
     def deepspeed_config(self, initialize: Callable[..., None], config: Any, given: dict[str, Any]) -> None:
         halves = [dtype for name, dtype in NAMES.items() if given.get(name, {}).get("enabled") is True]
         self.computes_in = next(iter(halves), None)
@@ -82,19 +94,11 @@ class WholeModels:
 
 
 def install(run: Run, models: Callable[[], WholeModels]) -> None:
-    def patch(owner: Any, name: str, method: str) -> None:
+    def patch(path: str, method: str, module: Any) -> None:
+        kind, _, name = path.rpartition(".")
+        owner = getattr(module, kind, None) if kind else module
         if hasattr(owner, name):
-            run.patch(owner, name, lambda *a, **k: getattr(models(), method)(*a, **k))
+            run.patch(owner, name, lambda *args, **kwargs: getattr(models(), method)(*args, **kwargs))
 
-    def on_fsdp(fsdp: Any) -> None:
-        patch(fsdp, "fully_shard", "fully_shard")
-        patch(getattr(fsdp, "FSDPModule", None), "set_gradient_divide_factor", "set_divisor")
-
-    def on_deepspeed(deepspeed: Any) -> None:
-        patch(deepspeed.DeepSpeedEngine, "__init__", "wrap")
-        patch(deepspeed.DeepSpeedConfig, "_initialize_params", "deepspeed_config")
-        run.patch(deepspeed.zero.Init, "__init__", lambda init, zero, *_, **__: init(zero, enabled=False))
-
-    patch(torch.nn.parallel.DistributedDataParallel, "__init__", "wrap")
-    run.on_import("torch.distributed.fsdp", on_fsdp)
-    run.on_import("deepspeed", on_deepspeed)
+    for module, path, method in PATCHES:
+        run.on_import(module, partial(patch, path, method))
