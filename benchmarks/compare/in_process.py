@@ -33,6 +33,7 @@ class Comparing:
     def __init__(self):
         ms.device_context.cpu.op_tuning.threads_num(1)  # more only wait for each other, on models this small
         self._folder = tempfile.TemporaryDirectory()
+        self.folder = self._folder.name
         self._run = Run(parse_request('{"mode": "replay"}'))
         idle = Recording("", 0, _end)
         self._hooks = [each.Hooks(self._run, idle) for each in (torch, mindspore)]
