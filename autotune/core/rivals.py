@@ -97,13 +97,15 @@ def _agreements(one: _Series, other: _Series) -> set[bool]:
 def _continues(earlier: _Series, series: _Series) -> bool:
     """Whether two print statements report one series, as when a line says more whenever the model is saved."""
     last, first = earlier[-1].origin, series[0].origin
+    if first.is_average != last.is_average:
+        return False
     if earlier[-1].name != series[0].name:
-        return first.evaluation > last.evaluation and first.is_average == last.is_average
+        return first.evaluation > last.evaluation
     # The model that ships is often scored once more at the end, after the best checkpoint has been loaded.
     is_repeat = first.statement[0] == last.statement[0] and len(earlier) > 1 and not last.statement[1]
-    if len(series) == 1 and (is_repeat or first.is_final) and not last.is_final and first.is_average >= last.is_average:
+    if len(series) == 1 and (is_repeat or first.is_final) and not last.is_final:
         return True
-    return False not in _agreements(earlier, series) and first.is_average == last.is_average
+    return False not in _agreements(earlier, series)
 
 
 def _rival(series: _Series, everyone: list[_Series]) -> Rival:

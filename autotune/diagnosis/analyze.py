@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Epoch, Event, GaveUp, Loss, Metric, Notice, Overflows, Restart, Topic, Unit
+from autotune.core.events import Epoch, Event, GaveUp, Loss, LossScale, Metric, Notice, Overflows, Restart, Topic, Unit
 from autotune.core.findings import BEHIND_REFERENCE, NON_FINITE_GRADIENT, Finding
 from autotune.diagnosis.advice import NO_GRADIENT, Evidence, advise
 from autotune.diagnosis.comparison import compare
@@ -73,7 +73,6 @@ class Analysis:
     def feed(self, event: Event) -> None:
         if not isinstance(event, Loss):
             self._note(event)
-            self._surveyor.feed(event)
         elif self._keep_values:
             self._loss.append(event.value)
         if isinstance(event, _MEASURES):
@@ -123,6 +122,8 @@ class Analysis:
 
     def _note(self, event: Event) -> None:
         match event:
+            case LossScale():
+                return
             case Metric() if self._keep_values:
                 self._metrics.setdefault(event.name, array("d")).append(event.value)
             case Overflows():
@@ -145,6 +146,7 @@ class Analysis:
                 self._restarts, self._restarted_at = self._restarts + 1, event.step
                 self._stopwatch.restart()
                 self._notices.pop("crash", None)
+        self._surveyor.feed(event)
 
     def _last_words(self, topic: Topic) -> Notice | None:
         """A notice that no training followed."""

@@ -26,19 +26,18 @@ from autotune.core.events import (
     UpdateError,
 )
 from autotune.core.findings import Finding
-from autotune.core.reference import Mode, Reference
+from autotune.core.reference import Reference
 from autotune.divergence import stuck
 from autotune.divergence.behind import MetricProgress
 from autotune.divergence.curve_error import CurveError
 from autotune.divergence.length import SLOW_START, WarmUp, begins_late, patience
 from autotune.divergence.loss_gap import LossGap
 from autotune.divergence.loss_scale import FaultyUpdates, Scaler
-from autotune.divergence.metric import MetricHealth
+from autotune.divergence.metric import Metrics
 from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLosses
 from autotune.divergence.reference_curves import ReferenceCurves, events_of
 from autotune.divergence.rise import rise
 from autotune.divergence.smoothed_loss import SmoothedLoss
-from autotune.logs import main_metric, named_mode
 
 _STUCK = frozenset({findings.FLAT_LOSS, findings.CHANCE_LOSS})
 _SHAPES = _STUCK | {findings.LOSS_RISE}
@@ -88,7 +87,7 @@ class Detector:
 
     def _begin_metrics(self, followed: tuple[int, str] | None) -> None:
         self._followed = followed  # the rank and the printed name of the series that is taken as the goal's
-        self._metrics: dict[Mode | None, MetricHealth] = {}
+        self._metrics = Metrics(self._goal)
         self._is_met = False
         self._progress = MetricProgress(self._goal, self._curves) if self._goal else None
 
@@ -261,7 +260,7 @@ class Detector:
         """A flat loss may be a slow start, until it has lasted or something else agrees with it."""
         if step >= patience(self._length, SLOW_START) or self._scaler.always_overflows:
             return self._flat()
-        if any(health.has_not_started(self._length) for health in self._metrics.values()):
+        if any(health.has_not_started(self._length) for health in self._metrics.followed.values()):
             found = stuck.flat(self._loss)
             return found if found and found.kind == findings.CHANCE_LOSS else None
         return None
@@ -279,7 +278,7 @@ class Detector:
         return goal.metric if (rank, event.name) == self._followed else None
 
     def _on_metric(self, step: int, name: str, value: float) -> None:
-        health = self._health_of(name)
+        health = self._metrics.health_of(name)
         if health is None or (step <= health.step and (value == health.latest or not math.isfinite(value))):
             return  # not ours, or another rank's report of the same evaluation
         self.step = max(self.step, step)
@@ -291,29 +290,11 @@ class Detector:
         if goal := self._goal:
             self._is_met = goal.is_met_by(value) or (self._is_met and goal.take == "best")
         found = health.feed(step, value, self._length, self._loss)
-        if found and self._speaks_for_the_run(health):
+        if found and self._metrics.speaks_for_the_run(health):
             self._consider(found)
         steps = self.steps or self._curves.steps
         if self._progress and 0 < step <= steps:
             self._consider(self._progress.feed(step, steps, value, self._updates.sentence(step)))
-
-    def _speaks_for_the_run(self, health: MetricHealth) -> bool:
-        """A secondary metric may stand still in a good run, and so may any while the validation loss improves."""
-        others = [each for each in self._metrics.values() if each is not health]
-        if any("loss" in each.name.lower() and each.improved_at >= 0.8 * health.step for each in others):
-            return False
-        return health.name == main_metric([each.name for each in self._metrics.values()])
-
-    def _health_of(self, name: str) -> MetricHealth | None:
-        """Follows the reference's metric; or else the main one of each direction: the rest may be per-class."""
-        goal = self._goal
-        if goal and name != goal.metric:
-            return None
-        mode = goal.mode if goal else named_mode(name)
-        health = self._metrics.get(mode)
-        if health is None or (name != health.name and name == main_metric([health.name, name])):
-            health = self._metrics[mode] = MetricHealth(name, mode, goal.value if goal else None)
-        return health if health.name == name else None
 
     def _consider_rise(self, finding: Finding, level: float) -> None:
         if not self._curves.has_risen_to(level, self._curves.position(finding.step, self.steps)):
@@ -343,7 +324,7 @@ class Detector:
             return True
         lately = finding.step * 0.8
         return finding.kind in _SHAPES and any(
-            health.improved_at == health.step >= lately for health in self._metrics.values()
+            health.improved_at == health.step >= lately for health in self._metrics.followed.values()
         )
 
     def _is_worth_stopping(self, finding: Finding) -> bool:

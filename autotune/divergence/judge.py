@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from autotune.core.curve import Curve, CurveRecorder
 from autotune.core.events import Epoch, Event, Length
 from autotune.core.findings import Finding
@@ -13,18 +15,9 @@ from autotune.divergence.reference_curves import events_of
 class RunJudge(Detector):
     """A detector that also records the run."""
 
-    def __init__(
-        self,
-        reference: Reference | None = None,
-        *,
-        steps: int | None = None,
-        stop_if_behind: bool = True,
-        metric_may_be_absent: bool = False,
-    ) -> None:
-        super().__init__(
-            reference, steps=steps, stop_if_behind=stop_if_behind, metric_may_be_absent=metric_may_be_absent
-        )
-        self._recorder = CurveRecorder(reference.metric if reference else None)
+    @cached_property
+    def _recorder(self) -> CurveRecorder:
+        return CurveRecorder(self._reference.metric)
 
     @property
     def curve(self) -> Curve:

@@ -6,9 +6,10 @@ import math
 
 from autotune.core import findings
 from autotune.core.findings import Finding
-from autotune.core.reference import Mode
+from autotune.core.reference import Mode, Reference
 from autotune.divergence.length import is_under_way, patience
 from autotune.divergence.smoothed_loss import SmoothedLoss
+from autotune.logs import main_metric, named_mode
 
 _FROZEN_AFTER = 5  # evaluations
 
@@ -105,3 +106,29 @@ class MetricHealth:
             f"while the loss fell from {loss.first:.4g} to {loss.levels[-1]:.4g}."
         )
         return Finding(findings.FROZEN_METRIC, self.step, evidence)
+
+
+class Metrics:
+    """Follows the reference's metric, or else the main one of each direction, since the rest may be per-class."""
+
+    def __init__(self, goal: Reference | None) -> None:
+        self._goal = goal
+        self.followed: dict[Mode | None, MetricHealth] = {}
+
+    def health_of(self, name: str) -> MetricHealth | None:
+        """None for a metric that is not followed."""
+        goal = self._goal
+        if goal and name != goal.metric:
+            return None
+        mode = goal.mode if goal else named_mode(name)
+        health = self.followed.get(mode)
+        if health is None or (name != health.name and name == main_metric([health.name, name])):
+            health = self.followed[mode] = MetricHealth(name, mode, goal.value if goal else None)
+        return health if health.name == name else None
+
+    def speaks_for_the_run(self, health: MetricHealth) -> bool:
+        """A secondary metric may stand still in a good run, and so may any while the validation loss improves."""
+        others = [each for each in self.followed.values() if each is not health]
+        if any("loss" in each.name.lower() and each.improved_at >= 0.8 * health.step for each in others):
+            return False
+        return health.name == main_metric([each.name for each in self.followed.values()])

@@ -4,7 +4,7 @@ from autotune.logs.formats import FORMAT_NAMES
 from autotune.logs.kit import kit_record, read_attach_line, read_kit_line
 from autotune.logs.names import main_metric, named_mode, shown_mode
 from autotune.logs.patterns import ONLY_THE_LATEST, UserPattern
-from autotune.logs.reader import LogReader, describe_guesses
+from autotune.logs.reader import LogReader, describe_guesses, read_result
 
 __all__ = [
     "FORMAT_NAMES",
@@ -17,5 +17,6 @@ __all__ = [
     "named_mode",
     "read_attach_line",
     "read_kit_line",
+    "read_result",
     "shown_mode",
 ]

@@ -176,7 +176,7 @@ COMMON_RULES = (
     Rule(r"Error: (?=.{0,100}?(?i:loss|grad|backward)).{0,100}?\b(?i:nans?|non-finite)\b", gave_up=NON_FINITE),
     # tqdm. A bar with a title counts something else, such as files, and one with a loss is a record itself.
     Rule(
-        rf"\0%\|{_UNTITLED}[^|]{{0,300}}\| <bar>/<steps> "
+        rf"\0%[|\x20]{_UNTITLED}(?:[^|]{{0,300}}\|)? <bar>/<steps> "
         r"\[(?:<hours>:)?<minutes>:<seconds>\x3c[^,]{1,20}, (?:\?it/s|<rate>it/s|<period>s/it)(?![^\]]{0,300}(?i:loss))"
         r"(?:,[^\]]{1,300}\])?"
     ),

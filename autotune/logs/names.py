@@ -35,6 +35,7 @@ PHASE_WORDS = (
 )
 _PHASE = re.compile(rf"\b(?:{PHASE_WORDS})\b")
 _CHINESE = {
+    "滑动平均": "ema",
     "损失": "loss",
     "准确率": "accuracy",
     "正确率": "accuracy",
@@ -60,11 +61,11 @@ _METRICS: tuple[tuple[str, Mode], ...] = (
     (r"m?ap|miou|m?dice", "max"),
     (r"hmean|m?f ?score|f measure|f1", "max"),
     (r"[am]?acc(?:uracy)?|iou|psnr|ssim|(?:sacre)?bleu|rouge\w*|(?:roc)?auc|auroc|pearson|spearmanr?", "max"),
-    (r"matthews|exact match", "max"),
+    (r"matthews|exact match|mrr|ndcg", "max"),
     (r"[wce]er|err(?:or)?|mae|[sw]?mape|n?rmse|rmsle|fid|nme|epe|abs rel|hd95|hausdorff|mpjpe|brier", "min"),
     (r"score", "max"),
     (_LOSS, "min"),
-    (r"top|prec(?:ision)?|recall|ar|meteor|cider|ndcg|mrr|mcc|pesq|stoi|n?sdr|pck|cmc|r2", "max"),
+    (r"top|prec(?:ision)?|recall|ar|meteor|cider|mcc|pesq|stoi|n?sdr|pck|cmc|r2", "max"),
     (r"lpips|bp[bcd]", "min"),
 )
 # One measure in one unit, as mindcv, timm, apex and timm's summary.csv name it.
@@ -108,8 +109,9 @@ _WHOLE_LOSSES = (  # the likeliest first: a "total" may also be a running sum
 _ANOTHER_MEASURE = re.compile(r"\b(?:target|goal|expected|required|baseline|reference|top\d*|class|ema|teacher|grad)\b")
 _OPPONENT = r"(?:[gd]\d?|gen(?:erator)?|disc?|discrim\w*|gan|critic|actor|policy|pg)"
 _ADVERSARIAL = re.compile(rf"\b{_OPPONENT} loss|\bloss {_OPPONENT}\b|^[gd] ")
-_AVERAGES = r"ema|swa|polyak|shadow|averaged|(?:avg|average) (?:model|weights)"
+_AVERAGES = r"ema|swa|polyak|shadow|averaged|(?:avg|average) (?:model|weights)|moving average"
 AVERAGE = re.compile(rf"\b(?:{_AVERAGES})\b(?! (?:decay|rate|momentum|false|off|none))")
+_ACCURACY = re.compile(r"\b(?:(?:top|acc|prec) ?1\b(?: acc\w*)?|accuracy)")
 WHOLE_LOSS, LOSS_PART, LOSS_SYNONYM = 2, 1, 0
 _CLEAR_CHANGE = 0.05  # of its size: a good run's score may slip by less, as when a trained model is quantised
 
@@ -149,7 +151,7 @@ def raw_name(name: str) -> str:
 
 def is_same_measure(name: str, phase: Phase | None, wanted: str) -> bool:
     """Whether the names differ only in a spelling, or in a word for the data that just one of them has."""
-    one, other = (_PHASE.sub("", words_of(each)).replace("accuracy", "acc").split() for each in (name, wanted))
+    one, other = (_ACCURACY.sub("acc", _PHASE.sub("", words_of(each))).split() for each in (name, wanted))
     return one == other and (phase not in EVALUATED or phase_of(wanted) in (None, phase))
 
 

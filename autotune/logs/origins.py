@@ -27,7 +27,7 @@ _MEASURED = re.compile(r"[^\s\d:=][^\s:=]*[:= ]+-?\d*\.\d+")  # another number o
 class Origins:
     def __init__(self, wanted: str | None) -> None:
         self._wanted = wanted
-        self._evaluation = self._step = 0
+        self._evaluation, self._step = 1, 0
         self._place: dict[str, str] = {}
         self._printed: Counter[tuple[str, str | None]] = Counter()  # in this evaluation, by words and process
 
@@ -52,7 +52,7 @@ class Origins:
         values = record.values
         words = words_of(record.line[max(0, at - _REACH) : at]).split()
         phase = next(filter(None, map(phase_of, reversed(words))), None)
-        if "done" in values and not ("loss" in values or phase == "train"):
+        if ("done" in values or re.search(r"\bbatch \d", " ".join(words))) and not ("loss" in values or phase == "train"):
             standing = Standing.RUNNING_MEAN
         elif phase in EVALUATED:
             standing = Standing.EVALUATION

@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Event, Length, LogPatterns, Restart, Unit
+from autotune.core.events import Event, Length, LogPatterns, Metric, Restart, Unit
+from autotune.core.rivals import MetricRecorder, Rival
 from autotune.logs.formats import FORMAT_NAMES, Format, Rule
 from autotune.logs.headings import Headings
 from autotune.logs.layout import Layout, Values
@@ -287,6 +288,16 @@ class LogReader:
         return max(
             (end for end in ends if middle <= end <= limit), default=line.rfind(" ", start, middle) + 1 or middle
         )
+
+
+def read_result(text: str, pattern: str) -> tuple[float | None, tuple[Rival, ...]]:
+    """The score that a pattern finds in an evaluation's output, chosen as in a training log, and any rival series."""
+    reader, recorder = LogReader(LogPatterns(metric=pattern), metric="metric"), MetricRecorder("metric")
+    for event in reader.feed(text + "\n"):
+        if isinstance(event, Metric):
+            recorder.add(event)
+    points, rivals = recorder.result()
+    return points[-1][1] if points else None, rivals
 
 
 def describe_guesses(names: Mapping[str, str]) -> str:

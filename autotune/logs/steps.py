@@ -17,7 +17,7 @@ _MOST_STEPS = 1e15
 
 
 def number_in(text: str) -> float:
-    return float(text.replace(",", ""))
+    return float(text.replace(",", "") if "," in text else text)
 
 
 def count_in(text: str | None) -> int | None:

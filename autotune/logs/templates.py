@@ -58,7 +58,7 @@ def _counts_before(template: str, positions: list[int]) -> Iterator[int]:
 def _find_layouts(template: str, metric: str | None) -> Iterator[tuple[int, Layout]]:
     """Divides a line around what a rule reads, and where a known format's record starts."""
     start, end, current = 0, 0, None
-    for notice in NOTICES:
+    for notice in NOTICES if len(template) < _LONGEST_CACHED else ():
         if found := compiled(notice.pattern).search(template):
             yield found.start(), Layout(rule=notice)
     for match, known, rule in sorted(_matches(template), key=lambda each: each[0].start()):

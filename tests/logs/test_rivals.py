@@ -6,7 +6,7 @@ import pytest
 
 from autotune.core.curve import CurveRecorder
 from autotune.core.events import LogPatterns
-from autotune.logs import LogReader
+from autotune.logs import LogReader, read_result
 from autotune.logs.files import read_curve
 
 
@@ -40,6 +40,7 @@ ANY_ACC = r"acc\w*[:= ]+(\S+)"
         ("acc", ["epoch {e} loss {loss} acc {c}", "Test: acc {a}"]),
         ("acc", ["epoch {e} train_loss {loss} train_acc {c} val_acc {a}"]),
         ("eval accuracy", [TRAIN, "eval accuracy {b}", "eval (EMA) accuracy {a}"]),
+        ("acc", ["step {e}0 loss {loss} acc {c}", "held-out accuracy {a}"]),
         ("val_acc", [TRAIN, "[EMA] val_acc {a}", "val_acc {b}"]),
         ("val_acc", [TRAIN, "val_acc {a} (averaged weights)", "val_acc {b}"]),
         ("val_acc", [TRAIN + " val_acc {b} ema_acc {a}"]),
@@ -78,6 +79,11 @@ def test_series_that_nothing_ranks_are_rivals_and_each_pattern_selects_its_own(m
     for rival in curve.rivals:
         chosen = curve_of(text, metric, rival.pattern)
         assert ([value for _, value in chosen.metric], chosen.rivals) == ([value for _, value in rival.points], ())
+
+
+def test_an_evaluation_under_another_spelling_is_the_rival_of_an_unmarked_score():
+    curve = curve_of(log_of("epoch {e} loss {loss} acc {c}", "eval top1 {a}"), "acc")
+    assert (curve.metric[-1][1], open_questions(curve)) == (66, [96])
 
 
 def test_two_lines_that_print_alike_are_rivals_that_no_pattern_selects():
@@ -125,3 +131,17 @@ def test_timm_is_scored_on_its_average(pattern):
 def test_a_table_is_scored_on_its_average(tmp_path):
     (path := tmp_path / "run.csv").write_text("epoch,loss,val_acc,val_acc_ema\n1,2.0,50,10\n2,1.0,70,72\n")
     assert read_curve(path, metric="val_acc").metric == ((1, 10), (2, 72))
+
+
+@pytest.mark.parametrize(
+    ("output", "score", "rivals"),
+    [
+        ("batch 1 acc 50\nbatch 2 acc 60\nacc 61.5", 61.5, []),
+        ("EMA acc 12.5\nacc 80.5", 12.5, []),
+        ("[hard] acc 70.5\n[easy] acc 90.5", 90.5, [70.5]),
+        ("nothing", None, []),
+    ],
+)
+def test_an_evaluations_output_is_read_as_a_log_is(output, score, rivals):
+    found, series = read_result(output, ANY_ACC)
+    assert (found, [rival.points[-1][1] for rival in series[1:] if not rival.is_outranked]) == (score, rivals)
