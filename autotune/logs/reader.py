@@ -250,7 +250,7 @@ class LogReader:
             timeline.move(record)
         for name, score in results:
             text = record.values[score.key]
-            origin = self._origins.of_score(record, timeline.step, score.name, score.phase, text)
+            origin = self._origins.of_score(record, timeline, score.name, score.phase, text)
             timeline.add_metric(name, number_in(text), record.time, origin)
 
     def _add_with(self, own: Values, records: list[Record], line: str) -> None:
@@ -273,7 +273,7 @@ class LogReader:
             if not timeline.has_loss:
                 timeline.move(host)
             for index, (text, at) in enumerate(self.patterns.scores_in(line)):
-                origin = self._origins.of_match(host._replace(line=line), timeline.step, at, text)
+                origin = self._origins.of_match(host._replace(line=line), timeline, at, text)
                 name = f"{origin.metric} ({index + 1})" if index else origin.metric
                 timeline.add_metric(name, float(text), host.time, origin)
 

@@ -24,7 +24,7 @@ from autotune.core.events import (
 )
 from autotune.logs.layout import Values
 from autotune.logs.records import Record
-from autotune.logs.steps import Positions, ProgressBar, StepCounter, count_in, number_in
+from autotune.logs.steps import Positions, ProgressBar, StepCounter, count_in, number_in, place_of
 
 _LONGEST_LAG = 120  # seconds between two ranks' reports of one step
 
@@ -37,6 +37,7 @@ class Timeline:
         self.length: int | None = None
         self.unit: Unit = "record"  # that an event's `step` counts
         self.has_loss = False
+        self.ranks = self._repeats = 1  # the most lines that one step has had, and those of the latest
         self._bar = ProgressBar()
         self._bar_lags = False
         self._held: Record | None = None  # until the bar shows its step
@@ -70,6 +71,12 @@ class Timeline:
             return
         if not self._has_position:
             counter.step += 1
+        elif onward is None:
+            is_repeat = self.latest and self.latest.layout is layout and place_of(self.latest) == place_of(record)
+            self._repeats = self._repeats + 1 if is_repeat and not layout.in_bar and place_of(record) != (-1, -1) else 1
+            self.ranks = max(self.ranks, self._repeats)
+        else:
+            self._repeats = 1
         if "reward" in values:
             self.add_reward(values)
         norm, lr = values.get("norm") or self._late_norm, values.get("lr")

@@ -95,6 +95,10 @@ def test_two_lines_that_print_alike_are_rivals_that_no_pattern_selects():
     ("metric", "lines", "end", "last"),
     [
         ("val_acc", [TRAIN, "val_acc {a}", "val_acc {a}", "saved with val_acc {a}"], "", 66),
+        ("val_acc", ["step {e}0 loss {loss}", "step {e}0 loss {loss}1", "val_acc {b}", "val_acc {a}"], "", 66),
+        ("val_acc", [TRAIN, TRAIN + "1", "val_acc {b}", "val_acc {a}"], "", 66),
+        ("val_acc", [TRAIN + " val_acc {b}", TRAIN + "1 val_acc {a}"], "", 66),
+        ("val_acc", [TRAIN, "GPU 0 val_acc {b}", "GPU 1 val_acc {a}"], "", 66),
         ("val_acc", [TRAIN, "[rank0]: val_acc {b}", "[rank1]: val_acc {a}"], "", 66),
         ("val_acc", [TRAIN + " train_acc {c} val_acc {a} test_acc {b} val_acc_top5 {c}"], "", 66),
         ("val_acc", [TRAIN, "val_acc {a}"], "val_acc 70.5", 70.5),
