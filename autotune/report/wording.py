@@ -58,7 +58,11 @@ def findings(snapshot: Snapshot) -> dict[str, list[str]]:
         "Differs": snapshot.comparison.findings if snapshot.comparison else (),
         "Caution": cautions_of(snapshot),
         "Ruled out": verdict.ruled_out if verdict else (),
-        "Recipes": (f"{show_changes(r.recipe, start)} is {r.status.replace('-', ' ')}. {r.evidence}" for r in recipes),
+        "Recipes": (
+            f"{show_changes(r.recipe, start)} is "
+            + ("ruled out." if r.status == "ruled-out" else f"{r.status.replace('-', ' ')}. {r.evidence}")
+            for r in recipes
+        ),
         "Next": verdict.next_steps if verdict else (),
         "Cost": [cost(cost_of(snapshot))],
     }

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,6 +36,42 @@ def paused(project, storage=None):
     """The numbers of the trials that wait at step 20."""
     snapshot = (project.out / "trials").exists() and read_snapshot(project.out, storage)
     return [progress.number for progress in snapshot.progress if progress.step == 20] if snapshot else []
+
+
+def test_a_recipe_that_passes_only_on_the_users_seed_is_called_that_with_each_seeds_result(browser, tmp_path):
+    project = project_with(tmp_path, O2=[0.7], O1=None, O0=[0.9, 0.7])
+    done = project.run()
+    page = report_of(browser, project)
+    assert (done.returncode, page.inner_text("h1")) == (1, "Not recovered")
+    assert re.search("pass.* on your own seed.* fail.* on fresh", page.inner_text(".summary"))
+    assert "misses too" not in page.inner_text(".first")
+    recipe, own, *fresh = page.locator(".seeds li").all_inner_texts()
+    assert (recipe, own.partition(" with")[0]) == ("amp_level=O0", "your own seed, in the search: passed")
+    assert any("missed with 0." in seed for seed in fresh)
+    assert all(seed in done.stdout for seed in (own, *fresh))
+
+    crashed = page.locator("#trials tr[id]", has=page.locator(".invalid")).first
+    crashed.get_by_role("button").click()
+    *_, before, bar, error = crashed.locator("+ tr pre").inner_text().splitlines()
+    assert (before, bar[:5], error[:10]) == ("Evaluating the last checkpoint", " 99%|", "ValueError")
+
+
+def test_an_inconclusive_study_lists_every_recipe_and_following_its_advice_brings_no_caution(browser, tmp_path):
+    project = project_with(tmp_path, O2=[0.7], O1=[0.72], O0=[0.9]).edit({"confirm.runs": 1})
+    git = ["git", "-c", "user.name=Li", "-c", "user.email=li@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Port"]):
+        subprocess.run([*git, *words], cwd=tmp_path, check=True, capture_output=True)
+    done = project.run()
+    page = report_of(browser, project)
+    assert page.inner_text("h1") == "Inconclusive"
+    rows = [row.split("\t")[:2] for row in page.locator("#recipes tr:has(td)").all_inner_texts()]
+    assert len(rows) == len({trial.plan.recipe for trial in read_snapshot(project.out).history})
+    assert (dict(rows)["your config"], dict(rows)["amp_level=O0"]) == ("ruled out", "not ruled out")
+    assert all(f"{recipe} is {status}" in done.stdout for recipe, status in rows)
+    assert len(project.result()["recipes"]) == len(rows)
+
+    assert project.edit({"confirm.runs": 3}).run().returncode == 0
+    assert "git" not in " ".join(report_of(browser, project).locator(".cautions").all_inner_texts())
 
 
 def test_on_postgresql_the_dashboard_follows_a_tighter_tolerance_and_a_killed_driver(browser, tmp_path):
