@@ -9,6 +9,7 @@ from autotune import search
 from autotune.core.attach import InForce
 from autotune.core.decisions import Change
 from autotune.core.durations import show_duration
+from autotune.core.layout import RunFolder
 from autotune.core.probe import Suspect
 from autotune.core.recipe import show_changes, show_value
 from autotune.core.reference import Reference
@@ -78,8 +79,10 @@ def _seeds(snapshot: Snapshot) -> Iterator[str]:
 def model(snapshot: Snapshot) -> str | None:
     if not snapshot.verdict or (number := snapshot.verdict.model_trial) is None:
         return None
-    path = checkpoint_of(snapshot)
-    return f"`{path}`, trained by trial {number}" if path else f"no checkpoint was found from trial {number}"
+    if path := checkpoint_of(snapshot):
+        return f"`{path}`, trained by trial {number}"
+    out = RunFolder(snapshot.folder).trial(number).out
+    return f"trial {number} trained it, but no checkpoint was recognised in `{out}`"
 
 
 def changes(snapshot: Snapshot) -> tuple[Change, ...]:

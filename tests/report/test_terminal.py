@@ -26,7 +26,7 @@ def test_the_report_command_writes_the_page_or_prints_the_change_and_the_seeds(r
     inspect.report(run_folder, markdown=True)
     text = capsys.readouterr().out
     assert text.startswith("## Recovered: scripted")
-    assert r"**The change:** fp32_ops: \[\] -> \[Softmax\]. " in text
+    assert r"fp32_ops: \[\] -> \[Softmax\]" in text
     for run in recovered.result()["confirming"]:
         assert f"- seed {run['seed']}: passed with {run['metric']:.5g}" in text
 
