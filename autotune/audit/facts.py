@@ -35,6 +35,7 @@ class Facts:
     accepted: tuple[str, ...] = ()  # the target's `accept`
     code_then: Mapping[str, str] = field(default_factory=dict)  # a digest of each file that the first trial ran
     code_now: Mapping[str, str] = field(default_factory=dict)
+    is_evaluated: bool = False  # the score comes from `trial.evaluate`
     unreached: Mapping[str, str] = field(default_factory=dict)  # knobs that the logs show unchanged, with the evidence
     unread: Mapping[str, str] = field(default_factory=dict)  # knobs that the job's code never names, likewise
 

@@ -95,9 +95,7 @@ def two_series(facts: Facts) -> str | None:
     """Two series of a log could each be the metric, and they disagree."""
     reference = facts.problem.reference
     logged = [("reference.log", curve) for curve in reference.curves if facts.value_is_logged]
-    for run in facts.finished:
-        if run.outcome.curve.rivals and run.outcome.metric == divergence.score(run.outcome.curve, reference):
-            logged.append((f"The log of {run.name}", run.outcome.curve))  # else an evaluation gave its score
+    logged += [(f"The output of {run.name}", run.outcome.curve) for run in facts.finished]
     for name, curve in () if reference.take == "curve" else logged:
         scores = [divergence.score(Curve(metric=rival.points), reference) for rival in curve.rivals]
         for rival, score in zip(curve.rivals[1:], scores[1:], strict=True):
@@ -105,15 +103,16 @@ def two_series(facts: Facts) -> str | None:
             # Any port would pass against an average of the weights that has not caught up with them.
             is_bad_goal = name == "reference.log" and curve.rivals[0].is_average and gap < 0
             if abs(gap) > reference.tolerance and (is_bad_goal or not rival.is_outranked):
-                return _which_series(name, reference.metric, curve.rivals[0], rival)
+                key = "trial.evaluate.metric" if facts.is_evaluated and name != "reference.log" else "trial.log.metric"
+                return _which_series(name, key, reference.metric, curve.rivals[0], rival)
     return None
 
 
-def _which_series(log: str, metric: str, *rivals: Rival) -> str:
+def _which_series(log: str, key: str, metric: str, *rivals: Rival) -> str:
     lines = " and ".join(f"'{rival.line}'" for rival in rivals)
     choices = " or ".join(f"'{rival.pattern}'" for rival in rivals if rival.pattern)
-    fix = f"to {choices}" if choices else "to a pattern that matches one of them, or use trial.evaluate"
-    return f"{log} has two series that could be {metric}, and they disagree: {lines}. Set trial.log.metric {fix}."
+    fix = f"to {choices}" if choices else "to a pattern that matches only one of them"
+    return f"{log} has two series that could be {metric}, and they disagree: {lines}. Set {key} {fix}."
 
 
 def high_score(facts: Facts) -> str | None:

@@ -80,7 +80,9 @@ def facts_of(target: Target, manifest: Manifest, trials: History, code: Mapping[
     written = {path for path in written if not path.endswith((".py", ".sh"))}  # such as results.json
     outputs = {os.path.relpath(path, target.workdir.resolve()) for path in written} | written
     then, now = ({name: digests[name] for name in digests.keys() - outputs} for digests in (manifest.code, code))
-    return audit.Facts(manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, then, now)
+    return audit.Facts(
+        manifest.problem, manifest.tried + trials, target.value_is_logged, accepted, then, now, bool(target.evaluation)
+    )
 
 
 def _is_refused(label: str, target: Target, before: Manifest, trained: Collection[tuple[Trial, Outcome]]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune import logs
+from autotune.core.curve import Rival
 from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.spec import Evaluation, TrialSpec
@@ -54,10 +55,13 @@ def evaluate(
             continue
         argv = [fill(word, {**values, "checkpoint": checkpoint}) for word in evaluation.argv]
         result = _attempt(spec, evaluation, command_for(argv), cancelled)
-        if isinstance(result, float):
-            points = trained.curve.metric or ((trained.curve.last_step, result),)
+        if not isinstance(result, str):
+            score, rivals = result
+            curve = replace(
+                trained.curve, metric=trained.curve.metric or ((trained.curve.last_step, score),), rivals=rivals
+            )
             unmatched = tuple(key for key in trained.unmatched if key != "metric")
-            return replace(trained, metric=result, curve=replace(trained.curve, metric=points), unmatched=unmatched)
+            return replace(trained, metric=score, curve=curve, unmatched=unmatched)
         if cancelled():
             return replace(trained, ending=Ending.CANCELLED, fault=Fault.EVALUATION)
         problem = result
@@ -90,8 +94,10 @@ def checkpoints(spec: TrialSpec, values: Mapping[str, object]) -> set[tuple[int,
     return dated_matches(glob, values, spec.workdir) if glob else set()
 
 
-def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]) -> float | str:
-    """The score, or what went wrong."""
+def _attempt(
+    spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]
+) -> tuple[float, tuple[Rival, ...]] | str:
+    """Returns the score with the other series that could be it, or else what went wrong."""
     start = command.log.stat().st_size if command.log.exists() else 0
     began = time.monotonic()
     watchdog = Watchdog(began, hang_minutes=spec.hang_minutes, alone=True)
@@ -111,6 +117,6 @@ def _attempt(spec: TrialSpec, evaluation: Evaluation, command: Command, cancelle
     text = end_of(command.log, _READ_BYTES, start=start)
     if supervised.exit_code:
         return failures.classify_exit(supervised.exit_code, failures.lines_of(text)[-1000:], trained=False).line
-    numbers = map(logs.UserPattern(evaluation.metric).number_in, reversed(text.splitlines()))
+    number, rivals = logs.read_result(text, evaluation.metric)
     missing = f"trial.evaluate.metric, '{evaluation.metric}', finds no number in its output. {logs.ONLY_THE_LATEST}"
-    return next((number for number in numbers if number is not None), missing)
+    return missing if number is None else (number, rivals)

@@ -268,3 +268,11 @@ def test_a_job_with_no_randomness_is_confirmed_by_repeats_on_the_users_word(tmp_
     assert toy.answer()[0] == "inconclusive"
     assert "accept: [same-seed]" in toy.said
     assert toy.edit({"accept": "same-seed"}).answer() == CURED
+
+
+def test_an_evaluation_that_prints_two_test_sets_is_asked_about(tmp_path):
+    command = "sh -c 'echo [hard] acc $(cat {out}/acc); echo [easy] acc 90.5'"
+    toy = Toy(tmp_path, loss=STEADY, after="json.dump(acc, open(sys.argv[1].replace('config.json', 'out/acc'), 'w'))")
+    status, message = toy.edit({"trial.evaluate": {"command": command, "metric": r"acc (\S+)"}}).answer()
+    assert (status, "Set trial.evaluate.metric" in message) == (2, True)
+    assert toy.edit({"trial.evaluate.metric": r"hard. acc (\S+)"}).answer() == CURED
