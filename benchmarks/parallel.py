@@ -19,8 +19,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--seeds", type=int, default=6)
     args = parser.parse_args()
-    jobs = [(s, seed) for s in all_scenarios() if s.group == "broken" for seed in range(args.seeds)]
-    print("| Workers | Wall time, in full runs | Device time, in full runs | Found | Leanest |\n" + "| --- " * 5 + "|")
+    jobs = [(s, seed) for s in all_scenarios() if s.group in ("broken", "nolog") for seed in range(args.seeds)]
+    print("| Workers | Wall time, in full runs | Device time, in full runs | Leanest | False |\n" + "| --- " * 5 + "|")
     serial = None
     for workers in (1, *args.workers):
         studies = [(s, study_of(s, replace(s.problem(seed), parallel=workers))) for s, seed in jobs]
@@ -29,7 +29,7 @@ def main() -> None:
         serial = serial or device
         print(
             f"| {workers} | {wall:.2f} ({wall / serial:.2f}×) | {device:.2f} ({device / serial:.2f}×) "
-            f"| {fmean(score.found for score in scores):.0%} | {fmean(score.lean for score in scores):.0%} |",
+            f"| {fmean(score.lean for score in scores):.0%} | {sum(score.false for score in scores)} of {len(jobs)} |",
             flush=True,
         )
 

@@ -43,20 +43,25 @@ def _shown(name: str, value: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--variants", type=int, nargs="+", default=[0], help="references; 3 and 4 shaped no rule")
     parser.add_argument("--only", default="", metavar="TEXT", help="scenarios with this in their name")
     parser.add_argument("--installed", action="store_true", help="drive the command, with real processes")
     parser.add_argument("--no-stock", action="store_true", help="leave Optuna out")
+    parser.add_argument("--three", action="store_true", help="also search with confirm.runs: 3")
     parser.add_argument("--blind", action="store_true", help="also search with no overflows or scale in the log")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="success against runs spent")
     args = parser.parse_args()
     searches: dict[str, Callable[[Scenario, int], Score]] = {
         "autotune": score_installed if args.installed else score_in_process
     }
+    if args.three:
+        searches["autotune, confirm.runs: 3"] = partial(score_in_process, confirm_runs=3)
     if args.blind:
         searches["autotune, no overflows logged"] = partial(score_in_process, scaler_is_logged=False)
     if not args.no_stock:
         searches["Optuna: TPE, median pruner"] = score_stock
-    jobs = [(scenario, seed) for scenario in all_scenarios(args.only) for seed in range(args.seeds)]
+    scenarios = [scenario for variant in args.variants for scenario in all_scenarios(args.only, variant)]
+    jobs = [(scenario, seed) for scenario in scenarios for seed in range(args.seeds)]
     scores = {name: [search(*job) for job in jobs] for name, search in searches.items()}
     columns = [figures(scored) for scored in scores.values()]
     print(f"| {len(jobs)} searches | {' | '.join(scores)} |\n{'| --- ' * (len(scores) + 1)}|")

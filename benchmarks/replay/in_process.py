@@ -41,5 +41,8 @@ def score_of(scenario: Scenario, study: Study) -> Score:
     return score(scenario, study.verdict.kind, study.verdict.recipe, played)
 
 
-def score_in_process(scenario: Scenario, seed: int, *, scaler_is_logged: bool = True) -> Score:
-    return score_of(scenario, study_of(scenario, scenario.problem(seed), scaler_is_logged=scaler_is_logged))
+def score_in_process(
+    scenario: Scenario, seed: int, *, scaler_is_logged: bool = True, confirm_runs: int | None = None
+) -> Score:
+    problem = replace(scenario.problem(seed), confirm_runs=confirm_runs)
+    return score_of(scenario, study_of(scenario, problem, scaler_is_logged=scaler_is_logged))

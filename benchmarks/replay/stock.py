@@ -1,4 +1,4 @@
-"""What stock Optuna achieves on a scenario: TPE with the median pruner, and the same three confirming seeds.
+"""What stock Optuna achieves on a scenario: TPE with the median pruner, and three confirming seeds.
 
 It is helped twice. It keeps the user's amp level and is penalised for each fp32 class, so that it seeks a lean
 answer; and it is told when it has one, which only the recorded truth can do.
