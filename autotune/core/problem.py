@@ -16,7 +16,7 @@ SamplerName = Literal["guided", "tpe", "random"]
 
 @dataclass(frozen=True)
 class Budget:
-    """Confirmation is included."""
+    """The limits of a study, confirmation included."""
 
     trials: int = 30
     device_hours: float | None = None
@@ -72,7 +72,7 @@ class Problem:
         return self.same_seed or self.has_seed_knob
 
     def normalized(self, trial: Trial) -> Trial:
-        """With the one form that the search gives its recipe today.
+        """The trial, with its recipe in the one form that the search gives it today.
 
         A knob that was added after the trial, or whose value attach had not yet seen, was at its starting value.
         """

@@ -57,7 +57,7 @@ class PassingCurve:
 
 
 def overflow_share(curve: Curve, last: float = 0.5) -> float | None:
-    """In the last part of the run, once a dynamic scale has come down from its start. None if they are not logged."""
+    """The share of steps that overflow in the last part of the run, or None if overflows are not logged."""
     points = curve.overflows
     if len(points) < 2:
         return None

@@ -60,11 +60,11 @@ class Observation:
 
     @property
     def was_stopped_by_probe(self) -> bool:
-        return self.grade is Grade.BEHIND and self.outcome.findings[0].kind == PRECISION_ERROR if self.kinds else False
+        return self.grade is Grade.BEHIND and PRECISION_ERROR in self.kinds
 
     @property
     def step(self) -> int:
-        """Where it ended."""
+        """The step at which the run ended."""
         outcome = self.outcome
         found = outcome.findings[0].step if outcome.ending is Ending.DIVERGED and outcome.findings else 0
         return max(1, found or outcome.curve.last_step or outcome.cost.steps)
@@ -109,7 +109,7 @@ class Observation:
 
 
 def _observe(trial: Trial, reference: Reference, own_seed: int | None) -> Observation | None:
-    """None for a trial that says nothing of its recipe."""
+    """Grades a trial, unless it says nothing of its recipe."""
     outcome, shortfall = trial.outcome, math.inf
     if outcome is None or outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
         return None
@@ -128,7 +128,7 @@ def _observe(trial: Trial, reference: Reference, own_seed: int | None) -> Observ
 
 
 def _first_crashes(history: History) -> dict[tuple[Recipe, int | None], Trial]:
-    """By recipe and seed. A crash may be due to the machine or to a neighbour, so only its repeat counts."""
+    """The first crash of each recipe and seed. It may be due to the machine or a neighbour, so it does not count."""
     crashes = (t for t in reversed(history) if t.outcome and t.outcome.fault in _MAY_BE_CHANCE and t.number >= 0)
     return {(trial.plan.recipe, trial.plan.seed): trial for trial in crashes}
 
@@ -205,14 +205,14 @@ class Observations:
         return self.by_hyperparameters.get(self._space.hyperparameters(recipe), [])
 
     def came_near(self, recipe: Recipe) -> bool:
-        """Whether its hyperparameters have, at any precision."""
+        """Whether the recipe's hyperparameters have come near the reference, at any precision."""
         return any(run.shortfall < NEAR for run in self.same_hyperparameters(recipe))
 
     def confirming(self, recipe: Recipe) -> list[Observation]:
         return [run for run in self.of(recipe) if run.confirms]
 
     def passing_curve(self, recipe: Recipe) -> PassingCurve:
-        """Of the first run that passed with the recipe's hyperparameters."""
+        """The loss of the first run that passed with the recipe's hyperparameters."""
         return self._passing.get(self._space.hyperparameters(recipe)) or PassingCurve(Curve())
 
     def onset(self, failure: Observation, recipe: Recipe) -> int | None:

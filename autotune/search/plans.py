@@ -22,7 +22,7 @@ from autotune.search.state import State, Status
 Idea = tuple[Recipe, str]  # and the reason to try it
 
 PAST_THE_LATEST, _PAST_THE_USUAL = 1.2, 1.5
-PROBED_STEPS = 50  # enough for the probe to find a fault and to try its fixes
+PROBED_STEPS = 50  # enough for the probe to find an early fault
 _MOST_ERROR = 0.5  # of the gradients or the updates, at which the probe may end a search trial
 _LOG_LINES = 6  # the fewest on which the detectors can judge a run
 _WITH_NO_FAILURE_KNOWN = 1 / 3  # of a full run
@@ -37,12 +37,12 @@ def can_change_seed(problem: Problem) -> bool:
 
 
 def other_seeds(problem: Problem, used: Container[int | None]) -> Iterator[int]:
-    """Never 0, which some trainers refuse and others take for "do not seed"."""
+    """Unused seeds. They never include 0, which some trainers refuse and others take for "do not seed"."""
     return (seed for seed in count(problem.seed + 1) if seed != problem.own_seed and seed not in used)
 
 
 def search_seed(problem: Problem, runs: Observations, recipe: Recipe, *, short: bool) -> int | None:
-    """The user's own, on which the fault is known to show, so that runs compare. A repeat takes another.
+    """A search trial takes the user's seed, on which the fault is known to show. A repeat takes another.
 
     A short run takes a seed on which a confirming run broke, if there is one: that fault may be rare.
     """
@@ -61,24 +61,24 @@ def is_unscaled_nan(run: Observation) -> bool:
 
 
 def onsets(state: State, recipe: Recipe) -> list[int | None]:
-    """Of the failures with its hyperparameters that this recipe might repeat."""
+    """The step at which each failure showed that a run of this recipe might repeat."""
     recipe = state.space.restored(recipe, SWITCHES)
     related = state.runs.same_hyperparameters(recipe)
     failures = [run for run in related if run.failed and state.assessment.status(run.recipe) is Status.FAILED]
-    if state.ranking.is_marginal(recipe):  # then a near miss is the hyperparameters' doing
+    if state.ranking.is_marginal(recipe):  # A near miss is then due to the schedule.
         failures = [r for r in failures if not r.shortfall < NEAR]
     unpinned = state.space.restored(recipe, *SPEED)
     same_scaling = [r for r in failures if state.space.restored(r.recipe, *SPEED) == unpinned]
     is_scaled = recipe.get(LOSS_SCALE) == DYNAMIC or (number(recipe.get(LOSS_SCALE)) or 1) > 1
     if not same_scaling and is_scaled and any(map(is_unscaled_nan, failures)):
-        return [None]  # a scaler skips such steps, which hides the fault for who knows how long
+        return [None]  # A scaler skips such steps, which may hide the fault for any length of time.
     # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
     others = [r for r in failures if r not in same_scaling and r.grade is Grade.BROKE and SCALE_COLLAPSE not in r.kinds]
     return [state.runs.onset(run, recipe) for run in (others + (same_scaling or failures[:1]))[-_REMEMBERED:]]
 
 
 def chance_of_later(onsets: list[int | None], step: int) -> float:
-    """That a fault would show only after `step`. Onsets are log-normal, and scattered until seen not to be."""
+    """The chance that a fault shows only after `step`, if onsets are log-normal with a wide prior."""
     logs = [math.log(onset) for onset in onsets if onset]
     if not logs:
         return float(bool(onsets))
@@ -104,7 +104,7 @@ def horizon(state: State, recipe: Recipe) -> int | None:
 
 
 def _brief(runs: Observations, recipe: Recipe) -> int | None:
-    """For a likely cure of a fault that shows late, which is left to confirmation: just past any step that broke."""
+    """A likely cure runs only just past any step that broke. Confirmation will find a later fault."""
     broke = [run.step for run in runs.same_hyperparameters(recipe) if run.grade is Grade.BROKE]
     until = math.ceil(max(PAST_THE_LATEST * max(broke, default=0), _BRIEF * (runs.length or 0)))
     return until if until < (runs.length or 0) else None

@@ -24,7 +24,7 @@ _IF_READ = " The curve did not change, so this holds only if the trainer reads t
 
 
 def ignored_knobs(state: State) -> dict[str, tuple[TrainedRun, TrainedRun]]:
-    """Each with a pair of runs that differ in it alone, and should have differed in their curves."""
+    """The knobs that had no effect, each with two runs that differ in it alone and have the same curve."""
 
     def may_be_exact(knob: str, run: TrainedRun) -> bool:
         """Scaling by a power of two is exact, and so is pinning an op that is in fp32 already."""
@@ -125,7 +125,9 @@ def _on_full_precision(state: State) -> Iterator[str]:
 def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str]:
     if has_more:
         yield "Raise the budget and run again: the study continues, and has untried ideas."
-    elif untried := untried_recipes(state):
+    elif (untried := untried_recipes(state)) is None:
+        yield "The space is too large to try in full, so knobs that cure only together are not ruled out."
+    elif untried:
         needed = state.problem.budget.trials - state.budget.trials + len(untried)
         yield f"{len(untried)} recipes in the space were not run. A budget of {needed} trials would try them all."
     if penalty(state.runs, recipe) < NEAR:

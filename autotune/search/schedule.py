@@ -104,7 +104,7 @@ def _improve_and_confirm(state: State, recipe: Recipe, reserve: int) -> Iterator
 
 
 def schedule(state: State) -> Iterator[Entry]:
-    """Empty when it is time for the verdict."""
+    """The trials that are worth running. There are none when it is time for the verdict."""
     if _is_too_noisy(state):
         return
     if state.problem.awaits_start:  # no change can be named until the first run has shown the script's own values

@@ -202,7 +202,7 @@ class SearchSpace:
 
     @cached_property
     def patterns(self) -> dict[str, list[str]]:
-        """Each pins the same module in every repeated block."""
+        """The patterns that pin the same module in every repeated block, each with its paths."""
         return repeated_modules(self.probe.ranking) if self.probe and self._subset.auto else {}
 
     @cached_property
@@ -257,7 +257,7 @@ class SearchSpace:
         return Recipe({knob: (self.start if knob in knobs else recipe)[knob] for knob in kept})
 
     def hyperparameters(self, recipe: Recipe) -> Recipe:
-        """All but precision and loss scaling. Recipes that share them would train alike in exact arithmetic."""
+        """The recipe without its changes to precision and scaling, which exact arithmetic would not notice."""
         if recipe not in self._hyperparameters:
             self._hyperparameters[recipe] = self.restored(recipe, *SPEED, *SCALING)
         return self._hyperparameters[recipe]

@@ -55,7 +55,7 @@ class Assessment:
         return next((run for run in reversed(runs) if run.failed or run.grade is Grade.INVALID), None)
 
     def is_open(self, recipe: Recipe) -> bool:
-        """Not yet judged, and fit to be proposed. A recipe that is running is still open."""
+        """Whether the recipe has no result yet and may be proposed. A recipe that is running is still open."""
         return self.status(recipe) is Status.UNKNOWN and self.may_run(recipe)
 
     def may_run(self, recipe: Recipe) -> bool:
@@ -99,12 +99,12 @@ class Ranking:
     candidates: list[Recipe]  # the smallest first
     leader: Recipe | None  # the first of them that has passed a full run
     shortfall: Callable[[Recipe], float]  # of a recipe's hyperparameters, at any precision
-    # Whether we moved the hyperparameters, and not far enough to leave room: they would be slow to confirm, if ever.
+    # A marginal recipe has a schedule of ours that passes so narrowly that it would be slow to confirm.
     is_marginal: Callable[[Recipe], bool]
 
 
 def _mean_shortfalls(runs: Observations) -> dict[Recipe, float]:
-    """Of each set of hyperparameters, over its full runs that came near."""
+    """The mean shortfall of each set of hyperparameters, over its full runs that came near the reference."""
     means = {}
     for hyperparameters, related in runs.by_hyperparameters.items():
         # Of two runs on one seed, the better shows what the hyperparameters can do.
@@ -123,14 +123,14 @@ def _marginal(problem: Problem, space: SearchSpace, runs: Observations, means: M
 
 
 def _is_overtaken(space: SearchSpace, runs: Observations, assessment: Assessment, recipe: Recipe) -> bool:
-    """Whether the safest precision has failed with these hyperparameters since the recipe last ran to the end."""
+    """Whether the control has failed with these hyperparameters since the recipe last ran to the end."""
     # A spare worker may have begun to shrink the control before that failed.
     is_guess = all(run.plan.purpose is Purpose.SHRINK and not run.is_full_run for run in runs.of(recipe))
     if (space.is_safest(recipe) and not is_guess) or assessment.confirmation(recipe) is Confirmation.CONFIRMED:
         return False
     last = max((run.number for run in runs.of(recipe) if run.is_full_run), default=-math.inf)
     later = (run.recipe for run in runs.same_hyperparameters(recipe) if run.number > last and run.failed)
-    return any(space.is_safest(other) and assessment.status(other) is Status.FAILED for other in later)
+    return any(space.is_control(other) and assessment.status(other) is Status.FAILED for other in later)
 
 
 def rank(problem: Problem, space: SearchSpace, runs: Observations, assessment: Assessment) -> Ranking:

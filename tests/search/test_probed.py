@@ -144,6 +144,12 @@ def test_a_config_that_the_probe_ended_is_run_in_full_before_a_larger_change_is_
     assert (study.verdict.kind, changes(study), plans(study, Purpose.CONTROL)) == ("recovered", {}, [])
 
 
+def test_a_cure_that_the_probe_ended_is_run_in_full_before_the_search_gives_up():
+    job = replace(JOB, space={"fp32_ops": Subset(())})
+    probe = replace(probe_of(LINE), step=4, gradient_error=0.6)
+    assert changes(solve(needing(LINE), job, probe=probe)) == {"fp32_ops": (LINE,)}
+
+
 def test_a_late_fault_in_the_users_own_log_is_probed_where_it_strikes():
     failed = tried(-1, JOB.start, trainer(lambda recipe, seed: Breaks(600))(Plan(JOB.start, None, Purpose.TRIED, "")))
     study = solve(

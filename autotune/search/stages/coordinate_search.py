@@ -36,7 +36,7 @@ def penalty(runs: Observations, recipe: Recipe) -> float:
 
 
 def is_better(new: float, old: float) -> bool:
-    """By more than another seed would explain."""
+    """Whether a penalty is lower by more than another seed would explain."""
     return new < min(old - 0.5, old * 0.85)
 
 
@@ -116,7 +116,7 @@ def _lr_moves(state: State, centre: Recipe) -> list[Idea]:
 
 
 def _blind_points(line: _Line, knob: str) -> int:
-    """The two ends and the middle; and two more of a knob that is unfamiliar, if it does anything at all."""
+    """How many values to try with no slope: the ends and the middle, and two more if the knob has an effect."""
     if knob == WARMUP:
         return 2 if line.shows_nothing else 3
     is_inside = bool(line.values) and line.at not in (None, min(line.values), max(line.values))
@@ -124,7 +124,7 @@ def _blind_points(line: _Line, knob: str) -> int:
 
 
 def _along(state: State, centre: Recipe, knob: str) -> Iterator[Idea]:
-    """Every value that is not a number. Of numbers: beside the centre if there is a slope, else far apart."""
+    """Tries each value that is no number. Numbers lie beside the centre if there is a slope, or else far apart."""
     line, values = _Line(state, centre, knob), [v for v in state.space.values(knob) if number(v) is None]
     if line.has_slope and line.at is not None:
         sides = sorted((line.beside(up)[0] for up in (True, False)), key=len, reverse=True)

@@ -25,7 +25,7 @@ from autotune.search.state import State
 _MOST_LISTED = 2000  # recipes
 _NEARBY = 10.0  # times the best LR, either way
 _TRIALS_PER_UNFAMILIAR_KNOB = 3
-_LISTABLE, _DRAWS = 2000, 200
+_DRAWS = 200
 
 
 def _every_value(dimension: Dimension, own: Value) -> Sequence[Value] | None:
@@ -41,7 +41,7 @@ def _every_value(dimension: Dimension, own: Value) -> Sequence[Value] | None:
 
 
 def untried_recipes(state: State) -> list[Recipe] | None:
-    """None if the space is too large to list."""
+    """Every recipe that has no result yet, or None if the space is too large to list."""
     start, lists = state.start, {}
     for knob, dimension in state.space.dimensions.items():
         if (values := _every_value(dimension, start.get(knob))) is None:
@@ -56,7 +56,7 @@ def untried_recipes(state: State) -> list[Recipe] | None:
 
 
 def exhaustive(state: State, centre: Recipe) -> Iterator[Plan]:
-    """Those most like the best recipe so far come first."""
+    """Knobs that do nothing alone may cure together. The recipes most like the best so far come first."""
     recipes = untried_recipes(state) or []
     if len(recipes) <= state.budget.trials + len(state.runs.running):
         recipes.sort(key=lambda recipe: (len(recipe.changes_from(centre)), state.space.size(recipe)))
@@ -82,7 +82,7 @@ def _untried(state: State, base: Recipe, space: Space) -> Recipe | None:
     def recipes() -> Iterator[Recipe]:
         for _ in range(_DRAWS):
             yield base | {knob: _draw(dimension, start.get(knob), dice) for knob, dimension in space.items()}
-        if len(lists) == len(space) and math.prod(map(len, lists)) <= _LISTABLE:
+        if len(lists) == len(space) and math.prod(map(len, lists)) <= _MOST_LISTED:
             yield from (base | dict(zip(space, values, strict=True)) for values in product(*lists))
 
     return next((r for r in recipes() if state.assessment.is_open(r) and not state.runs.is_running(r)), None)
@@ -124,9 +124,7 @@ def patience(state: State, centre: Recipe) -> int:
 
     The schedule has been bracketed by now, so it gets few. Knobs that we know nothing of may matter only together.
     """
-    space = near(state, centre)
-    allowed = len(space) - 1
-    allowed += _TRIALS_PER_UNFAMILIAR_KNOB * len(state.space.unfamiliar)
+    allowed = len(near(state, centre)) - 1 + _TRIALS_PER_UNFAMILIAR_KNOB * len(state.space.unfamiliar)
     least, used = math.inf, 0
     for recipe, runs in state.runs.by_recipe.items():
         used += runs[0].plan.purpose is Purpose.EXPLORE
@@ -145,7 +143,7 @@ def repeat_closest(state: State, recipe: Recipe) -> Iterator[Plan]:
     runs = state.runs.of(recipe)
     if len(runs) != 1 or not runs[0].failed or runs[0].plan.from_checkpoint or not state.assessment.may_run(recipe):
         return
-    if recipe == state.start and runs[0].grade is Grade.BROKE:  # no other seed can clear it of breaking on its own
+    if recipe == state.start and runs[0].grade is Grade.BROKE:  # No other seed can clear it.
         return
     if can_change_seed(state.problem) or runs[0].grade is Grade.BEHIND or runs[0].shortfall < NEAR:
         told = runs[0].describe(state.problem.reference)
@@ -166,8 +164,11 @@ def near_misses(state: State) -> list[Recipe]:
 
 
 def last_repeats(state: State) -> Iterator[Plan]:
-    """Each crash is repeated, and each near miss until it passes, is ruled out or has had all its seeds."""
+    """A crash, a stop by the probe and a near miss rule nothing out until they have been repeated."""
     yield from (t.plan for t in state.runs.crashed_once.values() if state.assessment.is_open(t.plan.recipe))
+    for recipe, runs in state.runs.by_recipe.items():
+        if all(run.was_stopped_by_probe for run in runs) and state.assessment.may_run(recipe):
+            yield _repeat(state, recipe, "a full run, since only the probe's reading speaks against it")
     recipes, most = near_misses(state), state.problem.full_confirming_runs + FEWEST_RUNS
     if can_change_seed(state.problem) and all(len(state.runs.of(recipe)) < most for recipe in recipes):
         for recipe in filter(state.assessment.may_run, recipes):

@@ -115,7 +115,7 @@ class OpSearch:
         return trial(self._state, recipe, Purpose.SHRINK, why, short=True)
 
     def plans(self) -> Iterator[Plan]:
-        """Nothing, once the list is settled or no list is enough."""
+        """The next tests. There are none once the list is settled, or if no list is enough."""
         state, count = self._state, len(self._space.candidates)
         done = [run for run in self._runs if self._is_test(run.plan)]
         refused = sum(run.grade is Grade.INVALID for run in done)

@@ -31,7 +31,7 @@ def _proved(space: SearchSpace) -> list[Idea]:
 
 
 def _pins(space: SearchSpace, *, in_every_block: bool) -> list[str]:
-    """Worst first. A fault that half of the repeated blocks show will strike the others too, so all are pinned."""
+    """The faulty pins, worst first. A fault in half of the repeated blocks will strike the others too."""
     faulty = [path for probe in space.probes for path in probe.faulty if path in space.candidates]
     signs = {suspect.name for probe in space.probes for suspect in probe.ranking if suspect.score > 0}
 
@@ -56,7 +56,7 @@ def _rescaled(state: State) -> Idea | None:
 
 
 def _suspected(state: State) -> Iterator[Idea]:
-    """For a fault that has no proved fix, such as a late one."""
+    """Likely cures for a fault that has no proved fix, such as a late one."""
     space, start, scaled = state.space, state.start, _rescaled(state)
     pins, widened = _pins(space, in_every_block=False), _pins(space, in_every_block=True)
     blamed = f"the probe blames {', '.join(pins[:3])}" + f" and {len(pins) - 3} more" * (len(pins) > 3)

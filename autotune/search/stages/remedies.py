@@ -32,7 +32,7 @@ def overflowed(run: Observation) -> bool:
 
 
 def _spread_out(scales: list[float], first: int) -> list[float]:
-    """Neighbouring scales behave alike, so: the one at `first`, the two ends, and those halfway to them."""
+    """Neighbouring scales behave alike, so only the one at `first`, the ends and those halfway are tried."""
     last = len(scales) - 1
     picks = [first, last, 0, (first + last + 1) // 2, first // 2] if scales else []
     return [scales[i] for i in dict.fromkeys(picks)]

@@ -49,7 +49,7 @@ def _is_the_cure(state: State, incumbent: Recipe, group: list[str]) -> bool:
 
 
 def _undo(state: State, incumbent: Recipe, knobs: list[str], *, short: bool) -> Iterator[Idea]:
-    """All at once if there are many, then one by one."""
+    """Restores the user's values: all at once if there are many, and then one by one."""
     groups = [knobs] * (len(knobs) > 2) + [[knob] for knob in knobs]
     for group in groups:
         # The rest of a scaling policy means nothing without the scale that it came with.
@@ -89,7 +89,7 @@ def _longer_warmup(state: State, base: Recipe) -> Iterator[Idea]:
 
 
 def _faster(state: State, incumbent: Recipe) -> Iterator[Plan]:
-    """The user's own speed with a free cure; else the fewest fp32 ops at the fastest level that has a cure."""
+    """Looks for a cure that costs no speed, and then for the fewest fp32 ops at the fastest level."""
     space = state.space
     own = space.hyperparameters(incumbent)
     # Lists stay under the scaling with which these hyperparameters first got through, so that their tests compare.
