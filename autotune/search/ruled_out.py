@@ -123,6 +123,8 @@ def _on_full_precision(state: State) -> Iterator[str]:
 
 
 def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str]:
+    for fix in [probe.fix for probe in state.space.probes if probe.fix and not state.space.offers(probe.fix)][:1]:
+        yield f"The probe's fix, {show_changes(fix, Recipe({}))}, lies outside the search space: add it, and run again."
     if has_more:
         yield "Raise the budget and run again: the study continues, and has untried ideas."
     elif (untried := untried_recipes(state)) is None:
@@ -138,8 +140,6 @@ def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str
         yield f"The best {knob}, {show_value(recipe[knob])}, is at the edge of the search space: widen it."
     if state.space.idle:
         yield f"{', '.join(state.space.idle)} cannot help a job in {state.space.dtype}, and was not tried."
-    for fix in [probe.fix for probe in state.space.probes if probe.fix and not state.space.offers(probe.fix)][:1]:
-        yield f"The probe's fix, {show_changes(fix, Recipe({}))}, lies outside the search space: add it, and run again."
     yield from _on_full_precision(state)
     yield "Set reference.config and run `autotune check`, to compare the global batch, effective LR, decay and EMA."
     yield "Compare what no knob reaches: the data pipeline, the initialisation and the evaluation."
