@@ -43,7 +43,7 @@ def is_measured(loss: float) -> bool:
 
 
 def are_identical(a: Curve, b: Curve) -> bool:
-    """To the last digit, as far as both go, and over enough points that it is no accident."""
+    """Whether two curves agree to the last digit as far as both go, over enough points that it is no accident."""
     seen = set()
     for (_, x), (_, y) in chain(zip(a.loss, b.loss, strict=False), zip(a.metric, b.metric, strict=False)):
         if repr(x) != repr(y):  # so that NaN equals NaN

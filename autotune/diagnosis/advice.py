@@ -135,7 +135,7 @@ _BY_KIND = {
 
 
 def advise(found: Sequence[Finding], evidence: Evidence) -> Advice | None:
-    """For the first finding that has a cure, less what the log rules out. Overflows alone need none."""
+    """Advice on the first finding that has a cure, less what the log rules out. Overflows alone need none."""
     finding, curve = next((finding for finding in found if finding.kind in _BY_KIND), None), evidence.curve
     if finding is None:
         return None

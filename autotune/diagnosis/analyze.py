@@ -54,7 +54,7 @@ def analyze(name: str, log: log_files.Log, context: Context, *, keep_values: boo
 
 
 class Analysis:
-    """Without `keep_values`, its memory does not grow with the log."""
+    """Gathers one log's answer from its events. Without `keep_values`, its memory does not grow with the log."""
 
     def __init__(self, context: Context, *, keep_values: bool = True) -> None:
         # A reference log from another stack may name a metric that this log never prints.

@@ -85,7 +85,7 @@ def _loss_gap(error: divergence.LossError) -> float | None:
 
 
 def _norm_ratio(curve: Curve, references: tuple[Curve, ...], *, shares_batches: bool) -> float | None:
-    """To the nearest reference run's gradient norm, if every one of them is clearly apart."""
+    """The ratio of the gradient norm to the nearest reference run's, if it is clearly apart from them all."""
     ours = replace(curve, loss=tuple(point for point in curve.grad_norm if math.isfinite(point[1])))
     errors = filter(
         None, (divergence.loss_error(ours, replace(theirs, loss=theirs.grad_norm)) for theirs in references)

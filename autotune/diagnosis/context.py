@@ -59,7 +59,7 @@ class Context:
 
 
 def load_context(references: Sequence[Path], target: Path | None) -> Context:
-    """Given both, the reference logs take the place of the target's own."""
+    """Reads the references and the target. Reference logs take the place of the target's own."""
     if target is None:
         return _from_logs(references, Context())
     from autotune.target import load_log_spec  # pydantic takes as long to import as all the rest

@@ -18,7 +18,7 @@ _IN_THE_METRIC = {findings.FROZEN_METRIC, findings.METRIC_COLLAPSE}
 
 
 def has_recovered(found: Sequence[Finding], loss: Points, metric: str | None, scores: Points) -> bool:
-    """It must end with a sound loss, and clearly better than it had ever been before its last finding."""
+    """Whether the run ends with a sound loss, and clearly better than it ever was before its last finding."""
     faults = [finding for finding in found if finding.kind != findings.OVERFLOWS]
     kinds, step = {fault.kind for fault in faults}, max(fault.step for fault in faults)
     if findings.BEHIND_REFERENCE in kinds or not all(math.isfinite(value) and value for value in _ending(loss)):
@@ -28,7 +28,7 @@ def has_recovered(found: Sequence[Finding], loss: Points, metric: str | None, sc
 
 
 def never_scored(metric: str | None, scores: Points) -> Finding | None:
-    """No reason to stop, as a slow start looks the same. A small score that keeps its gains is sound."""
+    """Finds a score that stayed near 0 and lost its gains. A slow start looks the same, so it stops no run."""
     values = [value for _, value in scores if math.isfinite(value)]
     if len(values) < _FEWEST_SCORES or named_mode(metric or "") != "max":
         return None

@@ -56,7 +56,7 @@ def run_of(survey: Survey, context: Context) -> RunResult | None:
 
 
 def spread_of(runs: Sequence[RunResult], reference: Reference | None) -> Spread | None:
-    """Over the last run and those like it: of its format, with its measure, and about as long."""
+    """The spread of the last run and of those with its format, its measure and about its length."""
     alike = [run for run in runs if _are_alike(run, runs[-1])]
     if len(alike) < 2:
         return None

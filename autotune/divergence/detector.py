@@ -165,7 +165,7 @@ class Detector:
                 self.stop = self.stop or found
 
     def end(self) -> Finding | None:
-        """For a saved log, where no later report can excuse a last loss that is NaN. It answers as `feed` does."""
+        """Ends a saved log, where no later report can excuse its last one. The answer is as that of `feed`."""
         before = self.stop
         self._consider_unless_skipped(self._invalid.remark(began_late=self.began_late))
         for remark in (None if self._scaler.is_backing_off else self._gradients.remark(1), self._scaler.fall()):
@@ -266,7 +266,7 @@ class Detector:
         return None
 
     def _followed_name(self, event: Metric) -> str | None:
-        """Of rival series, the highest in rank is judged. An average lags, so it is held only against an average."""
+        """The name to judge a score under, or None for a lesser rival. An average lags, so it needs one to match."""
         goal, origin = self._reference, event.origin or Origin("")
         if not (self._wanted and event.may_be(self._wanted)):
             return event.name
@@ -344,7 +344,7 @@ def _learn_from(reference: Reference) -> tuple[ReferenceCurves, frozenset[str]]:
 
 
 def _symptoms_of(curve: Curve, reference: Reference) -> Iterator[str]:
-    """With and without the goal and the length, since the rules differ by what they are given."""
+    """The findings of a reference run, with and without the goal and the length, since each enables other rules."""
     events = events_of(curve, reference.metric)
     for goal, steps in product((None, replace(reference, curves=())), (None, curve.steps or curve.last_step)):
         detector = Detector(goal, steps=steps)

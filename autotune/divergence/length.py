@@ -19,7 +19,7 @@ def begins_late(first: int, second: int | None) -> bool:
 
 
 def patience(steps: int | None, share: float) -> float:
-    """In steps: this share of a short run, but only a twentieth of a long one, whose start is a smaller part of it."""
+    """How many steps a symptom must last: this share of a short run, but only a twentieth of a long one."""
     if steps is None:
         return 3 * LONG_PHASE  # longer than ImageNet's first epoch, which some schedules spend at a rate near 0
     return min(share * steps, max(LONG_PHASE, steps / 20))

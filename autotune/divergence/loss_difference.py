@@ -17,7 +17,7 @@ _SAME_BATCHES = 0.005
 
 @dataclass(frozen=True)
 class LossError:
-    """Relative to the reference: 0.01 is 1%."""
+    """How far a loss is from the reference's, as a share of the reference's: 0.01 is 1%."""
 
     first: float  # at the first step that both logs cover
     mean: float
@@ -27,7 +27,7 @@ class LossError:
 
 
 def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
-    """None where the two have no stretch of training in common. A loss that ends as NaN is infinitely wrong."""
+    """Compares two losses where both have steps, if they do. A loss that ends as NaN is infinitely wrong."""
     stretch = curve.steps / reference_curve.steps if curve.steps and reference_curve.steps else 1
     theirs = tuple((round(step * stretch), value) for step, value in reference_curve.loss if is_measured(value))
     has_recovered = bool(curve.loss) and is_measured(curve.loss[-1][1])

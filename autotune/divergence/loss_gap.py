@@ -29,7 +29,7 @@ class LossGap:
         return self._loss.steps[block] * self._per_step
 
     def stays_of_another_order(self) -> Finding | None:
-        """For longer than a spike, and not merely because the two logs define the loss differently."""
+        """Finds a loss of another order that outlasts a spike and is not merely defined differently."""
         found = self.of_another_order(max(3, len(self._loss.levels) // 6)) if self._can_judge else None
         return found if found and not self._may_be_in_other_units() else None
 

@@ -13,7 +13,7 @@ SETTLING_STEPS = 32  # the most that a dynamic scale skips at the start, halving
 
 
 class FaultyUpdates:
-    """No reason to stop by itself, since runs train through much of this. It explains why a run trails."""
+    """Tracks overflows and probed errors. Runs train through much of both, so they only explain why one trails."""
 
     _OVERFLOWS, _ERROR = 0.1, 0.5  # shares of the recent steps, and of an update
 

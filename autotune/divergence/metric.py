@@ -116,7 +116,7 @@ class Metrics:
         self.followed: dict[Mode | None, MetricHealth] = {}
 
     def health_of(self, name: str) -> MetricHealth | None:
-        """None for a metric that is not followed."""
+        """The state of this metric, or None if it is not followed."""
         goal = self._goal
         if goal and name != goal.metric:
             return None

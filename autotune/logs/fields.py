@@ -67,7 +67,7 @@ class Field(NamedTuple):
 
 
 def word_value(word: str) -> str:
-    """As `float` reads it. Paddle prints `nanxxx`, and Windows `-nan(ind)`."""
+    """The word as `float` reads it. Paddle prints `nanxxx`, and Windows `-nan(ind)`."""
     return {"true": "1", "false": "0"}.get(word.lower()) or word.removesuffix("(ind)").rstrip("x")
 
 

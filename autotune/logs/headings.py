@@ -33,7 +33,7 @@ class Headings:
             self._epoch = {key: values[key] for key in ("epoch", "epochs") if key in values}
 
     def note_step(self, record: Record) -> None:
-        """If the line begins with it, and is no evaluation's."""
+        """Remembers a step that begins its line, unless that line is an evaluation's."""
         layout = record.layout
         names = [name for name in layout.all_names if not name.lower().endswith(("pid", "rank"))]
         leads = any(role_of(name) in ("step", "epoch") for name in names[:1])

@@ -78,7 +78,7 @@ class Layout:
 
     @cached_property
     def places(self) -> tuple[tuple[str, int], ...]:
-        """Of its numbers, among the parts into which `split_at_numbers` divides its text."""
+        """Where its numbers stand among the parts into which `split_at_numbers` divides its text."""
         return tuple((key, 2 * slot + 1) for key, slot in self.slots.items() if isinstance(slot, int))
 
     @cached_property

@@ -165,7 +165,7 @@ def names_of(metric: str | None) -> tuple[str, ...]:
 
 
 def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:
-    """Of some training losses, the index of the whole loss or those of the parts to add up, and which it is."""
+    """Picks the index of the whole loss, or those of the parts to add up, and says which kind it picked."""
     words = [words_of(name) for name in names]
     shared = {word for name in words[1:2] for word in name.split() if all(word in each.split() for each in words)}
     own = [" ".join(word for word in name.split() if word == "loss" or word not in shared) for name in words]

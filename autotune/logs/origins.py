@@ -34,7 +34,7 @@ class Origins:
         self._printed: Counter[tuple[str, str | None]] = Counter()  # in this evaluation, by words and process
 
     def of_score(self, record: Record, timeline: Timeline, name: str, phase: Phase | None, text: str) -> Origin:
-        """For a score that was read by its name."""
+        """The origin of a score that was read by its name."""
         wanted, raw = self._wanted, raw_name(name)
         is_marked = phase in EVALUATED
         standing = Standing.EVALUATION if is_marked else Standing.UNMARKED
@@ -50,7 +50,7 @@ class Origins:
         return self._origin(record, timeline, raw, standing, (max(0, at), len(text)), name)
 
     def of_match(self, record: Record, timeline: Timeline, at: int, text: str) -> Origin:
-        """For a number that the user's pattern captured, which nothing has yet shown to be an evaluation's result."""
+        """The origin of a number that the user's pattern captured, which may be no evaluation's result at all."""
         values = record.values
         words = words_of(record.line[max(0, at - _REACH) : at]).split()
         phase = next(filter(None, map(phase_of, reversed(words))), None)

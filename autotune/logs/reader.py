@@ -86,7 +86,7 @@ class LogReader:
 
     @property
     def format(self) -> str | None:
-        """Of the lines so far: `custom` if only the user's patterns fit, and `generic` if only the names do."""
+        """The format of the lines so far: `custom` if only the user's patterns fit, `generic` if only the names do."""
         trainer = self._trainer
         others = [known for known, is_own in self._seen.items() if not (trainer and is_own)]
         main = (trainer and trainer.format) or max(others, key=self._seen.__getitem__, default=None)
@@ -120,7 +120,7 @@ class LogReader:
 
     @property
     def guesses(self) -> dict[str, str]:
-        """By role, the printed names that were chosen with no pattern and no known format to go by."""
+        """The printed names, by role, that were chosen with no pattern and no known format to go by."""
         trainer = self._trainer
         if trainer.format if trainer else self.format not in (GENERIC, CUSTOM):
             return {}

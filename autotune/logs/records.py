@@ -51,7 +51,7 @@ class RecordFinder:
                 yield from self._parse(line, shape)
 
     def starts_in(self, line: str) -> list[int]:
-        """For each record, the place after the number before it."""
+        """Where each record of a line starts, which is just after the number before it."""
         parts = split_at_numbers(line)
         offsets = [0, *accumulate(map(len, parts))]
         placed = layouts_of(MARK.join(parts[::2]), self._metric)

@@ -64,7 +64,7 @@ class LossSelector:
         return self._follow(waiting) if is_training and self._takes_over(layout, len(waiting)) else [], False
 
     def close(self) -> list[Record]:
-        """A loss that was printed once and with no position, if there is no other."""
+        """Falls back on the wanted metric from training lines, or on the scores of a log with no loss."""
         waiting = self._waiting.values()
         lone = [each for each in waiting if each[0].layout.loss_rank == WHOLE_LOSS or place_of(each[0]) != (-1, -1)]
         return self._follow(lone[0]) if lone and not self.followed else []
@@ -115,7 +115,7 @@ def _has_position(record: Record) -> bool:
 
 
 def _is_repeated(records: deque[Record]) -> bool:
-    """As a loss with no position must be. The weights of its parts are printed by every rank, but do not change."""
+    """Whether a loss with no position has come often enough. The weights of its parts recur too, but never change."""
     values = {number_in(record.values["loss"]) for record in records}
     return len(records) > 1 if records[0].layout.loss_rank == WHOLE_LOSS else len(values) == _SETTLED
 
@@ -135,7 +135,7 @@ class MetricSelector:
 
     @property
     def main_name(self) -> str | None:
-        """As printed: the wanted metric, or with none wanted the one that stands for the run."""
+        """The printed name of the wanted metric, or with none wanted of the one that stands for the run."""
         return self._printed_name if self._wanted else main_metric(list(self._phases))
 
     def select(self, record: Record, trainer: Layout | None, step: int, length: int | None) -> list[tuple[str, Score]]:
@@ -161,7 +161,7 @@ class MetricSelector:
         return [(name, score) for name, score in results if name in self._phases]
 
     def select_last_batch(self, record: Record) -> list[tuple[str, Score]]:
-        """Of an evaluation that prints as training does, whose running means end as its results."""
+        """The results of an evaluation that prints as training does, which are its last running means."""
         values = record.values
         if values["step"] != values["of"]:
             return []
@@ -169,7 +169,7 @@ class MetricSelector:
         return [(self._name(score, is_known=False), score) for score in scores]
 
     def close(self, *, has_loss: bool) -> Iterator[tuple[int, str, float]]:
-        """Where nothing better came: the wanted metric from training lines, or the scores of a log with no loss."""
+        """Falls back on the wanted metric from training lines, or on the scores of a log with no loss."""
         values: dict[str, set[float]] = {}
         for _, score, value in self._doubtful:
             values.setdefault(score.name, set()).add(value)
@@ -203,7 +203,7 @@ class MetricSelector:
         return bool(trainer or layout.rule) or "epoch" in layout.slots or "step" in layout.slots
 
     def _name(self, score: Score, *, is_known: bool) -> str:
-        """As printed, unless two phases print the same name or it is the wanted one in other letters."""
+        """The printed name, unless two phases print the same name or it is the wanted one in other letters."""
         name = score.name
         if not is_known and self._phases.get(name, score.phase) != score.phase and score.phase in EVALUATED:
             name = f"{score.phase} {name}"
@@ -216,5 +216,5 @@ class MetricSelector:
 
 
 def _is_measured(text: str, layout: Layout) -> bool:
-    """Under a name that we do not know, a whole number is a count or a setting."""
+    """Whether a number under an unknown name may be a score. A whole number is a count or a setting."""
     return bool(layout.format) or not text.replace(",", "").rstrip(".").isdecimal()

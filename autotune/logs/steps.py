@@ -21,7 +21,7 @@ def number_in(text: str) -> float:
 
 
 def count_in(text: str | None) -> int | None:
-    """None unless it is a whole number that could count steps."""
+    """The text's number, if it is a whole number that could count steps."""
     if text is None:
         return None
     if text.isdecimal() and len(text) < 16:
@@ -79,7 +79,7 @@ class StepCounter:
 
 
 class Positions:
-    """From a record's epoch and step to the run's step and length. A length of 0 withdraws an earlier one."""
+    """Turns a record's epoch and step into the run's step and length. A length of 0 withdraws an earlier one."""
 
     def __init__(self, counter: StepCounter) -> None:
         self.stated: Mapping[str, str] = {}  # lengths from the log's header
@@ -181,7 +181,7 @@ class Positions:
         return step, steps or (0 if self._offset else out_of if layout.step_is_of_the_run else None)
 
     def _across_epochs(self, epoch: int, step: int, per_epoch: int, *, is_regular: bool) -> int:
-        """For a log that does not say whether its steps start again with each epoch.
+        """The run's step, in a log that does not say whether its steps start again with each epoch.
 
         An epoch's last steps may go unprinted, so a regular record is taken to come at the usual interval.
         """

@@ -16,7 +16,7 @@ NO_LOSS = (
 
 
 def suggest_pattern(text: str, *, least_lines: int = 1) -> str | None:
-    """For a number under an unknown name, if it behaves as a loss would: it changes, or has a step."""
+    """Suggests patterns for a number under an unknown name that behaves as a loss: it changes, or has a step."""
     by_template = defaultdict(list)
     for line in clean(text).splitlines():
         parts = split_at_numbers(line.strip()[:_SHOWN])

@@ -126,7 +126,7 @@ class Timeline:
         self.events.append(GaveUp(self._now("ending"), kind, line))
 
     def move(self, record: Record, loss: float | None = None) -> None:
-        """To the record's position, if it has one."""
+        """Moves to the record's position, if it has one."""
         layout, values, time, line = record
         self.positions.note_first_epoch(layout, values)
         if "step" not in values and (
@@ -163,7 +163,7 @@ class Timeline:
             self.events.append(Restart(step))
 
     def keep_time(self, values: Values) -> None:
-        """From a progress bar or an epoch's time, which stand in for a clock."""
+        """Takes the time from a progress bar or an epoch's duration, which stand in for a clock."""
         if "lapse" in values:
             self._elapsed = (self._elapsed or 0.0) + number_in(values["lapse"]) / 1000
             return
@@ -188,7 +188,7 @@ class Timeline:
         return not (is_new or is_due)
 
     def _is_printed_again(self, record: Record, loss: float) -> bool:
-        """By a second callback, with other names beside it and perhaps other rounding."""
+        """Whether a second callback is printing the latest loss, with other names beside it or other rounding."""
         previous = self.latest
         if previous is None or previous.layout.all_names == record.layout.all_names:
             return False

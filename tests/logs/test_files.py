@@ -130,3 +130,9 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, name, content, complaint)
     assert name in str(raised.value)
     with pytest.raises(BadInputError, match="No such file"):
         read_curve(tmp_path / "gone" / name, metric=None)
+
+
+def test_a_json_object_of_lists_is_a_table_also_on_one_line(tmp_path):
+    (path := tmp_path / "history.json").write_text('{"loss": [2.0, 1.5, 1.2], "val_acc": [0.5, 0.6, 0.7]}')
+    curve = read_curve(path, metric="val_acc")
+    assert (curve.loss, curve.metric[-1]) == (((1, 2.0), (2, 1.5), (3, 1.2)), (3, 0.7))

@@ -47,7 +47,7 @@ class Survey:
         return wanted if self.points_of(wanted) else self.main_metric
 
     def points_of(self, metric: str | None) -> Points:
-        """Under this name or another stack's."""
+        """The metric's points, under this name or another stack's name for it."""
         return self.curve_of(metric).metric
 
     def curve_of(self, metric: str | None) -> Curve:

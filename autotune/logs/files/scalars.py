@@ -140,7 +140,7 @@ class ScalarLog:
 
 
 def _results_among(names: Mapping[str, str], scalars: Scalars) -> Iterator[str]:
-    """Of `acc` and `val_acc`, only the second is an evaluation's."""
+    """The names that hold an evaluation's results. Of `acc` and `val_acc`, only the second does."""
     evaluated = [short for short in names.values() if phase_of(short) in EVALUATED]
     for name, short in names.items():
         role = role_of(short)

@@ -71,7 +71,7 @@ def read_tensorboard(files: list[Path]) -> Scalars:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    """Up to the last whole one: a running or killed writer leaves part of a record."""
+    """The file's whole records. A running or killed writer leaves part of one at the end."""
     size = path.stat().st_size
     with path.open("rb") as file:
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
@@ -99,7 +99,7 @@ def _lines_of(path: Path) -> Iterator[str]:
 def has_json_lines(path: Path) -> bool:
     """One object to a line, as mmcv writes under the name `.json`, and not one in all."""
     first = kit_record(next(_lines_of(path), ""))
-    return bool(first) and "log_history" not in first
+    return bool(first) and "log_history" not in first and not all(isinstance(each, list) for each in first.values())
 
 
 def listed_objects(path: Path) -> list[bytes]:
