@@ -28,7 +28,7 @@ SAMPLE = 300
 SMALL_MODELS = Path("runs/small-models")
 MOST_WINNERS_STOPPED = 0.015  # what a choice of margins may cost on the models that it is chosen on
 OTHER_MARGINS = {  # each is tried in place of the product's
-    "lag": (0.75, 0.95),
+    "lag": (0.04, 0.08),
     "catch_up": (0.2, 0.4),
     "lead": (1.0, 3.0),
     "first": (0.2, 0.6),

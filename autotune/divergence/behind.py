@@ -21,7 +21,7 @@ _MOST_KEPT = 256  # evaluations
 class Margins:
     """The thresholds that are fitted to recorded runs. `benchmarks/stops.py` fits them without each model in turn."""
 
-    lag: float = 0.85  # a run is compared with the reference at this share of its training: it may start later
+    lag: float = 0.06  # of a run: a longer warm-up delays it, so it is compared with the reference this much earlier
     catch_up: float = 0.3  # the log gap that another schedule may make up over a whole run
     first: float = 0.4  # and by which it may trail at its first evaluation, which may fall in a longer warm-up
     time_left: float = 3.0  # tolerances that any run may close in each stretch as long as it has trained so far
@@ -32,7 +32,7 @@ class Margins:
 
 MARGINS = Margins()
 # A run whose updates are faulty does not trail because of its schedule, so it gets none of the allowances for one.
-_WITH_A_FAULT = Margins(lag=1, catch_up=0, first=0, time_left=0, setbacks=2, lead=0)
+_WITH_A_FAULT = Margins(lag=0, catch_up=0, first=0, time_left=0, setbacks=2, lead=0)
 _RECENT = 0.75  # of the run so far: its pace is measured from here on
 
 
@@ -67,7 +67,7 @@ class MetricProgress:
 
     def _lagged_gap(self, run: Series, position: float, lag: float) -> float:
         """The run's widest gap over the stretch by which ours may lag."""
-        start = position * lag
+        start = position - lag
         return log_gap(self._reference, max(run.at(start), *run.between(start, position)))
 
     def _trailing(self, step: int, fraction: float, position: float, fault: str | None) -> Finding | None:
