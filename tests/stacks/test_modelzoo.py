@@ -1,5 +1,7 @@
 """A ModelZoo config keeps keys that its script does not use."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.stacks.jobs import edits_for, job_of
@@ -59,3 +61,10 @@ def test_a_scale_that_would_be_halved_to_0_is_forbidden(make):
     stack, job = make("TrainOneStepCell(net, opt, config.loss_scale // 2)")
     assert "learns nothing" in stack.forbids(job, {"loss_scale": 1})
     assert stack.forbids(job, {"loss_scale": 128}) is None
+
+
+def test_a_wrapper_beside_the_script_is_not_taken_for_it(make, tmp_path):
+    stack, job = make("f(config.base_lr)", "def load(cfg):\n    return cfg.batch_size")
+    (tmp_path / "wrapper.py").write_text("import runpy")
+    wrapped = replace(job, argv=("python", "wrapper.py", *job.argv[1:]))
+    assert edits_for(stack, wrapped, lr=0.007).keys == {"base_lr": 0.007}

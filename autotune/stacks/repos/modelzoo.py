@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from pathlib import Path
 
 from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe
@@ -39,13 +40,12 @@ def _read_source(script: Path, modified: int) -> tuple[str, frozenset[str]]:
 def source(args: ResolvedArgs) -> tuple[str, frozenset[str]]:
     """The training script's code, and the keys that it and its `src` folder read. Empty if it is not here."""
     job = args.job
-    scripts = [job.workdir / job.training.trainer] if job.argv else []
+    scripts = [job.workdir / word for word in (job.training.trainer, *job.training.trainer_args)]
     scripts += [folder / "train.py" for folder in job.config.path.parents[:3]] if job.config else []
-    for script in (path for path in scripts if path.suffix == ".py" and path.is_file()):
-        code, keys = _read_source(script, script.stat().st_mtime_ns)
-        if "Model(" in code or any(map(args.has, keys)):  # Otherwise it is only a wrapper.
-            return code, keys
-    return "", frozenset()
+    found = [_read_source(path, path.stat().st_mtime_ns) for path in scripts if path.suffix == ".py" and path.is_file()]
+    # A wrapper beside the script has the same `src` folder, but it neither trains nor reads a key itself.
+    trainers = (source for source in found if "Model(" in source[0] or any(map(args.has, _READ.findall(source[0]))))
+    return next(chain(trainers, (source for source in found if any(map(args.has, source[1])))), ("", frozenset()))
 
 
 def _in_effect(args: ResolvedArgs, *keys: str) -> list[str]:
