@@ -18,8 +18,11 @@ from unittest.mock import patch
 
 import numpy as np
 
+from autotune.core.curve import Curve
 from autotune.core.events import Event, Loss, Metric
 from autotune.core.reference import Reference
+from autotune.diagnosis.comparison import compare
+from autotune.diagnosis.context import Context, RawLoss
 from autotune.divergence import Detector, behind
 from benchmarks.replay.recording import STEPS, WARMUPS, recordings
 from benchmarks.replay.scenarios import Scenario, curve_of, events_of, sound_port
@@ -141,6 +144,21 @@ def leave_one_model_out(samples: list[Sample]) -> dict[str, np.ndarray]:
     return figures
 
 
+def mismatches(samples: list[Sample]) -> None:
+    """How often `diagnose` says that a loss does not match: of the reference's other seeds, and of losers."""
+
+    def share(curves: Iterable[Curve], reference: Reference) -> float:
+        context = Context(replace(reference, curves=reference.curves[:1]))
+        return float(np.mean([compare(curve, RawLoss(), context).loss_gap is not None for curve in curves]))
+
+    rows = []
+    for sample in samples:
+        losers = (Curve(tuple((e.step, e.value) for e in run if isinstance(e, Loss))) for run in sample.losers)
+        seeds = with_other_seeds(sample.scenario, range(8))
+        rows.append((share(seeds.curves[1:], seeds), share(losers, seeds)))
+    print("called a mismatch: {:.0%} of other seeds, {:.0%} of losers".format(*np.mean(rows, 0)))
+
+
 def cost_per_point() -> None:
     for count in (10_000, 100_000, 1_000_000):
         noise = np.random.default_rng(0).lognormal(0, 0.1, count).tolist()
@@ -152,20 +170,23 @@ def cost_per_point() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    choices = ["tables", "settings", "unseen", "test", "speed"]
+    choices = ["tables", "settings", "unseen", "test", "pairs", "speed"]
     parser.add_argument("what", nargs="?", choices=choices, default="tables")
     parser.add_argument("--sample", type=int, default=SAMPLE, help="winners, and losers, drawn from each table")
     args = parser.parse_args()
     if args.what == "speed":
         cost_per_point()
         return
-    trained = recordings(SMALL_MODELS / ("test" if args.what == "test" else "tuning"))
+    is_test = args.what in ("test", "pairs")
+    trained = recordings(SMALL_MODELS / ("test" if is_test else "tuning"))
     if not trained:
         parser.error(f"{SMALL_MODELS} has no tables. Run `python -m benchmarks.small_models` first.")
-    tables = trained if args.what == "test" else (*recordings(), *trained)
+    tables = trained if is_test else (*recordings(), *trained)
     samples = [draw(sound_port(recording, 0), args.sample) for recording in tables]
     if args.what == "unseen":
         show_each(leave_one_model_out(samples))
+    elif args.what == "pairs":
+        mismatches(samples)
     elif args.what == "settings":
         for label, setting in SETTINGS.items():
             show(label, *by_model(samples, setting).values())
