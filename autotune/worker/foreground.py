@@ -35,13 +35,24 @@ def run_in_foreground(argv: Sequence[str], attached: Recipe, variables: Mapping[
         with _signals_forwarded(process):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_START_SECONDS)
-            report = AttachReport()
-            for line in events.read_text(encoding="utf-8").splitlines():
-                report = logs.read_attach_line(line, report)
-            if attached and not report.imported:
-                print(f"autotune: the changes have not been applied: {report.why_no_training}", file=sys.stderr)
+            is_warned = bool(attached) and not _report_in(events).imported
+            if is_warned:
+                _warn(_report_in(events))
             code = process.wait()
+        if attached and not is_warned and not (report := _report_in(events)).saw_training:
+            _warn(report)
     return code if code >= 0 else 128 - code
+
+
+def _report_in(events: Path) -> AttachReport:
+    report = AttachReport()
+    for line in events.read_text(encoding="utf-8").splitlines():
+        report = logs.read_attach_line(line, report)
+    return report
+
+
+def _warn(report: AttachReport) -> None:
+    print(f"autotune: the changes have not been applied: {report.why_no_training}", file=sys.stderr)
 
 
 @contextmanager
