@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from autotune.compare.causes import explain
-from autotune.compare.evidence import Lead, Sides, percent, times
+from autotune.compare.evidence import Lead, Sides, differ, percent, times
 from autotune.compare.forward import SETTINGS, differing_setting, lead_for
 from autotune.compare.schema import FACTORS, Difference, Group, Side, Weight
 from autotune.compare.structure import frozen_model, untied
@@ -28,22 +28,19 @@ class Gradients:
         self.ratios = {n: math.sqrt(a / b) for n, (a, b, _) in found.items() if b > self._floor and a}
         # A weight that starts at zero hides a factor after it from the forward pass, and shows it in its gradient.
         self.zeroed = {number for number in self.ratios if _is_zeroed(sides.port.weights[number])}
-        ratios = [ratio for number, ratio in self.ratios.items() if number not in self.zeroed or self.is_all_zeroed]
-        self.ratio = statistics.median(ratios) if ratios else None  # of their sizes
+        ratios = [ratio for n, ratio in self.ratios.items() if n not in self.zeroed] or list(self.ratios.values())
+        self.common = statistics.median(ratios) if ratios else None  # ratio of their sizes
         norms = _norm(sides.port), _norm(sides.reference)
         if not ratios and all(norms) and not 1 / LEAST_LOSS_SCALE < norms[0] / norms[1] < LEAST_LOSS_SCALE:
-            self.ratio = 2.0 ** round(math.log2(norms[0] / norms[1]))  # more than a fault in a layer explains
+            self.common = 2.0 ** round(math.log2(norms[0] / norms[1]))  # more than a fault in a layer explains
         self.tolerance = min(max(GRADIENT_TOLERANCE[0], 15 * sides.tolerance), GRADIENT_TOLERANCE[1])
-        self.our_clip, self.their_clip = _clip_norm(sides.port), _clip_norm(sides.reference)
-        groups = [(a, b) for ours, _, a, b in sides.trained() if ours.gradient_norm and a.norms[2:] and b.norms[2:]]
-        if groups and self.ratio:  # Clipping is judged by itself, and the ratio is that before it.
-            self.ratio *= _clipped_by(groups[0][0]) / _clipped_by(groups[0][1])
-            self.our_clip = self.their_clip = None
-        self.scale = statistics.median(ratios) if ratios else self.ratio
-
-    @property
-    def is_all_zeroed(self) -> bool:
-        return bool(self.zeroed) and self.zeroed == set(self.ratios)
+        self.ratio = self.common  # as it was before clipping, which is judged by itself
+        ours, theirs = next(((a, b) for weight, _, a, b in sides.trained() if weight.gradient_norm), (None, None))
+        if self.common and ours and theirs and ours.norms[2:]:
+            if theirs.norms[2:]:
+                self.ratio = self.common * _clipped_by(ours) / _clipped_by(theirs)
+            elif _clipped_by(ours) > 1 and math.isclose(*norms, rel_tol=1e-3):  # Format 1 does not tell by how much.
+                self.ratio = None
 
     @property
     def agree(self) -> bool:
@@ -51,7 +48,7 @@ class Gradients:
 
     def others(self) -> dict[int, float]:
         """The error of each weight's gradient, where the common ratio does not explain it."""
-        ratio, errors = self.scale or 1.0, {}
+        ratio, errors = self.common or 1.0, {}
         for number, (ours, theirs, dot) in self._found.items():
             gap = max(ours / ratio**2 - 2 * dot / ratio + theirs, 0.0)
             errors[number] = math.sqrt(gap / (max(theirs, ours / ratio**2, self._floor) or 1.0))
@@ -73,13 +70,6 @@ def _norm(side: Side) -> float:
     return norm if math.isfinite(norm) else 0.0
 
 
-def _clip_norm(side: Side) -> float | None:
-    """Gradients whose global norm is a round number were clipped to it. Only the first update may have been seen."""
-    norm = _norm(side)
-    rounded = float(f"{norm:.2g}")
-    return rounded if norm and math.isclose(norm, rounded, rel_tol=2e-5) else None
-
-
 def _is_loss_scale(ratio: float) -> bool:
     power = math.log2(ratio) if 0 < ratio < math.inf else 0.0
     return abs(power) >= math.log2(LEAST_LOSS_SCALE) - 0.01 and abs(power - round(power)) < 1e-4
@@ -92,7 +82,8 @@ def loss_gap(sides: Sides) -> str:
         return "the two sides do not make the same backward passes in a step, or one makes too many to compare"
     if any(frozen_model(sides)):
         return "only one side runs its frozen model, such as a teacher, within the step"
-    if reference.varying and (port.varying, len(port.numbers)) != (reference.varying, len(reference.numbers)):
+    forms = [(side.framework, side.varying, len(side.numbers)) for side in (port, reference)]
+    if reference.varying and forms[0] != forms[1] and differ(port.loss, reference.loss):
         return "the reference's takes a number that changes at each step, such as mixup's weight, unlike the port's"
     return "a part of it is random, or comes from outside the step" if None in (port.loss, reference.loss) else ""
 
@@ -104,11 +95,10 @@ def loss_and_gradients(sides: Sides) -> Iterator[Lead]:
         last = max(broken, key=lambda weight: weight.position)
         what = f"The gradient of its `{last.name}` is not finite (NaN or inf), and the reference's is."
         yield Lead("update", last.path or last.name, what, explain("gradient", "nan"), "nan", last.position)
-    if sides.port.loss is None or sides.reference.loss is None or loss_gap(sides):
+    if loss_gap(sides):
         return
-    gradients = Gradients(sides)
-    ratio = sides.port.loss / sides.reference.loss if sides.reference.loss else 1.0 + sides.port.loss
-    if not _loss_differs(sides, ratio, gradients):
+    gradients, ratio = Gradients(sides), _loss_ratio(sides)
+    if not loss_differs(sides):
         is_counted = (sides.port.label_count or sides.reference.label_count) and not _is_loss_scale(ratio)
         explained = ratio * sides.port.accumulation / sides.reference.accumulation if is_counted else 1.0
         if not broken and "gradients" not in sides.port.ranks_differ:
@@ -134,7 +124,13 @@ def _takes_logits(side: Side) -> bool:
     return any(re.search(r"logits|^cross_?entropy", call.name.lower()) for call in side.calls if call.family == "loss")
 
 
-def _loss_differs(sides: Sides, ratio: float, gradients: Gradients) -> bool:
+def _loss_ratio(sides: Sides) -> float:
+    ours, theirs = sides.port.loss or 0.0, sides.reference.loss
+    return ours / theirs if theirs else 1.0 + ours
+
+
+def loss_differs(sides: Sides) -> bool:
+    gradients, ratio = Gradients(sides), _loss_ratio(sides)
     # A script may divide by the number of accumulated batches in its loss, or later.
     pair = sides.port, sides.reference
     ours, theirs = ({1, side.accumulation} for side in pair)
@@ -147,7 +143,7 @@ def _loss_differs(sides: Sides, ratio: float, gradients: Gradients) -> bool:
     if any(abs(each - 1) <= sides.tolerance for each in ratios):
         return bool(gradients.others() and _loss_setting(sides))
     is_scaled = any(map(_is_loss_scale, ratios))
-    if gradients.agree and not (gradients.our_clip or gradients.their_clip):
+    if gradients.agree:
         return calls_agree is False and not is_scaled and not _is_count(sides, ratio)
     may_be_a_sum = _is_count(sides, ratio) and (calls_agree is None or bool(_loss_setting(sides)))
     return not is_scaled or calls_agree is False or may_be_a_sum
@@ -185,36 +181,27 @@ def _loss(sides: Sides, ratio: float) -> Lead:
 
 def _size_of_gradients(sides: Sides, gradients: Gradients, explained: float) -> Iterator[Lead]:
     ratio = (gradients.ratio or explained) / explained
-    ours, theirs = gradients.our_clip, gradients.their_clip
-    if abs(ratio - 1) <= gradients.tolerance or (ours and ours == theirs):  # then a fault elsewhere changed the norm
+    if abs(ratio - 1) <= gradients.tolerance:
         return
-    if gradients.is_all_zeroed and not _is_loss_scale(ratio):
+    is_summed = math.isclose(ratio, sides.port.processes, rel_tol=1e-3)
+    if gradients.zeroed and gradients.zeroed == set(gradients.ratios) and not (is_summed or _is_loss_scale(ratio)):
         yield _scaled_branch(sides, min(gradients.zeroed), ratio)
-        return
-    if math.isclose(ratio, sides.port.processes, rel_tol=1e-3):
-        sign = "summed"
-    elif _is_loss_scale(ratio):
-        sign = "small" if ratio < 1 else "large"
     else:
-        sign = "clipped" if ours and ratio < 1 else "unclipped" if theirs else "clipped" if ours else ""
-    why = explain("gradient", sign, sides.port.framework, ours, theirs if "clip" in sign else None)
-    what = f"The gradients that reach the optimizer are {times(ratio)} the reference's."
-    yield Lead("update", None, what, why, "size", line=sides.port.line)
+        sign = "summed" if is_summed else ("small" if ratio < 1 else "large") if _is_loss_scale(ratio) else ""
+        what = f"The gradients that reach the optimizer are {times(ratio)} the reference's."
+        yield Lead("update", None, what, explain("gradient", sign, sides.port.framework), "size")
 
 
 def _scaled_branch(sides: Sides, number: int, ratio: float) -> Lead:
     weight = sides.port.weights[number]
     what = f"Its `{weight.name}` starts at zero, and gets a gradient that is {times(ratio)} the reference's."
-    why = explain("gradient", "branch")
-    if math.isclose(ratio, sides.port.processes, rel_tol=1e-3):
-        why += f" Or else: {explain('gradient', 'summed', sides.port.framework)}"
-    return Lead("wiring", weight.path or weight.name, what, why, "branch", weight.position)
+    return Lead("wiring", weight.path or weight.name, what, explain("gradient", "branch"), "branch", weight.position)
 
 
 def _direction_of_gradients(sides: Sides, gradients: Gradients) -> Iterator[Lead]:
     errors = gradients.others()
-    if errors and gradients.zeroed.issuperset(errors) and not gradients.is_all_zeroed:
-        yield _scaled_branch(sides, min(errors), gradients.ratios[min(errors)] / (gradients.scale or 1.0))
+    if errors and gradients.zeroed.issuperset(errors) and gradients.zeroed != set(gradients.ratios):
+        yield _scaled_branch(sides, min(errors), gradients.ratios[min(errors)] / (gradients.common or 1.0))
     elif errors:
         number = max(errors, key=lambda number: (sides.port.weights[number].position, errors[number]))
         weight = sides.port.weights[number]
@@ -222,6 +209,5 @@ def _direction_of_gradients(sides: Sides, gradients: Gradients) -> Iterator[Lead
             f"The gradient of its `{weight.name}` differs by {percent(errors[number])} from the reference's, "
             f"though the loss agrees. Those of {len(errors)} weights differ, and this is the last of them."
         )
-        yield Lead(
-            "update", weight.path or weight.name, what, explain("gradient", "blocked"), "direction", weight.position
-        )
+        why = explain("gradient", "blocked")
+        yield Lead("update", weight.path or weight.name, what, why, "direction", weight.position)

@@ -93,12 +93,10 @@ CAUSES = (
           "give the optimizer the same `loss_scale`."),
     Cause("gradient", "large", "", "A loss scale is not divided out: update with `scaler.step(optimizer)`."),
     Cause("gradient", "summed", "mindspore", "The ranks' gradients are summed: write `gradients_mean=True`."),
-    Cause("gradient", "summed", "", "The ranks' gradients are summed: divide them by the number of ranks."),
+    Cause("gradient", "summed", "", "That is the number of ranks: if their gradients are summed, divide by it."),
     Cause("gradient", "kept by the port", "", "Clear them once in each update, as `optimizer.zero_grad()` does."),
     Cause("gradient", "nan", "", "Look at the backward pass of this layer, and of what follows it."),
     Cause("gradient", "branch", "", "Look for a factor on this layer's output, such as LoRA's alpha over its rank."),
-    Cause("gradient", "unclipped", "", "The reference clips their global norm to {theirs}."),
-    Cause("gradient", "clipped", "", "The port clips their global norm to {ours}."),
     Cause("gradient", "blocked", "", "Look after this layer for a `stop_gradient` or `detach` on one side only."),
     Cause("AdamWeightDecay", "class", "",
           "MindSpore's `AdamWeightDecay` has no bias correction: "

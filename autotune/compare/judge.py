@@ -36,13 +36,14 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
     if any(lead.kind == "loss" and lead.cause is None for lead in leads):  # It changes the other passes' gradients.
         leads = [lead for lead in leads if lead.cause != "direction"]
     for sides in (each for each in every if each.port.is_evaluation):
+        sides.port.shape_varies = port.shape_varies or reference.shape_varies
         leads += _evaluation(sides, {(lead.kind, lead.cause) for lead in leads})
     gaps = dict(item for sides in passes for item in _gaps(sides, first) if item[1])
     gaps |= {part: why for part, why in _other_gaps(first, every) if why}
     seen = {"ranks": port.processes > 1, "evaluation": every != passes, "precision": "activations" in reference.types}
     checked = tuple(part for part in PARTS if part not in gaps and seen.get(part, True))
     unchecked = tuple(f"{part}: {gaps[part]}" for part in PARTS if part in gaps)
-    return PortComparison(_merged(leads), paired, unpaired, tuple(_notes(first)), checked, unchecked)
+    return PortComparison(_merged(leads), paired, unpaired, tuple(_notes(first, every != passes)), checked, unchecked)
 
 
 def _leads(sides: Sides) -> Iterator[Lead]:
@@ -50,8 +51,7 @@ def _leads(sides: Sides) -> Iterator[Lead]:
         return
     leads = [*start.data(sides), *forward.layers(sides)]
     first = min((lead.position for lead in leads if lead.kind != "statistics"), default=len(sides.port.calls))
-    missing = structure.structure(sides, -1 if any(lead.kind == "data" for lead in leads) else first)
-    leads += (lead for lead in missing if not (sides.is_split and lead.cause and "nothing like it" in lead.what))
+    leads += structure.structure(sides, -1 if any(lead.kind == "data" for lead in leads) else first)
     loaded = list(start.checkpoint(sides))
     yield from (*leads, *loaded, *start.init(sides, {lead.module for lead in loaded}))
     checks = forward.dropout, backward.loss_and_gradients, loop.gradient_handling, loop.precision
@@ -133,7 +133,9 @@ def _gaps(sides: Sides, first: Sides) -> Iterator[tuple[str, str]]:
     used = [port.weights[n] for n in trained if n not in replay.gradients and _has_gradient(sides, n)]
     if used:
         yield "gradients", f"a difference or a gap comes after {listed(each.path or each.name for each in used)}"
-    yield from (("loss", loss), ("gradients", loss and "the loss could not be compared"))
+    yield "loss", loss
+    if loss or backward.loss_differs(sides):
+        yield "gradients", "they can be compared only once the loss agrees"
     yield "schedule", optimizer.schedule_gap(sides, first)
     for name, side in ("port", port), ("reference", reference):
         if all(weight.group is None for weight in side.weights):
@@ -173,7 +175,7 @@ def _other_gaps(first: Sides, every: Sequence[Sides]) -> Iterator[tuple[str, str
     yield from (*first.reference.unchecked.items(), *first.port.unchecked.items())
 
 
-def _notes(sides: Sides) -> Iterator[str]:
+def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
     port, reference = sides.port, sides.reference
     yield from filter(None, [extent(reference)])
     if not (port.exact and reference.exact):
@@ -183,12 +185,17 @@ def _notes(sides: Sides) -> Iterator[str]:
     for name in (each for each in ("activations", "gradients") if each in reference.types):
         if port.types[name] != reference.types[name]:
             yield f"The port has its {name} in {port.types[name]}, and the reference in {reference.types[name]}."
+    if reference.varying and port.varying == reference.varying and port.numbers != reference.numbers:
+        yield "The loss takes numbers that change at each step, as mixup's weight does. It was given the reference's."
     if port.is_unsharded or reference.is_unsharded:
         yield "FSDP and ZeRO were run with whole weights on every rank, so their own sharding was not tried."
     if any(start.is_only_zeroed(*pair) for pair in sides.weights()):
         yield "Some biases start at zero on one side and at small random values on the other, which seldom matters."
     if reference.format == 1:
         yield "Record the reference again to compare clipping, evaluation and types too: this recording has none."
+    elif not is_evaluated:
+        name = "port" if any(side.is_evaluation for side in reference.later) else "reference"
+        yield f"No evaluation was compared, as none was seen in the {name}."
     if port.groups and reference.groups:
         ours, theirs = port.groups[0], reference.groups[0]
         if ours.is_assumed or theirs.is_assumed:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, label, percent
-from autotune.compare.schema import FACTORS, Group, Side
+from autotune.compare.schema import FACTORS, Group
 
 ROUNDING_MARGIN = 4  # An error in half precision counts once it is this many times what rounding explains.
 _RANKS = {
@@ -29,7 +29,7 @@ def gradient_handling(sides: Sides) -> Iterator[Lead]:
             what = f"The {who[0]}'s second update still holds the gradients of its first, and the {who[1]}'s does not."
             yield Lead("update", None, what, explain("gradient", f"kept by the {who[0]}"), "kept", line=ours.step_line)
         elif ours.norms[2:] and theirs.norms[2:]:
-            a, b = _limit(ours, sides.port), _limit(theirs, sides.reference)
+            a, b = _limit(ours), _limit(theirs)
             if not math.isclose(a, b, rel_tol=0.05) and not {"gradients", "clipping"} & {*sides.port.ranks_differ}:
                 says = [f"clips large gradients to a norm of {n:.3g}" if n else "does not clip" for n in (a, b)]
                 what = f"The port {says[0]}, and the reference {says[1]}."
@@ -40,10 +40,10 @@ def _keeps_gradients(group: Group) -> bool:
     return len(group.norms) > 1 and group.norms[1] > group.norms[0] / 2 > 0
 
 
-def _limit(group: Group, side: Side) -> float:
+def _limit(group: Group) -> float:
     """The norm to which the large gradients of the third update were cut, or 0."""
     large = abs(group.norms[2])
-    return large if large < group.norms[0] * FACTORS[2] / side.accumulation / 4 else 0.0
+    return large if large < group.norms[0] * FACTORS[2] / 2 else 0.0
 
 
 def ranks(sides: Sides) -> Iterator[Lead]:

@@ -76,6 +76,8 @@ def structure(sides: Sides, is_explained_before: int) -> Iterator[Lead]:
         if (extra or missing) and not (follows and extra and missing):
             is_explained_before = min(is_explained_before, i)
             yield _other_weights(sides, i, ours, theirs, extra, missing)
+    if sides.is_split:  # The other side may use those that are left in another backward pass.
+        return
     for owner, weights in _by_owner(port, left[0]).items():
         what = f"The port has {_list(weights)} here, and the reference has nothing like it."
         yield Lead(
@@ -106,7 +108,8 @@ def _other_weights(sides: Sides, i: int, ours: Call, theirs: Call, extra: list[W
         sign, what = "no bias", f"It lacks the {_list(missing)} of the reference's {label(theirs)}."
     else:
         sign, what = "bias", f"It has {_list(extra)}, which the reference's {label(theirs)} has not."
-    cause = ours.family, sign, block_pattern(ours.path) if sign == "shape" else None
+    lengths = {each for a, b in zip(extra, missing, strict=False) for each in zip(a.shape, b.shape, strict=False)}
+    cause = frozenset((a, b) for a, b in lengths if a != b) or (ours.family, sign)  # Another width is one cause.
     return Lead(
         "structure", ours.path or sides.module_from(i), what, explain(ours.family, sign, ours.library), cause, i
     )

@@ -106,9 +106,9 @@ def against_the_plain_loop(script):
     return comparing().compare(plain_loop(), script)
 
 
-def with_no_time_for_an_epoch():
-    with mock.patch.object(session, "SECONDS", 0), mock.patch.object(session._events, "listening", lambda: True):
-        return against_the_plain_loop(loops.train)
+def with_no_time_for_an_epoch(script):
+    with mock.patch.object(session, "SECONDS", 0):
+        return comparing().compare(comparing().record(script), script)
 
 
 recorded = cache(lambda script, *words: comparing().record(partial(script, *words)))

@@ -2,6 +2,8 @@
 
 import copy
 import io
+from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 import torch
@@ -131,3 +133,67 @@ def gan(*words):
         maker.zero_grad()
         (-critic(made) if "other loss" in words else functional.softplus(-critic(made))).mean().backward()
         optimizers[1].step()
+
+
+class InFp16(torch.overrides.TorchFunctionMode):
+    """Rounds the operands of every product, as the first Ascend 910 does."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("linear", "matmul", "conv2d"):
+            args = [each + (each.half().float() - each).detach() for each in args]
+        return func(*args, **kwargs or {})
+
+
+@cache
+def npu_operators():
+    """Declares torch_npu's fused attention, with its arguments in their real order."""
+    library = torch.library.Library("npu", "DEF")
+    optional = (
+        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1."
+    )
+    library.define(
+        f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {optional}) -> Tensor"
+    )
+
+    def attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0, keep_prob=1.0):
+        return functional.scaled_dot_product_attention(q, k, v, dropout_p=1 - keep_prob, scale=scale)
+
+    library.impl("npu_fusion_attention", attention, "CompositeImplicitAutograd")
+    return library
+
+
+class Attention(nn.Module):
+    def __init__(self, words):
+        super().__init__()
+        self.words, self.qkv, self.out = words, nn.Linear(8, 48), nn.Linear(16, 8)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        if "npu" not in self.words:
+            return self.out(functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1))
+        kept = 0.7 if "keeps less" in self.words else 0.9
+        return self.out(torch.ops.npu.npu_fusion_attention(q, k, v, 1, "BSH", scale=0.25, keep_prob=kept))
+
+
+def attention(*words):
+    """Its loss is a function with a backward pass of its own, divided by a count that changes with the batch."""
+    npu_operators()
+    torch.manual_seed(len(words))
+    model = Attention(words)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with InFp16() if "fp16 products" in words else nullcontext():
+        for _ in range(10):
+            x = torch.randn(8, 6, 8)
+            optimizer.zero_grad()
+            (Activation.apply(model(x), ()).square().sum() / int((x > 0).sum())).backward()
+            optimizer.step()
+
+
+def long_epochs():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in torch.utils.data.DataLoader(torch.randn(50_000, 8), 8):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    model.eval()(torch.randn(8, 8))

@@ -165,7 +165,7 @@ def test_a_backward_pass_that_one_side_alone_makes_is_said_not_to_be_compared(ca
 
 
 def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
-    assert any("stepped once an epoch" in note for note in case("with_no_time_for_an_epoch").notes)
+    assert any("stepped once an epoch" in note for note in case("with_no_time_for_an_epoch", loops.train).notes)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,7 @@ def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
         (scripts.classification, "other seeds"),
         (scripts.classification, "fused"),
         (scripts.gan, "other seeds"),
+        (scripts.attention, "npu"),
         (None, "unordered sum"),
     ],
 )
@@ -221,6 +222,21 @@ def test_a_slight_difference_comes_last_at_its_constructor_and_stops_no_other_ch
 def test_weights_and_buffers_in_half_precision_are_named(case):
     evidence = [each.evidence for each in case("changed", scripts.fine_tuning, (), ["bf16 weights"]).findings]
     assert [re.search(r"(`\w+`) in bfloat16, and the", each)[1] for each in evidence] == ["`frequencies`", "`weight`"]
+
+
+def test_the_dropout_of_a_fused_attention_is_measured(case):
+    (finding,) = case("changed", scripts.attention, (), ["npu", "keeps less"]).findings
+    assert finding.evidence.startswith("The port drops 30% here, and the reference 10%")
+
+
+def test_the_tolerance_follows_the_measured_noise_of_the_device(case):
+    found = case("changed", scripts.attention, (), ["fp16 products"])
+    assert found.is_clear
+    assert re.search(r"no true fp32, so differences under 0\.\d+% were", found.notes[0])
+
+
+def test_the_rest_of_a_long_epoch_is_skipped_to_reach_the_evaluation(case):
+    assert "evaluation" in case("with_no_time_for_an_epoch", scripts.long_epochs).checked
 
 
 def test_a_rate_that_is_set_by_hand_is_watched_to_the_end(case):

@@ -97,9 +97,9 @@ def has_same_samples(own: Any, theirs: Any) -> bool:
     return bool(len(np.unique(own.flat[:9999])) > 2 and same - other > max(3 * count**0.5, (count - other) / 4))
 
 
-def differing_part(own: Any, theirs: Any) -> str:
+def differing_part(own: Any, theirs: Any, is_padded_alike: bool) -> str:
     """Says where two forms of the same samples differ, unless random masks or augmentation could explain it."""
-    if own.ndim != theirs.ndim:
+    if own.ndim != theirs.ndim or not (is_padded_alike or own.shape[1:] == theirs.shape[1:]):
         return ""
     common = tuple(map(slice, np.minimum(own.shape, theirs.shape)))
     a, b = own[common].astype(np.float64), theirs[common].astype(np.float64)

@@ -12,6 +12,7 @@ from autotune_kit._nested import leaves_of, map_leaves
 from autotune_kit._probe.sites import Sites
 
 if TYPE_CHECKING:
+    from autotune_kit._compare.session import Session
     from autotune_kit._compare.tracer import Tracer
 
 STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
@@ -23,6 +24,7 @@ class Framework(ABC):
     module_type: type
     tensor_type: type
     sites: Sites
+    _session: Session
     is_unsharded = False  # the script shards its model, and was kept from it
     loaded: set[int]  # the ids of the weights that came from a checkpoint
 
@@ -63,6 +65,15 @@ class Framework(ABC):
     @abstractmethod
     def in_own_types(self) -> ContextManager[None]:
         """Lets a pass run in those types."""
+
+    def is_loaded(self, weight: Any) -> bool:
+        return id(weight) in self.loaded
+
+    def next_batch(self, take: Callable[[Any], Any], loader: Any) -> Any:
+        if self._session.ends_epoch:
+            self._session.ends_epoch = False
+            raise StopIteration
+        return take(loader)
 
     def type_of(self, weight: Any) -> str:
         return str(weight.dtype).lower().rpartition(".")[2]

@@ -51,6 +51,7 @@ class Hooks(Framework):
         for module in (ms, ms.train.serialization):
             run.patch(module, "load_param_into_net", self._load)
         run.patch(ms.train.Model, "_train", self._train)
+        run.patch(ms.dataset.engine.iterators.Iterator, "__next__", self.next_batch)
         run.patch(nn.Cell, "__call__", self._cell)
         run.patch(nn.Cell, "__init__", self.construct)
         for operation in (ops.GradOperation, ops.composite.base._Grad):

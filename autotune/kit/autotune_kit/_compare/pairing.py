@@ -173,14 +173,18 @@ def _align(
 
 
 def _follow_names(port: Side, reference: Side, pairing: Pairing) -> None:
-    """Only where the port kept every name: they then tell equal branches apart."""
+    """Only where the port kept every name: they then tell equal branches apart, and pair other shapes."""
+    ours, theirs = ([(call.path, call.name) for call in side.calls] for side in (port, reference))
+    if ours == theirs and port.framework == reference.framework:
+        pairing.calls = dict(enumerate(range(len(ours))))
+        return
     named: list[dict[Any, list[int]]] = [defaultdict(list), defaultdict(list)]
     for calls, side in zip(named, (port, reference)):
         for index, call in enumerate(side.calls):
             if call.weights:
                 calls[call.path, _shapes(side, call)].append(index)
     if named[0].keys() == named[1].keys():
-        by_name = {i: j for key, ours in named[0].items() for i, j in zip(ours, named[1][key])}
+        by_name = {i: j for key, calls in named[0].items() for i, j in zip(calls, named[1][key])}
         taken = set(by_name.values())
         pairing.calls = {**{i: j for i, j in pairing.calls.items() if j not in taken}, **by_name}
 

@@ -17,7 +17,7 @@ SECONDS = 10  # that the reporting rank waits for another
 def tell(path: str, side: Side, rates: list[float], differing: set[int]) -> None:
     """Ranks whose weights, gradients, optimizers and rates agree still have equal weights after an update."""
     facts = {
-        "weights": [abs(each.mean) + each.spread for each in side.weights],
+        "weights": [abs(each.mean) + each.spread for each in side.weights if not side.is_unsharded],
         "gradients": [each.gradient_norm for each in side.weights],
         "optimizers": [sum(each.moves) for each in side.weights],
         "clipping": [norm for group in side.groups for norm in group.norms[2:]],

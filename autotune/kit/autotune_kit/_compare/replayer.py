@@ -40,7 +40,7 @@ class Replaying(Session):
     def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
         side, partner = current.side, self._partner(current.side)
         self._current, self._reference = current, self._references[partner]
-        if len(step.numbers) == len(self._reference.numbers):
+        if (side.framework, len(step.numbers)) == (self._reference.framework, len(self._reference.numbers)):
             step.numbers[:] = [
                 (self._reference if n in self._reference.varying else side).numbers[n] for n in range(len(step.numbers))
             ]
@@ -108,9 +108,10 @@ class Replaying(Session):
 
     def _own_batch(self, own: Sequence[Any], fed: Sequence[int | None]) -> dict[int, str] | None:
         names = {i: self._reference.inputs[j].array or "" for i, j in enumerate(fed) if j is not None}
+        is_padded_alike = self._current.side.batch_size == self._reference.batch_size
         if not any(batch.has_same_samples(own[i], self._arrays[name]) for i, name in names.items()):
             return None
-        return {i: batch.differing_part(own[i], self._arrays[name]) for i, name in names.items()}
+        return {i: batch.differing_part(own[i], self._arrays[name], is_padded_alike) for i, name in names.items()}
 
     def _has_labels_from_elsewhere(self, step: Step, arrays: Sequence[Any], replay: Comparer) -> bool:
         """They stay as they are when the batch changes, as those in a global variable do."""
@@ -234,7 +235,10 @@ class Replaying(Session):
             for step, rate in zip(group.steps, group.rates)
             if abs(rate - group.rates[0]) > 0.02 * group.rates[0]
         )
-        return super().wants_more_updates() or (is_constant and self.updates <= 1.1 * next(changes, 0) + 3)
+        lacks_a_pass = len(self.passes) < sum(not each.is_evaluation for each in self._references)
+        return (
+            super().wants_more_updates() or lacks_a_pass or (is_constant and self.updates <= 1.1 * next(changes, 0) + 3)
+        )
 
     def write(self) -> None:
         Path(self.path).write_text(json.dumps([asdict(result) for result, _, _ in self._results.values()]))

@@ -55,6 +55,10 @@ def measure(survey: Tracer, step: Step, batch: Callable[[], Sequence[Any]], dtyp
 
     def samples(sampler: _Sampler) -> dict[Any, Any]:
         sampler.trace(step, batch(), gradients=True)
+        sizes = [[call.input and call.input.shape for call in each.calls] for each in (sampler, survey)]
+        if sizes[0] != sizes[1]:  # Rounding has sent a token to another expert, and what follows cannot be compared.
+            same = next((n for n, (a, b) in enumerate(zip(*sizes)) if a != b), 0)
+            return {key: each for key, each in sampler.samples.items() if places.get(key, same) < same}
         gradients = sampler.gradients if isinstance(sampler.gradients, dict) else {}
         found = {("gradient", key): sample(framework.to_numpy(each)) for key, each in gradients.items()}
         # An fp16 gradient overflows until a dynamic loss scale has come down.

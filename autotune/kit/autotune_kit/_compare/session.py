@@ -28,7 +28,7 @@ from autotune_kit._compare.optimizers import Optimizer
 from autotune_kit._compare.tracer import ROUNDING, Tracer, Weights, first_layer_input
 
 UPDATES = 8
-MOST_UPDATES = 2000  # within which an evaluation is waited for
+MOST_UPDATES = 1000  # within which an evaluation is waited for
 SECONDS = 8  # after the first update, at which a slow script is ended sooner
 MOST_PASSES = 4
 
@@ -54,17 +54,20 @@ class Session(ABC):
         self.path, self._on_end = path, on_end
         self.has_begun = False
         self.is_busy = False  # the hooks then pass every call on
+        self.ends_epoch = False  # The script's loader is to say that it has no more batches.
         self.updates = 0
         self.passes: dict[Hashable, Pass] = {}
         self.optimizers: dict[int, Optimizer] = {}
         self.failure: Exception | None = None  # of the latest attempt
         self._deadline = math.inf
+        self._skipped_at = 0  # the update after which the rest of an epoch was skipped
         self._starts: dict[int, tuple[float, float]] = {}
         self._groups: list[Group] = []
         self._latest: list[Pass] = []  # in the order in which they last ran
         self._batch: list[Any] = []  # the latest step's
         self._beside_steps: dict[Hashable, set[int]] = defaultdict(set)  # the updates after which a module was called
         self._marker: tuple[Any, Any] = (None, None)  # a trained weight, and its value when the last pass was examined
+        self._marked: Any = None  # its value after the latest update
 
     @abstractmethod
     def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
@@ -84,8 +87,11 @@ class Session(ABC):
         return "evaluation" not in {*self.passes, *self.side.unchecked} and self.updates < MOST_UPDATES
 
     def wants_more_updates(self) -> bool:
-        awaits_rates = any(each.awaits_rates(self.side.accumulation) for each in self.optimizers.values())
-        return awaits_rates or self.awaits_evaluation()
+        waiting = (
+            len(each.seen) < len(FACTORS) or each.awaits_rates(self.side.accumulation)
+            for each in self.optimizers.values()
+        )
+        return any(waiting) or self.awaits_evaluation()
 
     def backward(self, framework: Framework, key: Hashable, step: Step) -> tuple[Any, float]:
         """Returns the gradients that stand in for the script's own, or None, and the factor to multiply them by."""
@@ -107,7 +113,7 @@ class Session(ABC):
             changed = (n for n, (first, now) in enumerate(zip(side.numbers, step.numbers)) if first != now)
             side.varying = sorted({*side.varying, *changed})
         # A script may skip an update for its large gradients, so it gets those only once.
-        is_scaled = current.updates == 1 or (current.updates, current.repeats) == (2, 1)
+        is_scaled = current.updates == 1 or (current.updates == 2 and current.repeats <= side.accumulation)
         share = side.processes if self._reports() else 0
         return current.gradients, share * (FACTORS[current.updates] if is_scaled else 1.0)
 
@@ -121,9 +127,8 @@ class Session(ABC):
         return is_new and any(each.shape == self._marker[0].shape for each in weights)
 
     def evaluation(self, step: Step, weights: Sequence[Any]) -> None:
-        marked = self.framework.to_numpy(self._marker[0])
         alike = (self.framework.to_numpy(each) for each in weights if each.shape == self._marker[0].shape)
-        is_latest = any(np.array_equal(each, marked) for each in alike)
+        is_latest = any(np.array_equal(each, self._marked) for each in alike)
         self._add("evaluation", step)
         if "evaluation" in self.passes:
             self.passes["evaluation"].side.scores_latest = is_latest
@@ -144,6 +149,7 @@ class Session(ABC):
             self.updates = max(len(each.seen) for each in self.optimizers.values())
             if self.updates > 1:  # One weight moves, so that an average or an older copy of the weights is told apart.
                 self.framework.overwrite(self._marker[0], self._marker[1] + np.float32(math.log(self.updates) / 100))
+                self._marked = self.framework.to_numpy(self._marker[0])
             if self.side.processes > 1 and len(optimizer.seen) <= len(FACTORS):
                 self._assign_groups()
                 rates = [rate for each in self.optimizers.values() for rate in each.seen[-1]]
@@ -154,10 +160,10 @@ class Session(ABC):
         if self.has_begun and not self.is_busy:
             with self._working():
                 side = self.side
-                side.was_cut = not is_finished and (threading.main_thread().is_alive() or hasattr(sys, "last_value"))
+                is_finished |= not (threading.main_thread().is_alive() or hasattr(sys, "last_value"))  # at a clean exit
+                side.was_cut = not is_finished or bool(self._skipped_at)
                 self._assign_groups()
-                for optimizer in self.optimizers.values():
-                    optimizer.fill_schedules(side.accumulation)
+                self._fill_schedules()
                 if side.processes > 1 and self.updates and self._reports():
                     found = ranks.disagreements(self.path, side)
                     side.ranks_differ = found or {}
@@ -254,8 +260,19 @@ class Session(ABC):
         """The other ranks go on for longer, since the one that reports may need them to get to its end."""
         is_late = time.monotonic() > self._deadline + (0 if self._reports() else 4 * SECONDS)
         is_enough = self._reports() and self.updates >= UPDATES and not self.wants_more_updates()
-        if is_enough or (is_late and self.updates >= len(FACTORS)):
+        if is_enough or (self._skipped_at and self.updates > self._skipped_at + 3):
             self.end()
+        elif is_late and self.updates >= len(FACTORS) and not self._skipped_at:
+            if self.side.processes > 1 or not self.awaits_evaluation():
+                self.end()
+            with self._working():  # An evaluation may come at the end of the epoch.
+                self._fill_schedules()
+            self.ends_epoch, self._skipped_at = True, self.updates
+
+    def _fill_schedules(self) -> None:
+        for optimizer in self.optimizers.values():
+            if not optimizer.groups[0].steps:
+                optimizer.fill_schedules(self.side.accumulation)
 
     @contextmanager
     def _working(self, later: str = "") -> Iterator[None]:

@@ -25,10 +25,15 @@ PATCHES = (  # a module, one of its functions, and the method of `WholeModels` t
 )
 
 
+def own_type(tensor: Any) -> Any:
+    """The type in which the script keeps a tensor that may have been widened."""
+    return getattr(tensor, "autotune_dtype", tensor.dtype)
+
+
 class WholeModels:
     def __init__(self) -> None:
         self.is_unsharded = False
-        self.types: dict[int, Any] = {}  # by id, the half type in which the script keeps a weight or a buffer
+        self.keeps_in: Any = None  # the half type of any weight
         self.computes_in: Any = None  # the type of the copies that an engine makes of all weights
         self.reduces_in: Any = None
         self._modules: dict[int, Any] = {}
@@ -36,24 +41,24 @@ class WholeModels:
         self._divisor = 0.0
 
     def widen(self, model: Any) -> None:
-        if id(model) not in self._modules:
-            self._modules.update((id(module), module) for module in model.modules())
-            for tensor in (each for each in chain(model.parameters(), model.buffers()) if each.dtype in HALF):
-                self.types[id(tensor)], tensor.data = tensor.dtype, tensor.data.float()
+        self._modules.update((id(module), module) for module in model.modules())
+        for tensor in (each for each in chain(model.parameters(), model.buffers()) if each.dtype in HALF):
+            self.keeps_in = tensor.autotune_dtype = tensor.dtype
+            tensor.data = tensor.data.float()
 
     def buffer_types(self) -> dict[str, Any]:
         buffers = (item for module in self._modules.values() for item in module.named_buffers(recurse=False))
-        return {name: self.types.get(id(each), each.dtype) for name, each in buffers if each.is_floating_point()}
+        return {name: own_type(each) for name, each in buffers if each.is_floating_point()}
 
     @contextmanager
     def narrowed(self) -> Iterator[None]:
         """The modules hold casts of their weights, through which the gradients still reach the weights."""
         with ExitStack() as undo:
             for module in self._modules.values():
-                for held, default in ((module._parameters, self.computes_in), (module._buffers, None)):
+                for held, engine in ((module._parameters, self.computes_in), (module._buffers, None)):
                     for name, each in list(held.items()):
-                        if each is not None and each.is_floating_point() and self.types.get(id(each), default):
-                            undo.enter_context(replaced(held, name, each.to(self.types.get(id(each), default))))
+                        if each is not None and each.is_floating_point():
+                            undo.enter_context(replaced(held, name, each.to(engine or own_type(each))))
             yield
 
     def average_gradients(self) -> None:
@@ -76,6 +81,8 @@ class WholeModels:
         if not any(each.is_meta for each in parts.parameters()):
             parts.to(mesh.device_type if mesh else torch._C._get_accelerator().type)
         self._fsdp += [parts]
+        for name in ("full_tensor", "to_local"):  # The script takes its weights and their norms for shards.
+            setattr(torch.Tensor, name, lambda tensor, **_: tensor)
         return shard(module, **{**options, "ignored_params": set(parts.parameters())})
 
     def set_divisor(self, _: Any, __: Any, factor: float) -> None:

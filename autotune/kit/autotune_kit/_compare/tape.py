@@ -20,7 +20,8 @@ from autotune_kit._compare.layers import family_of
 from autotune_kit._nested import leaves_of, map_leaves
 
 IN_PLACE = re.compile(r"(add|sub|mul|div|copy)_|__(iadd|isub|imul|itruediv|setitem)__")
-TAKE_SIZES = ("view", "reshape", "expand", "div", "true_divide", "__truediv__", "div_", "__itruediv__")
+DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
+TAKE_SIZES = ("view", "reshape", "expand", *DIVISIONS)
 
 _numbers = count()
 origins: Any = WeakTensorKeyDictionary()  # not on the tensors themselves, which the script may save
@@ -105,6 +106,10 @@ class Tape:
         self._stale = [tensor for tensor in outside if tensor.grad_fn is not None]
         self.is_whole = not self._stale
         self.batch = batch_among([tensor for tensor in outside if not tensor.requires_grad])
+        for each in (each for each in differentiated if getattr(each.function, "__name__", "") in DIVISIONS):
+            args, kwargs = each.arguments  # A count of tokens is a number of the step, and the batch's size is none.
+            if type(args[-1]) is int and args[-1] not in _changed_sizes(self.batch, self.batch):
+                each.arguments = (*args[:-1], float(args[-1])), kwargs
         self.scale = _loss_scale(self._operations[-1])
         leaves = (
             leaf for each in self._operations[: -1 if self.scale > 1 else None] for leaf in leaves_of(each.arguments)

@@ -24,12 +24,11 @@ from autotune_kit._compare.session import Session
 from autotune_kit._compare.sharding import HALF, WholeModels
 from autotune_kit._compare.tracer import Tracer
 from autotune_kit._frameworks import world_size
-from autotune_kit._nested import leaves_of, map_leaves, replaced
+from autotune_kit._nested import leaves_of, replaced
 from autotune_kit._probe.sites import Sites
 from autotune_kit._watch.run import Run
 
 RANDOM = re.compile(r"rand\w*|(bernoulli|normal|uniform|multinomial|gumbel_softmax)_?")
-DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 # For each fused attention: the name and position of its dropout argument, and the value that turns dropout off.
 ATTENTIONS = {"scaled_dot_product_attention": ("dropout_p", 4, 0.0), "npu_fusion_attention": ("keep_prob", 9, 1.0)}
 PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
@@ -50,8 +49,8 @@ class Hooks(Framework):
 
     def __init__(self, run: Run, session: Session) -> None:
         self.sites, self._taping = Sites([str(Path(torch.__file__).parent)]), ExitStack()
-        self.start(session)
         self._run = run
+        self.start(session)
         self._optimizer_types: set[type] = set()
         run.patch(torch.nn.Module, "__call__", self._module)
         run.patch(torch.nn.Module, "__init__", self.construct)
@@ -59,12 +58,16 @@ class Hooks(Framework):
         run.patch(torch.optim.Optimizer, "__init__", self._optimizer)
         run.patch(torch.autograd, "backward", self._backward)
         run.patch(torch.utils.data.DataLoader, "__iter__", self._iterate)
+        run.patch(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self.next_batch)
         run.patch(torch.autocast, "__enter__", self._enter_autocast)
         run.patch(torch.autocast, "__exit__", self._exit_autocast)
         run.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
         run.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
-        run.on_import("safetensors.torch", partial(self._watch_reading, "load_file"))
+        run.on_import("safetensors", partial(self._watch_reading, "safe_open"))
         self._watch_reading("load", torch)
+        apply = vars(torch.autograd.Function)["apply"]
+        torch.autograd.Function.apply = classmethod(partial(self._apply, apply.__func__))  # type: ignore[assignment, method-assign]
+        run.on_detach(partial(setattr, torch.autograd.Function, "apply", apply))
         sharding.install(run, lambda: self._models)
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
@@ -110,11 +113,14 @@ class Hooks(Framework):
         return [self.to_numpy(x @ y), self.to_numpy(convolved[:, :, 0, 0])]
 
     def type_of(self, weight: Any) -> str:
-        return str(self._models.types.get(id(weight), weight.dtype)).rpartition(".")[2]
+        return str(sharding.own_type(weight)).rpartition(".")[2]
+
+    def is_loaded(self, weight: Any) -> bool:
+        return super().is_loaded(weight) or hasattr(weight, "_is_hf_initialized")  # Transformers marks those it loads.
 
     def own_types(self) -> dict[str, str]:
         models, self.is_unsharded = self._models, self._models.is_unsharded
-        half = self._any_autocast or models.computes_in or next(iter(models.types.values()), torch.float32)
+        half = self._any_autocast or models.computes_in or models.keeps_in or torch.float32
         types = {**models.buffer_types(), "activations": half, "gradients": models.reduces_in or torch.float32}
         return {name: str(dtype).rpartition(".")[2] for name, dtype in types.items()}
 
@@ -142,7 +148,7 @@ class Hooks(Framework):
             return self._tracer.draw(function(*args, **kwargs), is_normal="randn" in name)
         if RANDOM.fullmatch(name):
             self._tracer.note_random()
-        elif name in DIVISIONS and args[1:] and not args[0].ndim and not getattr(args[1], "ndim", 0):
+        elif name in tape.DIVISIONS and args[1:] and not args[0].ndim and not getattr(args[1], "ndim", 0):
             args = (args[0], self._tracer.divisor(args[1]) or args[1], *args[2:])
         elif name in ATTENTIONS:
             key, place, off = ATTENTIONS[name]
@@ -156,12 +162,11 @@ class Hooks(Framework):
     def _module(self, __call: Callable[..., Any], __module: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(__call, __module)
         if self._tracer:
-            if self._depth > 1 or not any(True for _ in __module.parameters()):
-                return self._tracer.module(__module, run, args, kwargs)
-            with replaced(vars(self), "_depth", 2):  # A parallel wrapper, which is left out, moves and casts the batch.
-                weight = next(__module.parameters())
-                args, kwargs = map_leaves(partial(_like, weight), (args, kwargs))
-                return self._tracer.module(__module, run, args, kwargs)
+            weight = next(__module.parameters(), None) if self._is_in_own_types and not self._tracer.calls else None
+            if weight is not None and weight.dtype in HALF:  # The script or its engine casts the batch to match.
+                wide = [each for each in self.tensors_in((args, kwargs)) if each.is_floating_point() and each.ndim > 1]
+                args, kwargs = self.with_tensors((args, kwargs), wide, [each.to(weight.dtype) for each in wide])
+            return self._tracer.module(__module, run, args, kwargs)
         if self._depth or self._session.is_busy or torch._C._is_tracing():
             return run(*args, **kwargs)
         with replaced(vars(self), "_depth", 1):
@@ -192,8 +197,10 @@ class Hooks(Framework):
         if isinstance(module, torch.nn.DataParallel):
             module.device_ids = module.device_ids[:1]
         self._models.widen(module)
-        half = [each for each in self.tensors_in(arguments) if each.dtype in HALF]
-        return self.with_tensors(arguments, half, [each.float() for each in half])
+        given = self.tensors_in(arguments)
+        moves = getattr(module, "device_ids", None)  # The wrapper, which a repeated pass leaves out, moves the batch.
+        moved = (each.to(weight.device) if moves else each for each in given)
+        return self.with_tensors(arguments, given, [each.float() if each.dtype in HALF else each for each in moved])
 
     def _evaluate(self, model: Any, args: Any, kwargs: Any) -> None:
         batch, weights = batch_among(self.tensors_in((args, kwargs))), list(model.parameters())
@@ -212,6 +219,13 @@ class Hooks(Framework):
         if is_idle or not any(map(self._belongs_to_step, self._operands(function, args, kwargs))):
             return function(*args, **kwargs)
         return tape.call(self, function, function, args, kwargs)
+
+    def _apply(self, apply: Callable[..., Any], kind: Any, *args: Any, **kwargs: Any) -> Any:
+        """A function with a backward pass of its own, such as a fused loss, is taped whole."""
+        if self._depth or self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(args))):
+            return apply(kind, *args, **kwargs)
+        with replaced(vars(self), "_depth", 1):
+            return tape.call(self, partial(apply, kind), partial(apply, kind), args, kwargs)
 
     def _operands(self, function: Any, args: Any, kwargs: Any) -> list[Any]:
         """`labels[indices]` fetches a batch, and is no part of the step."""
@@ -342,12 +356,6 @@ def _set_gradient(weight: Any, gradient: Any) -> None:
         weight.grad = gradient
     else:
         weight.grad.detach().copy_(gradient)
-
-
-def _like(weight: Any, leaf: Any) -> Any:
-    if not torch.is_tensor(leaf) or not leaf.ndim:
-        return leaf
-    return leaf.to(weight.device, weight.dtype if weight.dtype in HALF and leaf.is_floating_point() else leaf.dtype)
 
 
 def _without_checkpoint(_: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,7 @@ class Weights:
                 array = self._framework.to_numpy(tensor)
                 self._starts[id(tensor)] = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
             weight = Weight("", name, list(tensor.shape), tensor.requires_grad, position, *self._starts[id(tensor)])
-            weight.dtype, weight.is_loaded = self._framework.type_of(tensor), id(tensor) in self._framework.loaded
+            weight.dtype, weight.is_loaded = self._framework.type_of(tensor), self._framework.is_loaded(tensor)
             self.described.append(weight)
             self.tensors.append(tensor)
             self.owners.append(owner)
@@ -147,7 +147,9 @@ class Tracer:
             return drawn
         self._turns["draws"] += 1
         random = np.random.RandomState([self.seed, self._turns["draws"]])
-        return self.framework.from_numpy((random.standard_normal if is_normal else random.random)(drawn.shape), drawn)
+        return self.framework.from_numpy(
+            (random.standard_normal if is_normal else random.random_sample)(drawn.shape), drawn
+        )
 
     def divisor(self, value: Any) -> float | None:
         """A count of labels that the script hands in belongs to its own batches. Returns that of this batch."""
