@@ -182,9 +182,7 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
         yield f"One side has no true fp32, so differences under {percent(sides.tolerance)} were passed over."
     if None in sides.replay.fed or not sides.replay.fed:
         yield "Part of the port's batch has no counterpart in the reference's, so the port kept its own there."
-    for name in (each for each in ("activations", "gradients") if each in reference.types):
-        if port.types[name] != reference.types[name]:
-            yield f"The port has its {name} in {port.types[name]}, and the reference in {reference.types[name]}."
+    yield from loop.type_notes(sides)
     if reference.varying and port.varying == reference.varying and port.numbers != reference.numbers:
         yield "The loss takes numbers that change at each step, as mixup's weight does. It was given the reference's."
     if port.is_unsharded or reference.is_unsharded:

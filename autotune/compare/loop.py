@@ -23,7 +23,7 @@ _RANKS = {
 
 def gradient_handling(sides: Sides) -> Iterator[Lead]:
     groups = {id(ours): (ours, theirs) for weight, _, ours, theirs in sides.trained() if weight.gradient_norm > 0}
-    for ours, theirs in groups.values():
+    for ours, theirs in () if sides.is_split else groups.values():
         if _keeps_gradients(ours) != _keeps_gradients(theirs) and ours.norms[1:]:
             who = ("port", "reference") if _keeps_gradients(ours) else ("reference", "port")
             what = f"The {who[0]}'s second update still holds the gradients of its first, and the {who[1]}'s does not."
@@ -79,6 +79,14 @@ def precision(sides: Sides) -> Iterator[Lead]:
             what = f"The port keeps the buffer `{name}` in {dtype}, and the reference in {reference.types[name]}."
             yield Lead("layer", None, what, explain("type", "buffer"), "buffer")
     yield from islice(_half_precision_errors(sides), 1)  # All that follows the first is off as well.
+
+
+def type_notes(sides: Sides) -> Iterator[str]:
+    """A port may well compute in another type than its reference, so this is no finding."""
+    ours, theirs = sides.port.types, sides.reference.types
+    for name in ("activations", "gradients"):
+        if theirs.get(name, ours[name]) != ours[name]:
+            yield f"The port has its {name} in {ours[name]}, and the reference in {theirs[name]}."
 
 
 def _half_precision_errors(sides: Sides) -> Iterator[Lead]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Adapted(nn.Module):
@@ -135,12 +136,12 @@ def gan(*words):
         optimizers[1].step()
 
 
-class InFp16(torch.overrides.TorchFunctionMode):
+class InFp16(TorchDispatchMode):
     """Rounds the operands of every product, as the first Ascend 910 does."""
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in ("linear", "matmul", "conv2d"):
-            args = [each + (each.half().float() - each).detach() for each in args]
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            args = [each.half().float() for each in args]
         return func(*args, **kwargs or {})
 
 
@@ -148,12 +149,9 @@ class InFp16(torch.overrides.TorchFunctionMode):
 def npu_operators():
     """Declares torch_npu's fused attention, with its arguments in their real order."""
     library = torch.library.Library("npu", "DEF")
-    optional = (
-        "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1."
-    )
-    library.define(
-        f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {optional}) -> Tensor"
-    )
+    required = "Tensor query, Tensor key, Tensor value, int head_num, str input_layout"
+    masks = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
+    library.define(f"npu_fusion_attention({required}, {masks}, float scale=1., float keep_prob=1.) -> Tensor")
 
     def attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0, keep_prob=1.0):
         return functional.scaled_dot_product_attention(q, k, v, dropout_p=1 - keep_prob, scale=scale)
