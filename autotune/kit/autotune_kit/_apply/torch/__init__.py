@@ -1,0 +1,12 @@
+"""The knobs in PyTorch. They are patches of classes and functions, so a saved or copied model holds no code of ours.
+
+A later file's patches wrap an earlier one's. So an update that is skipped does not count towards the warm-up, and the
+loss scale sees an engine's config after the precision has been set in it.
+"""
+
+FILES = {
+    "rate": ("lr_factor", "warmup"),
+    "loss_scale": ("loss_scale", "drop_overflow"),
+    "precision": ("amp_level", "amp_dtype", "switches"),
+    "pins": ("fp32_ops", "cpu_ops"),
+}

@@ -1,0 +1,176 @@
+"""`loss_scale` and `drop_overflow`. The script's own scaler or engine is steered, and a script with none is given one."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+
+from autotune_kit._apply.imports import on_import
+from autotune_kit._apply.knobs import DYNAMIC, Knobs
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.engines import on_apex, on_deepspeed, on_scaling_engine
+from autotune_kit._apply.torch.optimizers import around_updates, on_optimizer, weights_of
+from autotune_kit._apply.torch.scaler import Scaler, gradients_of, multiply
+
+SCALE_KNOBS = ("loss_scale", "drop_overflow")
+
+
+def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
+    LossScale(patcher, knobs)
+
+
+def on_grad_scalers(patcher: Patcher, callback: Callable[[type], Any]) -> None:
+    """torch_npu's class overrides every method that matters, and a script there may use either class."""
+    callback(getattr(torch, "GradScaler", None) or torch.cuda.amp.GradScaler)  # PyTorch 2.3 added the former.
+    on_import(patcher, "torch_npu.npu.amp.grad_scaler", lambda module: callback(module.GradScaler))
+
+
+def losses_among(tensors: Any) -> Sequence[Any]:
+    """The tensors that a backward pass starts from, or none if PyTorch is going to refuse them."""
+    outputs = tensors if isinstance(tensors, (tuple, list)) else [tensors]
+    return outputs if all(torch.is_tensor(output) and output.requires_grad for output in outputs) else ()
+
+
+class _Overflow(Exception):
+    """Leaves an optimizer's step from within its closure. Its argument is the closure's result."""
+
+
+class LossScale:
+    def __init__(self, patcher: Patcher, knobs: Knobs) -> None:
+        self._patcher, self._scale, self._drops = patcher, knobs.loss_scale, knobs.drop_overflow
+        scaling = knobs.scaling()
+        self._supplied = Scaler(scaling) if scaling.drops or scaling.start > 1 else None
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_in_backward = False
+        patcher.patch(torch.autograd, "backward", self._backward)  # `Tensor.backward` calls it.
+        on_optimizer(patcher, self._optimizers.add)
+        around_updates(patcher, self._step)
+        on_grad_scalers(patcher, self._patch_scaler)
+        on_deepspeed(patcher, self._set_deepspeed)
+        on_apex(patcher, self._set_apex)
+        on_scaling_engine(patcher, lambda engine: self._give_up(SCALE_KNOBS, f"the script uses {engine}"))
+        if self._scale == DYNAMIC and self._drops is False:
+            patcher.unsupported(["drop_overflow"], "a dynamic scale always drops an update that overflows")
+
+    def _give_up(self, knobs: Sequence[str], reason: str) -> None:
+        self._supplied = None
+        if knobs:
+            self._patcher.unsupported(knobs, reason)
+
+    def _set_deepspeed(self, fp16: dict[str, Any], bf16: dict[str, Any]) -> None:
+        if not fp16.get("enabled"):
+            self._give_up(SCALE_KNOBS, "DeepSpeed scales the loss only in fp16")
+            return
+        self._give_up(["drop_overflow"] if self._drops is False else [], "DeepSpeed always drops such an update")
+        if self._scale:
+            fp16["loss_scale"] = 0 if self._scale == DYNAMIC else self._scale
+
+    def _set_apex(self, options: dict[str, Any]) -> None:
+        self._give_up([] if self._drops is None else ["drop_overflow"], "apex decides that by its kind of scale")
+        if self._scale:
+            options["loss_scale"] = self._scale
+
+    def _patch_scaler(self, kind: type) -> None:
+        self._patcher.patch(kind, "scale", self._steer)
+        if self._drops is False:
+            self._patcher.patch(kind, "_unscale_grads_", self._hide_overflow)
+
+    def _steer(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        """The script's own scaler does the work, so its `unscale_`, clipping and skipping stay as they are."""
+        if scaler._enabled:
+            self._supplied = None
+            if hasattr(scaler, "_dynamic"):  # torch_npu's scaler looks for overflows only if this is set.
+                if self._scale is None and not scaler._dynamic:
+                    self._scale = scaler._init_scale
+                scaler._dynamic = self._scale in (None, DYNAMIC) or self._drops is not False
+            if self._scale not in (None, DYNAMIC):
+                scaler._init_scale = self._scale
+                if scaler._scale is not None:
+                    scaler._scale.fill_(self._scale)
+            elif self._drops is False:
+                self._drops = None
+                self._give_up(["drop_overflow"], "a dynamic scale always drops an update that overflows")
+        return scale(scaler, *args, **kwargs)
+
+    def _hide_overflow(self, unscale: Any, *args: Any, **kwargs: Any) -> Any:
+        found = unscale(*args, **kwargs)
+        return {device: torch.zeros_like(flag) for device, flag in found.items()} if self._drops is False else found
+
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_backward or not self._supplied or not losses_among(tensors):
+            return backward(tensors, *args, **kwargs)  # Reentrant checkpointing runs one pass inside another.
+        keeps_graph = bool(args[2] if args[2:] else kwargs.get("create_graph"))
+        self._patcher.note("loss_scale", self._supplied.scale)
+        self._is_in_backward = True
+        try:
+            with self._scaled(losses_among(tensors), self._supplied, keeps_graph) as scaled:
+                return backward(scaled, *args, **kwargs)
+        finally:
+            self._is_in_backward = False
+
+    @contextmanager
+    def _scaled(self, outputs: Sequence[Any], scaler: Scaler, keeps_graph: bool) -> Iterator[list[Any]]:
+        """Gradients are scaled only during the pass, so the script accumulates, clips and logs true ones."""
+        leaves, scale = _leaves_under(outputs), scaler.scale
+        for optimizer in self._optimizers:  # Reentrant checkpointing and sharding hide weights from the graph.
+            leaves.update(weights_of(optimizer))
+        # Dividing all at once afterwards is quicker, but too late for the script's hooks, and for a second derivative.
+        early = {leaf for leaf in leaves if leaf.requires_grad and (keeps_graph or _has_hooks(leaf))}
+        hooks, late = [_divide_on_arrival(leaf, scale) for leaf in early], leaves - early
+        multiply(gradients_of(late), scale)
+        try:
+            with torch.enable_grad():
+                scaled = [scaler.scaled(output) for output in outputs]
+            yield scaled
+        finally:
+            multiply(gradients_of(late), 1 / scale)
+            for hook in hooks:
+                hook.remove()
+
+    def _step(__self, __step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if __self._is_in_backward:
+            __self._give_up(SCALE_KNOBS, "the optimizer steps during the backward pass")
+        if not __self._supplied:
+            return __step(__optimizer, *args, **kwargs)
+        checked = partial(__self._checked, __self._supplied, __optimizer)
+        try:
+            if args and callable(args[0]):
+                args = (partial(checked, args[0]), *args[1:])
+            elif callable(kwargs.get("closure")):
+                kwargs["closure"] = partial(checked, kwargs["closure"])
+            else:
+                checked(lambda: None)
+            return __step(__optimizer, *args, **kwargs)
+        except _Overflow as overflow:
+            return overflow.args[0]
+
+    def _checked(self, scaler: Scaler, optimizer: Any, closure: Callable[[], Any]) -> Any:
+        result, before = closure(), scaler.overflows
+        is_taken = scaler.accepts(gradients_of(weights_of(optimizer)))
+        self._patcher.note("overflows", scaler.overflows - before)
+        if not is_taken:
+            raise _Overflow(result)
+        return result
+
+
+def _has_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or getattr(leaf, "_post_accumulate_grad_hooks", None))
+
+
+def _divide_on_arrival(leaf: Any, scale: float) -> Any:
+    handle, hooks = leaf.register_hook(lambda gradient: gradient / scale), leaf._backward_hooks
+    hooks.update({key: hooks.pop(key) for key in list(hooks)[:-1]})  # The script's own hooks come after ours.
+    return handle
+
+
+def _leaves_under(outputs: Sequence[Any]) -> set[Any]:
+    nodes: set[Any] = set()
+    todo = {output.grad_fn for output in outputs if output.grad_fn}
+    while todo:
+        nodes |= todo
+        todo = {earlier for node in todo for earlier, _ in node.next_functions if earlier} - nodes
+    return {node.variable for node in nodes if hasattr(node, "variable")} | {out for out in outputs if out.is_leaf}

@@ -1,0 +1,96 @@
+"""The path by which the script's own model names each of its modules."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.fp32 import is_compiling
+
+WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside DistributedDataParallel, an engine, a compiled module or an averaged copy."""
+    while [name for name, _ in model.named_children()] in [[name] for name in ("module", *WRAPPER_NAMES)]:
+        model = next(model.children())
+    return model
+
+
+def named_modules(model: Any) -> list[tuple[str, Any]]:
+    """Paths are the same on one card as on eight, and compiled or not. The whole model's is empty."""
+    modules = unwrapped(model).named_modules(remove_duplicate=False)
+    return [(".".join(part for part in path.split(".") if part not in WRAPPER_NAMES), each) for path, each in modules]
+
+
+class ModuleNames:
+    """Names each model when any part of it is first called or compiled, since a script may never call the whole.
+
+    Modules are known by their `id`, as some cannot be hashed.
+    """
+
+    def __init__(self, patcher: Patcher, on_named: Callable[[list[tuple[str, Any]]], None] | None = None) -> None:
+        self._patcher, self._on_named = patcher, on_named
+        self._named: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._paths: dict[int, str | None] = {}  # None for a wrapper
+        self._parents: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._parents_of: dict[int, list[int]] = {}
+        hook = torch.nn.modules.module.register_module_module_registration_hook(self._register)
+        patcher.undo.callback(hook.remove)
+        patcher.patch(torch.nn.Module, "__call__", self._call, guarded=False)
+        patcher.patch(torch, "compile", self._compile)
+
+    def modules(self) -> dict[str, Any]:
+        """Every module that has been named. A whole model goes by its class, and of equal paths the first counts."""
+        paths = [(self._paths[key], module) for key, module in self._named.items()]
+        named: dict[str, Any] = {}
+        for path, module in paths:
+            if path is not None:
+                named.setdefault(path or type(module).__name__, module)
+        return named
+
+    def _register(self, parent: Any, name: str, child: Any) -> None:
+        if not is_compiling():
+            self._parents[id(parent)] = parent
+            alive = [key for key in self._parents_of.get(id(child), ()) if key in self._parents]
+            self._parents_of[id(child)] = [*alive, id(parent)]
+
+    def _call(__self, __call: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and id(__module) not in __self._named:
+            with __self._patcher.guard():
+                __self._name(__module)
+        return __call(__module, *args, **kwargs)
+
+    def _compile(self, compile: Any, *args: Any, **kwargs: Any) -> Any:
+        """A compiled step calls no module from Python, so all models are named just before it is traced."""
+        compiled = compile(*args, **kwargs)
+        callbacks = torch._dynamo.callback.callback_handler.start_callbacks
+        if self._name_all not in callbacks:
+            callbacks.append(self._name_all)
+            self._patcher.undo.callback(lambda: self._name_all in callbacks and callbacks.remove(self._name_all))
+        return compiled
+
+    def _name_all(self, *_: Any) -> None:
+        with self._patcher.guard():
+            for module in list(self._parents.values()):
+                if id(module) not in self._named:
+                    self._name(module)
+
+    def _name(self, module: Any) -> None:
+        model = self._outermost(module)
+        new = [(path, each) for path, each in named_modules(model) if id(each) not in self._named]
+        for path, each in [*new, *((None, each) for each in model.modules())]:
+            if id(each) not in self._named:
+                self._named[id(each)], self._paths[id(each)] = each, path
+        if self._on_named:
+            self._on_named(new)
+
+    def _outermost(self, module: Any) -> Any:
+        for key in reversed(self._parents_of.get(id(module), ())):
+            parent = self._parents.get(key)
+            if parent is not None and any(child is module for child in parent.children()):
+                return self._outermost(parent)
+        return module

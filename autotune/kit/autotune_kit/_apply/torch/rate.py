@@ -1,0 +1,50 @@
+"""`lr_factor` and `warmup`. The rate is changed only for the length of an update, so no schedule ever reads it."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+from autotune_kit._apply.knobs import Knobs
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.optimizers import around_updates, loaded_updates, update_key
+
+
+def apply_rate(patcher: Patcher, knobs: Knobs) -> None:
+    updates: dict[int, int] = {}
+    refused: set[type] = set()
+
+    def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        key, kind = update_key(__optimizer), type(__optimizer)
+        if key not in updates:
+            updates[key] = loaded_updates(__optimizer) or 0
+        factor = 1.0 if kind in refused else knobs.lr_multiplier(updates[key] + 1)
+        patcher.note("lr_factor", factor)
+        with lr_multiplied(__optimizer, factor) as held:
+            result = __step(__optimizer, *args, **kwargs)
+        updates[key] += 1
+        if not all(held) and kind not in refused:
+            refused.add(kind)
+            patcher.unsupported(["lr_factor", "warmup"], f"the learning rate is set within the step of {kind.__name__}")
+        return result
+
+    around_updates(patcher, step)
+
+
+@contextmanager
+def lr_multiplied(optimizer: Any, factor: float) -> Iterator[list[bool]]:
+    """Afterwards the list tells, for each group, whether the multiplied rate was there and was left alone."""
+    groups = list(optimizer.param_groups)
+    own = [group.get("lr") for group in groups]
+    given = [rate if rate is None or factor == 1 else rate * factor for rate in own]
+    held: list[bool] = []
+    for group, rate in zip(groups, given):
+        if rate is not None:
+            group["lr"] = rate
+    try:
+        yield held
+    finally:
+        for group, before, rate in zip(groups, own, given):
+            held.append(rate is not None and (group["lr"] is rate or bool(group["lr"] == rate)))
+            if held[-1]:
+                group["lr"] = before
