@@ -62,14 +62,17 @@ def checked_knobs(values: dict[str, Any]) -> Knobs:
     for name, least in (("loss_scale_window", 1), ("warmup", 0), ("seed", 0)):
         if name in given:
             given[name] = int(at_least(least, name, given[name], whole=True))
-    for name, least in (("loss_scale_start", 1), ("lr_factor", 0)):
+    for name, least in (("loss_scale_start", 1), ("optimizer_scale", 1), ("lr_factor", 0)):
         if name in given:
             given[name] = at_least(least, name, given[name])
     if given.get("loss_scale", DYNAMIC) != DYNAMIC:
         given["loss_scale"] = at_least(1, 'loss_scale, unless "dynamic",', given["loss_scale"])
     one_of("amp_dtype", given.get("amp_dtype", "fp16"), list(HALVES))
     one_of("drop_overflow", given.get("drop_overflow", True), [True, False])
-    return Knobs(**{**given, "fp32_ops": pin_names(given.get("fp32_ops"))})
+    given.update((name, pin_names(given.get(name))) for name in ("fp32_ops", "cpu_ops", "switches"))
+    for switch in given["switches"]:
+        one_of("A switch", switch, ["no-hf32", "no-private-formats"])
+    return Knobs(**given)
 
 
 def ascend_options(**script: Any) -> dict[str, Any]:

@@ -11,8 +11,14 @@ from autotune_kit._apply.patcher import Patcher
 def on_import(patcher: Patcher, name: str, callback: Callable[[Any], None]) -> None:
     """Calls `callback` with the module once it is imported, unless the patches have been undone by then."""
     waiting = [callback]
+
+    def call(module: Any) -> None:
+        with patcher.guard():
+            while waiting:
+                waiting.pop()(module)
+
     patcher.undo.callback(waiting.clear)
-    _import_watcher.add(name, lambda module: waiting.pop()(module) if waiting else None)
+    _import_watcher.add(name, call)
 
 
 class ImportWatcher:

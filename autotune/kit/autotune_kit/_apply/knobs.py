@@ -29,10 +29,13 @@ class Knobs(NamedTuple):
     amp_level: str | None = None
     amp_dtype: str | None = None  # fp16 or bf16
     fp32_ops: Sequence[str] = ()
+    cpu_ops: Sequence[str] = ()
+    switches: Sequence[str] = ()
     loss_scale: float | str | None = None
     loss_scale_start: float | None = None
     loss_scale_window: int | None = None
     drop_overflow: bool | None = None
+    optimizer_scale: float | None = None  # what a MindSpore optimizer divides the gradients by
     lr_factor: float = 1.0
     warmup: int = 0
     seed: int = 0  # a shift of the script's own seeds

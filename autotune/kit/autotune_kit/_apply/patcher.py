@@ -6,12 +6,21 @@ import sys
 from contextlib import ExitStack
 from functools import wraps
 from types import ModuleType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 
 class Patcher:
     def __init__(self) -> None:
         self.undo = ExitStack()
+        self._groups: set[str] = set()
+
+    def is_first(self, group: str) -> bool:
+        """True once for each group of patches that several knobs share."""
+        if group in self._groups:
+            return False
+        self._groups.add(group)
+        self.undo.callback(self._groups.remove, group)
+        return True
 
     def patch(self, owner: Any, name: str, wrapper: Callable[..., Any], guarded: bool = True) -> Callable[[], None]:
         """Sends calls of `owner.name` to `wrapper(original, ...)`, and returns a function that undoes this.
@@ -38,6 +47,10 @@ class Patcher:
         setattr(owner, name, patched)
         self.undo.callback(undo)
         return undo
+
+    def guard(self) -> ContextManager[Any]:
+        """In a study, a failure within it does not end the training. Here it does, as the fix would be lost."""
+        return ExitStack()
 
     def note(self, fact: str, *values: Any) -> None:
         """Tells a study what was just applied. Outside a study nobody listens."""

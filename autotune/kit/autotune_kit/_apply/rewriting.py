@@ -30,6 +30,7 @@ class Rewriter:
         self._names = tuple(file.name for file in self._files.values())
         self._folder = Path.cwd()
         self._found: set[str] = set()
+        self._codes: set[CodeType] = set()  # of the functions that have been compiled with their pins
         self._waiting: dict[FrameType, int] = {}  # each module that is under way, and the line that it has reached
         self._script_trace = sys.gettrace()
         patcher.patch(SourceFileLoader, "get_code", self._get_code, guarded=False)
@@ -87,7 +88,9 @@ class Rewriter:
         tree.body[preamble_length(tree) : preamble_length(tree)] = ast.parse(self._header).body
         futures = (node for node in source.tree.body if getattr(node, "module", "") == "__future__")
         tree.body[:0] = futures if lines else ()
-        return compile(tree, path, "exec", dont_inherit=True)
+        code = compile(tree, path, "exec", dont_inherit=True)
+        self._codes.update(_codes_in(code))
+        return code
 
     def _get_code(self, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
         """The cache of compiled files is neither read nor written for a pinned file."""
@@ -99,27 +102,30 @@ class Rewriter:
     def _change_running_code(self) -> None:
         """The script itself was compiled before this ran, and so were the modules that it has imported so far."""
         frame: FrameType | None = sys._getframe()
+        running: set[tuple[str, str]] = set()
         while frame:
             if frame.f_code.co_name == "<module>" and self._pins_of(frame.f_code.co_filename):
                 self._waiting[frame], frame.f_trace = frame.f_lineno, self._trace
                 sys.settrace(self._script_trace or (lambda *_: None))
+            running.add((frame.f_code.co_filename, frame.f_code.co_name))
             frame = frame.f_back
         reached = {frame.f_code.co_filename: line for frame, line in self._waiting.items()}
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         for path in filter(self._pins_of, {*reached, *(path for path in loaded if isinstance(path, str))}):
             for site in self._read(path)[1]:
-                if not (site.in_function or site.is_function or site.first > reached.get(path, site.first)):
-                    raise PinError(f"fp32_ops: {site.pin!r} had run before the pins were applied.")
+                is_past = _is_top_level(site) and site.first <= reached.get(path, site.first)
+                if is_past or (path, site.scope.rpartition(".")[2]) in running:
+                    raise PinError(f"fp32_ops: {site.pin!r} names code that had begun before the pins were applied.")
             self._change_functions(path)
 
     def _change_functions(self, path: str) -> None:
         """Gives new code to the functions of this file that exist already."""
         functions = [each for each in gc.get_objects() if type(each) is FunctionType]
-        functions = [function for function in functions if function.__code__.co_filename == path]
+        functions = [each for each in functions if each.__code__.co_filename == path and each.__code__ not in self._codes]
         codes = list(_codes_in(self._compiled(path, bodies=True))) if functions else []
         for function in functions:
             same = [code for code in codes if _place_of(code) == _place_of(function.__code__)]
-            if len(same) == 1 and self._header.split()[-1] not in function.__code__.co_names:
+            if len(same) == 1:
                 exec(self._header, function.__globals__)
                 self._patcher.undo.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = same[0]
@@ -146,7 +152,7 @@ class Rewriter:
             raise SystemExit
         # An imported module has to return, so its frame skips to its last statement, and runs that as it was.
         self._waiting[frame] = last.last
-        outside = [site for site in sites if not (site.in_function or site.is_function)]
+        outside = list(filter(_is_top_level, sites))
         is_main_guard = "__name__" in {
             getattr(node, "id", "") for node in ast.walk(getattr(last.node, "test", last.node))
         }
@@ -168,6 +174,10 @@ def preamble_length(tree: ast.Module) -> int:
     """The number of statements that must stay first: a docstring, and imports from `__future__`."""
     futures = sum(getattr(node, "module", "") == "__future__" for node in tree.body)
     return futures + (ast.get_docstring(tree) is not None)
+
+
+def _is_top_level(site: Site) -> bool:
+    return not (site.in_function or site.is_function)
 
 
 def _renumber(node: Any, numbers: list[int]) -> None:

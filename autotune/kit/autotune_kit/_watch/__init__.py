@@ -16,7 +16,7 @@ from typing import Any
 from autotune_kit import _events
 from autotune_kit._frameworks import FRAMEWORKS
 from autotune_kit._recipe import RecipeError
-from autotune_kit._watch.request import KNOBS, REPLAY_MODES, parse_request
+from autotune_kit._watch.request import REPLAY_MODES, parse_request
 from autotune_kit._watch.run import Run
 
 _run: Run | None = None
@@ -46,9 +46,7 @@ def start() -> None:
 def stand_down() -> None:
     """The script has called `prepare`, which applies the recipe and reports by itself."""
     if _run and _run.active and _run.request.mode not in REPLAY_MODES:
-        _run.unsupported(KNOBS, "the script calls autotune_kit's prepare, so its target needs `stack: kit`")
-        _run.in_force()
-        _run.remove_hooks()
+        _run.stand_down("the script calls autotune_kit's prepare, so its target needs `stack: kit`")
 
 
 def _install(run: Run, framework: Any) -> None:

@@ -9,7 +9,7 @@ from autotune_kit._apply.knobs import DYNAMIC_START, Knobs, RecipeError, Scaling
 from autotune_kit._recipe import parse_object
 from autotune_kit._settings import at_least, checked_knobs, one_of, wants_probe
 
-KNOBS = ("amp_level", "amp_dtype", "fp32_ops", "loss_scale", "drop_overflow", "lr_factor", "warmup", "seed")
+KNOBS = tuple(knob for knob in Knobs._fields if knob not in ("loss_scale_start", "loss_scale_window", "anchors"))
 REPLAY_MODES = ("record", "replay")
 MODES = ("train", "probe", *REPLAY_MODES)
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
+import json
 import math
 import os
 import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NoReturn, Sequence
 
 from autotune_kit import _events
+from autotune_kit._apply.entries import source_pins
 from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import replaced
 from autotune_kit._settings import is_probed_step
-from autotune_kit._watch.request import Request
+from autotune_kit._watch.request import KNOBS, Request
 from autotune_kit._watch.seeds import Seeds
 
 STEPS_AFTER_NAN = 100  # that are probed at most, until one of them fails too
@@ -62,8 +65,13 @@ class Run(Patcher):
         self.request = request
         self.active = True
         self.steps = 0
+        self.last_update = request.updates  # after which the process is ended
         self._seeds = Seeds(request.knobs.seed)
         self._listeners: dict[str, list[Callable[..., None]]] = {"error": [_announce_error], "found": [_announce_site]}
+        self.listen("acted", self._see_pin)
+        self._acted: dict[str, str] = {}  # the pins of lines and functions that have run in this process
+        self._refused: dict[str, str] = {}  # before the first update
+        self._warned: set[str] = set()
         self._start: dict[str, Any] = {}
         self._unsupported: dict[str, str] = {}
         self._file: int | None = None
@@ -87,12 +95,8 @@ class Run(Patcher):
             self.remove_hooks()
 
     def on_import(self, name: str, callback: Callable[[Any], None]) -> None:
-        def guarded(module: Any) -> None:
-            with self.guard():
-                callback(module)
-
         if self.active:
-            on_import(self, name, guarded)
+            on_import(self, name, callback)
 
     def patch(self, owner: Any, name: str, wrapper: Callable[..., Any], guarded: bool = True) -> Callable[[], None]:
         """If a guarded wrapper fails, attach detaches and the call goes on as if it had never been patched.
@@ -155,33 +159,65 @@ class Run(Patcher):
         elif self._probes_until is None and self._is_only_rank:
             self._probes_until = self.steps + STEPS_AFTER_NAN
 
-    def observed(self, *, amp_level: str, loss_scale: float | str, **facts: Any) -> None:
-        """The script's own values, whatever the recipe has put in their place."""
-        if not self._start:
-            self._is_only_rank = facts.get("ranks") == 1
-            self._start = {
-                "amp_level": amp_level,
-                "fp32_ops": [],
-                "loss_scale": loss_scale,
-                "lr_factor": 1,
-                "warmup": 0,
-            }
-            _events.write({"observed": {**facts, "start": self._start}})
+    def observed(self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any) -> None:
+        """Writes the script's own values, whatever the recipe has put in their place. Only the first call counts."""
+        if self._start:
+            return
+        self._is_only_rank = facts.get("ranks") == 1
+        self._start = {"amp_level": amp_level, "fp32_ops": [], "loss_scale": loss_scale, "lr_factor": 1, "warmup": 0}
+        optional = {"amp_dtype": facts.get("amp_dtype"), "drop_overflow": drop_overflow}
+        optional["optimizer_scale"] = facts.pop("optimizer_scale", None)
+        self._start.update((knob, value) for knob, value in optional.items() if value is not None)
+        write = _events.announce if os.environ.get("AUTOTUNE_REPORTING_RANK") == "none" else _events.write
+        write({"observed": {**facts, "start": self._start}})
+        for knob, reason in self._refused.items():
+            self.unsupported([knob], reason)
+        atexit.register(self._report_idle_pins)
+        self.on_detach(partial(atexit.unregister, self._report_idle_pins))
 
     def unsupported(self, knobs: Sequence[str], reason: str) -> None:
+        """Before the first update it only takes note, as a launcher must not become the process that reports."""
         new = [knob for knob in knobs if knob not in self._unsupported]
-        if not new:
-            return
-        self._unsupported.update(dict.fromkeys(new, reason))
-        _events.write({"unsupported": {"knobs": new, "reason": reason}})
-        for knob in filter(self._is_changed, new):
-            print(f"autotune: {knob} cannot be applied: {reason}", file=sys.stderr)
+        if not self._start:
+            self._refused = {**dict.fromkeys(new, reason), **self._refused}
+        elif new:
+            self._unsupported.update(dict.fromkeys(new, reason))
+            _events.write({"unsupported": {"knobs": new, "reason": reason}})
+            self._warn(dict.fromkeys(filter(self._is_changed, new), reason))
+
+    def stand_down(self, reason: str) -> None:
+        _events.write({"unsupported": {"knobs": KNOBS, "reason": reason}})
+        self.in_force(not_applied={knob: reason for knob in KNOBS if knob != "seed" and self._is_changed(knob)})
+        self.remove_hooks()
 
     def in_force(self, *, not_applied: Mapping[str, str] | None = None, **facts: Any) -> None:
-        """Of the update that is about to be reported."""
+        """Writes which settings were really applied in the update that is about to be reported."""
         refused = {knob: why for knob, why in self._unsupported.items() if knob != "seed" and self._is_changed(knob)}
         proof = {"step": self.steps + 1, "seed_calls": self._seeds.shifted_calls, **facts}
+        proof["pins"] = {**facts.get("pins", {}), **self._acted}
         _events.write({"in_force": {**proof, "not_applied": {**(not_applied or {}), **refused}}})
+        if proof["step"] > 1:  # A pinned module may have its first turn after the first update.
+            self._warn(not_applied or {})
+
+    def _warn(self, reasons: Mapping[str, str]) -> None:
+        for knob in reasons.keys() - self._warned:
+            self._warned.add(knob)
+            print(f"autotune: {knob} cannot be applied: {reasons[knob]}", file=sys.stderr)
+
+    def _see_pin(self, pin: str) -> None:
+        """A line may run at start-up, in the last evaluation or in a loader's worker, so every process tells."""
+        if pin not in self._acted:
+            self._acted[pin] = "float32"
+            _events.announce({"acted": pin})
+
+    def _report_idle_pins(self) -> None:
+        idle = set(source_pins([*self.request.knobs.fp32_ops, *self.request.knobs.cpu_ops])) - set(self._acted)
+        with suppress(OSError, KeyError, ValueError):
+            lines = Path(os.environ["AUTOTUNE_EVENTS"]).read_text().splitlines() if idle else ()
+            idle -= {json.loads(line)["acted"] for line in lines if line.startswith('{"acted"')}
+        if idle:
+            _events.write({"idle": sorted(idle)})
+            print(f"autotune: {', '.join(sorted(idle))} never computed anything, so it had no effect", file=sys.stderr)
 
     def step(self, *, step: int | None = None, time: float | None = None, **values: Any) -> None:
         """`values` are loss, overflows, loss_scale and lr. Reading one that is on a device waits for it."""
@@ -191,9 +227,11 @@ class Run(Patcher):
         if self._file is not None:
             numbers = {name: _events.number(value) for name, value in values.items() if value is not None}
             _events.write_to(self._file, {"step": self.steps, **numbers, "time": time or _events.clock.now()})
+            if "loss" in numbers:
+                self.note("loss", self.steps, numbers["loss"])
             if not math.isfinite(numbers.get("loss", 0.0)):
                 self._note_non_finite_loss()
-        if self.request.updates and self.steps >= self.request.updates:
+        if self.last_update and self.steps >= self.last_update:
             self.end()
 
     def end(self) -> None:

@@ -7,7 +7,8 @@ from typing import Any, Iterator
 
 import torch
 
-from autotune_kit._recipe import RecipeError
+from autotune_kit._apply.knobs import RecipeError
+from autotune_kit._apply.torch.scaler import chip_overflowed
 from autotune_kit._settings import ascend_options
 
 
@@ -19,7 +20,7 @@ def configure_ascend(
     if npu is None:
         return
     for mode in ascend_options(precision_mode=precision_mode).values():
-        npu.set_option({"ACL_PRECISION_MODE": mode})  # it is not read from the environment
+        npu.set_option({"ACL_PRECISION_MODE": mode})  # torch_npu does not read it from the environment.
     for name, allowed in ascend_options(matmul_allow_hf32=matmul_allow_hf32, conv_allow_hf32=conv_allow_hf32).items():
         backend = getattr(npu, name.split("_")[0], None)
         if backend is None:
@@ -27,16 +28,9 @@ def configure_ascend(
         backend.allow_hf32 = allowed
 
 
-def chip_overflowed(gradients: list[Any]) -> bool:
-    """A saturating chip shows no inf, only a flag. Asking clears the flag."""
-    if not gradients or gradients[0].device.type != "npu":
-        return False
-    return bool(vars(torch)["npu"].utils.npu_check_overflow(gradients[0]))
-
-
 @contextmanager
 def chip_flag_kept(device: torch.device) -> Iterator[None]:
-    """Or else the training would take the probe's overflows for its own, or miss one of its own."""
+    """Keeps the chip's overflow flag as it is, so that the training does not take the probe's overflows for its own."""
     sample = torch.ones(1, dtype=torch.float16, device=device)
     was_set = chip_overflowed([sample])
     try:
@@ -44,4 +38,4 @@ def chip_flag_kept(device: torch.device) -> Iterator[None]:
     finally:
         chip_overflowed([sample])
         if was_set:
-            sample.mul_(65504).mul_(2)  # only an overflow can set it
+            sample.mul_(65504).mul_(2)  # Only an overflow can set the flag.

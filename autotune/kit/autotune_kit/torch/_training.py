@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
-from typing import Any, ContextManager, Iterator, Sequence
+from typing import Any, ContextManager, Sequence
 
 import torch
 
-from autotune_kit._frameworks import world_size
-from autotune_kit._nested import replaced
-from autotune_kit._probe import Probe
+from autotune_kit import _events
+from autotune_kit._apply.knobs import DYNAMIC, Knobs
+from autotune_kit._apply.torch.optimizers import weights_of
+from autotune_kit._apply.torch.rate import lr_multiplied
+from autotune_kit._apply.torch.scaler import Scaler, gradients_of, multiply
+from autotune_kit._nested import loss_in
 from autotune_kit._progress import Progress
-from autotune_kit._settings import DYNAMIC_START, Settings, settings, wants_probe, warmup_ramp
-from autotune_kit.torch._precision import LEVELS, Precision
-from autotune_kit.torch._scaler import Scaler, gradients_of, multiply, weights_of
-from autotune_kit.torch._subject import Watched, loss_of
+from autotune_kit._settings import kit_knobs, wants_probe
+from autotune_kit.torch._precision import LEVELS, PATCHER, Precision, cast
 
 
 def prepare(
@@ -48,7 +48,7 @@ def prepare(
         "drop_overflow": drop_overflow,
         "warmup": warmup,
     }
-    return Training(model, optimizer, loss_fn, settings(script, LEVELS, DYNAMIC_START), clip_norm, steps, report_every)
+    return Training(model, optimizer, loss_fn, kit_knobs(script, LEVELS), clip_norm, steps, report_every)
 
 
 class Training:
@@ -59,21 +59,19 @@ class Training:
         model: Any,
         optimizer: Any,
         loss_fn: Any,
-        chosen: Settings,
+        knobs: Knobs,
         clip_norm: float | None,
         steps: int | None,
         report_every: int,
     ) -> None:
         self._model, self._optimizer, self._loss_fn = model, optimizer, loss_fn
-        self._precision = Precision(model, chosen.level, chosen.half, chosen.pins)
-        self._scaler = scaler = Scaler(chosen.scaling)
-        self._warmup, self._clip_norm = chosen.warmup, clip_norm
-        probe = Probe(Watched(model, loss_fn, chosen), chosen.half, chosen.scaling) if wants_probe() else None
-        has_peers = world_size(torch) > 1
-        self._progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, has_peers)
+        self._knobs, self._clip_norm = knobs, clip_norm
+        self._precision = Precision(model, knobs)
+        self._scaler = scaler = Scaler(knobs.scaling())
+        self._progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), None, False)
+        self._probe = self._start_probe() if wants_probe() else None
         self._updates = 0
         self._losses: list[Any] = []  # of the micro-batches since the last update
-        self._batch: Any = None
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Train on one batch, report, and return the unscaled loss."""
@@ -82,13 +80,11 @@ class Training:
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         """Add one micro-batch's gradients, and return its unscaled loss."""
-        self._batch = args, kwargs
         if not self._losses:
             self._optimizer.zero_grad()
-            self._progress.begin(self._batch)
-        with self._precision.installed():
-            loss = loss_of(self._model, self._loss_fn, self._precision, args, kwargs).mean()
-            (loss * self._scaler.scale).backward()
+        with self._precision.half_weights():
+            loss = self._loss_of(args, kwargs).mean()
+            self._scaler.scaled(loss).backward()
         self._losses.append(loss.detach())
         return self._losses[-1]
 
@@ -99,14 +95,22 @@ class Training:
             raise RuntimeError("update() needs a backward() before it")
         weights = weights_of(self._optimizer)
         gradients = gradients_of(weights)
-        multiply(gradients, 1 / (self._scaler.scale * len(losses)))
-        if self._scaler.accepts(gradients):
-            if self._clip_norm is not None:
-                torch.nn.utils.clip_grad_norm_(weights, self._clip_norm)
-            self._take_step()
+        scale = self._scaler.scale
+        multiply(gradients, 1 / (scale * len(losses)))
+        is_taken = self._scaler.accepts(gradients)
+        if is_taken and self._clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(weights, self._clip_norm)
+        if self._probe:
+            self._probe.before_update(self._optimizer)
+        if is_taken:
+            self._updates += 1
+            with lr_multiplied(self._optimizer, self._knobs.lr_multiplier(self._updates)):
+                self._optimizer.step()
         loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-        batch, self._batch = self._batch, None
-        self._progress.end(loss, batch)
+        if self._probe:  # It comes before the report, which may be what ends the trial.
+            self._probe.see_loss(self._progress.step + 1, _events.number(loss))
+            self._probe.after_update(self._optimizer, scale, self._knobs.loss_scale == DYNAMIC)
+        self._progress.end(loss, None)
         return loss
 
     def precision(self) -> ContextManager[None]:
@@ -127,16 +131,18 @@ class Training:
         self._progress.step, self._updates = state["step"], state["updates"]
         self._scaler.resume(state["scale"], state["clean"])
 
-    def _take_step(self) -> None:
-        self._updates += 1
-        with lr_multiplied(self._optimizer, warmup_ramp(self._updates, self._warmup)):
-            self._optimizer.step()
+    def _loss_of(self, args: Any, kwargs: Any) -> Any:
+        """The last positional item of a batch is the label, and `loss_fn` stays in fp32."""
+        with self._precision.autocast():
+            output = self._model(*(args if self._loss_fn is None else args[:-1]), **kwargs)
+        output = loss_in(output) if self._loss_fn is None else output
+        output = output if self._precision.level == "O0" else cast(output, torch.float32)
+        return output if self._loss_fn is None else self._loss_fn(output, args[-1])
 
+    def _start_probe(self) -> Any:
+        from autotune_kit._probe.torch import TorchProbe
 
-@contextmanager
-def lr_multiplied(optimizer: Any, factor: float) -> Iterator[None]:
-    """Only for the length of a step, so that it combines with any scheduler."""
-    with ExitStack() as undo:
-        for group in optimizer.param_groups if factor != 1 else ():
-            undo.enter_context(replaced(group, "lr", group["lr"] * factor))
-        yield
+        modules = {path or type(module).__name__: module for path, module in self._precision.modules.items()}
+        probe = TorchProbe(updates=None, options={}, end=lambda: None, modules=modules.copy)
+        PATCHER.undo.callback(probe.close)
+        return probe

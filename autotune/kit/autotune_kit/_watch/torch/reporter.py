@@ -2,102 +2,116 @@
 
 from __future__ import annotations
 
+import atexit
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from autotune_kit import _events
+from autotune_kit._apply.entries import operator_pins, source_pins
+from autotune_kit._apply.torch.fp32 import HALF_DTYPES, pin_listeners
+from autotune_kit._apply.torch.optimizers import loaded_updates, weights_of
 from autotune_kit._frameworks import world_size
 from autotune_kit._watch.run import Run
-from autotune_kit._watch.torch.backward import Backward
-from autotune_kit._watch.torch.forward import Forward, digest_of
 from autotune_kit._watch.torch.readings import Readings
-from autotune_kit._watch.torch.setups import Setups
-from autotune_kit.torch._precision import HALF_DTYPES
-from autotune_kit.torch._scaler import weights_of
-
-HALF_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-LEVELS = {"O0": ["O0"], "O1": ["O0", "O1"], "O3": ["O0", "O1", "O3"]}  # that can be applied, by the script's own
+from autotune_kit._watch.torch.script import Script, digest_of
 
 
-def loaded_step(optimizer: Any) -> int | None:
-    """The updates that its state has seen. None if it has state but no count, as SGD with momentum does."""
-    states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict) and state]
-    return next((int(state["step"]) for state in states if "step" in state), None if states else 0)
-
-
-class Reporter:
-    def __init__(self, run: Run, setups: Setups, forward: Forward, backward: Backward) -> None:
-        self._run, self._setups, self._forward, self._backward = run, setups, forward, backward
-        self.steps = 0
-        self._has_met = False
+class TorchReporter:
+    def __init__(self, run: Run) -> None:
+        self._run, self._knobs = run, run.request.knobs
+        self._steps = 0
+        self.wants_curve = True
         self._first_weights: str | None = None
-        self._loaded_step: int | None = 0
-        self._level, self._levels = "O0", LEVELS["O0"]
-        self._is_listened_to = False
+        self._loaded_updates: int | None = 0
+        self._level, self._levels = "O0", ["O0"]
+        self._has_half_weights = self._has_switched = False
         self._readings = Readings()
+        self._pins = [*self._knobs.fp32_ops, *self._knobs.cpu_ops]
+        self._source_pins = source_pins(self._pins)
+        self._covered = {pin: {pin} for pin in operator_pins(self._pins)}  # the names under which each pin acts
+        self._acted: dict[str, str] = {}
+        run.listen("covers", lambda pin, name: self._covered.setdefault(pin, set()).add(name))
+        run.listen("switched", partial(setattr, self, "_has_switched", True))
+        pin_listeners.append(self._see_pin)
+        run.on_detach(partial(pin_listeners.remove, self._see_pin))
 
-    def meet(self, optimizer: Any) -> None:
-        """Before its first update."""
-        if not self._has_met:
-            self._has_met = True
-            self._first_weights, self._loaded_step = digest_of(weights_of(optimizer)), loaded_step(optimizer)
+    def see_optimizer(self, optimizer: Any) -> None:
+        """Takes the state that training starts from, before the first update."""
+        if not self._steps:
+            self._first_weights, self._loaded_updates = digest_of(weights_of(optimizer)), loaded_updates(optimizer)
 
-    def step(self, optimizer: Any, lr_factor: float, values: dict[str, Any]) -> None:
-        self.steps += 1
-        script_lr = optimizer.param_groups[0].get("lr")
-        if self.steps == 1:
-            self._is_listened_to = _events.listening()
-            self._observe(weights_of(optimizer), script_lr)
-        self._setups.report()
-        if self.steps == 2 and not self._setups.hides_modules:  # by now a second model has had its turn
-            self._forward.names.check_pins()
-        values = {**values, "script_lr": script_lr} if self._is_listened_to else {}
-        self._readings.add(values, partial(self._write, self.steps, _events.clock.now(), lr_factor))
-        if self.steps == self._run.request.updates:
+    def report(self, script: Script, optimizer: Any, values: dict[str, Any]) -> None:
+        self._steps += 1
+        script_lr, factor = optimizer.param_groups[0].get("lr"), values.pop("lr_factor", 1.0)
+        if self._steps == 1:
+            self._observe(script, weights_of(optimizer), script_lr)
+        if script_lr is None:
+            self._run.unsupported(["lr_factor", "warmup"], f"{type(optimizer).__name__} has no learning rate")
+        values = {**values, "script_lr": script_lr} if self.wants_curve else {}
+        self._readings.add(values, partial(self._write, script, self._steps, _events.clock.now(), factor))
+        if self._steps == self._run.last_update:
             self.flush()
 
     def flush(self) -> None:
         self._readings.flush()
 
-    def _observe(self, weights: list[Any], script_lr: Any) -> None:
-        narrow = self._forward.weights_dtype or next((w.dtype for w in weights if w.dtype in HALF_DTYPES), None)
-        dtype = narrow or self._forward.autocast.script_dtype
-        self._level = "O3" if narrow else "O1" if dtype else "O0"
-        ranks = world_size(torch)
-        is_fixed = narrow and (ranks > 1 or self._setups.hides_modules)  # DDP's buckets are made for half gradients
-        self._levels = [self._level] if is_fixed else LEVELS[self._level]
+    def _flush_at_exit(self) -> None:
+        """The device may be shut down by now. That loses the last readings, and says nothing of the recipe."""
+        with suppress(Exception):
+            self.flush()
+
+    def _see_pin(self, name: str) -> None:
+        """An evaluation proves nothing of a module or an operator. A teacher runs without gradients in every step."""
+        if name in self._source_pins:
+            self._run.note("acted", name)
+        elif torch.is_grad_enabled() or self._steps == 1:
+            self._acted[name] = "float32"
+
+    def _observe(self, script: Script, weights: list[Any], script_lr: Any) -> None:
+        atexit.register(self._flush_at_exit)  # Registered this late, it runs before torch_npu's own handler.
+        self._run.on_detach(partial(atexit.unregister, self._flush_at_exit))
+        self.wants_curve = _events.listening()
+        self._level, half_type, self._levels = script.precision(weights)
+        self._has_half_weights = any(weight.dtype in HALF_DTYPES for weight in weights)
+        if half_type is None:
+            self._run.unsupported(["amp_dtype"], "the script uses no half precision")
+        if not self._has_switched and self._knobs.switches:
+            self._run.unsupported(["switches"], "the script does not use torch_npu")
         self._run.observed(
             framework="torch",
             version=str(torch.__version__),
             device=weights[0].device.type,
-            ranks=ranks,
+            ranks=world_size(torch),
             amp_level=self._level,
-            amp_dtype=HALF_NAMES.get(dtype),
-            half_weights=self._forward.has_half_weights,
+            amp_dtype=half_type,
+            half_weights=script.has_half_state,
             levels=self._levels,
-            loss_scale=self._backward.script_scale,
+            loss_scale=script.loss_scale,
+            drop_overflow=script.drops_overflow,
             lr=None if script_lr is None else float(script_lr),
-            resumed=self._loaded_step != 0,
-            optimizer_step=self._loaded_step,
+            resumed=self._loaded_updates != 0,
+            optimizer_step=self._loaded_updates,
         )
 
-    def _write(self, step: int, time: float, lr_factor: float, script_lr: float | None = None, **values: Any) -> None:
-        lr = None if script_lr is None else script_lr * lr_factor
+    def _write(self, script: Script, step: int, time: float, factor: float, script_lr: Any = None, **values: Any) -> None:
+        lr = None if script_lr is None else script_lr * factor
         if step & (step - 1) == 0:
-            self._prove(step=step, lr=lr, script_lr=script_lr, loss_scale=values.get("loss_scale"))
+            self._prove(step=step, lr=lr, script_lr=script_lr, loss_scale=values.get("loss_scale"), batch=script.batch_digest)
         self._run.step(step=step, time=time, lr=lr, **values)
 
     def _prove(self, **facts: Any) -> None:
-        level, pinned, not_applied = self._run.request.knobs.amp_level or self._level, self._forward.pinned, {}
-        if level not in self._levels:
+        level, not_applied = self._knobs.amp_level or self._level, {}
+        if level not in self._levels and level != "O0":
             not_applied["amp_level"] = f"this script can run at {' or '.join(self._levels)}, not at {level}"
-            level = self._level
-        idle = self._forward.names.pins_outside(pinned)
-        if idle:
-            not_applied["fp32_ops"] = f"no module that {', '.join(idle)} names has been called, unless as `.forward()`"
-        if self._forward.undone_pins:
-            not_applied["fp32_ops"] = f"{', '.join(self._forward.undone_pins)} turns autocast on again"
-        digests = {"weights": self._first_weights, "batch": self._forward.batch_digest}
-        self._run.in_force(amp_level=level, pins=pinned, not_applied=not_applied, **digests, **facts)
+        elif level in ("O0", "O1") and (self._has_half_weights or level not in self._levels):
+            not_applied["amp_level"] = "the script's weights stay in half precision"
+        level = self._level if not_applied else level
+        for knob in ("fp32_ops", "cpu_ops"):
+            pins = [pin for pin in getattr(self._knobs, knob) if pin not in self._source_pins]
+            idle = [pin for pin in pins if self._covered.get(pin, set()).isdisjoint(self._acted)]
+            if idle:
+                not_applied[knob] = f"nothing that {', '.join(idle)} names has computed anything in a training step"
+        self._run.in_force(amp_level=level, pins=self._acted, not_applied=not_applied, weights=self._first_weights, **facts)
