@@ -13,6 +13,7 @@ def execute(folder: Folder, command: Command) -> None:
     from autotune import export, worker
     from autotune.core.errors import BadInputError
     from autotune.core.layout import RunFolder
+    from autotune.core.recipe import Recipe
     from autotune.study.manifest import load_manifest
 
     manifest = load_manifest(RunFolder(folder))
@@ -20,6 +21,7 @@ def execute(folder: Folder, command: Command) -> None:
     if answer is None:
         raise BadInputError(f"{folder} has no recipe that has passed, so there is nothing to apply.")
     if outside := [knob for knob in answer.changes or () if knob not in export.in_process(answer)]:
-        knobs = ", ".join(outside)
-        say(f"autotune: exec does not apply {knobs}. Check your config or command against `autotune export --command`.")
-    raise typer.Exit(worker.run_in_foreground(command, answer.attached, export.kit_variables(answer)))
+        names = ", ".join(outside)
+        say(f"autotune: exec does not apply {names}. Check your config or command against `autotune export --command`.")
+    knobs = Recipe(export.trainer_knobs(export.open_export(answer, RunFolder(folder))))
+    raise typer.Exit(worker.run_in_foreground(command, knobs, export.kit_variables(answer)))

@@ -22,7 +22,7 @@ def export(
     patch: Annotated[bool, typer.Option("--patch", help="Print a patch for `git apply`.")] = False,
     command: Annotated[bool, typer.Option("--command", help="Print the full command line.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every form as one JSON object.")] = False,
-    apply: Annotated[bool, typer.Option("--apply", help="Change your config in place.")] = False,
+    apply: Annotated[bool, typer.Option("--apply", help="Change your config and pinned lines in place.")] = False,
     hook: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write attach's changes as a Python file for your script.")
     ] = None,
@@ -50,19 +50,21 @@ def export(
     answer = export.open_export(stored, files)
     if export.has_placeholders(answer):
         say("Your config has changed since the study, so its secrets are left as <secret N>.")
+    whole_patch = answer.patch + (export.source_patch(answer) if patch or as_json else "")
     _write(answer, output, apply, hook, kit)
     if as_json:
-        print(json.dumps(_as_json(answer, verdict)))
+        print(json.dumps(_as_json(answer, verdict) | {"patch": whole_patch}))
     elif command:
         _print_command(answer, export.command_for(answer, output, files.best))
     elif patch:
-        _print(answer.patch)
-        if not answer.patch:
-            say("No config value changes, so the patch is empty.")
+        _print(whole_patch)
+        if not whole_patch:
+            say("No config value or line of your source changes, so the patch is empty.")
     elif not (output or apply or hook or kit):
         _print(answer.best)
     if not (command or as_json):
-        _say_what_is_left(answer, has_hook=bool(hook), has_kit=bool(kit), has_config=bool(apply or output or patch))
+        is_whole = (apply or patch) and export.holds_all(answer)
+        _say_what_is_left(answer, has_hook=bool(hook) or is_whole, has_kit=bool(kit), has_config=bool(apply or output or patch))
 
 
 def passing_export(export: Export | None, verdict: Verdict | None) -> Export | None:
@@ -85,8 +87,9 @@ def _write(answer: Export, output: Path | None, apply: bool, hook: Path | None, 
         say(f"Wrote {output}.")
     if apply:
         changed = export.apply(answer)
-        unchanged = "Your config holds the recipe already." if answer.patch else "Your config needs no change."
-        say(f"Changed {changed}." if changed else unchanged)
+        is_needed = answer.patch or export.own_pins(answer)
+        unchanged = "Your files hold the recipe already." if is_needed else "Your config needs no change."
+        say(f"Changed {', '.join(map(str, changed))}." if changed else unchanged)
     if hook:
         export.write_hook(answer, hook)
         script = answer.script or "your training script"
@@ -125,7 +128,6 @@ def _as_json(answer: Export, verdict: Verdict | None) -> dict[str, object]:
         "verdict": verdict.kind if verdict else None,
         "recipe": answer.recipe.to_json(),
         "best": answer.best,
-        "patch": answer.patch,
         "command": answer.command,
         "elsewhere": answer.elsewhere,
         "config": answer.config_path,

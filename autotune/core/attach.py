@@ -6,9 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR_FACTOR, SEED, WARMUP, Recipe
+from autotune.core import recipe
+from autotune.core.recipe import Recipe
 
-ATTACH_KNOBS = (AMP_LEVEL, FP32_OPS, LOSS_SCALE, LR_FACTOR, WARMUP, SEED)
+ATTACH_KNOBS = (
+    *(recipe.AMP_LEVEL, "amp_dtype", recipe.FP32_OPS, recipe.CPU_OPS, recipe.LOSS_SCALE, recipe.DROP_OVERFLOW),
+    *("optimizer_scale", recipe.LR_FACTOR, recipe.WARMUP, recipe.SEED),
+)
+
+
+@dataclass(frozen=True)
+class PinSite:
+    """Where a trial found a pinned line or function."""
+
+    path: str  # from the folder in which the command runs
+    anchor: str  # identifies its code, wherever that moves to
 
 
 @dataclass(frozen=True)
@@ -22,9 +34,10 @@ class Observed:
     ranks: int = 1
     levels: tuple[str, ...] = ()  # the amp levels that can be applied to it
     amp_dtype: str | None = None
-    half_weights: bool = False
+    half_weights: bool = False  # or buffers
     resumed: bool = False  # its optimizer began with loaded state
     optimizer_step: int | None = None
+    sites: Mapping[str, PinSite] = field(default_factory=dict, hash=False)  # gathered from all trials
     places: Mapping[str, str] = field(default_factory=dict, hash=False)  # where a hook file finds what attach found
 
 
@@ -53,6 +66,9 @@ class AttachReport:
     unsupported: Mapping[str, str] = field(default_factory=dict, hash=False)  # knob to why
     error: str = ""  # a value that cannot be applied as it is written, such as a pin that matches no module
     detached: str = ""  # how our own code failed, after which training went on without it
+    sites: Mapping[str, PinSite] = field(default_factory=dict, hash=False)
+    idle_pins: tuple[str, ...] = ()  # lines and functions that had computed nothing when the trainer exited
+    pitfalls: Mapping[str, Recipe] = field(default_factory=dict, hash=False)  # a fault that was seen, and its cure
 
     @property
     def saw_training(self) -> bool:

@@ -6,6 +6,7 @@ An `Export` is stored with its study, so it holds no secret, and may be read aft
 from autotune.export.command import command_for, in_process, kit_variables
 from autotune.export.recipe import build_export
 from autotune.export.secrets import has_placeholders, with_secrets
+from autotune.export.source import holds_all, own_pins, source_patch, trainer_knobs
 from autotune.export.stored import open_export, require_own_config
 from autotune.export.write import apply, put_kit, write_best, write_hook
 
@@ -14,11 +15,15 @@ __all__ = [
     "build_export",
     "command_for",
     "has_placeholders",
+    "holds_all",
     "in_process",
     "kit_variables",
     "open_export",
+    "own_pins",
     "put_kit",
     "require_own_config",
+    "source_patch",
+    "trainer_knobs",
     "with_secrets",
     "write_best",
     "write_hook",

@@ -22,10 +22,11 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
 
-def hook_source(changes: Mapping[str, object], observed: Observed) -> str:
+def hook_source(changes: Mapping[str, object], observed: Observed, remark: str | None = None) -> str:
     """`changes` are the in-process knobs that differ from the script's own values."""
     if f"{observed.framework}.py.jinja" not in _TEMPLATES.list_templates():
-        return hook_text(observed.framework, changes, "Changes that bring this training back to its reference.")
+        summary = "Changes that bring this training back to its reference. Make this file the script's first import."
+        return hook_text(observed.framework, changes, f"{summary}\n\n{remark}\n" if remark else summary)
     template = _TEMPLATES.get_template(f"{observed.framework}.py.jinja")
     text = template.render(dict.fromkeys(ATTACH_KNOBS) | dict(changes), script=observed)
     for gap in ("\n\n\n", "\n\n    ", "\n\n"):  # a recipe of many changes gives up its blank lines

@@ -67,6 +67,6 @@ def _add(name: str, sections: dict[str, str], imports: dict[str, set[str]]) -> N
 
 
 def _literal(value: object) -> str:
-    if isinstance(value, Mapping):
-        return "{\n" + "".join(f"        {_literal(k)}: {_literal(v)},\n" for k, v in value.items()) + "    }"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | list | tuple) else repr(value)
+    if isinstance(value, list | tuple):
+        return "[\n" + "".join(f"        {_literal(item)},\n" for item in value) + "    ]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

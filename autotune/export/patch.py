@@ -1,4 +1,4 @@
-"""A config's change as a patch for `git apply`."""
+"""A file's change as a patch for `git apply`."""
 
 from __future__ import annotations
 
@@ -9,21 +9,26 @@ import re
 from pathlib import Path
 
 
-def patch_of(before: str, after: str, config: Path, workdir: Path) -> str:
+def patch_of(before: str, after: str, path: Path, workdir: Path) -> str:
     if before == after:
         return ""
-    name = _name_in_repo(config, workdir)
+    name = _name_in_repo(path, workdir)
     old, new = (_quoted(f"{side}/{name}") for side in "ab")
     tab = "\t" if " " in name else ""  # ends a name that has spaces
-    lines = difflib.unified_diff(_lines(before), _lines(after), old + tab, new + tab)
+    lines = difflib.unified_diff(_lines(before), _lines(after), old + tab if before else "/dev/null", new + tab)
     hunks = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
-    return f"diff --git {old} {new}\n{hunks}"
+    mode = "" if before else "new file mode 100644\n"
+    return f"diff --git {old} {new}\n{mode}{hunks}"
+
+
+def repo_top(path: Path, workdir: Path) -> Path:
+    """`git apply` takes paths from the top of the repo. Outside one, they are from where the command runs."""
+    return next((folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")), workdir.resolve())
 
 
 def _name_in_repo(path: Path, workdir: Path) -> str:
-    """`git apply` takes paths from the top of the repo. Outside one, they are from where the command runs."""
     path = path.resolve()
-    top = next((folder for folder in path.parents if os.path.lexists(folder / ".git")), workdir.resolve())
+    top = repo_top(path, workdir)
     return path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
 
 

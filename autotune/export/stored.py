@@ -22,11 +22,12 @@ def open_export(stored: Export, folder: RunFolder) -> Export:
 
 
 def require_own_config(stored: Export, folder: RunFolder) -> None:
-    """A copy of a study must not edit the original's config."""
-    config = _in_todays_project(stored, folder).config_path
-    if not (stored.folder and stored.config_path and config and RunFolder(Path(stored.folder)).manifest.exists()):
+    """A copy of a study must not edit the original's config or source."""
+    today = _in_todays_project(stored, folder)
+    original, config = (each.config_path or each.script or each.workdir for each in (stored, today))
+    if not (stored.folder and original and RunFolder(Path(stored.folder)).manifest.exists()):
         return
-    if not folder.path.samefile(stored.folder) and Path(config).resolve() == Path(stored.config_path).resolve():
+    if not folder.path.samefile(stored.folder) and Path(config).resolve() == Path(original).resolve():
         raise BadInputError(
             f"{folder.path} is a copy of {stored.folder}, and {config} belongs to the original, so it was left alone. "
             "Run --apply on the original, or use --patch."
@@ -43,6 +44,7 @@ def _in_todays_project(export: Export, folder: RunFolder) -> Export:
         return str(beside) if beside and beside.exists() else path
 
     moved = replace(export, folder=now, config_path=followed(export.config_path), script=followed(export.script))
-    if (moved.config_path, moved.script) != (export.config_path, export.script):  # else the run folder moved alone
+    has_moved = (moved.config_path, moved.script) != (export.config_path, export.script)
+    if has_moved:  # Otherwise the run folder has moved alone.
         moved = replace(moved, workdir=followed(export.workdir) or "")
     return replace(moved, command=command_line(moved))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import keyword
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from autotune import configs
@@ -13,6 +15,7 @@ from autotune.core.files import write_user_file, writing
 from autotune.core.layout import KIT
 from autotune.core.snapshot import Export
 from autotune.export.hook import hook_source
+from autotune.export.source import FileEdit, own_pins, source_edits, trainer_knobs
 
 _KIT_PACKAGE = KIT / "autotune_kit"
 _NOT_EXPORTED = ("_watch", "_compare")  # only autotune starts these, from its own copy
@@ -24,18 +27,26 @@ def is_applied(export: Export) -> bool:
     return not export.patch or (path is not None and path.is_file() and read_text(path) == export.config_after)
 
 
-def apply(export: Export) -> Path | None:
-    """Rewrite the user's config. Returns its path, or `None` if there was nothing left to change."""
-    if export.config_path is None:
+def apply(export: Export) -> list[Path]:
+    """Writes the recipe into the user's config and source, and returns the files that changed.
+
+    Every file is checked before any is written, and a write that fails undoes those before it.
+    """
+    if export.config_path is None and not own_pins(export):
         other = "--hook" if export.attached else "--kit"
-        raise BadInputError(f"--apply needs a config, and this target has none. Use --command, or {other}.")
-    if is_applied(export):
-        return None
-    path = Path(export.config_path)
-    if read_text(path) != export.config_before:
-        raise BadInputError(f"{path} has changed since the study, so it was left alone. Merge --patch into it.")
-    write_user_file(path, export.config_after)
-    return path
+        raise BadInputError(f"--apply needs a config or a pinned line, and this has neither. Use --command, or {other}.")
+    edits = source_edits(export)
+    if not is_applied(export):
+        path = Path(str(export.config_path))
+        if read_text(path) != export.config_before:
+            raise BadInputError(f"{path} has changed since the study, so it was left alone. Merge --patch into it.")
+        edits.append(FileEdit(path, path.read_bytes(), export.config_after.encode(errors="surrogateescape")))
+    with ExitStack() as undo:
+        for edit in edits:
+            write_user_file(edit.path, edit.after)
+            undo.callback(partial(write_user_file, edit.path, edit.before) if edit.before else edit.path.unlink)
+        undo.pop_all()
+    return [edit.path for edit in edits]
 
 
 def write_best(export: Export, path: Path) -> None:
@@ -47,6 +58,10 @@ def write_best(export: Export, path: Path) -> None:
             raise BadInputError(f"{path} is your own config. To change it in place, use --apply.")
         if path.resolve().parent != original.resolve().parent:
             text = relocated_best(export)
+        if original.exists() and (path.is_file() or not path.exists()):
+            with writing(path):  # The copy holds the config's secrets, so no more users may read it.
+                path.touch(mode=0o666 & original.stat().st_mode | 0o600)
+                path.chmod(path.stat().st_mode & (original.stat().st_mode | 0o600))
     write_user_file(path, text)
 
 
@@ -62,9 +77,10 @@ def write_hook(export: Export, path: Path) -> None:
         raise BadInputError(f"--hook: attach applies none of this recipe, so it needs no hook file. Use {other}.")
     if path.suffix != ".py" or not path.stem.isidentifier() or keyword.iskeyword(path.stem):
         raise BadInputError(f"--hook: a script could not import {path.name}. Choose a name such as fp16_fix.py.")
-    text = hook_source(export.attached, export.observed)
-    if export.coverage:  # in place of a blank line, since the file's length is limited
-        text = text.replace("\n\n", f"\n# {export.coverage}\n", 1)
+    knobs = trainer_knobs(export)
+    if not knobs:
+        raise BadInputError("--hook: your source holds all of these changes already, so it needs no hook file.")
+    text = hook_source(knobs, export.observed, export.coverage)
     with writing(path):
         if path.is_file() and path.read_bytes() not in (b"", text.encode()):  # such as the training script
             raise BadInputError(f"--hook: {path} exists already, and was left alone. Remove it, or name another file.")

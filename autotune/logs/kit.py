@@ -7,10 +7,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from autotune.core.attach import AttachReport, InForce, Observed
+from autotune.core.attach import AttachReport, InForce, Observed, PinSite
 from autotune.core.events import Event, Length, Loss, LossScale, Metric, Overflows
-from autotune.core.probe import Probe, Suspect
+from autotune.core.probe import Probe
+from autotune.core.recipe import Recipe
 from autotune.core.serialize import from_json
+from autotune.logs.probe import probe_of
 
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
@@ -28,7 +30,7 @@ def read_kit_line(line: str, metric: str, *, step: int = 0) -> list[Event] | Pro
     """One line's events, or none if it is torn. `step` is for a line that has no step of its own."""
     record = kit_record(line)
     try:
-        return _probe(record["probe"]) if "probe" in record else _events(record, metric, step)
+        return probe_of(record["probe"]) if "probe" in record else _events(record, metric, step)
     except _MALFORMED:
         return []
 
@@ -41,8 +43,12 @@ def read_attach_line(line: str, report: AttachReport) -> AttachReport:
                 return replace(report, started=True, imported=report.imported or process["framework"])
             case {"observed": facts}:
                 return replace(report, observed=report.observed or from_json(Observed, json.dumps(facts)))
-            case {"half_weights": True} if report.observed:
-                return replace(report, observed=replace(report.observed, half_weights=True))
+            case {"site": {"pin": pin, "path": str(path), "anchor": str(anchor)}}:
+                return replace(report, sites={**report.sites, pin: PinSite(path, anchor)})
+            case {"idle": pins}:
+                return replace(report, idle_pins=tuple(map(str, pins)))
+            case {"pitfall": {"message": message, "recipe": cure}}:
+                return replace(report, pitfalls={**report.pitfalls, str(message): Recipe(cure)})
             case {"in_force": facts}:
                 return replace(report, in_force=from_json(InForce, json.dumps(facts)))
             case {"unsupported": {"knobs": knobs, "reason": reason}}:
@@ -54,16 +60,6 @@ def read_attach_line(line: str, report: AttachReport) -> AttachReport:
     except _MALFORMED:
         pass
     return report
-
-
-def _probe(probe: dict[str, Any]) -> Probe:
-    classes = probe.get("modules") or {}
-    ranking = (
-        Suspect(str(op["name"]), float(op["score"]), str(op.get("evidence", "")), str(classes.get(op["name"], "")))
-        for op in probe["ranking"]
-    )
-    suited, needed = (None if probe.get(key) is None else float(probe[key]) for key in ("loss_scale", "needed_scale"))
-    return Probe(tuple(ranking), suited, needed, tuple(str(each["module"]) for each in probe.get("suspects", ())))
 
 
 def _events(record: dict[str, Any], metric: str, step: int) -> list[Event]:

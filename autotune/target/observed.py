@@ -22,14 +22,13 @@ def with_observed(target: Target, trials: History) -> Target:
     unknown = {knob: value for knob, value in own.items() if target.start.get(knob, value) is None}
     unsupported = {knob: why for knob, why in report.unsupported.items() if knob in target.wiring.in_process}
     space = {knob: _narrowed(target, knob, kind, report, unsupported) for knob, kind in target.space.items()}
-    # Weights that are halved only for an evaluation are seen only by a trial that has pins and reaches it.
-    halves = any(each.attach and each.attach.observed and each.attach.observed.half_weights for each in outcomes)
+    sites = {pin: site for each in outcomes if each.attach for pin, site in each.attach.sites.items()}
     return replace(
         target,
         own={**target.own, **own},
         start=target.start | unknown,
         space={knob: dimension for knob, dimension in space.items() if dimension},
-        observed=report.observed and replace(report.observed, half_weights=halves),
+        observed=report.observed and replace(report.observed, sites=sites),
         unsupported=unsupported,
         awaits_start=False,
     )

@@ -8,7 +8,7 @@ from typing import Any, Callable
 from autotune_kit._apply.patcher import Patcher
 
 
-def on_import(patcher: Patcher, name: str, callback: Callable[[Any], None]) -> None:
+def on_import(patcher: Patcher, name: str, callback: Callable[[Any], object]) -> None:
     """Calls `callback` with the module once it is imported, unless the patches have been undone by then."""
     waiting = [callback]
 

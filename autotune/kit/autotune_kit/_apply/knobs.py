@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
+from autotune_kit._apply.entries import module_pins, operator_pins, source_pins
+
 DYNAMIC = "dynamic"
 DYNAMIC_START = 2.0**16  # as in GradScaler
 SCALE_WINDOW = 2000  # as both frameworks have it
@@ -39,7 +41,19 @@ class Knobs(NamedTuple):
     lr_factor: float = 1.0
     warmup: int = 0
     seed: int = 0  # a shift of the script's own seeds
-    anchors: Mapping[str, str] | None = None  # for each pinned line or function, what its code was in the study
+    anchors: Sequence[str] = ()  # each `PIN = ANCHOR`: what the code of a pinned line or function was in the study
+
+    @property
+    def module_pins(self) -> list[str]:
+        return module_pins([*self.fp32_ops, *self.cpu_ops])
+
+    @property
+    def source_pins(self) -> list[str]:
+        return source_pins([*self.fp32_ops, *self.cpu_ops])
+
+    @property
+    def operator_pins(self) -> list[str]:
+        return operator_pins([*self.fp32_ops, *self.cpu_ops])
 
     def lr_multiplier(self, update: int) -> float:
         """The factor on the script's learning rate in this update, counting from 1."""
@@ -52,7 +66,7 @@ class Knobs(NamedTuple):
         return Scaling(scale, None, drops=scale > 1 if self.drop_overflow is None else self.drop_overflow)
 
     def is_set(self, knob: str) -> bool:
-        return bool(getattr(self, knob) != self._field_defaults[knob])
+        return getattr(self, knob) not in (self._field_defaults.get(knob), [])
 
     def files_among(self, files: Mapping[str, Sequence[str]]) -> list[str]:
         """Those that apply a knob which is set."""

@@ -23,9 +23,10 @@ class Rewriter:
     """`header` is an import statement for the names that `edit` uses."""
 
     def __init__(
-        self, patcher: Patcher, pins: Sequence[str], anchors: Mapping[str, str] | None, edit: Edit, header: str
+        self, patcher: Patcher, pins: Sequence[str], anchors: Sequence[str], edit: Edit, header: str
     ) -> None:
-        self._patcher, self._anchors, self._edit, self._header = patcher, anchors, edit, header
+        self._patcher, self._edit, self._header = patcher, edit, header
+        self._anchors = dict(anchor.rpartition(" = ")[::2] for anchor in anchors)
         self._files = {pin: Path(pin.rpartition(":")[0]) for pin in pins}
         self._names = tuple(file.name for file in self._files.values())
         self._folder = Path.cwd()
@@ -121,7 +122,9 @@ class Rewriter:
     def _change_functions(self, path: str) -> None:
         """Gives new code to the functions of this file that exist already."""
         functions = [each for each in gc.get_objects() if type(each) is FunctionType]
-        functions = [each for each in functions if each.__code__.co_filename == path and each.__code__ not in self._codes]
+        functions = [
+            each for each in functions if each.__code__.co_filename == path and each.__code__ not in self._codes
+        ]
         codes = list(_codes_in(self._compiled(path, bodies=True))) if functions else []
         for function in functions:
             same = [code for code in codes if _place_of(code) == _place_of(function.__code__)]

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NoReturn, Sequence
 
 from autotune_kit import _events
-from autotune_kit._apply.entries import source_pins
 from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
 from autotune_kit._apply.patcher import Patcher
@@ -24,6 +23,7 @@ from autotune_kit._settings import is_probed_step
 from autotune_kit._watch.request import KNOBS, Request
 from autotune_kit._watch.seeds import Seeds
 
+_START_FOLDER = Path.cwd()
 STEPS_AFTER_NAN = 100  # that are probed at most, until one of them fails too
 
 
@@ -159,7 +159,9 @@ class Run(Patcher):
         elif self._probes_until is None and self._is_only_rank:
             self._probes_until = self.steps + STEPS_AFTER_NAN
 
-    def observed(self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any) -> None:
+    def observed(
+        self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any
+    ) -> None:
         """Writes the script's own values, whatever the recipe has put in their place. Only the first call counts."""
         if self._start:
             return
@@ -211,7 +213,7 @@ class Run(Patcher):
             _events.announce({"acted": pin})
 
     def _report_idle_pins(self) -> None:
-        idle = set(source_pins([*self.request.knobs.fp32_ops, *self.request.knobs.cpu_ops])) - set(self._acted)
+        idle = set(self.request.knobs.source_pins) - set(self._acted)
         with suppress(OSError, KeyError, ValueError):
             lines = Path(os.environ["AUTOTUNE_EVENTS"]).read_text().splitlines() if idle else ()
             idle -= {json.loads(line)["acted"] for line in lines if line.startswith('{"acted"')}
@@ -247,4 +249,4 @@ def _announce_error(error: RecipeError) -> None:
 
 
 def _announce_site(pin: str, path: str, anchor: str) -> None:
-    _events.announce({"site": {"pin": pin, "path": str(Path(path).resolve()), "anchor": anchor}})
+    _events.announce({"site": {"pin": pin, "path": os.path.relpath(os.path.realpath(path), _START_FOLDER), "anchor": anchor}})

@@ -11,9 +11,11 @@ from torch import nn
 
 from autotune_kit._apply.knobs import Knobs
 from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.module_pins import ModulePins
 from autotune_kit._apply.torch.names import named_modules
-from autotune_kit._apply.torch.pins import Pins
+from autotune_kit._apply.torch.operator_pins import apply_operator_pins
 from autotune_kit._apply.torch.precision import HALF_TYPES
+from autotune_kit._apply.torch.source_pins import apply_source_pins
 from autotune_kit._nested import map_leaves, replaced
 
 LEVELS = ("O0", "O1", "O2", "O3")
@@ -23,7 +25,9 @@ PATCHER = Patcher()
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
-    return map_leaves(lambda leaf: leaf.to(dtype) if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf, value)
+    return map_leaves(
+        lambda leaf: leaf.to(dtype) if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf, value
+    )
 
 
 class Precision:
@@ -32,11 +36,16 @@ class Precision:
         modules = named_modules(model)
         self.modules, self._model = dict(modules), modules[0][1]
         if knobs.fp32_ops or self.level in FP32_LAYERS:
-            pins = Pins(PATCHER, knobs)
-            pins.pin_modules(modules)
+            pins = ModulePins(PATCHER, knobs)
+            pins.mark(modules)
             pins.check(self.modules)
+            apply_operator_pins(PATCHER, knobs)
+        if knobs.source_pins:
+            apply_source_pins(PATCHER, knobs)
         inner = self._model.modules() if self.level in FP32_LAYERS else ()
-        self._half = [each for each in inner if not (isinstance(each, FP32_LAYERS[self.level]) or "pinned_as" in vars(each))]
+        self._half = [
+            each for each in inner if not (isinstance(each, FP32_LAYERS[self.level]) or "pinned_as" in vars(each))
+        ]
 
     @contextmanager
     def applied(self) -> Iterator[None]:

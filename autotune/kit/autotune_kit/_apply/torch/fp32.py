@@ -42,8 +42,7 @@ class keep_fp32(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
-        writes = kwargs.get("inplace") or kwargs.get("out") is not None
-        if writes or not (name in CASTS or is_arithmetic(name)) or is_transport():
+        if writes(kwargs) or not (name in CASTS or is_arithmetic(name)) or is_transport():
             return function(*args, **kwargs)
         tell_listeners(self.names)
         return self.run(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)
@@ -86,6 +85,10 @@ def call_in_fp32(function: Any, args: Any, kwargs: Any, move: Callable[[Any], An
     return result
 
 
+def writes(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
 def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)([map_operands(change, item) for item in value])
@@ -108,7 +111,8 @@ def is_autocast_on() -> bool:
 
 
 def active_pins() -> list[keep_fp32]:
-    return [mode for mode in torch.overrides._get_current_function_mode_stack() if isinstance(mode, keep_fp32)]
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return [mode for mode in modes if isinstance(mode, keep_fp32)]
 
 
 def while_tracing(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`loss_scale` and `drop_overflow`. The script's own scaler or engine is steered, and a script with none is given one."""
+"""`loss_scale` and `drop_overflow`. They steer the script's scaler or engine, or supply a scaler if it has none."""
 
 from __future__ import annotations
 

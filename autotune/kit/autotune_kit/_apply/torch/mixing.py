@@ -22,8 +22,8 @@ from autotune_kit._apply.torch.fp32 import (
     tensors_among,
 )
 
-PRODUCTS = """linear bilinear matmul __matmul__ mm bmm addmm baddbmm addbmm einsum tensordot scaled_dot_product_attention
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu
+PRODUCTS = """linear bilinear matmul __matmul__ mm bmm addmm baddbmm addbmm einsum tensordot
+    scaled_dot_product_attention conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""".split()  # noqa: SIM905
 WRITES = """__setitem__ index_put_ index_add_ index_copy_ scatter_ scatter_add_ scatter_reduce_ masked_scatter_
     lerp_ addmm_ baddbmm_""".split()  # noqa: SIM905
@@ -56,14 +56,15 @@ def operator_owners(name: str) -> list[Any]:
 
 def patch_operator(patcher: Patcher, name: str, wrapper: Callable[..., Any]) -> None:
     """Under each of its public names. TorchScript goes on compiling the original."""
+    scripting: Any = torch.jit._builtins
     for owner in operator_owners(name):
         original = getattr(owner, name)
         patcher.patch(owner, name, wrapper, guarded=False)
-        builtin = torch.jit._builtins._find_builtin(original)
+        patched, builtin = getattr(owner, name), scripting._find_builtin(original)
+        patched.__prepare_scriptable__ = getattr(original, "__prepare_scriptable__", partial(lambda own: own, original))
         if builtin:
-            torch.jit._builtins._register_builtin(getattr(owner, name), builtin)
-            patcher.undo.callback(torch.jit._builtins._get_builtin_table().pop, id(getattr(owner, name)), None)
-        getattr(owner, name).__prepare_scriptable__ = getattr(original, "__prepare_scriptable__", lambda f=original: f)
+            scripting._register_builtin(patched, builtin)
+            patcher.undo.callback(scripting._get_builtin_table().pop, id(patched), None)
 
 
 def use_as_master(patcher: Patcher, weight: Any, dtype: torch.dtype) -> None:
@@ -82,22 +83,26 @@ def _mixed_half(operands: Any) -> torch.dtype | None:
     return torch.float16 if torch.float16 in dtypes else torch.bfloat16 if torch.bfloat16 in dtypes else None
 
 
+def _cast_floats(operands: Any, dtype: torch.dtype) -> Any:
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    return map_operands(cast, operands)
+
+
 def _product(__call: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_autocast_on():
-        return __call(*args, **kwargs)
     is_attention = __call.__name__ == "scaled_dot_product_attention"  # Its mask may be fp32 in any case.
-    half = _mixed_half((args[:3], [kwargs.get(key) for key in ("query", "key", "value")]) if is_attention else (args, kwargs))
-    if half:  # Within a pin this cast gives fp32.
-        is_float = lambda each: isinstance(each, torch.Tensor) and each.is_floating_point()  # noqa: E731
-        args, kwargs = map_operands(lambda each: each.to(half) if is_float(each) else each, (args, kwargs))
+    factors = (args[:3], [kwargs.get(key) for key in ("query", "key", "value")]) if is_attention else (args, kwargs)
+    half = None if is_autocast_on() else _mixed_half(factors)
+    if half:
+        args, kwargs = _cast_floats((args, kwargs), half)  # Within a pin this cast gives fp32.
     return __call(*args, **kwargs)
 
 
 def _write(__call: Any, __target: Any, *args: Any, **kwargs: Any) -> Any:
-    if __target.is_floating_point() and _mixed_half((__target, args, kwargs)):
-        is_float = lambda each: isinstance(each, torch.Tensor) and each.is_floating_point()  # noqa: E731
+    if _mixed_half((__target, args, kwargs)) and __target.is_floating_point():
         with torch._C.DisableTorchFunction():  # No pin may keep this cast from rounding.
-            args, kwargs = map_operands(lambda each: each.to(__target.dtype) if is_float(each) else each, (args, kwargs))
+            args, kwargs = _cast_floats((args, kwargs), __target.dtype)
     return __call(__target, *args, **kwargs)
 
 

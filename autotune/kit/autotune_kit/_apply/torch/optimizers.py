@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, Callable
 
 import torch
@@ -46,6 +47,20 @@ def around_updates(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
     on_optimizer(patcher, patch_class)
 
 
+def at_second_update(patcher: Patcher, callback: Callable[[], None]) -> None:
+    """By then every model has had its turn, also in a GAN."""
+    calls: Counter[int] = Counter()
+
+    def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = __step(__optimizer, *args, **kwargs)
+        calls[update_key(__optimizer)] += 1
+        if calls[update_key(__optimizer)] == 2:
+            callback()
+        return result
+
+    around_updates(patcher, step)
+
+
 def weights_of(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
@@ -62,7 +77,7 @@ def update_key(optimizer: Any) -> int:
 def loaded_updates(optimizer: Any) -> int | None:
     """The updates that its state has seen. None if it has state but no count, as SGD with momentum does."""
     state = getattr(optimizer, "state", {})
-    states = [state[weight] for weight in weights_of(optimizer) if weight in state and state[weight]]
+    states = [state[weight] for weight in weights_of(optimizer) if state.get(weight)]
     groups = [group for group in optimizer.param_groups if group["params"]]  # MindSpeed and apex count there.
     counts = (each["step"] for each in (*states, *groups) if isinstance(each, dict) and "step" in each)
     return next(map(int, counts), None if states else 0)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from autotune_kit import _events
-from autotune_kit._apply.entries import operator_pins, source_pins
 from autotune_kit._apply.torch.fp32 import HALF_DTYPES, pin_listeners
 from autotune_kit._apply.torch.optimizers import loaded_updates, weights_of
 from autotune_kit._frameworks import world_size
@@ -29,9 +28,8 @@ class TorchReporter:
         self._level, self._levels = "O0", ["O0"]
         self._has_half_weights = self._has_switched = False
         self._readings = Readings()
-        self._pins = [*self._knobs.fp32_ops, *self._knobs.cpu_ops]
-        self._source_pins = source_pins(self._pins)
-        self._covered = {pin: {pin} for pin in operator_pins(self._pins)}  # the names under which each pin acts
+        self._source_pins = self._knobs.source_pins
+        self._covered = {pin: {pin} for pin in self._knobs.operator_pins}  # the names under which each pin acts
         self._acted: dict[str, str] = {}
         run.listen("covers", lambda pin, name: self._covered.setdefault(pin, set()).add(name))
         run.listen("switched", partial(setattr, self, "_has_switched", True))
@@ -96,10 +94,14 @@ class TorchReporter:
             optimizer_step=self._loaded_updates,
         )
 
-    def _write(self, script: Script, step: int, time: float, factor: float, script_lr: Any = None, **values: Any) -> None:
+    def _write(
+        self, script: Script, step: int, time: float, factor: float, script_lr: Any = None, **values: Any
+    ) -> None:
         lr = None if script_lr is None else script_lr * factor
         if step & (step - 1) == 0:
-            self._prove(step=step, lr=lr, script_lr=script_lr, loss_scale=values.get("loss_scale"), batch=script.batch_digest)
+            self._prove(
+                step=step, lr=lr, script_lr=script_lr, loss_scale=values.get("loss_scale"), batch=script.batch_digest
+            )
         self._run.step(step=step, time=time, lr=lr, **values)
 
     def _prove(self, **facts: Any) -> None:
@@ -114,4 +116,6 @@ class TorchReporter:
             idle = [pin for pin in pins if self._covered.get(pin, set()).isdisjoint(self._acted)]
             if idle:
                 not_applied[knob] = f"nothing that {', '.join(idle)} names has computed anything in a training step"
-        self._run.in_force(amp_level=level, pins=self._acted, not_applied=not_applied, weights=self._first_weights, **facts)
+        self._run.in_force(
+            amp_level=level, pins=self._acted, not_applied=not_applied, weights=self._first_weights, **facts
+        )

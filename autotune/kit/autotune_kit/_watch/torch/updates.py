@@ -45,7 +45,9 @@ class Updates:
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # The run is ended anyway, so its speed does not matter.
             self._run.last_update = None  # The probe decides when it has seen enough.
         updates = request.updates if request.mode == "probe" else None
-        probe = TorchProbe(updates=updates, options=request.options, end=self._end, modules=names.modules if names else dict)
+        probe = TorchProbe(
+            updates=updates, options=request.options, end=self._end, modules=names.modules if names else dict
+        )
         self._run.listen("loss", probe.see_loss)
         self._run.on_detach(probe.close)
         return probe
@@ -88,6 +90,9 @@ class Updates:
                 self._values["loss"] = loss if before is None else before + loss.to(before.device)
 
     def _step(__self, __step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        if not (__self._has_seen_backward or has_closure or gradients_of(weights_of(__optimizer))):
+            return __step(__optimizer, *args, **kwargs)  # Scripts take an empty step to silence a scheduler's warning.
         __self._begin(__optimizer)
         result = __step(__optimizer, *args, **kwargs)
         __self._finish(__optimizer)
@@ -126,7 +131,7 @@ class Updates:
         self._awaits_step = False
         if key not in self._round and self._round:  # a further optimizer or group of the same update
             self._round.add(key)
-        elif self._has_seen_backward or gradients_of(weights_of(optimizer)):  # Scripts take an empty step first.
+        else:
             self._round = {key}
             self._report(optimizer, dict(values))
         if self._probe:

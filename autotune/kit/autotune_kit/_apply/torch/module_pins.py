@@ -1,0 +1,63 @@
+"""Pins of modules, by path, pattern or class."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from autotune_kit._apply.entries import matches_module, nearest_names
+from autotune_kit._apply.knobs import Knobs, PinError
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, run_on_cpu
+from autotune_kit._apply.torch.mixing import allow_mixed_dtypes
+from autotune_kit._apply.torch.names import ModuleNames
+from autotune_kit._apply.torch.optimizers import at_second_update
+
+
+def apply_module_pins(patcher: Patcher, knobs: Knobs) -> None:
+    pins = ModulePins(patcher, knobs)
+    names = ModuleNames(patcher, pins.mark)
+    at_second_update(patcher, lambda: pins.check(names.modules()))
+
+
+class ModulePins:
+    def __init__(self, patcher: Patcher, knobs: Knobs) -> None:
+        self._patcher, self._pins, self._on_cpu = patcher, knobs.module_pins, knobs.cpu_ops
+        self._matched: set[str] = set()
+        self._classes: set[type] = set()
+        allow_mixed_dtypes(patcher)
+
+    def mark(self, modules: Sequence[tuple[str, Any]]) -> None:
+        """A module's parts are marked too: a list is never called, and checkpointing calls them from outside."""
+        for _, module in modules:
+            vars(module).pop("pinned_as", None)  # A copy or a loaded model may bring a mark with it.
+        for path, module in modules:
+            for pin in self._pins:
+                for part in module.modules() if matches_module(pin, path, module) else ():
+                    self._mark(part, pin, path or type(module).__name__)
+
+    def check(self, modules: dict[str, Any]) -> None:
+        for pin in self._pins:
+            if pin not in self._matched:
+                near = nearest_names(pin, [*modules, *(type(module).__name__ for module in modules.values())])
+                raise PinError(f"fp32_ops: {pin!r} matches no module. The nearest paths and classes are: {near}")
+
+    def _mark(self, module: Any, pin: str, name: str) -> None:
+        """Only `forward` is pinned. The module's hooks stay outside, as engines gather their weights in them."""
+        if type(module) not in self._classes and not isinstance(module, torch.jit.ScriptModule):
+            self._classes.add(type(module))
+            self._patcher.patch(type(module), "forward", _pinned_forward, guarded=False)
+        outermost, is_on_cpu = vars(module).get("pinned_as", (name, False))
+        vars(module)["pinned_as"] = outermost, is_on_cpu or pin in self._on_cpu
+        self._matched.add(pin)
+        self._patcher.note("covers", pin, outermost)
+
+
+def _pinned_forward(__forward: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
+    name, is_on_cpu = getattr(__module, "pinned_as", (None, False))
+    kind = run_on_cpu if is_on_cpu else keep_fp32
+    if name is None or any(type(pin) is kind and pin.names == (name,) for pin in active_pins()):
+        return __forward(__module, *args, **kwargs)
+    with kind(name):
+        return __forward(__module, *args, **kwargs)
