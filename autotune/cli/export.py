@@ -64,7 +64,9 @@ def export(
         _print(answer.best)
     if not (command or as_json):
         is_whole = (apply or patch) and export.holds_all(answer)
-        _say_what_is_left(answer, has_hook=bool(hook) or is_whole, has_kit=bool(kit), has_config=bool(apply or output or patch))
+        _say_what_is_left(
+            answer, has_hook=bool(hook) or is_whole, has_kit=bool(kit), has_config=bool(apply or output or patch)
+        )
 
 
 def passing_export(export: Export | None, verdict: Verdict | None) -> Export | None:

@@ -67,7 +67,7 @@ class AttachReport:
     error: str = ""  # a value that cannot be applied as it is written, such as a pin that matches no module
     detached: str = ""  # how our own code failed, after which training went on without it
     sites: Mapping[str, PinSite] = field(default_factory=dict, hash=False)
-    idle_pins: tuple[str, ...] = ()  # lines and functions that had computed nothing when the trainer exited
+    idle_pins: tuple[str, ...] = ()  # lines and functions that had not run when the trainer exited
     pitfalls: Mapping[str, Recipe] = field(default_factory=dict, hash=False)  # a fault that was seen, and its cure
 
     @property

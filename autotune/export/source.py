@@ -7,6 +7,7 @@ import io
 import tokenize
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,12 +72,13 @@ def source_edits(export: Export) -> list[FileEdit]:
 
 def source_patch(export: Export) -> str:
     """The same edits for `git apply`."""
-    texts = [(edit.path, *(text.decode(errors="surrogateescape") for text in (edit.before, edit.after))) for edit in source_edits(export)]
-    return "".join(patch_of(before, after, path, Path(export.workdir)) for path, before, after in texts)
+    decode = partial(bytes.decode, errors="surrogateescape")
+    edits = source_edits(export)
+    return "".join(patch_of(decode(edit.before), decode(edit.after), edit.path, Path(export.workdir)) for edit in edits)
 
 
 def trainer_knobs(export: Export) -> dict[str, object]:
-    """What a hook file or `exec` applies: the knobs, without the pins that the source holds by now, and with anchors."""
+    """What a hook file or `exec` applies: the knobs and their anchors, less the pins that the source holds."""
     knobs: dict[str, Any] = export.attached.to_json()
     with suppress(BadInputError):  # The anchors then make the trainer say what has changed.
         if (written := own_pins(export)) and not source_edits(export):

@@ -34,7 +34,9 @@ def apply(export: Export) -> list[Path]:
     """
     if export.config_path is None and not own_pins(export):
         other = "--hook" if export.attached else "--kit"
-        raise BadInputError(f"--apply needs a config or a pinned line, and this has neither. Use --command, or {other}.")
+        raise BadInputError(
+            f"--apply needs a config or a pinned line, and this has neither. Use --command, or {other}."
+        )
     edits = source_edits(export)
     if not is_applied(export):
         path = Path(str(export.config_path))

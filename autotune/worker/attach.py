@@ -85,7 +85,7 @@ def cause_at_end(spec: TrialSpec, report: AttachReport, *, trained: bool) -> Cau
         reasons = (f"{knob} did not take effect: {why}" for knob, why in report.in_force.not_applied.items())
         return Cause(Fault.REFUSED, "; ".join(reasons))
     if trained and report.idle_pins:
-        return Cause(Fault.REFUSED, f"{', '.join(report.idle_pins)} did not take effect: it never computed anything")
+        return Cause(Fault.REFUSED, f"{', '.join(report.idle_pins)} did not take effect: its code never ran")
     if trained and (not report.started or (spec.needs_hooks and not report.saw_training)):
         return Cause(Fault.SETUP, report.why_no_training)
     if changes and (report.detached or (trained and not report.in_force)):

@@ -9,11 +9,18 @@ import pytest
 import torch
 from autotune_kit import RecipeError
 from autotune_kit.torch import configure_ascend, prepare
+from autotune_kit.torch._precision import PATCHER
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = [pytest.mark.xdist_group("torch"), pytest.mark.usefixtures("trial")]
 HALF, BF16, FULL = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def unpatched():
+    with PATCHER.undo:
+        yield
 
 
 class Recording(nn.Linear):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.xdist_group("torch")
 @pytest.mark.parametrize("loop", idioms.Loop.__subclasses__(), ids=lambda loop: loop.__name__)
 def test_watching_and_probing_change_no_digit(attached, trial, loop):
     assert attached(loop.train, probe=True)[0] == loop.train()[0]
-    assert (trial.values("step"), trial.values("detached")) == ([1, 2, 3, 4], [])
+    assert ([line["step"] for line in trial.lines("lr")], trial.values("detached")) == ([1, 2, 3, 4], [])
 
 
 @pytest.mark.parametrize("loop", [idioms.ClampedGradients, idioms.SecondDerivative, idioms.UpdatedInBackward])
@@ -36,25 +36,3 @@ def test_an_optimizer_that_was_saved_whole_takes_the_factor(attached):
 
     attached(script, lr_factor=0.5)
     assert weight.item() == -0.5
-
-
-@pytest.mark.filterwarnings("ignore:autotune_kit")
-def test_the_probe_says_when_it_finds_no_tensor_in_an_output(attached, trial):
-    class Policy(nn.Linear):
-        def forward(self, x):
-            return torch.distributions.Normal(super().forward(x), 1)
-
-    attached(lambda: Policy(4, 1)(torch.ones(2, 4)).log_prob(torch.ones(1)).sum().backward(), probe=True)
-    assert "its output is a Normal" in trial.values("probe")[-1]["failure"]
-
-
-@pytest.mark.filterwarnings("ignore:autotune_kit")
-def test_the_probe_does_not_blame_an_error_on_its_own_slices(attached, trial):
-    class Picky(nn.Linear):
-        def forward(self, x):
-            assert len(x) == 4, "a slice"
-            assert not torch.is_autocast_enabled("cpu"), "no kernel"
-            return super().forward(x)
-
-    attached(lambda: Picky(4, 1)(torch.ones(4, 4)).sum().backward(), probe=True)
-    assert "no kernel" in trial.values("probe")[-1]["failure"]

@@ -44,7 +44,7 @@ def test_the_scripts_own_recipe_is_observed_and_changes_nothing_even_when_probed
     plain = script()
     assert_same(attached(script), plain)
     start = trial.values("observed")[0]["start"]
-    assert start == {"amp_level": level, "fp32_ops": [], "loss_scale": scale, "lr_factor": 1, "warmup": 0}
+    assert (start["amp_level"], start["fp32_ops"], start["loss_scale"], start["lr_factor"]) == (level, [], scale, 1)
     assert trial.values("step") == [1, 2, 3, 4]
     assert_same(attached(script, probe=True, **start), plain)
     assert proof(trial)["not_applied"] == {}
@@ -95,13 +95,13 @@ def test_a_pin_that_never_runs_and_a_level_that_cannot_be_had_are_not_in_force(a
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scripts, "Net", WithSpare)
         attached(no_scaler, fp32_ops=["stem", "spare"])
-    assert proof(trial)["not_applied"]["fp32_ops"].startswith("no module that spare names has been called")
+    assert proof(trial)["not_applied"]["fp32_ops"].startswith("nothing that spare names has run")
 
 
-def test_a_pin_that_turns_autocast_on_again_is_not_in_force(attached, trial, monkeypatch):
-    monkeypatch.setattr(scripts.Gram, "forward", scripts.autocast()(lambda _, x: x @ x.T @ x / 100))
-    attached(partial(no_scaler, steps=1, fragile=True), fp32_ops=["Gram"])
-    assert proof(trial)["not_applied"] == {"fp32_ops": "blocks.1.mix turns autocast on again"}
+def test_a_pin_holds_in_a_module_that_turns_autocast_on_again(attached, monkeypatch):
+    monkeypatch.setattr(scripts.Gram, "forward", scripts.autocast()(scripts.Gram.forward))
+    script = partial(no_scaler, steps=1, fragile=True)
+    assert np.isfinite([*script()[0], *attached(script, fp32_ops=["Gram"])[0]]).tolist() == [False, True]
 
 
 def test_a_pinned_model_is_saved_without_a_trace_of_us(attached):

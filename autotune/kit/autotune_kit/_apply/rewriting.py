@@ -12,7 +12,7 @@ import tokenize
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from autotune_kit._apply.knobs import PinError
 from autotune_kit._apply.patcher import Patcher
@@ -22,9 +22,7 @@ from autotune_kit._apply.source import Edit, Site, SourceFile
 class Rewriter:
     """`header` is an import statement for the names that `edit` uses."""
 
-    def __init__(
-        self, patcher: Patcher, pins: Sequence[str], anchors: Sequence[str], edit: Edit, header: str
-    ) -> None:
+    def __init__(self, patcher: Patcher, pins: Sequence[str], anchors: Sequence[str], edit: Edit, header: str) -> None:
         self._patcher, self._edit, self._header = patcher, edit, header
         self._anchors = dict(anchor.rpartition(" = ")[::2] for anchor in anchors)
         self._files = {pin: Path(pin.rpartition(":")[0]) for pin in pins}

@@ -219,7 +219,7 @@ class Run(Patcher):
             idle -= {json.loads(line)["acted"] for line in lines if line.startswith('{"acted"')}
         if idle:
             _events.write({"idle": sorted(idle)})
-            print(f"autotune: {', '.join(sorted(idle))} never computed anything, so it had no effect", file=sys.stderr)
+            print(f"autotune: {', '.join(sorted(idle))} never ran, so it had no effect", file=sys.stderr)
 
     def step(self, *, step: int | None = None, time: float | None = None, **values: Any) -> None:
         """`values` are loss, overflows, loss_scale and lr. Reading one that is on a device waits for it."""
@@ -249,4 +249,6 @@ def _announce_error(error: RecipeError) -> None:
 
 
 def _announce_site(pin: str, path: str, anchor: str) -> None:
-    _events.announce({"site": {"pin": pin, "path": os.path.relpath(os.path.realpath(path), _START_FOLDER), "anchor": anchor}})
+    _events.announce(
+        {"site": {"pin": pin, "path": os.path.relpath(os.path.realpath(path), _START_FOLDER), "anchor": anchor}}
+    )

@@ -18,7 +18,7 @@ TRANSPORT_MODULES = (
 )
 FORWARDING_MODULES = ("torch._tensor", "torch.overrides", "torch.utils._device")
 
-pin_listeners: list[Callable[[str], None]] = []  # Each is told the name of a pin whenever that pin acts.
+pin_listeners: list[Callable[[str], None]] = []  # Each is told the name of a pin whenever its code runs.
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
 _arithmetic: dict[str, bool] = {}
 
@@ -35,7 +35,7 @@ class keep_fp32(TorchFunctionMode):
 
         @wraps(function)
         def pinned(*args: Any, **kwargs: Any) -> Any:
-            with kind(*names):
+            with kind(*tell_listeners(names)):
                 return function(*args, **kwargs)
 
         return pinned
@@ -44,7 +44,6 @@ class keep_fp32(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if writes(kwargs) or not (name in CASTS or is_arithmetic(name)) or is_transport():
             return function(*args, **kwargs)
-        tell_listeners(self.names)
         return self.run(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)
 
     @staticmethod
@@ -122,10 +121,11 @@ def while_tracing(function: Any) -> Any:
 
 
 @while_tracing
-def tell_listeners(names: tuple[str, ...]) -> None:
+def tell_listeners(names: tuple[str, ...]) -> tuple[str, ...]:
     for listener in pin_listeners:
         for name in names:
             listener(name)
+    return names
 
 
 @while_tracing

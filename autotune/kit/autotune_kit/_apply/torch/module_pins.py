@@ -9,7 +9,7 @@ import torch
 from autotune_kit._apply.entries import matches_module, nearest_names
 from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, run_on_cpu
+from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, run_on_cpu, tell_listeners
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes
 from autotune_kit._apply.torch.names import ModuleNames
 from autotune_kit._apply.torch.optimizers import at_second_update
@@ -59,5 +59,5 @@ def _pinned_forward(__forward: Any, __module: Any, *args: Any, **kwargs: Any) ->
     kind = run_on_cpu if is_on_cpu else keep_fp32
     if name is None or any(type(pin) is kind and pin.names == (name,) for pin in active_pins()):
         return __forward(__module, *args, **kwargs)
-    with kind(name):
+    with kind(*tell_listeners((name,))):
         return __forward(__module, *args, **kwargs)

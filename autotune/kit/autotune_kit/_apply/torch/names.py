@@ -70,7 +70,9 @@ class ModuleNames:
         callbacks = torch._dynamo.callback.callback_handler.start_callbacks
         if self._name_all not in callbacks:
             callbacks.append(self._name_all)
-            self._patcher.undo.callback(lambda: callbacks.remove(self._name_all) if self._name_all in callbacks else None)
+            self._patcher.undo.callback(
+                lambda: callbacks.remove(self._name_all) if self._name_all in callbacks else None
+            )
         return compiled
 
     def _name_all(self, *_: Any) -> None:

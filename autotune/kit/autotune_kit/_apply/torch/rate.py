@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from contextlib import contextmanager
 from typing import Any, Iterator
 
 from autotune_kit._apply.knobs import Knobs
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.optimizers import around_updates, loaded_updates, update_key
+from autotune_kit._apply.torch.optimizers import around_updates, loaded_updates, update_key, weights_of
 
 
 def apply_rate(patcher: Patcher, knobs: Knobs) -> None:
@@ -18,6 +19,8 @@ def apply_rate(patcher: Patcher, knobs: Knobs) -> None:
         key, kind = update_key(__optimizer), type(__optimizer)
         if key not in updates:
             updates[key] = loaded_updates(__optimizer) or 0
+            for weight in weights_of(__optimizer)[:1]:  # A later model's weight may get the same key.
+                weakref.finalize(weight, updates.pop, key, None)
         factor = 1.0 if kind in refused else knobs.lr_multiplier(updates[key] + 1)
         patcher.note("lr_factor", factor)
         with lr_multiplied(__optimizer, factor) as held:

@@ -74,7 +74,7 @@ class TorchReporter:
         self.wants_curve = _events.listening()
         self._level, half_type, self._levels = script.precision(weights)
         self._has_half_weights = any(weight.dtype in HALF_DTYPES for weight in weights)
-        if half_type is None:
+        if half_type is None and self._knobs.amp_dtype:
             self._run.unsupported(["amp_dtype"], "the script uses no half precision")
         if not self._has_switched and self._knobs.switches:
             self._run.unsupported(["switches"], "the script does not use torch_npu")
@@ -115,7 +115,7 @@ class TorchReporter:
             pins = [pin for pin in getattr(self._knobs, knob) if pin not in self._source_pins]
             idle = [pin for pin in pins if self._covered.get(pin, set()).isdisjoint(self._acted)]
             if idle:
-                not_applied[knob] = f"nothing that {', '.join(idle)} names has computed anything in a training step"
+                not_applied[knob] = f"nothing that {', '.join(idle)} names has run in a training step"
         self._run.in_force(
             amp_level=level, pins=self._acted, not_applied=not_applied, weights=self._first_weights, **facts
         )
