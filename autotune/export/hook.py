@@ -1,34 +1,28 @@
-"""The text of the file that `export --hook` writes. It does what attach did, for these changes alone.
-
-Each framework's template has the arithmetic of `autotune_kit._watch`, so that the two give the same losses.
-"""
+"""The text of the file that `export --hook` writes: the recipe's values, and the code that applied them in a trial."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
-import jinja2
+from autotune.core.attach import Observed
+from autotune.export.joining import joined, load
 
-from autotune.core.attach import ATTACH_KNOBS, Observed
-from autotune.export.joining import hook_text
-
-MOST_LINES = 80
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("autotune.export", "hooks"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+_SUMMARY = "Changes that bring this training back to its reference. Make this file the script's first import."
 
 
-def hook_source(changes: Mapping[str, object], observed: Observed, remark: str | None = None) -> str:
-    """`changes` are the in-process knobs that differ from the script's own values."""
-    if f"{observed.framework}.py.jinja" not in _TEMPLATES.list_templates():
-        summary = "Changes that bring this training back to its reference. Make this file the script's first import."
-        return hook_text(observed.framework, changes, f"{summary}\n\n{remark}\n" if remark else summary)
-    template = _TEMPLATES.get_template(f"{observed.framework}.py.jinja")
-    text = template.render(dict.fromkeys(ATTACH_KNOBS) | dict(changes), script=observed)
-    for gap in ("\n\n\n", "\n\n    ", "\n\n"):  # a recipe of many changes gives up its blank lines
-        text = text.replace(gap, gap[1:]) if text.count("\n") > MOST_LINES else text
-    return text
+def hook_source(knobs: Mapping[str, object], observed: Observed, remark: str | None = None) -> str:
+    """The calls at the end are those that `autotune_kit._apply.apply_knobs` makes in a trial."""
+    table = load(f"{observed.framework}.__init__")["FILES"]
+    names = load("knobs")["Knobs"](**knobs).files_among(table)
+    values = "".join(f"    {json.dumps(knob)}: {_literal(value)},\n" for knob, value in knobs.items())
+    calls = "".join(f"apply_{name}(PATCHER, Knobs(**RECIPE))\n" for name in names)
+    files = ["knobs", "patcher", *(f"{observed.framework}.{name}" for name in names)]
+    docstring = f"{_SUMMARY}\n\n{remark}\n" if remark else _SUMMARY
+    return joined(files, docstring, f"RECIPE = {{\n{values}}}\n", f"PATCHER = Patcher()\n{calls}")
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "[\n" + "".join(f"        {_literal(item)},\n" for item in value) + "    ]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

@@ -3,24 +3,13 @@
 from __future__ import annotations
 
 import ast
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from autotune.core.layout import KIT
 
 _PACKAGE = "autotune_kit._apply"
 _FOLDER = KIT.joinpath(*_PACKAGE.split("."))
-
-
-def hook_text(framework: str, knobs: Mapping[str, object], docstring: str) -> str:
-    """The values come first, for a reader. The calls at the end are those of the package's `apply_knobs`."""
-    table = load(f"{framework}.__init__")["FILES"]
-    names = load("knobs")["Knobs"](**knobs).files_among(table)
-    values = "".join(f"    {json.dumps(knob)}: {_literal(value)},\n" for knob, value in knobs.items())
-    calls = "".join(f"apply_{name}(PATCHER, Knobs(**RECIPE))\n" for name in names)
-    files = ["knobs", "patcher", *(f"{framework}.{name}" for name in names)]
-    return joined(files, docstring, f"RECIPE = {{\n{values}}}\n", f"PATCHER = Patcher()\n{calls}")
 
 
 def load(*files: str) -> dict[str, Any]:
@@ -64,9 +53,3 @@ def _add(name: str, sections: dict[str, str], imports: dict[str, set[str]]) -> N
         end = node.end_lineno
     title = "".join(f"# {line}".rstrip() + "\n" for line in str(ast.get_docstring(tree)).splitlines())
     sections[name] = f"# {'-' * 118}\n{title}" + "".join(text.splitlines(keepends=True)[end:])
-
-
-def _literal(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return "[\n" + "".join(f"        {_literal(item)},\n" for item in value) + "    ]"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

@@ -29,6 +29,7 @@ def with_observed(target: Target, trials: History) -> Target:
         start=target.start | unknown,
         space={knob: dimension for knob, dimension in space.items() if dimension},
         observed=report.observed and replace(report.observed, sites=sites),
+        wiring=replace(target.wiring, half_weights=bool(report.observed and report.observed.half_weights)),
         unsupported=unsupported,
         awaits_start=False,
     )

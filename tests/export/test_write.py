@@ -23,8 +23,8 @@ def answer_for(folder, config=CONFIG):
 
 def test_apply_changes_the_config_once(tmp_path):
     answer = answer_for(tmp_path)
-    assert write.apply(answer) == tmp_path / "config.yaml"
-    assert write.apply(answer) is None
+    assert write.apply(answer) == [tmp_path / "config.yaml"]
+    assert write.apply(answer) == []
     assert (tmp_path / "config.yaml").read_text() == CONFIG.replace("1e-3", "0.5")
 
 
@@ -54,7 +54,7 @@ def test_a_copied_or_moved_project_edits_its_own_config(tmp_path, carry):
     second.parent.mkdir()
     carry(tmp_path / "first", second)
     answer = open_export(stored, RunFolder(second / "run"))
-    assert (write.apply(answer), answer.workdir) == (second / "config.yaml", str(second))
+    assert (write.apply(answer), answer.workdir) == ([second / "config.yaml"], str(second))
     assert answer.command == stored.command
     assert all(path.read_text() == CONFIG for path in tmp_path.glob("first/config.yaml"))
 
@@ -68,7 +68,7 @@ def test_a_run_folder_that_moved_alone_edits_the_config_but_a_copy_of_it_does_no
         require_own_config(stored, other)
     shutil.rmtree(original)
     require_own_config(stored, other)
-    assert write.apply(open_export(stored, other)) == tmp_path / "repo/config.yaml"
+    assert write.apply(open_export(stored, other)) == [tmp_path / "repo/config.yaml"]
 
 
 def test_nothing_overwrites_a_config_that_has_changed_since(tmp_path):
@@ -105,7 +105,12 @@ def test_an_exported_kit_trains_without_autotune(tmp_path):
     printed = subprocess.check_output([sys.executable, "-S", "-E", "train.py"], cwd=tmp_path, text=True)
     assert printed == f"0.5 7 {tmp_path}/autotune_kit/__init__.py\n"
     assert json.loads((tmp_path / "autotune_kit/recipe.json").read_text()) == {"lr": 0.5}
-    assert {path.parent.name for path in tmp_path.glob("autotune_kit/*/*.py")} == {"mindspore", "torch"}
+    assert {path.parent.name for path in tmp_path.glob("autotune_kit/*/*.py")} == {
+        "_apply",
+        "_probe",
+        "mindspore",
+        "torch",
+    }
 
 
 def test_a_second_export_of_the_kit_keeps_the_first_ones_change(tmp_path):

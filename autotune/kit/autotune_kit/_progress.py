@@ -6,14 +6,13 @@ import math
 from typing import Any, Callable
 
 from autotune_kit import _events
-from autotune_kit._probe import Probe
 from autotune_kit._recipe import RecipeError
 from autotune_kit._settings import is_probed_step
 
 
 class Progress:
     def __init__(
-        self, every: int, steps: int | None, scaler: Callable[[], tuple[Any, Any]], probe: Probe | None, has_peers: bool
+        self, every: int, steps: int | None, scaler: Callable[[], tuple[Any, Any]], probe: Any, has_peers: bool
     ) -> None:
         """`scaler` gives the overflows so far and the loss scale, which may both be on the device."""
         if every < 1:

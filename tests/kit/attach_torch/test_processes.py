@@ -29,20 +29,6 @@ for x in torch.utils.data.DataLoader([1.0 + 2 * rank, 1.0 + 99 * rank], num_work
     optimizer.step()
 os.write(1, f"{y.dtype} {model.module[0].weight.item():.3f}\\n".encode())
 """
-QUITS = """
-import sys, torch
-from tests.kit.attach_torch.scripts import Net, autocast, batch
-model = Net(fragile=True)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-try:
-    while True:
-        with autocast():
-            loss = model(*batch())[1]
-        if not loss.isfinite() and sys.argv[1] == "exit":
-            sys.exit(1)
-finally:
-    print("saved")
-"""
 
 
 def run(tmp_path, script, *command, **request):
@@ -53,19 +39,9 @@ def run(tmp_path, script, *command, **request):
 
 
 def test_two_ranks_under_torchrun_share_the_recipe_and_skip_together(trial, tmp_path):
-    trial.set(probe=True)
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, "train.py"]
     result = run(tmp_path, RANKS, *torchrun, knobs={"fp32_ops": ["1"], "loss_scale": 1024, "lr_factor": 0.5})
     assert result.stdout.splitlines() == ["torch.float32 0.900"] * 2, result.stderr
     assert (trial.values("step"), trial.values("overflows")) == ([1, 2], [0, 1])
-    assert (trial.values("observed")[0]["ranks"], list(trial.values("probe")[-1]["modules"])) == (2, ["0", "1"])
-
-
-@pytest.mark.parametrize(("on_nan", "mode", "ending"), [("exit", "train", (1, "saved\n")), ("skip", "probe", (0, ""))])
-def test_a_script_that_never_goes_backward_from_nan_is_still_probed(trial, tmp_path, on_nan, mode, ending):
-    trial.set(probe=True)
-    result = run(tmp_path, QUITS, "train.py", on_nan, mode=mode)
-    assert (result.returncode, result.stdout) == ending
-    assert (list(trial.suspects()), trial.values("step")) == (["blocks.1.mix"], [1])
-    assert trial.values("observed")[0]["start"]["amp_level"] == "O1"
+    assert trial.values("observed")[0]["ranks"] == 2

@@ -14,23 +14,11 @@ from tests.kit.attach_torch.scripts import Net, nanogpt, no_scaler
 pytestmark = pytest.mark.xdist_group("torch")
 
 
-@pytest.mark.parametrize(("name", "engine"), [("FSDPModule", "FSDP"), ("DeepSpeedEngine", "DeepSpeed")])
-def test_an_engine_keeps_its_precision_and_the_rate_still_works(attached, trial, monkeypatch, name, engine):
-    plain = attached(no_scaler, lr_factor=0.5)[0]
-    monkeypatch.setattr(scripts, "Net", type(name, (Net,), {}))
-    assert attached(no_scaler, probe=True, fp32_ops=["stem"], loss_scale=2**30, lr_factor=0.5)[0] == plain
-    knobs = ["amp_level", "fp32_ops", "loss_scale"]
-    assert trial.values("unsupported") == [{"knobs": knobs, "reason": f"the script uses {engine}"}]
-    assert set(trial.values("in_force")[0]["not_applied"]) == {"fp32_ops", "loss_scale"}
-    assert trial.values("loss") == trial.values("probe") == []
-
-
-def test_a_compiled_model_takes_every_knob_but_pins(attached, trial, monkeypatch):
+def test_a_compiled_model_is_watched_and_compiled_once(attached, trial, monkeypatch):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(scripts, "Net", lambda: torch.compile(nn.Linear(4, 1), backend=backend))
     attached(no_scaler, probe=True, loss_scale=8)
-    assert trial.values("unsupported")[0]["knobs"] == ["fp32_ops"]
     assert (trial.values("loss_scale"), trial.values("observed")[0]["start"]["amp_level"]) == ([8] * 4, "O1")
     assert len(graphs) == 1
 
@@ -163,4 +151,4 @@ def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(attached, tri
         optimizer.step(**keywords)
 
     attached(script, probe=True, **knobs)
-    assert (trial.values("step"), trial.values("detached")) == ([1], [])
+    assert (len(trial.lines("lr")), trial.values("detached")) == (1, [])

@@ -79,6 +79,7 @@ class LossScale:
         if self._drops is False:
             self._patcher.patch(kind, "_unscale_grads_", self._hide_overflow)
 
+    @torch._disable_dynamo
     def _steer(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         """The script's own scaler does the work, so its `unscale_`, clipping and skipping stay as they are."""
         if scaler._enabled:
@@ -100,6 +101,7 @@ class LossScale:
         found = unscale(*args, **kwargs)
         return {device: torch.zeros_like(flag) for device, flag in found.items()} if self._drops is False else found
 
+    @torch._disable_dynamo
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward or not self._supplied or not losses_among(tensors):
             return backward(tensors, *args, **kwargs)  # Reentrant checkpointing runs one pass inside another.

@@ -60,8 +60,7 @@ class ModuleNames:
 
     def _call(__self, __call: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and id(__module) not in __self._named:
-            with __self._patcher.guard():
-                __self._name(__module)
+            __self._name_guarded([__module])
         return __call(__module, *args, **kwargs)
 
     def _compile(self, compile: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,8 +75,12 @@ class ModuleNames:
         return compiled
 
     def _name_all(self, *_: Any) -> None:
+        self._name_guarded(list(self._parents.values()))
+
+    @torch._disable_dynamo
+    def _name_guarded(self, modules: list[Any]) -> None:
         with self._patcher.guard():
-            for module in list(self._parents.values()):
+            for module in modules:
                 if id(module) not in self._named:
                     self._name(module)
 

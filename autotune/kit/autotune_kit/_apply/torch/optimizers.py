@@ -29,6 +29,7 @@ def around_updates(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
     classes: set[type] = set()
     is_stepping = False
 
+    @torch._disable_dynamo
     def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_stepping
         if is_stepping:

@@ -93,6 +93,7 @@ class Script:
                 __self._see_call(__module, leaves_of((args, kwargs)))
         return __call(__module, *args, **kwargs)
 
+    @torch._disable_dynamo
     def _see_call(self, module: Any, arguments: list[Any]) -> None:
         is_traced = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
         if is_traced or not torch.is_grad_enabled() or threading.current_thread() is not threading.main_thread():

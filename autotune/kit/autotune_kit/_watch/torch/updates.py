@@ -60,6 +60,7 @@ class Updates:
         self._run.patch(kind, "scale", self._scale)
         self._run.patch(kind, "step", self._scaler_step)
 
+    @torch._disable_dynamo
     def _scale(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if scaler._enabled:
             if self._scaler is None:
@@ -69,6 +70,7 @@ class Updates:
             self._scaler, self._is_next_loss_scaled = scaler, True
         return scale(scaler, *args, **kwargs)
 
+    @torch._disable_dynamo
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward:  # Reentrant checkpointing runs one pass inside another.
             return backward(tensors, *args, **kwargs)
@@ -98,6 +100,7 @@ class Updates:
         __self._finish(__optimizer)
         return result
 
+    @torch._disable_dynamo
     def _scaler_step(self, step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = self._attempts
         result = step(scaler, optimizer, *args, **kwargs)
@@ -105,6 +108,7 @@ class Updates:
             self._count_skipped(optimizer)
         return result
 
+    @torch._disable_dynamo
     def _zero_grad(self, zero: Any, *args: Any, **kwargs: Any) -> Any:
         """A script that throws away gradients that are not finite has skipped an update by itself."""
         for optimizer in list(self._optimizers) if self._awaits_step else ():
