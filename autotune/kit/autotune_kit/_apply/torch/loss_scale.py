@@ -13,7 +13,7 @@ from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import DYNAMIC, Knobs
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._apply.torch.engines import on_apex, on_deepspeed, on_scaling_engine
-from autotune_kit._apply.torch.optimizers import around_updates, on_optimizer, weights_of
+from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, weights_of
 from autotune_kit._apply.torch.scaler import Scaler, gradients_of, multiply
 
 SCALE_KNOBS = ("loss_scale", "drop_overflow")
@@ -79,7 +79,7 @@ class LossScale:
         if self._drops is False:
             self._patcher.patch(kind, "_unscale_grads_", self._hide_overflow)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _steer(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         """The script's own scaler does the work, so its `unscale_`, clipping and skipping stay as they are."""
         if scaler._enabled:
@@ -101,7 +101,7 @@ class LossScale:
         found = unscale(*args, **kwargs)
         return {device: torch.zeros_like(flag) for device, flag in found.items()} if self._drops is False else found
 
-    @torch._disable_dynamo
+    @never_compiled
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward or not self._supplied or not losses_among(tensors):
             return backward(tensors, *args, **kwargs)  # Reentrant checkpointing runs one pass inside another.

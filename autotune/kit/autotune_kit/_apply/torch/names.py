@@ -9,6 +9,7 @@ import torch
 
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._apply.torch.fp32 import is_compiling
+from autotune_kit._apply.torch.optimizers import never_compiled
 
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -77,7 +78,7 @@ class ModuleNames:
     def _name_all(self, *_: Any) -> None:
         self._name_guarded(list(self._parents.values()))
 
-    @torch._disable_dynamo
+    @never_compiled
     def _name_guarded(self, modules: list[Any]) -> None:
         with self._patcher.guard():
             for module in modules:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from autotune_kit._apply.patcher import Patcher
+
+Function = TypeVar("Function")
+# The public decorator would import the compiler at once.
+never_compiled: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
 
 
 def on_optimizer(patcher: Patcher, callback: Callable[[Any], None]) -> None:
@@ -29,7 +33,7 @@ def around_updates(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
     classes: set[type] = set()
     is_stepping = False
 
-    @torch._disable_dynamo
+    @never_compiled
     def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_stepping
         if is_stepping:

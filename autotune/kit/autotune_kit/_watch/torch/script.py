@@ -11,6 +11,7 @@ from autotune_kit._apply.knobs import DYNAMIC
 from autotune_kit._apply.torch.engines import on_apex, on_deepspeed, on_fsdp_policy, on_scaling_engine
 from autotune_kit._apply.torch.fp32 import HALF_DTYPES, is_compiling
 from autotune_kit._apply.torch.names import ModuleNames
+from autotune_kit._apply.torch.optimizers import never_compiled
 from autotune_kit._nested import leaves_of
 from autotune_kit._watch.run import Run, digest
 
@@ -93,7 +94,7 @@ class Script:
                 __self._see_call(__module, leaves_of((args, kwargs)))
         return __call(__module, *args, **kwargs)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _see_call(self, module: Any, arguments: list[Any]) -> None:
         is_traced = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
         if is_traced or not torch.is_grad_enabled() or threading.current_thread() is not threading.main_thread():

@@ -11,7 +11,7 @@ import torch
 
 from autotune_kit._apply.knobs import DYNAMIC
 from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, losses_among, on_grad_scalers
-from autotune_kit._apply.torch.optimizers import around_updates, on_optimizer, update_key, weights_of
+from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, update_key, weights_of
 from autotune_kit._apply.torch.scaler import gradients_of, overflow_in
 from autotune_kit._watch.run import Run
 from autotune_kit._watch.torch.reporter import TorchReporter
@@ -60,7 +60,7 @@ class Updates:
         self._run.patch(kind, "scale", self._scale)
         self._run.patch(kind, "step", self._scaler_step)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _scale(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if scaler._enabled:
             if self._scaler is None:
@@ -70,7 +70,7 @@ class Updates:
             self._scaler, self._is_next_loss_scaled = scaler, True
         return scale(scaler, *args, **kwargs)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_backward:  # Reentrant checkpointing runs one pass inside another.
             return backward(tensors, *args, **kwargs)
@@ -100,7 +100,7 @@ class Updates:
         __self._finish(__optimizer)
         return result
 
-    @torch._disable_dynamo
+    @never_compiled
     def _scaler_step(self, step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         attempts = self._attempts
         result = step(scaler, optimizer, *args, **kwargs)
@@ -108,7 +108,7 @@ class Updates:
             self._count_skipped(optimizer)
         return result
 
-    @torch._disable_dynamo
+    @never_compiled
     def _zero_grad(self, zero: Any, *args: Any, **kwargs: Any) -> Any:
         """A script that throws away gradients that are not finite has skipped an update by itself."""
         for optimizer in list(self._optimizers) if self._awaits_step else ():
