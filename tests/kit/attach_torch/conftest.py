@@ -1,5 +1,7 @@
 import json
 import random
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ import torch
 from autotune_kit._watch import torch as hooks
 from autotune_kit._watch.request import parse_request
 from autotune_kit._watch.run import Run
+
+from autotune.core.attach import Observed
+from autotune.export.hook import hook_source
 
 
 @pytest.fixture
@@ -19,11 +24,25 @@ def attached(trial):
         run = Run(parse_request(json.dumps({"knobs": knobs})))
         run.shift_seed(random, "seed")
         run.shift_seed(np.random, "seed")
-        hooks.install(run)
         try:
+            hooks.install(run)
             return script()
         finally:
             run.remove_hooks()
 
     torch.set_num_threads(1)
+    return call
+
+
+@pytest.fixture
+def hooked(monkeypatch):
+    """Calls a script after importing the hook file of these knobs."""
+
+    def call(script, **knobs):
+        fix = ModuleType("fix")
+        monkeypatch.setitem(sys.modules, "fix", fix)
+        exec(hook_source(knobs, Observed("torch", {})), vars(fix))
+        with fix.PATCHER.undo:
+            return script()
+
     return call

@@ -42,6 +42,8 @@ class keep_fp32(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if name in ("checkpoint", "tag_activation_checkpoint"):  # The compiler shows it as one operator.
+            return function(self(args[0]), *args[1:], **kwargs)
         if writes(kwargs) or not (name in CASTS or is_arithmetic(name)) or is_transport():
             return function(*args, **kwargs)
         return self.run(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)

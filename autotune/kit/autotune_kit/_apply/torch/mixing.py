@@ -6,6 +6,7 @@ destination, and the others promote. Weights that a pin has kept from being cast
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Callable
 
@@ -43,6 +44,7 @@ def allow_mixed_dtypes(patcher: Patcher) -> None:
     for name in ("half", "bfloat16", "float", "to"):
         patcher.patch(torch.nn.Module, name, partial(_cast_module, patcher, name), guarded=False)
     patcher.patch(torch, "set_default_dtype", _set_default_dtype, guarded=False)
+    patcher.patch(torch, "compile", _compile, guarded=False)
     patcher.patch(torch.utils.checkpoint.CheckpointFunction, "apply", _checkpoint, guarded=False)
     if hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"):
         patcher.patch(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", _checkpoint, guarded=False)
@@ -136,6 +138,14 @@ def _layer_forward(forward: Any, layer: Any, input: Any, *args: Any, **kwargs: A
 def _set_default_dtype(set_default: Any, dtype: torch.dtype) -> None:
     """Model loaders build half weights this way. Within a pin the empty tensor comes out in fp32."""
     set_default(torch.empty(0, dtype=dtype).dtype)
+
+
+def _compile(compile: Any, *args: Any, **kwargs: Any) -> Any:
+    """The compiler takes entering a pin for a side effect, and by default refuses those in a checkpointed function."""
+    compiled = compile(*args, **kwargs)
+    with suppress(AttributeError):  # An older release breaks the graph there.
+        vars(torch)["_dynamo"].config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    return compiled
 
 
 def _checkpoint(__checkpoint: Any, __function: Any, *args: Any, **kwargs: Any) -> Any:

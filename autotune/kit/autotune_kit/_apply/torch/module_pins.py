@@ -11,7 +11,7 @@ from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, run_on_cpu, tell_listeners
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes
-from autotune_kit._apply.torch.names import ModuleNames
+from autotune_kit._apply.torch.names import ModuleNames, modules_in
 from autotune_kit._apply.torch.optimizers import at_second_update
 
 
@@ -34,7 +34,7 @@ class ModulePins:
             vars(module).pop("pinned_as", None)  # A copy or a loaded model may bring a mark with it.
         for path, module in modules:
             for pin in self._pins:
-                for part in module.modules() if matches_module(pin, path, module) else ():
+                for _, part in modules_in(module) if matches_module(pin, path, module) else ():
                     self._mark(part, pin, path or type(module).__name__)
 
     def check(self, modules: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -14,17 +14,19 @@ from autotune_kit._apply.torch.optimizers import never_compiled
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside DistributedDataParallel, an engine, a compiled module or an averaged copy."""
-    while [name for name, _ in model.named_children()] in [[name] for name in ("module", *WRAPPER_NAMES)]:
-        model = next(model.children())
-    return model
+def modules_in(module: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The module and all its parts, with their paths. PyTorch's own walk fails on a module that cannot be hashed."""
+    yield ".".join(path), module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from modules_in(child, path if name in WRAPPER_NAMES else (*path, name))
 
 
 def named_modules(model: Any) -> list[tuple[str, Any]]:
     """Paths are the same on one card as on eight, and compiled or not. The whole model's is empty."""
-    modules = unwrapped(model).named_modules(remove_duplicate=False)
-    return [(".".join(part for part in path.split(".") if part not in WRAPPER_NAMES), each) for path, each in modules]
+    while list(model._modules.keys()) in [[name] for name in ("module", *WRAPPER_NAMES)]:  # as in DDP or an engine
+        model = next(iter(model._modules.values()))
+    return list(modules_in(model))
 
 
 class ModuleNames:
@@ -88,7 +90,7 @@ class ModuleNames:
     def _name(self, module: Any) -> None:
         model = self._outermost(module)
         new = [(path, each) for path, each in named_modules(model) if id(each) not in self._named]
-        for path, each in [*new, *((None, each) for each in model.modules())]:
+        for path, each in [*new, *((None, each) for _, each in modules_in(model))]:
             if id(each) not in self._named:
                 self._named[id(each)], self._paths[id(each)] = each, path
         if self._on_named:
@@ -97,6 +99,6 @@ class ModuleNames:
     def _outermost(self, module: Any) -> Any:
         for key in reversed(self._parents_of.get(id(module), ())):
             parent = self._parents.get(key)
-            if parent is not None and any(child is module for child in parent.children()):
+            if parent is not None and any(child is module for child in parent._modules.values()):
                 return self._outermost(parent)
         return module

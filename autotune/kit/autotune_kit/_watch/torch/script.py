@@ -10,7 +10,7 @@ import torch
 from autotune_kit._apply.knobs import DYNAMIC
 from autotune_kit._apply.torch.engines import on_apex, on_deepspeed, on_fsdp_policy, on_scaling_engine
 from autotune_kit._apply.torch.fp32 import HALF_DTYPES, is_compiling
-from autotune_kit._apply.torch.names import ModuleNames
+from autotune_kit._apply.torch.names import ModuleNames, modules_in
 from autotune_kit._apply.torch.optimizers import never_compiled
 from autotune_kit._nested import leaves_of
 from autotune_kit._watch.run import Run, digest
@@ -99,8 +99,10 @@ class Script:
         is_traced = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
         if is_traced or not torch.is_grad_enabled() or threading.current_thread() is not threading.main_thread():
             return
-        self._checked.update(map(id, module.modules()))
-        self.has_half_state |= any(each.dtype in HALF_DTYPES for each in (*module.parameters(), *module.buffers()))
+        for _, part in modules_in(module):
+            self._checked.add(id(part))
+            state = (*part._parameters.values(), *part._buffers.values())
+            self.has_half_state |= any(getattr(tensor, "dtype", None) in HALF_DTYPES for tensor in state)
         self.batch_digest = self.batch_digest or digest_of(arguments)
 
 

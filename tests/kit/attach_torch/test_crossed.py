@@ -1,0 +1,93 @@
+"""Every script with every knob: the exported file trains to the same digits as the trial, or neither can."""
+
+import ast
+import inspect
+import sys
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+
+from autotune.core.attach import Observed
+from autotune.export.hook import hook_source
+from tests.kit.attach_torch import idioms, scripts
+from tests.kit.attach_torch.test_knobs import LOOPS, assert_same
+
+pytestmark = pytest.mark.xdist_group("torch")
+SCRIPTS = {name: loop[0] for name, loop in LOOPS.items()} | {
+    loop.__name__: loop.train for loop in idioms.Loop.__subclasses__() if loop is not idioms.Exported
+}
+LINE = inspect.getsourcelines(scripts.Layer.forward)[1] + 1
+RECIPES = [
+    {"amp_level": "O0"},
+    {"amp_level": "O1"},
+    {"amp_dtype": "bf16"},
+    {"fp32_ops": ["Block", "*stem"]},
+    {"fp32_ops": [f"tests/kit/attach_torch/scripts.py:{LINE}", "tests/kit/attach_torch/scripts.py:Block.forward"]},
+    {"fp32_ops": ["op:linear"], "loss_scale": 8, "drop_overflow": False},
+    {"loss_scale": "dynamic", "lr_factor": 0.3, "warmup": 3},
+]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_hook_file_trains_as_the_trial_did(attached, hooked, trial, name):
+    script = SCRIPTS[name]
+    plain, changed = script()[0], 0
+    for knobs in RECIPES:
+        if name == "UpdatedInBackward" and "loss_scale" in knobs:  # which is refused
+            continue
+        result = attached(script, **knobs)
+        assert trial.values("detached") == [], knobs
+        assert_same(hooked(script, **knobs), result)
+        changed += result[0] != plain
+    assert changed >= (1 if name == "fp32" else 4)
+
+
+@pytest.mark.parametrize("name", [name for name in LOOPS if name != "fp32"])
+@pytest.mark.parametrize("knobs", [RECIPES[0], *RECIPES[3:6]], ids=["O0", "module", "source", "operator"])
+def test_each_kind_of_pin_holds_in_each_loop(attached, trial, name, knobs):
+    model = attached(LOOPS[name][0], **{key: knobs[key] for key in knobs if key in ("fp32_ops", "amp_level")})[1]
+    assert getattr(model, "net", model).blocks[1].fc.ran_in == torch.float32
+    assert trial.values("in_force")[-1]["not_applied"] == {}
+
+
+def test_a_scale_reaches_a_script_that_calls_autograd_itself(attached, hooked):
+    def script():
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(8, 1), torch.randn(64, 8)
+        optimizer = torch.optim.Adam(model.parameters(), 0.05, eps=1e-20)
+        for _ in range(40):
+            with scripts.autocast():
+                loss = (model(x).float() - x.sum(1, keepdim=True)).square().mean()
+            optimizer.zero_grad()
+            torch.autograd.backward(loss * 1e-9)
+            optimizer.step()
+        return loss.item()
+
+    assert hooked(script, loss_scale=65536) == attached(script, loss_scale=65536) < script() / 10
+
+
+def test_the_whole_file_is_plain_python_for_its_framework_alone():
+    knobs = {knob: value for recipe in RECIPES for knob, value in recipe.items()}
+    tree = ast.parse(
+        hook_source(knobs | {"fp32_ops": ["a", "a.py:1", "op:exp"]}, Observed("torch", {})), feature_version=(3, 7)
+    )
+    imported = {
+        getattr(node, "module", None) or node.names[0].name
+        for node in ast.walk(tree)
+        if "names" in node._fields and hasattr(node.names[0], "name")
+    }
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"torch"}
+    names = Counter(
+        getattr(node, "name", None) or ast.unparse(node).split()[0]
+        for node in tree.body
+        if not isinstance(node, ast.Import | ast.ImportFrom)
+    )
+    assert max(names.values()) == 1, names.most_common(1)
+
+
+def test_the_file_holds_only_the_code_of_its_knobs():
+    text = partial(hook_source, observed=Observed("torch", {}))
+    assert "autocast" not in text({"lr_factor": 0.5})
+    assert "Rewriter" not in text({"fp32_ops": ["head"]})
