@@ -175,7 +175,8 @@ def test_o0_leaves_no_cast_and_widens_loaded_weights(pinned):
         model = nn.Linear(1, 1)
         model.register_buffer("table", torch.tensor([2049.0]))
         values = [model.bfloat16().table, model.table.half(), torch.tensor([2049.0], dtype=torch.float16)]
-        model.load_state_dict({"weight": torch.ones(1, 1).char().view(torch.int8).repeat(1, 2).view(torch.bfloat16)}, False, True)
+        loaded = torch.ones(1, 1, dtype=torch.int16).view(torch.bfloat16)
+        model.load_state_dict({"weight": loaded}, strict=False, assign=True)
     """, amp_level="O0")  # fmt: skip
     assert ([value.item() for value in found["values"]], found["model"].weight.dtype) == ([2049] * 3, FULL)
 
