@@ -67,7 +67,7 @@ class FlagScript(Config):
             return "" if value is None else f"{name}{flag['separator'] or ' '}{self._safe(name, value)}"
         if old and str(self.data.get(_key(flag))).lower() in _BOOLEANS and self.data.get(_key(flag)) is not True:
             return f"{name}{flag['separator']}{value}"
-        return (name if value else "") + flag[0].removeprefix(name)  # what follows a switch is not its value
+        return (name if value else "") + flag[0].removeprefix(name)  # A switch has no value to replace.
 
     def _with_new_flag(self, text: str, found: Sequence[regex.Match[str]], name: str, value: object) -> str:
         neighbour = next((known for known in _TRAINER_FLAGS for flag in found if flag["name"] == known), None)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import regex
 
 _UNKNOWN = "$_"
-_LONGEST_VALUE = 100_000  # a variable that doubles itself would fill the memory
-_KEPT_SPACE = "\0"  # stands for quoted white space while words are split
+_LONGEST_VALUE = 100_000  # A variable that doubles itself would fill the memory.
+_KEPT_SPACE = "\0"  # This stands for quoted white space while words are split.
 
 _GRAMMAR = r"""(?(DEFINE)
     (?<parens>\((?:[^()'"\\\#]|\\.|'[^']*'|(?&quoted)|(?<=\s)\#[^\n]*|\#|(?&parens))*+\))
@@ -130,7 +130,7 @@ def _substitute(word: str, variables: Mapping[str, str]) -> str:
 
 
 def _value(expansion: str, variables: Mapping[str, str]) -> str:
-    if expansion.startswith("$(("):  # a product is all that launch scripts need, for the number of ranks
+    if expansion.startswith("$(("):  # Launch scripts need only a product, for the number of ranks.
         factors = [factor.strip(" ${}") for factor in expansion[3:-2].split("*")]
         factors = [variables.get(factor, factor) for factor in factors]
         are_numbers = all(regex.fullmatch(r"[0-9]{1,18}", factor) for factor in factors)

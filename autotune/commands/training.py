@@ -78,7 +78,7 @@ class TrainingCommand:
             is_script = name.lower().endswith((".py", ".sh")) and not word.startswith("-")
             if (is_module and is_launched) or (is_script and (is_launched or place == 0)):
                 return place
-            if name in _TRAINERS and before not in ("-n", "--name"):  # a conda environment may have such a name
+            if name in _TRAINERS and before not in ("-n", "--name"):  # A conda environment may be so named.
                 return place
             is_launched |= name in (*LAUNCHERS, *SHELLS) or bool(PYTHON.fullmatch(name) or _WRAPPER.fullmatch(name))
         return len(self.words) - 1 if is_launched else 0
@@ -89,7 +89,7 @@ class TrainingCommand:
 
     @property
     def is_known_program(self) -> bool:
-        """Such as `swift` or `yolo`, which have flags of their own and start their ranks themselves."""
+        """True for a trainer such as `swift` or `yolo`, which has its own flags and starts its own ranks."""
         return _name(self.trainer) in _TRAINERS
 
     @property
@@ -115,7 +115,7 @@ class TrainingCommand:
 
     @property
     def ranks(self) -> int | None:
-        """On each node, if the launcher is told."""
+        """The ranks on each node, if the launcher is told how many."""
         if self.has_variants:
             return None
         if self.launcher is None:
@@ -129,7 +129,7 @@ class TrainingCommand:
 
     @property
     def cards(self) -> int | None:
-        """On each node, by the ranks, or else by weaker signs: the trainer's own flags, and the variables."""
+        """The cards on each node: the ranks, or else what the trainer's flags or the variables suggest."""
         signs = (
             cards_named(flags.named_values(self.trainer_args)),
             *(_listed(self.variables.get(mask)) for mask in MASKS.values()),
@@ -178,16 +178,13 @@ class TrainingCommand:
         return _text(module) or _name(self.trainer)
 
 
-def training_command(
-    argv: Sequence[str], env: Mapping[str, str], workdir: Path, config: Path | None
-) -> TrainingCommand:
-    """`config` is the file that `{config}` stands for."""
+def training_command(argv: tuple[str, ...], env: Mapping[str, str], workdir: Path) -> TrainingCommand:
     if (place := flags.quoted_command(argv)) is not None:
         if argv[place - 1].endswith(MSRUN_SCRIPT):
             return TrainingCommand(_as_msrun(flags.words_of(argv), argv[place + 1 :]), env)
         found = _in_script(argv[place], (), tuple(env.items()))
-        return replace(found or TrainingCommand(tuple(argv), env), text=argv[place])
-    own = TrainingCommand(tuple(str(config) if config and word == "{config}" else word for word in argv), env)
+        return replace(found or TrainingCommand(argv, env), text=argv[place])
+    own = TrainingCommand(argv, env)
     path = workdir / own.trainer
     if path.suffix.lower() != ".sh" or own.launcher or not (text := _text(path)):
         return own
@@ -205,7 +202,7 @@ def unread_arguments(words: Sequence[str], workdir: Path) -> tuple[Path, int] | 
 
 
 def cards_named(values: Mapping[str, object]) -> int | None:
-    """By a trainer's own flags or keys: a count, or a list of cards."""
+    """The number of cards that a trainer's own flags or keys ask for, as a count or as a list."""
     texts = {flags.key(name): str(value) for name, value in values.items()}
     counts = (_count(text) or _listed(text) for name, text in texts.items() if _TRAINER_CARDS.fullmatch(name))
     return max(filter(None, counts), default=None) or _listed(texts.get("device"))
@@ -234,7 +231,7 @@ def _likelihood(command: TrainingCommand) -> tuple[bool, bool, int]:
 
 
 def _unwrapped(words: tuple[str, ...]) -> tuple[str, ...]:
-    """From the interpreter, the launcher or the trainer on. Nothing, if the command starts none."""
+    """The words from the interpreter, launcher or trainer on. A command that starts none of them gives no words."""
     for place, word in enumerate(words):
         name = _name(word)
         runs_wrapper = name in SHELLS and words[place + 1 :] and words[place + 1].endswith(MSRUN_SCRIPT)

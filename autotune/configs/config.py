@@ -15,7 +15,7 @@ from autotune.core.errors import BadInputError
 MOST_FILES = 64  # a config and all its bases
 
 _BASE_KEYS = ("__BASE__", "_BASE_", "_base_", "base_config")
-_SHALLOW_BASE_KEY = "base_config"  # several bases under this key replace each other's sections whole
+_SHALLOW_BASE_KEY = "base_config"  # Several bases under this key replace each other's sections whole.
 _OPAQUE_SUFFIXES = (".prototxt", ".pbtxt", ".py", ".toml", ".ini", ".sh")
 _ABSENT = object()
 
@@ -33,7 +33,7 @@ class Config:
 
     @property
     def is_opaque(self) -> bool:
-        """Neither YAML nor JSON, so it has only its text, unless a stack has read it."""
+        """True for a file that is neither YAML nor JSON, which has no keys unless a reader of its own finds them."""
         return self.path.suffix.lower() in _OPAQUE_SUFFIXES
 
     @property
@@ -80,7 +80,7 @@ def load(path: Path, *, base_key: str | None = None) -> Config:
 
 
 def parse(text: str, path: Path, *, base_key: str | None = None) -> Config:
-    """As `load` would read `text` if it stood at `path`."""
+    """Reads `text` as `load` would if it stood at `path`."""
     config = Config(Path(os.path.normpath(path.absolute())), text)
     if config.is_opaque:
         return config
@@ -148,7 +148,7 @@ def _with(own: Any, merged: Any, steps: Steps, value: Any) -> Any:
     step, rest = steps[0], steps[1:]
     below = merged[step] if step in _keys(merged) else None
     if isinstance(merged, list) and isinstance(step, int):
-        items = list(own if isinstance(own, list) else merged)  # a list is never inherited in part
+        items = list(own if isinstance(own, list) else merged)  # A list is never inherited in part.
         items[step] = _with(items[step], below, rest, value)
         return items
     entries = dict(own) if isinstance(own, dict) else {}

@@ -78,7 +78,7 @@ def read_text(path: Path) -> str:
         raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-@functools.lru_cache(maxsize=4096)  # a rewrite reads the same words again after each edit
+@functools.lru_cache(maxsize=4096)  # A rewrite reads the same words again after each edit.
 def scalar(text: str) -> Any:
     """What an unquoted word means: a number, a boolean, None or itself."""
     if _EXPONENT.fullmatch(text):

@@ -30,7 +30,7 @@ _MSRUN_TIMEOUT = "7200"  # the wrapper's own default
 def find_request(
     job: Job, stack: Stack | None, given: Mapping[str, float] | None, *, is_guess: bool
 ) -> tuple[Request, list[str]]:
-    """With what the user should know of how it was found."""
+    """The cards and nodes that a trial needs, and notes for the user on how sure that is."""
     training, machine = job.training, this_machine().resources
     here, stated = Request(machine), training.cards or _accelerate_cards(training, job.workdir)
     if not (stated or stack or training.script) and job.config:
@@ -103,7 +103,7 @@ def _launcher_words(words: tuple[str, ...], launcher: str | None, meeting: Mappi
         wanted |= dict.fromkeys(used or [usual] * is_needed, placeholder)
     if endpoint := next((flag for flag in ("--rdzv_endpoint", "--rdzv-endpoint") if flags.has_flag(words, flag)), None):
         wanted = {endpoint: "{master_addr}:{port}"}
-    if "--standalone" in words:  # it finds a free port itself
+    if "--standalone" in words:  # torchrun then finds a free port itself.
         wanted = {}
     if launcher == "msrun":
         wanted |= {"--join": "True", "--log_dir": MSRUN_LOGS}

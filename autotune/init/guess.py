@@ -42,7 +42,7 @@ def usual_command(config: Config | None, stack: Stack | None) -> list[str]:
 
 
 def completed(job: Job, stack: Stack | None, request: Request) -> tuple[str, ...]:
-    """With a launcher and the repo's own switches for the number of cards."""
+    """The guessed command, with a launcher and the repo's own switches for the number of cards."""
     argv, is_distributed = _with_script_found(job.argv, job.workdir), request.device != "CPU" and request.devices > 1
     if argv[0] != "python":
         return argv

@@ -41,7 +41,7 @@ def find_knobs(job: Job) -> dict[str, FoundKnob]:
     """A flag beats a key. Where two could be the knob, neither is taken, and attach applies it in the process."""
     training = job.training
     given = flags.named_values(training.trainer_args)
-    if training.script:  # only what the script passes on
+    if training.script:  # Only the flags that the script passes on are knobs.
         given = dict(item for item in flags.named_values(job.argv).items() if item in given.items())
     in_command = {flag: True if text is None else scalar(text) for flag, text in given.items()}
     keys = {} if is_deepspeed(job) else _keys(job, training.words)
@@ -50,7 +50,7 @@ def find_knobs(job: Job) -> dict[str, FoundKnob]:
         for kind, values in (("flag", in_command), ("key", keys)):
             named = [name for name in values if re.fullmatch(pattern, flags.key(name).rpartition(".")[2].lower())]
             usable = [made for name in named if (made := _knob(knob, kind, name, values[name], given.get(name)))]
-            if knob == AMP_LEVEL:  # a level says more than the switch beside it
+            if knob == AMP_LEVEL:  # A level says more than the switch beside it.
                 usable = [made for made in usable if "values" not in made.binding] or usable
             if len(usable) == 1 and (len(named) == 1 or knob == AMP_LEVEL):
                 found[knob] = usable[0]
@@ -77,11 +77,11 @@ def deepspeed_knobs(job: Job) -> dict[str, FoundKnob]:
 
 
 def _keys(job: Job, words: tuple[str, ...]) -> dict[str, Any]:
-    """Those that take effect in a trial's copy of the config."""
+    """The keys that take effect in a trial's copy of the config."""
     config = job.config
     if config is None or not can_be_copied(config, job):
         return {}
-    if isinstance(config, FlagScript):  # it may have flags for other commands too
+    if isinstance(config, FlagScript):  # The script may have flags for other commands too.
         passed = {flags.key(flag) for flag in flags.named_values(words)}
         passed -= {flags.key(flag) for flag in flags.named_values(job.argv)}
         return {key: value for key, value in config.data.items() if key in passed}
@@ -89,7 +89,7 @@ def _keys(job: Job, words: tuple[str, ...]) -> dict[str, Any]:
 
 
 def can_be_copied(config: Config, job: Job) -> bool:
-    """Not if it names a file beside itself in a way that we do not follow, such as Hydra's `defaults`."""
+    """False if the config includes a neighbour in a way that a copy would lose, such as Hydra's `defaults`."""
     if config.is_opaque:
         return True
     values = (value for key, value in config.leaves().items() if key != config.base_key)

@@ -21,7 +21,7 @@ from autotune.init.knobs import FoundKnob, can_be_copied, deepspeed_knobs, find_
 from autotune.init.options import InitOptions
 from autotune.stacks import Job, Stack
 
-_LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # a shell gives them to us, not to the command
+_LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # The shell hands these to us, not as words.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def find_launch(options: InitOptions) -> Launch:
     job = replace(job, workdir=options.workdir or _workdir(job))
     job = _using(job, config) if config else max(_ways_to_read(job, named), key=lambda way: _merit(way, named))
     stack = named or _stack_of(job)
-    if stack and stack.base_key and job.config:  # its bases must be there
+    if stack and stack.base_key and job.config:  # Loading it again follows the stack's bases.
         job = replace(job, config=stacks.load_config(job.config.path, stack))
     request, notes = cards.find_request(job, stack, options.resources, is_guess=is_guess)
     job = replace(job, devices=request.devices if request.device != "CPU" else 1)
@@ -76,19 +76,19 @@ def _is_bare(argv: Sequence[str]) -> bool:
 
 
 def _workdir(job: Job) -> Path:
-    """Where the user stands, or else the top of the checkout that holds the config."""
+    """The current folder if it has the training script, or else the nearest one above the config that does."""
     trainer = job.training.trainer
     folders = (Path.cwd(), *(job.config.path.parents if job.config and trainer.endswith((".py", ".sh")) else ()))
     return next((folder for folder in folders if os.path.isfile(folder / trainer)), Path.cwd())  # noqa: PTH113
 
 
 def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
-    """With each file that may be the config, and with none. Of two that are as good, the first is taken."""
+    """The job with each file that may be its config, and then with none. The first wins a tie."""
     own = TrainingCommand(tuple(flags.words_of(job.argv)))
     if script := job.training.script:
         yield _using(job, stacks.load_config(script, stack))
     for file, is_deepspeed in own.configs.items():
-        with suppress(BadInputError):  # the trainer may read a dialect that we cannot, or it is data
+        with suppress(BadInputError):  # The file may be data, or in a dialect that we cannot read.
             way = _using(job, stacks.load_config(job.workdir / file, stack))
             if not is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is stacks.get("huggingface"):
                 yield way
@@ -119,7 +119,9 @@ def _using(job: Job, config: Config) -> Job:
     words, close = flags.editable(job.argv)
     argv = close([swapped(word) for word in words])
     if isinstance(config, FlagScript):
-        argv = ("bash", *argv[argv[0] == "sh" :]) if argv[0] in ("{config}", "sh") else argv  # a copy is not executable
+        argv = (
+            ("bash", *argv[argv[0] == "sh" :]) if argv[0] in ("{config}", "sh") else argv
+        )  # A copy cannot run itself.
     return replace(job, config=config, argv=argv).started()
 
 

@@ -25,8 +25,10 @@ from autotune.init.reference import ReferenceDraft, draft_reference
 from autotune.target import Target
 from autotune.target.loading import load_draft
 
+_HEADING = "# Paths are relative to this file. `autotune check` validates it, and `autotune run` searches."
 _COMMENT_COLUMN = 36
-_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./~$-]+|\d?[|&;<>]+\S*")  # a shell's operator is left for the loader to refuse
+_PLAIN_COMMAND = re.compile(r"[A-Za-z][\w ./={}-]* [\w ./={}-]*[\w}]")
+_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./~$-]+|\d?[|&;<>]+\S*")  # The loader refuses a shell's operators.
 
 _Line = tuple[str, str]  # YAML, and a comment on it
 
@@ -42,7 +44,8 @@ def write_target(options: InitOptions, path: Path) -> tuple[list[str], bool]:
     folder, job, loadable = path.absolute().parent.resolve(), launch.job, (options, reference)
     if reference.questions:  # Stand-ins for the answers let the rest of the file be checked.
         loadable = replace(options, logs=()), replace(reference, metric="metric", mode="max", values=(1,), take="last")
-    header, secrets = _header(options.name or _free_name(job, path)), _variables_for_secrets(job)
+    name, secrets = options.name or _free_name(job, path), _variables_for_secrets(job)
+    header = [(_HEADING, ""), (f"name: {flow_text(name)}", "the run folder is runs/NAME")]
     head = _text(header, _reference(*loadable, folder), _trial(launch, _command(job, {}), folder))
     search = _search(launch, _loaded(path, head).space)
     target, command = _loaded(path, head + _text(search)), _command(job, secrets)
@@ -116,34 +119,27 @@ def _free_name(job: stacks.Job, path: Path) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _header(name: str) -> list[_Line]:
-    return [
-        ("# Paths are relative to this file. `autotune check` validates it, and `autotune run` searches.", ""),
-        (f"name: {flow_text(name)}", "the run folder is runs/NAME"),
-    ]
+def _section(heading: _Line, *entries: tuple[str, object, str]) -> list[_Line]:
+    """An entry whose value is `None` or false is left out, and one whose value is empty text is a blank."""
+    return [heading, *((f"  {key}: {text}", note) for key, text, note in entries if text or text == "")]
 
 
 def _reference(options: InitOptions, reference: ReferenceDraft, folder: Path) -> list[_Line]:
-    lines, values = [("reference:", "what the GPU run achieved")], reference.values
-    if reference.take == "curve":
-        lines.append(("  take: curve", "the log has no metric, or you asked for the curve"))
-    else:
-        value = flow_text(list(values) if values[1:] else values[0]) if values else ""
-        lines += [
-            (f"  metric: {flow_text(reference.metric) if reference.metric else ''}", "as the trainer's log names it"),
-            (f"  mode: {flow_text(reference.mode) if reference.mode else ''}", "max if higher is better, else min"),
-            (f"  value: {value}", "or a list, one for each seed"),
-            (f"  take: {flow_text(reference.take)}", "last, or best"),
-        ]
-    lines.append((f"  tolerance: {flow_text(reference.tolerance)}", reference.why_tolerance))
-    if options.logs:
-        logs = ", ".join(_path(log, folder) for log in options.logs)
-        lines.append((f"  log: [{logs}]", "trials that fall behind it are stopped early"))
-    if options.reference_config:
-        lines.append((f"  config: {_path(options.reference_config, folder)}", "`check` compares yours with it"))
-    if options.reference_devices is not None:
-        lines.append((f"  devices: {options.reference_devices}", ""))
-    return lines
+    values, theirs, logs = reference.values, options.reference_config, [_path(log, folder) for log in options.logs]
+    goal = (
+        ("metric", flow_text(reference.metric) if reference.metric else "", "as the trainer's log names it"),
+        ("mode", flow_text(reference.mode) if reference.mode else "", "max if higher is better, else min"),
+        ("value", flow_text(list(values) if values[1:] else values[0]) if values else "", "or a list, one a seed"),
+    )
+    return _section(
+        ("reference:", "what the GPU run achieved"),
+        *(() if reference.take == "curve" else goal),
+        ("take", flow_text(reference.take), "last, best, or curve to match the loss"),
+        ("tolerance", flow_text(reference.tolerance), reference.why_tolerance),
+        ("log", logs and f"[{', '.join(logs)}]", "trials that fall behind it are stopped early"),
+        ("config", theirs and _path(theirs, folder), "`autotune check` compares yours with it"),
+        ("devices", options.reference_devices is not None and str(options.reference_devices), ""),
+    )
 
 
 def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
@@ -151,8 +147,9 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
     resources = {kind: amount if amount % 1 else int(amount) for kind, amount in request.resources.items()}
     starts = {name: knob.start for name, knob in launch.knobs.items() if knob.start}
     older_way = "msrun needs MindSpore 2.3; before that: mpirun -n {devices} python" if job.argv[0] == "msrun" else ""
-    entries = [
-        ("command", _one_line(command), older_way),
+    lines = _section(
+        ("trial:", "how to train once"),
+        ("command", command if _PLAIN_COMMAND.fullmatch(command) else flow_text(command), older_way),
         ("workdir", _path(job.workdir, folder), "where the command runs"),
         ("config", job.config and _path(job.config.path, folder), "the starting point; never modified"),
         ("resources", flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
@@ -162,8 +159,7 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
         ("log", launch.log_files and flow_text({"files": [launch.log_files]}), ""),
         ("wait", launch.waits_for_all and "all", "the trainer runs in the background"),
         ("start", starts and flow_text(starts), "values that every trial starts from"),
-    ]
-    lines = [("trial:", "how to train once"), *((f"  {key}: {text}", note) for key, text, note in entries if text)]
+    )
     if launch.knobs:
         lines.append(("  knobs:", "where each value goes: key, flag or env"))
     return lines + [(f"    {name}: {flow_text(dict(knob.binding))}", "") for name, knob in launch.knobs.items()]
@@ -176,10 +172,8 @@ def _search(launch: Launch, by_default: Collection[str]) -> list[_Line]:
         return [("# search: {lr: {choices: [...]}}", "by default, all that the stack and attach can set")]
     usual = {**configs.load(bundled("search_spaces") / "attach.yaml").data, SWITCHES: "auto"}
     space = {name: usual.get(name) for name in by_default} | found
-    return [
-        ("search:", "keep the values that your trainer takes"),
-        *((f"  {k}: {flow_text(v)}", "") for k, v in space.items()),
-    ]
+    heading = ("search:", "keep the values that your trainer takes")
+    return _section(heading, *((knob, flow_text(values), "") for knob, values in space.items()))
 
 
 def _command(job: stacks.Job, secrets: Mapping[str, str]) -> str:
@@ -193,12 +187,7 @@ def _command(job: stacks.Job, secrets: Mapping[str, str]) -> str:
 
 
 def _path(path: Path, folder: Path) -> str:
-    """Relative, unless the two share only the root."""
+    """The path relative to the folder, unless the two share only the root."""
     absolute = path.absolute().parent.resolve() / path.absolute().name
     related = os.path.commonpath([absolute, folder]) != absolute.anchor
     return flow_text(os.path.relpath(absolute, folder) if related else str(absolute))
-
-
-def _one_line(command: str) -> str:
-    is_plain = re.fullmatch(r"[A-Za-z][\w ./={}-]* [\w ./={}-]*[\w}]", command)
-    return command if is_plain else flow_text(command)

@@ -60,13 +60,13 @@ def recognise(config: configs.Config, *, prefer: Stack | None = None) -> Stack |
 
 
 def recognise_job(job: Job) -> Stack | None:
-    """By the config, or with none by the trainer's flags. Many scripts copy a stack's flags, so the code decides."""
+    """The stack that the config or the flags point to. Many scripts copy a stack's flags, so the code must agree."""
     training = job.training
     config = job.config or flag_script.read(configs.Config(Path("command.sh"), shlex.join(training.trainer_args)))
     code, by_keys = training.code(job.workdir), recognise(config)
     if by_keys and not by_keys.code_marker and not training.is_known_program:
         return by_keys
-    if code is None:  # a config's keys are its own, and flags may be anyone's
+    if code is None:  # A config's keys identify its repo, but flags may be anyone's.
         return None if isinstance(config, flag_script.FlagScript) else by_keys
     marked = (stack for stack in (by_keys, *_STACKS.values()) if stack and re.search(stack.code_marker or "(?!)", code))
     return next((stack for stack in marked if stack.match_score(config) > 1), None)

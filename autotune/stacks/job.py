@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +32,7 @@ class Job:
         return bool(re.fullmatch(r"((Ascend)?910(Pro|Premium)?[AB](, )?)+", self.versions.get("chip", "")))
 
     def started(self) -> Job:
-        """With the values that a launch script, if it is the config, has under this command."""
+        """The job, with a launch script that is its config read under this command's arguments and variables."""
         if not isinstance(self.config, flag_script.FlagScript):
             return self
         given = self.argv[self.argv.index("{config}") + 1 :] if "{config}" in self.argv else None
@@ -47,7 +47,10 @@ class Job:
 
     @cached_property
     def training(self) -> TrainingCommand:
-        return training_command(self.argv, self.env, self.workdir, self.config.path if self.config else None)
+        return training_command(self.with_config_path(self.argv), self.env, self.workdir)
+
+    def with_config_path(self, words: Sequence[str]) -> tuple[str, ...]:
+        return tuple(str(self.config.path) if self.config and word == "{config}" else word for word in words)
 
     @property
     def shows_flags(self) -> bool:

@@ -157,7 +157,7 @@ class ResolvedArgs:
     def _set_override(self, name: str, value: object) -> None:
         text = str(value)
         if isinstance(value, float) and "." not in text:
-            text = text.replace("e", ".0e")  # the value is read as YAML, where 1e-05 is text
+            text = text.replace("e", ".0e")  # The value is read as YAML, where 1e-05 is text.
         for flag in self._syntax.overrides:
             words = flags.flag_values(self.argv, flag)
             edited = tuple(f"{name}={text}" if word.startswith(f"{name}=") else word for word in words)

@@ -96,9 +96,7 @@ class Binding:
         held = [name for name, choice in self.values.items() if choice.holds_in(job)]
         fullest = max(held, key=lambda name: self.values[name].size, default=None)
         plain = self._read_plain(job, is_list)
-        if held and (plain is None or self.values[fullest].size):
-            return fullest
-        return plain
+        return fullest if held and (plain is None or self.values[fullest].size) else plain
 
     def _read_plain(self, job: Job, is_list: bool) -> Any:
         if self.flag and (words := flags.flag_values(job.argv, self.flag)):
@@ -125,10 +123,9 @@ class Binding:
             draft.keys[self.key] = value
         if self.flag:
             draft.argv = flags.set_flag(draft.argv, self.flag, () if is_list and words is None else words)
-        if self.env and words is None:
+        if self.env:
             draft.env.pop(self.env, None)
-        elif self.env and words is not None:
-            draft.env[self.env] = words if isinstance(words, str) else ",".join(words)
+            draft.env |= {} if words is None else {self.env: words if isinstance(words, str) else ",".join(words)}
 
 
 def _word(value: Value) -> str:
@@ -200,12 +197,8 @@ class Wiring:
         return mentions(SEED, [*self.job.argv, *self.job.env.values()])
 
     def reaches(self, knob: str) -> bool:
-        return self.by_kit or knob in (
-            *self.bindings,
-            *self.of_stack,
-            *self.attached,
-            *[SWITCHES] * bool(self.switches),
-        )
+        is_switch_list = knob == SWITCHES and bool(self.switches)
+        return self.by_kit or is_switch_list or knob in (*self.bindings, *self.of_stack, *self.attached)
 
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = dict(self.stack.read(self.job)) if self.stack else {}

@@ -46,9 +46,8 @@ def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None
     job = replace(job, device=next((kind for kind in MASKS if kind in map(str.upper, trial.resources)), "CPU"))
     has_own_levels = source.data.get("search") is not None or AMP_LEVEL in (*bindings, *trial.start)
     is_fp32 = stack is not None and stack.read(job).get(AMP_LEVEL) in FULL_PRECISION
-    wiring = Wiring(
-        job, stack, bindings, frozenset(lists), trial.attach, trial.attach and is_fp32 and not has_own_levels
-    )
+    observes_level = trial.attach and is_fp32 and not has_own_levels
+    wiring = Wiring(job, stack, bindings, frozenset(lists), trial.attach, observes_level)
     for knob, value in trial.start.items():
         if knob != SEED:
             require_knob(source, ("trial", "start", knob), wiring, knob)
@@ -139,7 +138,7 @@ def check_value(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str, value
 
 
 def _not_attachable(knob: str, value: Value) -> str | None:
-    """What the value should have been."""
+    """What attach takes for this knob, if the value is not that."""
     amount = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
     pins = ("a list of paths, patterns, classes, lines, functions or operators", isinstance(value, tuple))
     wanted, holds = {
@@ -166,9 +165,9 @@ def own_values(source: LocatedYaml, wiring: Wiring, given: Mapping[str, Value]) 
 
 
 def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Space) -> None:
-    """Otherwise every trial would read the user's own file, and the search would compare a run with itself."""
-    for knob, kind in {**searched, SEED: Choices((101, 102))}.items():
-        _require_passed_on(source, wiring, knob, kind)
+    """Refuses a command through which a knob cannot reach the trainer, since every trial would then be the same."""
+    _require_arguments_read(source, wiring, searched)
+    _require_not_overridden(source, wiring)
     job = wiring.job
     choices = [choice for binding in wiring.bindings.values() for choice in binding.values.values()]
     texts = [*job.argv, *job.env.values(), *(text for c in choices for text in (*c.args, *c.env.values()))]
@@ -185,39 +184,37 @@ def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Spa
         raise source.error(("trial", "command"), f"never reads the trial's config, so no key would change. {fix}")
 
 
-def _require_passed_on(source: LocatedYaml, wiring: Wiring, knob: str, kind: Dimension) -> None:
-    """Refuses a launch script that plainly keeps the knob from the trainer. What reading cannot show is let be."""
-    job, binding = wiring.job, wiring.bindings.get(knob)
-    words = [str(job.config.path) if job.config and word == "{config}" else word for word in flags.words_of(job.argv)]
-    if unread := unread_arguments(words, job.workdir):
-        script, end = unread
-        fix = 'Add "$@" to its training command, or name it as trial.config and bind the knob by key.'
-        drafts = [
-            wiring.write({knob: value}, isolated=False)
-            for value in listed_values(kind)
-            if not wiring.forbids({knob: value})
-        ]
-        read = flags.words_of(job.argv)[:end]
-        by_file = mentions("config", [*read, *job.env.values()]) or not mentions("config", job.argv)
-        by_seed = knob == SEED and mentions(SEED, [*read, *job.env.values()])
-        is_heard = by_seed or any(
-            flags.words_of(d.argv)[:end] != read or d.env != job.env or d.attached or (d.keys and by_file)
-            for d in drafts
-        )
-        is_sent = any(d.argv != job.argv or d.keys for d in drafts) or (knob == SEED and wiring.has_seed_placeholder)
-        if is_sent and not is_heard and not wiring.by_kit:
+def _require_arguments_read(source: LocatedYaml, wiring: Wiring, searched: Space) -> None:
+    """Refuses a launch script that plainly ignores the arguments that carry a knob."""
+    job, words = wiring.job, flags.words_of(wiring.job.argv)
+    unread = unread_arguments(job.with_config_path(words), job.workdir)
+    if unread is None or wiring.by_kit:
+        return
+    script, end = unread
+    lost = [name for name in ("config", SEED) if mentions(name, words) and not mentions(name, [*words[:end], job.env])]
+
+    def is_lost(draft: Draft) -> bool:
+        by_flag = flags.words_of(draft.argv)[:end] != words[:end]
+        arrives = by_flag or draft.env != job.env or draft.attached or (draft.keys and "config" not in lost)
+        return not arrives and bool(draft.argv != job.argv or draft.keys)
+
+    for knob, kind in {**searched, SEED: Choices((101,))}.items():
+        changes = [{knob: value} for value in listed_values(kind) if not wiring.forbids({knob: value})]
+        if knob in lost or any(is_lost(wiring.write(change, isolated=False)) for change in changes):
             cause = f"{script.name} does not pass on its arguments, so {knob} would never reach the trainer"
+            fix = 'Add "$@" to its training command, or name it as trial.config and bind the knob by key.'
             raise source.error(("trial", "command"), f"{cause}. {fix}")
-    if binding and job.training.script and (binding.flag or binding.env):
-        draft = Draft(job.argv, dict(job.env))
-        replace(binding, values={}).write(draft, _MARK, is_list=False)
-        training = replace(job, argv=draft.argv, env=draft.env).training
-        got = (
-            flags.get_flag(training.trainer_args, binding.flag)
-            if binding.flag
-            else training.variables.get(str(binding.env))
-        )
-        is_passed = _MARK in " ".join(training.words)
-        if got and _MARK not in got and "$" not in got and is_passed == bool(binding.flag):
-            cause = f"{job.training.script.name} sets {binding.flag or binding.env} to {got} itself"
+
+
+def _require_not_overridden(source: LocatedYaml, wiring: Wiring) -> None:
+    """Refuses a launch script that gives a knob's flag or variable a fixed value after ours."""
+    job, script = wiring.job, wiring.job.training.script
+    for knob, binding in wiring.bindings.items() if script else ():
+        argv = flags.set_flag(job.argv, binding.flag, _MARK) if binding.flag else job.argv
+        traced = replace(job, argv=argv, env={**job.env, binding.env or "": _MARK}).training
+        is_passed = _MARK in " ".join(traced.words)
+        by_flag = flags.get_flag(traced.trainer_args, binding.flag) if binding.flag and is_passed else None
+        got = by_flag or (traced.variables.get(binding.env or "") if not is_passed else None)
+        if script and got and _MARK not in got and "$" not in got:
+            cause = f"{script.name} sets {binding.flag or binding.env} to {got} itself"
             raise source.error(("trial", "knobs", knob), f"{cause}, so the knob would have no effect. Remove it there.")

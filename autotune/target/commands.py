@@ -98,7 +98,7 @@ def mentions(name: str, texts: Iterable[object]) -> bool:
 
 
 def cleanup_glob(source: LocatedYaml, at: Steps, glob: str) -> str:
-    """Always `{out}/...`. The worker guards against links."""
+    """The glob, written to begin with `{out}/`. The worker guards against links."""
     inside = re.sub(r"^(\{out\}|\{dir\}/out)(/|$)", "", glob) or "*"
     if inside.startswith(("/", "~")) or ".." in inside.split("/") or PLACEHOLDER.search(inside):
         raise source.error(at, f"'{glob}' could reach outside {{out}}. Write it like '{{out}}/*.ckpt', with no '..'.")

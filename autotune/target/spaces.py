@@ -62,7 +62,7 @@ def _from_file(source: LocatedYaml, *, is_menu: bool) -> WrittenSpace:
 def default_space(
     target: LocatedYaml, of_stack: WrittenSpace, wiring: Wiring, start: Mapping[str, Value]
 ) -> dict[str, Dimension]:
-    """Under attach: the stack's space, and each knob that attach knows and that the stack leaves out."""
+    """The space under attach: the stack's own, and each knob that attach knows and that the stack leaves out."""
     written = _from_file(LocatedYaml(bundled("search_spaces") / "attach.yaml"), is_menu=True)
     bound = {knob: section for knob, section in written.dimensions.items() if knob in wiring.bindings}
     attached = {knob: section for knob, section in written.dimensions.items() if knob in wiring.attached}

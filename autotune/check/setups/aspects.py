@@ -11,7 +11,7 @@ from autotune.core.findings import GLOBAL_BATCH
 from autotune.core.recipe import show_value
 from autotune.stacks.knobs import Dynamic
 
-ROUNDING = 0.01  # a scaled LR or a converted warm-up is written to two or three digits
+ROUNDING = 0.01  # A scaled LR or a converted warm-up is written to two or three digits.
 
 _KINDS = {"O0": "fp32", "O1": "fp16", "O2": "fp16", "O3": "pure fp16", "auto": "fp16"}  # MindSpore's levels
 

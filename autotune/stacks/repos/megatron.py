@@ -21,7 +21,7 @@ _PARTS = {
 }
 WARMUPS = ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples")
 _LOADS_LESS = ("finetune", "no_load_optim", "load_main_params_from_ckpt")
-_SAVES_LESS = ("no_save_optim", "lora_ckpt_filter")  # the second keeps only MindSpeed's adapters
+_SAVES_LESS = ("no_save_optim", "lora_ckpt_filter")  # The second saves only MindSpeed's adapters.
 _SWITCHES = (
     *("fp16", "bf16", "no_load_rng", "no_save_rng", "fp16_lm_cross_entropy", "reuse_fp32_param"),
     *chain(_LOADS_LESS, _SAVES_LESS, _PARTS.values(), *switches.SETTINGS.values()),
@@ -151,7 +151,7 @@ MEGATRON = Stack(
         {
             "load": lambda args: args.get("save"),
             "ckpt_step": None,
-            "no_load_rng": lambda args: args.is_on("no_save_rng"),  # it exits if asked for what was not saved
+            "no_load_rng": lambda args: args.is_on("no_save_rng"),  # Megatron exits if it was not saved.
             **dict.fromkeys(_LOADS_LESS, False),
         },
         unless=(*_SAVES_LESS, "lora_load"),

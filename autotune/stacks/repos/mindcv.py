@@ -51,7 +51,7 @@ def _write_drop(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
 
 def read_scale(args: ResolvedArgs) -> Policy | None:
     kind, scale = args.text("loss_scale_type").lower(), args.number("loss_scale")
-    if kind == "auto":  # left to MindSpore's Model, which scales only at O2
+    if kind == "auto":  # MindSpore's Model then decides, and scales only at O2.
         return Dynamic(2**24, 2000) if args.text("amp_level") == "O2" else Fixed(1)
     if kind == "dynamic":
         return Dynamic(scale, 2000)
@@ -149,7 +149,7 @@ MINDCV = Stack(
     resume=Resume(
         "{out}/*-[0-9]*_[0-9]*.ckpt",
         {"ckpt_path": "{checkpoint}", "resume_opt": True, "pretrained": False},
-        unless=("ckpt_path",),  # its epochs are then counted on from that file's name
+        unless=("ckpt_path",),  # mindcv then counts its epochs on from that file's name.
         shared_state="{out}/optim_*.ckpt",
         # It trains epoch_size more epochs, past the end of its LR table. Fewer would shorten that table.
         last_line=r"ETA: (0\.0+s|-)",

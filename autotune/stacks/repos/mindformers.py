@@ -20,7 +20,7 @@ WARMUP_RATIO, WARMUP_EPOCHS, WARMUP_STEPS = (f"lr_schedule.warmup_{unit}" for un
 _FLASH, _FP32_RESIDUAL = f"{_MODEL}use_flash_attention", f"{_MODEL}fp32_residual_connection"
 _DATA_SEEDS = ("train_dataset.seed", "train_dataset.data_loader.config.seed")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_PARTS = {  # each model spells these in one of two ways
+_PARTS = {  # Each model spells these in one of two ways.
     "layernorm": ("layernorm_compute_type", "layernorm_compute_dtype"),
     "softmax": ("softmax_compute_type", "softmax_compute_dtype"),
     "rotary": ("rotary_dtype",),
@@ -30,13 +30,13 @@ _PARTS = {  # each model spells these in one of two ways
 
 
 def _parts(args: ResolvedArgs) -> dict[str, str]:
-    """Only those in the config: a model accepts a key that it does not use in silence."""
+    """The key of each part that the config has. A model silently ignores any other key."""
     found = {part: args.first(*(_MODEL + key for key in keys)) for part, keys in _PARTS.items()}
     return {part: key for part, key in found.items() if key and not (part == "residual" and _is_mcore(args))}
 
 
 def _is_mcore(args: ResolvedArgs) -> bool:
-    """Such a model has a switch for its residuals, and reads no dtype for them."""
+    """True for an mcore model, which has a switch for its residuals and reads no dtype for them."""
     return args.has("use_legacy") and not args.is_on("use_legacy")
 
 
@@ -50,7 +50,7 @@ def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
     for key in (f"{_MODEL}compute_dtype", *halves):
         args.set(key, _DTYPES[str(level)])
     if level == "fp32":
-        args.set(_FLASH, False)  # its kernel takes fp16 or bf16
+        args.set(_FLASH, False)  # The flash kernel takes only fp16 or bf16.
 
 
 def _read_fp32(args: ResolvedArgs) -> Value:
@@ -74,7 +74,7 @@ def _write_seed(args: ResolvedArgs, seed: Value, recipe: Recipe) -> None:
 def read_scale(args: ResolvedArgs) -> Policy:
     if (plain := args.number(_SCALE)) is not None:
         return Fixed(plain)
-    if not args.has(_SCALE):  # the template fills in a missing section, but never a missing key
+    if not args.has(_SCALE):  # mindformers fills in a missing section, but never a missing key.
         return Fixed(1) if args.has("runner_wrapper") else Dynamic(USUAL_START, 1000)
     scale = args.number(f"{_SCALE}.loss_scale_value")
     if args.text(f"{_SCALE}.type").startswith("Fixed") or args.number(f"{_SCALE}.scale_factor") == 1:
@@ -100,7 +100,7 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
         "scale_window": policy.window or 1000,
     }
     if not is_cell:
-        args.set(_SCALE, None)  # takes it off the command line, where a mapping cannot stand
+        args.set(_SCALE, None)  # A mapping cannot stand on the command line.
         args.keys[_SCALE] = cell
         return
     for key, value in cell.items():
@@ -138,7 +138,7 @@ def _cards_needed(args: ResolvedArgs) -> int | None:
     if not (args.is_on("use_parallel") and args.text("parallel.parallel_mode").lower() in ("1", "semi_auto_parallel")):
         return None
     sizes = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
-    if args.number("parallel_config.data_parallel") is None:  # left to mindformers
+    if args.number("parallel_config.data_parallel") is None:  # mindformers then chooses it.
         return None
     return math.prod(args.count(f"parallel_config.{size}") for size in sizes)
 
@@ -151,7 +151,7 @@ def _register_path(args: ResolvedArgs) -> list[str]:
 
 
 def _checkpoint_format(args: ResolvedArgs) -> str:
-    if _is_mcore(args):  # whatever its callback says
+    if _is_mcore(args):  # Such a model ignores the callback's format.
         return "safetensors"
     formats = (entry.get("checkpoint_format") for entry in args.get("callbacks") or () if isinstance(entry, dict))
     return next(filter(None, formats), "ckpt")
@@ -201,7 +201,7 @@ MINDFORMERS = Stack(
             "auto_trans_ckpt": False,
             "resume_training": True,
             "ignore_data_skip": False,
-            "data_skip_steps": None,  # it would beat the checkpoint's own place in the data
+            "data_skip_steps": None,  # This would override the checkpoint's own place in the data.
         },
     ),
     amp_levels=tuple(_DTYPES),

@@ -34,7 +34,7 @@ def _why_no_optimizer_scale(args: ResolvedArgs) -> str | None:
 def _write_warmup(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
     epochs = round(as_number(value) or 0)
     args.set("optimizer.warmup_epochs", epochs)
-    if epochs == 0 and args.has("optimizer.min_warmup_step"):  # or it would warm up for that many steps all the same
+    if epochs == 0 and args.has("optimizer.min_warmup_step"):  # mindyolo would still warm up for that many steps.
         args.set("optimizer.min_warmup_step", 0)
 
 

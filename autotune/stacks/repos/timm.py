@@ -9,7 +9,7 @@ from autotune.stacks import knobs
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax, dashed
 from autotune.stacks.stack import Stack
 
-_AMP_SWITCHES = ("amp", "native_amp", "apex_amp")  # the last two are in older copies
+_AMP_SWITCHES = ("amp", "native_amp", "apex_amp")  # The last two are in older copies of timm.
 
 
 def read_level(args: ResolvedArgs) -> str:
