@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from autotune.stacks.resolved_args import ResolvedArgs
+from autotune.stacks.stack import Stack
 
 # Each entry's settings, by the last part of their names, with the value that turns each off.
 SETTINGS: Mapping[str, Mapping[str, object]] = {
@@ -17,6 +18,7 @@ SETTINGS: Mapping[str, Mapping[str, object]] = {
     "no-overlap-grad-reduce": {"overlap_grad_reduce": False, "overlap_param_gather": False, "overlap_comm": False},
     "no-graph-kernel": {"enable_graph_kernel": False},
 }
+IN_PROCESS = ("no-hf32", "no-private-formats")  # Attach applies these.
 _VARIABLES = {"no-matmul-k-shift": "CLOSE_MATMUL_K_SHIFT", "compatible-kernels": "TORCH_NPU_USE_COMPATIBLE_IMPL"}
 
 
@@ -26,16 +28,22 @@ def _still_on(args: ResolvedArgs, entry: str) -> dict[str, object]:
     return {name: off for name, off in offs.items() if args.is_on(name) and args.text(name) != off}
 
 
-def available(args: ResolvedArgs, *, has_stack: bool, may_be_torch: bool) -> tuple[str, ...]:
-    """The entries that would change this job. Until its nodes are known, any NPU is taken for a 910B."""
-    job = args.job
+def available(args: ResolvedArgs, stack: Stack | None, *, attach: bool) -> tuple[str, ...]:
+    """The entries that would change this job. Until its nodes are known, an NPU may be any chip."""
+    job, is_repo = args.job, stack is not None and not stack.in_trainer
     needed = {"no-flash-attention"} if args.count("context_parallel_size") > 1 else set()
-    entries = [entry for entry in SETTINGS if has_stack and entry not in needed and _still_on(args, entry)]
-    if job.device == "NPU" and not job.on_first_generation:
-        has_torch_npu = may_be_torch and ("torch_npu" in job.versions or not job.versions)
-        unset = (entry for entry, name in _VARIABLES.items() if job.training.variables.get(name) is None)
-        entries += [entry for entry in unset if has_torch_npu or not _VARIABLES[entry].startswith("TORCH")]
-    return tuple(entries)
+    entries = [entry for entry in SETTINGS if is_repo and entry not in needed and _still_on(args, entry)]
+    may_be_torch = stack is None or stack.in_trainer or stack.launcher == "torchrun"
+    has_torch_npu = may_be_torch and ("torch_npu" in job.versions or not job.versions)
+    is_later = not job.on_first_generation
+    of_npu = {
+        "no-matmul-k-shift": is_later,
+        "compatible-kernels": is_later and has_torch_npu,
+        "no-hf32": is_later and has_torch_npu and attach,
+        "no-private-formats": (job.on_first_generation or "chip" not in job.versions) and has_torch_npu and attach,
+    }
+    unset = (entry for entry in of_npu if _VARIABLES.get(entry) not in job.training.variables)
+    return (*entries, *(entry for entry in unset if job.device == "NPU" and of_npu[entry]))
 
 
 def apply(args: ResolvedArgs, entry: str) -> None:

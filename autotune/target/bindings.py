@@ -31,8 +31,8 @@ from autotune.stacks import Job, Stack, switches
 from autotune.stacks.resolved_args import ResolvedArgs, Syntax
 from autotune.target.commands import mentions
 
-# These come on top of whatever the script does. Its own amp level and loss scale are observed in the first run.
-_ATTACH_START: Mapping[str, Value] = {FP32_OPS: (), "cpu_ops": (), LR_FACTOR: 1, WARMUP: 0}
+# Attach's knobs that every recipe holds. The first run shows the script's own amp level and loss scale.
+_ATTACH_START: Mapping[str, Value] = {AMP_LEVEL: None, FP32_OPS: (), LOSS_SCALE: None, LR_FACTOR: 1, WARMUP: 0}
 
 
 @dataclass
@@ -160,8 +160,7 @@ class Wiring:
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
-        may_be_torch = self.stack is None or self.by_kit or self.stack.launcher == "torchrun"
-        found = switches.available(self._resolve(self.job), has_stack=bool(self.of_stack), may_be_torch=may_be_torch)
+        found = switches.available(self._resolve(self.job), self.stack, attach=self.attach)
         return () if SWITCHES in self.bindings else found
 
     def _resolve(self, job: Job) -> ResolvedArgs:
@@ -202,7 +201,8 @@ class Wiring:
 
     def read(self) -> dict[str, Any]:
         found: dict[str, Any] = dict(self.stack.read(self.job)) if self.stack else {}
-        found |= {knob: _ATTACH_START.get(knob) for knob in self.attached if knob != SEED}
+        start = {**dict.fromkeys(self.lists, ()), **_ATTACH_START}
+        found |= {knob: start[knob] for knob in self.attached if knob in start}
         found |= {SWITCHES: ()} if self.switches else {}
         return found | {knob: binding.read(self.job, knob in self.lists) for knob, binding in self.bindings.items()}
 
@@ -219,7 +219,10 @@ class Wiring:
                 self.bindings[knob].write(draft, value, knob in self.lists)
             elif knob in self.attached and value is not None:
                 draft.attached[knob] = value
-        for entry in names_in(changes.get(SWITCHES)) if self.switches else ():
+        entries = names_in(changes.get(SWITCHES)) if self.switches else ()
+        if in_process := tuple(entry for entry in entries if entry in switches.IN_PROCESS):
+            draft.attached[SWITCHES] = in_process
+        for entry in entries:
             switches.apply(args := self._resolve(replace(self.job, argv=draft.argv)), entry)
             draft.take(args)
         scale = 1 if changes.get(LOSS_SCALE) == "none" else changes.get(LOSS_SCALE)

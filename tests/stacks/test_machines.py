@@ -53,8 +53,12 @@ def test_only_the_switches_that_apply_to_the_job_and_the_chip_are_offered(load):
     )
     assert offered(load("python t.py", stack="mindcv")) == VARIABLES[:1]
     assert offered(on(load("python t.py", attach=True), chip="910B1", mindspore="2.5")) == VARIABLES[:1]
-    assert offered(load("CLOSE_MATMUL_K_SHIFT=1 python t.py", attach=True)) == VARIABLES[1:]
-    assert not offered(on(load("python t.py", attach=True), chip="910A"))
+    attached = load("CLOSE_MATMUL_K_SHIFT=1 python t.py", attach=True)
+    assert offered(on(attached, chip="910B3", torch_npu="2.7")) == ("compatible-kernels", "no-hf32")
+    assert offered(on(attached, chip="910A", torch_npu="2.1")) == ("no-private-formats",)
+    assert not offered(on(attached, chip="910A", mindspore="2.2"))
+    spec = render(attached, {"switches": ("compatible-kernels", "no-hf32")})
+    assert (dict(spec.attach), spec.env["TORCH_NPU_USE_COMPATIBLE_IMPL"]) == ({"switches": ("no-hf32",)}, "1")
     assert not offered(load("python t.py", "CPU", attach=True))
 
 
