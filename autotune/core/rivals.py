@@ -74,10 +74,11 @@ class MetricRecorder:
             else:
                 joined.append(list(series))
         joined.sort(key=lambda series: (_rank(series), series[-1].name == self._name, series[-1].order), reverse=True)
-        distinct = joined[:1] + [series for series in joined[1:] if _agreements(joined[0], series) != {True}]
-        if len(distinct) < 2:
-            return _points(joined[0]) if joined else (), ()
-        return _points(joined[0]), tuple(_rival(series, distinct) for series in distinct)
+        # A line such as "saved with val acc 91%" may outrank the series that it only echoes at times.
+        echoes = [each for each in joined if each is joined[0] or _is_echo(joined[0], each)]
+        chosen = max(echoes, key=lambda series: series[-1].origin.evaluation, default=[])
+        distinct = [chosen, *(series for series in joined if series not in echoes)]
+        return _points(chosen), tuple(_rival(series, distinct) for series in distinct if distinct[1:])
 
 
 def _points(series: _Series) -> Points:
@@ -88,22 +89,28 @@ def _rank(series: _Series) -> int:
     return max(score.origin.rank for score in series)
 
 
-def _agreements(one: _Series, other: _Series) -> set[bool]:
-    """For each evaluation that printed both, whether they had the same value."""
-    ours, theirs = ({score.origin.evaluation: repr(score.value) for score in series} for series in (one, other))
-    return {ours[at] == theirs[at] for at in ours.keys() & theirs.keys() if at}
+def _agreements(one: _Series, other: _Series, factor: float = 1) -> set[bool]:
+    """For each evaluation that printed both, whether they had the same value but for rounding."""
+    ours, theirs = ({score.origin.evaluation: score.value for score in series} for series in (one, other))
+    pairs = [(round(ours[at] * factor, 10), theirs[at]) for at in ours.keys() & theirs.keys() if at]
+    # A value such as 0.9 may have been printed as 0.900, so at least two decimals are compared.
+    places = (max(2, min(len(repr(value).partition(".")[2]) for value in pair)) for pair in pairs)
+    return {repr(round(a, digits)) == repr(round(b, digits)) for (a, b), digits in zip(pairs, places, strict=True)}
+
+
+def _is_echo(one: _Series, other: _Series) -> bool:
+    return any(_agreements(one, other, factor) == {True} for factor in (1, 100, 0.01))
 
 
 def _continues(earlier: _Series, series: _Series) -> bool:
     """Whether two print statements report one series, as when a line says more whenever the model is saved."""
     last, first = earlier[-1].origin, series[0].origin
-    if first.is_average != last.is_average:
-        return False
+    is_alike = first.is_average == last.is_average
     if earlier[-1].name != series[0].name:
-        return first.evaluation > last.evaluation
+        return is_alike and first.evaluation > last.evaluation
     # The model that ships is often scored once more at the end, after the best checkpoint has been loaded.
     is_repeat = first.statement[0] == last.statement[0] and len(earlier) > 1 and not last.statement[1]
-    if len(series) == 1 and (is_repeat or first.is_final) and not last.is_final:
+    if is_alike and len(series) == 1 and (is_repeat or first.is_final) and not last.is_final:
         return True
     return False not in _agreements(earlier, series)
 

@@ -115,9 +115,6 @@ class UserPattern:
                 self.has_scored = True
                 yield text, max(start, place)
 
-    def number_in(self, line: str) -> float | None:
-        return next((float(text) for text, _ in self.scores_in(line)), None)
-
 
 class UserPatterns:
     """Reads each line with all of the user's patterns."""

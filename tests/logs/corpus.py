@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from autotune.core.events import LogPatterns, Loss, Metric
-from autotune.logs import LogReader
+from autotune.logs import LogReader, read_result
 
 SAMPLES = Path(__file__).with_name("samples")
 CAPTURED = Path(__file__).with_name("captured")
@@ -39,3 +39,7 @@ def metrics(events):
 
 def only(kind, events):
     return [event for event in events if isinstance(event, kind)]
+
+
+def score_in(pattern, line):
+    return read_result(line, pattern)[0]

@@ -18,8 +18,8 @@ from autotune.core.events import (
     Restart,
     Reward,
 )
-from autotune.logs import LogReader, UserPattern, main_metric
-from tests.logs.corpus import losses, metrics, only, read
+from autotune.logs import LogReader, main_metric
+from tests.logs.corpus import losses, metrics, only, read, score_in
 
 
 def lines(*texts):
@@ -268,7 +268,7 @@ def test_a_batchs_accuracy_is_the_score_only_if_it_is_wanted_and_there_is_no_oth
 )
 def test_a_best_score_so_far_is_never_the_score(line, score):
     pattern, text = r"(?i)acc\w*[:= ]+(\d+)", lines("step 5 loss 1.0", line)
-    assert UserPattern(pattern).number_in(line) == score
+    assert score_in(pattern, line) == score
     for found in (scores(text, "acc"), metrics(read(text, metric=pattern))):
         assert [value for _, _, value in found] == ([score] if score else [])
 
@@ -277,7 +277,7 @@ def test_a_pattern_that_finds_only_the_best_says_so_and_may_ask_for_it():
     reader = LogReader(LogPatterns(metric=r"acc (\S+)"))
     assert (reader.feed("best acc 90\n"), reader.unmatched) == ([], ("metric",))
     assert "put `best` in the pattern" in reader.patterns.notes[0]
-    assert UserPattern(r"best acc (\S+)").number_in("best acc 90") == 90
+    assert score_in(r"best acc (\S+)", "best acc 90") == 90
 
 
 @pytest.mark.parametrize(

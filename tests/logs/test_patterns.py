@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from autotune.core.errors import BadInputError
 from autotune.core.events import Length, LogPatterns, Loss, LossScale, Metric, Overflows, Restart
 from autotune.core.probe import Probe, Suspect
-from autotune.logs import LogReader, UserPattern, read_kit_line
+from autotune.logs import LogReader, read_kit_line
 from autotune.logs.suggest import suggest_pattern
-from tests.logs.corpus import losses, metrics, only, read, text_of
+from tests.logs.corpus import losses, metrics, only, read, score_in, text_of
 
 OWN = {"step": r"step (\d+)", "loss": r"loss (\S+)"}
 
@@ -40,7 +40,7 @@ def test_the_number_in_a_loose_capture(text, value):
 @given(st.floats(allow_nan=False), st.sampled_from(["{!r}", "{:.6g}", "{:.3e}", "{:f}"]))
 def test_any_printed_float_is_read_back(value, layout):
     text = layout.format(value)
-    assert UserPattern(r"loss (\S+)").number_in(f"loss {text}, lr 1") == float(text)
+    assert score_in(r"loss (\S+)", f"loss {text}, lr 1") == float(text)
 
 
 def test_a_capture_that_is_no_number_does_not_count():

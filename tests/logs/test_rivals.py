@@ -113,6 +113,17 @@ def test_an_ordinary_job_leaves_nothing_to_ask(metric, lines, end, last):
     assert (curve.metric[-1][1], open_questions(curve)) == (last, [])
 
 
+@pytest.mark.parametrize(
+    "saving", ["\nsaved with val acc {acc:.2f}", "\nsaved with val acc {acc:.1%}", " saved to runs/ema/model"]
+)
+def test_a_line_that_comes_only_with_a_checkpoint_does_not_take_over(saving):
+    scores = [0.5121, 0.7132, 0.9143, 0.6154]
+    line = "epoch {e} loss 0.{e}1 acc {acc}"
+    text = "".join((line + saving * (e in (2, 3)) + "\n").format(e=e, acc=acc) for e, acc in enumerate(scores, 1))
+    curve = curve_of(text, "acc")
+    assert (curve.metric[-1], curve.rivals) == ((4, 0.6154), ())
+
+
 def test_a_line_whose_words_vary_is_one_series():
     pick = random.Random(0).choice
     lines = [
