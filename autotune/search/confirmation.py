@@ -140,6 +140,7 @@ class ConfirmingRuns:
     doubtful: list[Observation]  # short runs that trailed, whose seeds have yet to be run in full
     fewest: int  # the full runs that it takes without short ones
     most: int
+    is_unstable: bool
     result: Confirmation
     confidence: float  # that the bound on three or more full runs must have
     fault_step: int | None  # what short runs must outlast; 0 if no fault has shown, None if they cannot
@@ -201,7 +202,7 @@ def _obstacle(problem: Problem, runs: Observations, recipe: Recipe, seen: Confir
     curves = [run.outcome.curve for run in fresh]
     # The user's own config was not chosen from among others, so its first run is a fair sample too.
     fair = [run for run in runs.of(recipe) if run.is_full_run] if recipe == problem.start else seen.full
-    if seen.fewest > FEWEST_RUNS + 1:
+    if seen.is_unstable:
         return "the recipe shows signs of instability"
     if seen.fault_step is None:
         return "the fault showed late, or only in the final score"
@@ -219,16 +220,17 @@ def confirming_runs(problem: Problem, space: SearchSpace, runs: Observations, re
     confirming, fewest = runs.confirming(recipe), problem.full_confirming_runs
     full, most = [run for run in confirming if run.grade is not Grade.SURVIVED], fewest
     cut = [run for run in confirming if all(other.seed != run.seed for other in full)]
+    is_unstable = _is_unstable(problem, space, runs, recipe)
     if fewest >= FEWEST_RUNS:
-        extra = 2 * _is_unstable(problem, space, runs, recipe) + any(run.grade is Grade.MISSED for run in full)
+        extra = 2 * is_unstable + any(run.grade is Grade.MISSED for run in full)
         fewest, most = max(fewest, FEWEST_RUNS + extra), fewest + FEWEST_RUNS
     step = None if (obstacle := needs_full_runs(problem)) else _fault_step(space, runs, recipe, full)
     is_early = step is not None and _PAST_THE_FAULT * step <= _LONGEST * (runs.length or math.inf)
     confidence = _AFTER_EARLY_LOOKS if is_early else CONFIDENCE
     result = decide(problem.reference, [run.shortfall for run in full], fewest, most, confidence)
     short = [run for run in cut if not run.trails and run.step >= (step or 0)]
-    doubtful = [run for run in cut if run.trails]
-    seen = ConfirmingRuns(full, short, doubtful, fewest, most, result, confidence, step if is_early else None)
+    doubtful, step = [run for run in cut if run.trails], step if is_early else None
+    seen = ConfirmingRuns(full, short, doubtful, fewest, most, is_unstable, result, confidence, step)
     if obstacle := obstacle or _obstacle(problem, runs, recipe, seen):
         seen = replace(seen, obstacle=obstacle)
     elif result is Confirmation.OPEN:

@@ -96,7 +96,12 @@ def _improve_and_confirm(state: State, recipe: Recipe, reserve: int) -> Iterator
         yield entry
     if is_searching:
         return
-    if confirming := list(confirm(state, recipe)):
+    seen = state.assessment.confirming(recipe)
+    is_doubtful = is_unproven and seen.is_unstable and not state.runs.unfinished
+    if is_doubtful and (state.runs.is_running(recipe) or state.budget.affords(then=seen.fewest + 1)):
+        why = "a full run on your own seed, where the fault is known to show: the recipe may be unstable"
+        yield replace(trial(state, recipe, Purpose.SHRINK, why), seed=None)
+    elif confirming := list(confirm(state, recipe)):
         yield from _admitted(state, confirming, 0)
     elif is_unproven:
         full_run = trial(state, recipe, Purpose.SHRINK, "a full run, since a short one cannot pass a recipe")

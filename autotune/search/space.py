@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from autotune.core.attach import parse_pin
 from autotune.core.probe import Suspect
-from autotune.core.problem import Problem
+from autotune.core.problem import Cure, Problem
 from autotune.core.recipe import (
     AMP_LEVEL,
     CPU_OPS,
@@ -91,8 +91,10 @@ class SearchSpace:
     """The search space, with the probe's candidates filled in, and without the knobs that cannot help."""
 
     def __init__(self, problem: Problem, history: History) -> None:
-        self.start, self._forbids, self.cures = problem.start, problem.forbids, problem.cures
+        self.start, self._forbids = problem.start, problem.forbids
         outcomes = [trial.outcome for trial in history if trial.outcome]
+        pitfalls = {why: fix for outcome in outcomes if outcome.attach for why, fix in outcome.attach.pitfalls.items()}
+        self.cures = (*problem.cures, *(Cure(fix, why) for why, fix in pitfalls.items()))
         self.probes = [outcome.probe for outcome in outcomes if outcome.probe and not outcome.probe.is_prediction]
         self.probe = next(iter(self.probes), None)
         self.has_fault = any(probe.has_fault or probe.fix for probe in self.probes)

@@ -82,7 +82,9 @@ def _change(state: State, recipe: Recipe, knob: str) -> Change:
     elif state.assessment.status(without) is Status.PASSED:
         run = next(run for run in state.runs.of(without) if run.is_full_run)
         why, trials = f"Without it, the run {run.describe(reference)}: too close to confirm.", [run.number]
-    why += "".join(f" The check found that {cure.reason}." for cure in state.space.cures if knob in cure.changes)
+    why += "".join(
+        f" It cures a known pitfall: {cure.reason.rstrip('.')}." for cure in state.space.cures if knob in cure.changes
+    )
     why += _probes_evidence(state.space, recipe, knob)
     ours = tuple(number for number in trials if number >= 0)
     return Change(knob, before, recipe[knob], why, ours, _action(state.space, recipe, knob))

@@ -150,6 +150,14 @@ def test_a_cure_that_the_probe_ended_is_run_in_full_before_the_search_gives_up()
     assert changes(solve(needing(LINE), job, probe=probe)) == {"fp32_ops": (LINE,)}
 
 
+def test_a_pitfall_that_the_process_saw_is_cured_by_a_knob_that_no_target_names():
+    seen = AttachReport(pitfalls={"the gradient is divided twice": Recipe({"optimizer_scale": 1})})
+    train = trainer(lambda recipe, seed: 20 * ("optimizer_scale" not in recipe), probe=probe_of())
+    study = simulate(JOB, lambda plan: replace(train(plan), attach=seen))
+    assert changes(study) == {"optimizer_scale": 1} and len(plans(study)) == 5
+    assert "divided twice" in study.verdict.changes[0].why
+
+
 def test_a_late_fault_in_the_users_own_log_is_probed_where_it_strikes():
     failed = tried(-1, JOB.start, trainer(lambda recipe, seed: Breaks(600))(Plan(JOB.start, None, Purpose.TRIED, "")))
     study = solve(

@@ -12,7 +12,7 @@ from autotune.core.space import Choices
 from autotune.core.trial import Purpose
 from benchmarks.confirmation import CASES, study_of
 from benchmarks.simulation import simulate
-from tests.search.world import THREE_SEEDS, Breaks, plans, problem, solve, trainer
+from tests.search.world import THREE_SEEDS, Breaks, changes, plans, problem, solve, trainer
 
 JOB = problem(space={"loss_scale": Choices((1, 1024))}, reference=THREE_SEEDS)
 EARLY = Breaks(100, FLAT_LOSS)
@@ -92,6 +92,17 @@ def test_an_lr_at_which_the_control_broke_takes_five_full_seeds_and_a_budget_wit
     assert (study.verdict.kind, lengths(study)) == ("recovered", [None] * 5)
     tight = replace(job, budget=replace(job.budget, trials=len(study.history) - 1))
     assert search.next_move(tight, study.history[:-1]).kind == "inconclusive"
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_a_recipe_that_may_be_unstable_must_also_hold_on_the_users_own_seed(workers):
+    def truth(recipe, seed):
+        if not recipe["warmup"]:
+            return Breaks()
+        return Breaks(900) if recipe["amp_level"] == "O2" and seed is None else 0
+
+    job = problem(space={"amp_level": Choices(("O0", "O2")), "warmup": Choices((0, 5))}, parallel=workers)
+    assert changes(solve(truth, job)) == {"amp_level": "O0", "warmup": 5}
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "returns on one seed in six" in name])

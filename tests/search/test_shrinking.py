@@ -7,7 +7,7 @@ from autotune.core.curve import Curve
 from autotune.core.findings import SCALE_COLLAPSE
 from autotune.core.probe import Probe, Suspect
 from autotune.core.space import Choices, Subset
-from autotune.core.trial import Purpose
+from autotune.core.trial import Ending, Purpose
 from autotune.search.curve_checks import PassingCurve
 from benchmarks.op_lists import hunt
 from benchmarks.simulation import simulate
@@ -25,6 +25,14 @@ def test_the_exact_ops_are_found_with_short_runs(needed):
     study = solve(needing(*needed))
     assert changes(study) == {"fp32_ops": needed}
     assert all(plan.until and plan.until <= 100 for plan in plans(study, Purpose.SHRINK))
+
+
+@pytest.mark.parametrize("needed", [OPS[:1], OPS[2:4], OPS[1:5]])
+def test_spare_workers_leave_the_fresh_seeds_to_confirmation(needed):
+    study = solve(needing(*needed), problem(parallel=4, trials=60))
+    assert changes(study) == {"fp32_ops": needed}
+    cancelled = [t for t in study.history if t.outcome.ending is Ending.CANCELLED]
+    assert {t.plan.seed for t in cancelled if t.plan.purpose is Purpose.SHRINK} <= {None}
 
 
 def test_a_fault_that_only_the_final_score_shows_takes_full_runs():

@@ -132,9 +132,10 @@ class OpSearch:
             return
         yield from self._running
         running = [self._flags(plan.recipe) for plan in self._running]
+        most = 1 if running else _REPEATS  # A repeat uses up a fresh seed, so it is never run as a guess.
         for pinned in belief.tests(running):
             recipe, is_running = self._recipe(pinned), any((pinned == flags).all() for flags in running)
-            if state.assessment.may_run(recipe) and not is_running and len(state.runs.of(recipe)) < _REPEATS:
+            if state.assessment.may_run(recipe) and not is_running and len(state.runs.of(recipe)) < most:
                 why = f"{pinned.sum()} of {count} candidates in fp32, to narrow down which are needed"
                 yield self._plan(recipe, why, may_be_the_answer=recipe == likeliest and belief.exact > _EXACT / 2)
                 return
