@@ -1,4 +1,4 @@
-"""`autotune probe`: a few updates of the user's command, and the modules that half precision breaks in them."""
+"""`autotune probe`: a few updates of the user's command, the lines that half precision breaks in them, and a fix."""
 
 from __future__ import annotations
 
@@ -12,16 +12,22 @@ from autotune.cli.options import Command, Json
 def probe(
     command: Command,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="End the command after this many updates.")] = 4,
+    fix: Annotated[bool, typer.Option(help="Look for a fix, which starts the command a few times more.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Name the modules that half precision breaks, and the loss scale that is needed.
+    """Name the lines that half precision breaks, and the pins or the loss scale that cure them.
 
-    Exits 1 with a suspect, a needed scale or a loss that is not finite, and 3 if no training step could be probed.
+    Exits 1 with a fault, or if one could hide in what was not checked, and 3 if no training step could be probed.
     """
-    from autotune import worker
-    from autotune.report import probe
+    from autotune.core.recipe import Recipe
+    from autotune.report import probe as report
+    from autotune.worker import probing
 
-    run = worker.run_attached(command, {"mode": "probe", "updates": steps}, may_fail_later=True)
-    findings = probe.findings_of(run.records, run.report, run.failure)
-    print(probe.as_json(findings) if as_json else probe.as_text(findings, run.report, command))
-    raise typer.Exit(0 if findings.is_clear else 1)
+    found = probing.probe_command(command, steps, Recipe({}))
+    if not as_json:
+        print(report.findings_text(found), flush=True)
+    if fix and found.has_fault:
+        typer.echo("autotune: probing again, to find the smallest fix.", err=True)
+        found = probing.with_smallest_fix(found, probing.prober(command, steps, Recipe({}), quiet=True))
+    print(report.as_json(found) if as_json else report.advice_text(found, command, fix))
+    raise typer.Exit(1 if found.has_fault or found.unchecked else 0)

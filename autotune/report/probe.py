@@ -3,102 +3,103 @@
 from __future__ import annotations
 
 import json
-import math
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from autotune.core.attach import AttachReport
-from autotune.core.errors import BrokenSetupError
-from autotune.core.recipe import FP32_OPS
-from autotune.core.serialize import from_json
+from autotune.core.probe import Probe, Suspect
 from autotune.report.wording import count
 
 
-@dataclass(frozen=True)
-class Note:
-    module: str | None  # None for what was not checked
-    evidence: str
-
-
-_UNEXPLAINED = Note(
-    None, "the loss is not finite all the same: the fault is in arithmetic outside every module, or in fp32 too"
-)
-
-
-@dataclass(frozen=True)
-class ProbeFindings:
-    """But for the last, the field names are those of the line that the probe writes."""
-
-    step: int = 0  # the last update that was probed
-    suspects: tuple[Note, ...] = ()
-    remarks: tuple[Note, ...] = ()
-    needed_scale: int | None = None
-    scale_evidence: str | None = None
-    failure: str | None = None
-    has_finite_loss: bool = True
-
-    @property
-    def is_clear(self) -> bool:
-        return not self.suspects and self.needed_scale is None and self.has_finite_loss
-
-
-def findings_of(records: Sequence[Mapping[str, Any]], report: AttachReport, failure: str | None) -> ProbeFindings:
-    """`failure` is the command's, which may be the very fault. A probe that was cut off is never an all-clear."""
-    lines = [record["probe"] for record in records if "probe" in record]
-    findings = from_json(ProbeFindings, json.dumps(lines[-1])) if lines else ProbeFindings()
-    losses = [record["loss"] for record in records if "loss" in record]
-    if findings.is_clear and losses and not math.isfinite(losses[-1]):
-        findings = replace(findings, remarks=(*findings.remarks, _UNEXPLAINED), has_finite_loss=False)
-    failure = findings.failure or failure
-    if findings.step and not failure:
-        return findings
-    if findings.step and not findings.is_clear:
-        return replace(findings, remarks=(*findings.remarks, Note(None, f"the probe was cut off: {failure}")))
-    reason = failure or report.unsupported.get(FP32_OPS) or "no training step reached the probe"
-    raise BrokenSetupError(f"the model could not be probed: {reason}")
-
-
-def as_json(findings: ProbeFindings) -> str:
+def as_json(probe: Probe) -> str:
     answer = {
-        "suspects": [asdict(suspect) for suspect in findings.suspects],
-        "loss_scale": findings.needed_scale,
-        "loss_scale_evidence": findings.scale_evidence or None,
-        "remarks": [asdict(remark) for remark in findings.remarks],
-        "steps": findings.step,
+        "suspects": [_fields(suspect) for suspect in probe.suspects],
+        "fix": probe.fix and probe.fix.to_json(),
+        "loss_scale": probe.needed_scale and int(probe.needed_scale),
+        "loss_scale_evidence": probe.scale_evidence,
+        "remarks": [_fields(remark) for remark in probe.remarks],
+        "unchecked": _unchecked(probe),
+        "steps": probe.updates,
+        **{key: getattr(probe, key) for key in ("covered", "gradient_error", "fixed_error", "lost_updates")},
     }
     return json.dumps(answer, indent=2, ensure_ascii=False)
 
 
-def as_text(findings: ProbeFindings, report: AttachReport, argv: Sequence[str]) -> str:
-    half = report.observed.amp_dtype if report.observed else "half precision"
-    breaks = f"{half} breaks" if half else "the script trains in fp32, and fp16 would break"
-    modules = count(len(findings.suspects), "module") if findings.suspects else "no module"
-    scale = f"{findings.needed_scale} is needed: {findings.scale_evidence}" if findings.needed_scale else "no change"
-    lines = [
-        f"Probed {count(findings.step, 'update')}: {breaks} {modules}.",
-        *_section("Suspects, worst first:", findings.suspects),
-        *_section("Remarks:", findings.remarks),
-        f"\nLoss scale: {scale}.",
-    ]
-    command = shlex.join(argv)
-    if findings.is_clear:
+def findings_text(probe: Probe) -> str:
+    """The part of the answer that is known before a fix is looked for."""
+    lines = [f"Probed {count(probe.updates, 'update')}: {_headline(probe)}."]
+    for suspect in probe.suspects:
+        lines += ["", *_described(suspect)]
+    if probe.needed_scale:
+        lines += ["", f"A loss scale of {probe.needed_scale:.0f} is needed: {probe.scale_evidence}."]
+    if probe.remarks:
+        lines += ["", "Too small to count as faults:"]
+        lines += [f"  {_place(remark)}: {remark.evidence}" for remark in probe.remarks[:3]]
+    if probe.covered and not probe.has_fault:
+        error = "" if probe.gradient_error is None else f" The gradients are within {_share(probe.gradient_error)}."
+        lines += ["", f"It covered {', '.join(probe.covered)}.{error}"]
+    if unchecked := _unchecked(probe):
+        lines += ["", "Not checked:", *(f"  {each}" for each in unchecked)]
+    return "\n".join(lines)
+
+
+def advice_text(probe: Probe, argv: Sequence[str], has_searched: bool) -> str:
+    command, lines = shlex.join(argv), [""]
+    if not probe.has_fault:
         lines += [
-            "\nA fault may still come later in the run: probe a command that resumes from a checkpoint near it.",
+            "A fault may still come in a later update or in evaluation, which a study's trials probe too.",
             "Next, check that the port computes what the reference does:",
             "  autotune record ref.npz -- REFERENCE_COMMAND",
             f"  autotune compare ref.npz -- {command}",
         ]
-    else:
-        lines += [
-            "\nNext, find and confirm the smallest fix, with the log of a run that reached its accuracy:",
-            f"  autotune init --reference REFERENCE_LOG -- {command if half else 'PORT_COMMAND'}",
-            "  autotune run target.yaml",
-        ]
+        return "\n".join(lines)
+    if probe.fix:
+        knobs = " and ".join(f"{knob}: {value}".replace("'", "") for knob, value in probe.fix.to_json().items())
+        is_state = any(suspect.kind == "state" for suspect in probe.suspects)
+        error = "" if probe.fixed_error is None else f"the gradients are within {_share(probe.fixed_error)}"
+        lines += [f"With {knobs} {'the fault is gone' if is_state or not error else error}.", ""]
+    elif has_searched:
+        lines += ["No pin or loss scale that was tried removed the error.", ""]
+    lines += [
+        f"Next, {'confirm that' if probe.fix else 'find a fix'}, with the log of a run that reached its accuracy:",
+        f"  autotune init --reference REFERENCE_LOG -- {'PORT_COMMAND' if probe.is_prediction else command}",
+        "  autotune run target.yaml",
+    ]
     return "\n".join(lines)
 
 
-def _section(title: str, notes: Sequence[Note]) -> list[str]:
-    entries = [f"  {note.module}: {note.evidence}" if note.module else f"  {note.evidence}" for note in notes]
-    return [f"\n{title}", *entries] if notes else []
+def _headline(probe: Probe) -> str:
+    half = probe.half or "half precision"
+    subject = "the script trains in fp32, and fp16 would break" if probe.is_prediction else f"{half} breaks"
+    if probe.suspects:
+        is_kernel = all(suspect.kind == "kernel" for suspect in probe.suspects)
+        places = count(len(probe.suspects), "line" if all(each.line for each in probe.suspects) else "place")
+        return f"a result is wrong on {places}" if is_kernel else f"{subject} {places}"
+    if probe.needed_scale:
+        return f"{subject} the gradients at this loss scale"
+    return "no fault was seen, but one could hide in what was not checked" if probe.unchecked else f"{subject} nothing"
+
+
+def _described(suspect: Suspect) -> list[str]:
+    caller = suspect.called_from and f"It is reached from {suspect.called_from}."
+    details = (suspect.source and f"  {suspect.source}", suspect.evidence, suspect.cause, caller)
+    return [_place(suspect), *(f"  {detail}" for detail in details if detail)]
+
+
+def _place(suspect: Suspect) -> str:
+    function = f" in {suspect.function.rpartition(':')[2]}" if suspect.function else ""
+    module = f" (module {suspect.module})" if suspect.module and suspect.line else ""
+    return f"{suspect.line or suspect.name}{function}{f', {suspect.op}' if suspect.op else ''}{module}"
+
+
+def _fields(suspect: Suspect) -> dict[str, Any]:
+    return {key: value for key, value in asdict(suspect).items() if key not in ("name", "module_class")}
+
+
+def _unchecked(probe: Probe) -> list[str]:
+    return [*probe.unchecked, *([f"the rest, as the probe was cut off: {probe.failure}"] if probe.failure else ())]
+
+
+def _share(error: float) -> str:
+    return f"{max(error, 0.001):.1%}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -31,6 +32,9 @@ def probe_command(argv: Sequence[str], steps: int, knobs: Recipe, first: int = 1
     run = run_attached(argv, request, may_fail_later=True, **how)
     lines = [record["probe"] for record in run.records if "probe" in record]
     probe = probe_of(lines[-1]) if lines else Probe(())
+    losses = [record["loss"] for record in run.records if "loss" in record]
+    if losses and not (math.isfinite(losses[-1]) or probe.has_fault or probe.unchecked):
+        probe = replace(probe, unchecked=("why the loss is not finite",))
     failure = probe.failure or run.failure
     if probe.has_fault or (probe.updates and not failure):
         return replace(probe, failure=failure)

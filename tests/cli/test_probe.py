@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -15,18 +16,38 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_it_names_the_module_of_an_unedited_script_and_writes_nothing(tmp_path):
-    status, out, _ = invoke("probe", "--steps", 2, "--json", "--", *SQUARES, 10**9)
+def test_it_names_the_line_of_an_unedited_script_proves_its_pin_and_writes_nothing(tmp_path):
+    shutil.copy(SQUARES[1], "train.py")
+    status, out, _ = invoke("probe", "--steps", 2, "--json", "--", sys.executable, "train.py", 10**9)
     found = json.loads(out)
-    assert (status, [suspect["module"] for suspect in found["suspects"]], found["steps"]) == (1, ["pool"], 2)
-    assert list(tmp_path.iterdir()) == []
+    (suspect,) = found["suspects"]
+    assert (status, suspect["line"], suspect["module"], suspect["kind"]) == (1, "train.py:11", "pool", "overflow")
+    assert (found["fix"], found["fixed_error"] < 0.01) == ({"fp32_ops": ["train.py:11"]}, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_a_script_with_no_optimizer_ends_after_its_steps_and_is_asked_what_fp16_would_do():
+    script = """import torch
+net = torch.nn.Linear(4, 4)
+while True:
+    net.zero_grad()
+    net(torch.randn(8, 4)).square().mean().backward()
+    for weight in net.parameters():
+        weight.data -= 0.1 * weight.grad"""
+    status, out, _ = invoke("probe", "--", *python(script))
+    assert (status, out.splitlines()[0]) == (
+        0,
+        "Probed 4 updates: the script trains in fp32, and fp16 would break nothing.",
+    )
+    assert "It covered the forward pass, the loss, the backward pass" in out
 
 
 def test_it_prints_the_evidence_and_the_next_command_and_ends_every_process(tmp_path):
     command = ["sh", "-c", f"setsid sleep 300 & echo $! > pid; echo starting; {shlex.join(scripted())}; sleep 300"]
     status, out, err = invoke("probe", "--", *command)
     assert status == 1
-    assert "  attention: it overflows\n" in out
+    assert "\nattention\n  it overflows\n" in out
+    assert "No pin or loss scale that was tried removed the error." in out
     assert f"autotune init --reference REFERENCE_LOG -- {shlex.join(command)}\n" in out
     assert err.startswith("starting\n")
     assert not is_alive(int((tmp_path / "pid").read_text()))
@@ -34,21 +55,24 @@ def test_it_prints_the_evidence_and_the_next_command_and_ends_every_process(tmp_
 
 def test_a_script_that_gives_up_on_its_fault_still_gets_its_suspects():
     status, out, _ = invoke("probe", "--", "sh", "-c", f"{shlex.join(scripted(steps=1))}; exit 9")
-    assert (status, "  attention:" in out, "cut off: the command exited with status 9" in out) == (1, True, True)
+    assert (status, "it overflows" in out, "cut off: the command exited with status 9" in out) == (1, True, True)
 
 
-@pytest.mark.parametrize(("scale", "status"), [(None, 0), (1024, 1)])
-def test_a_remark_is_no_finding_but_a_needed_scale_is(scale, status):
-    remarks = [{"module": "head", "evidence": "near the limit"}]
-    command = scripted(probe={"suspects": [], "remarks": remarks, "needed_scale": scale})
-    code, out, _ = invoke("probe", "--json", "--", *command)
+@pytest.mark.parametrize(
+    ("facts", "status"), [({}, 0), ({"needed_scale": 1024}, 1), ({"unchecked": ["a fused kernel"]}, 1)]
+)
+def test_a_remark_is_no_finding_but_a_needed_scale_and_a_gap_are(facts, status):
+    probe = {"ranking": [{"name": "head", "score": 0.6, "evidence": "near the limit"}], "faulty": [], "updates": 4}
+    code, out, _ = invoke("probe", "--json", "--no-fix", "--", *scripted(probe=probe | facts))
     found = json.loads(out)
-    assert (code, found["suspects"], found["loss_scale"], found["remarks"]) == (status, [], scale, remarks)
+    assert (code, found["suspects"], found["remarks"][0]["evidence"]) == (status, [], "near the limit")
+    assert (found["loss_scale"], found["unchecked"]) == (facts.get("needed_scale"), facts.get("unchecked", []))
 
 
 def test_a_loss_that_is_not_finite_is_a_finding_even_with_no_suspect():
     status, out, _ = invoke("probe", "--steps", 10, "--", *scripted(probe={"suspects": []}))
-    assert (status, "the loss is not finite all the same" in out) == (1, True)
+    assert (status, "why the loss is not finite" in out) == (1, True)
+    assert "one could hide in what was not checked" in out.splitlines()[0]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ class Findings:
         self._readings[site] = worst, reals + real, exacts + exact
 
     def blame_failed_loss(self) -> None:
-        """For a loss that is not finite, and that no backward pass follows."""
+        """For a loss that is not finite, which the gradients need not show."""
         for origin in self.failed_losses[:1]:
             self._blame(origin, CERTAIN, "the loss", math.inf, is_certain=True)
 

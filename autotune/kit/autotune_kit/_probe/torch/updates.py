@@ -84,6 +84,8 @@ class TorchProbe:
     def see_loss(self, step: int, loss: float) -> None:
         if not self._findings.has_certain_fault:
             self._schedule.see_loss(step, loss)
+        if not math.isfinite(loss):
+            self._findings.blame_failed_loss()
 
     def finish(self) -> None:
         """Reports what has run since the last update, such as a final evaluation, or a loss that made a script exit."""
@@ -144,7 +146,8 @@ class TorchProbe:
         result = self._tracer.shadows.with_room(func, *args, **kwargs)
         try:
             if call and self._is_on:
-                self._tracer.after(call, result, has_shadow)
+                with _events.clock.stopped():  # so that a trial's step time is that of the user's own job
+                    self._tracer.after(call, result, has_shadow)
             if self._was_in_backward and self._is_on and hasattr(func, "overloadpacket"):
                 self._tracer.note_gradient(operator_of(func).name, result)
         except Exception as error:
