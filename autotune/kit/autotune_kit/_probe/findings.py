@@ -64,7 +64,6 @@ class Findings:
     loss_scale: float | None = None
     scale_evidence: str | None = None
     failed_losses: list[Origin] = field(default_factory=list)  # of the scalars of this update that are not finite
-    _errors: dict[str, float] = field(default_factory=dict)  # of this update's gradients and weights
     _readings: dict[Site, tuple[Lineage, float, float]] = field(default_factory=dict)  # the real sum, and the exact
     _indices: dict[Site, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
     _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
@@ -139,7 +138,7 @@ class Findings:
             better = suited if origin in by_scale and 1 < room < scale else None
             self._blame_gradients(origin, CERTAIN, math.inf, scale, better)
         if broken:
-            self._note_error("gradient_error", 1.0)
+            self.gradient_error = max(1.0, self.gradient_error or 0.0)
         elif gradients:
             self._judge(self._significant(gradients), scale, suited if suited >= 4 * scale else None)
         return True
@@ -151,7 +150,7 @@ class Findings:
         if weights:
             worst = max(weights, key=lambda change: (change.lineage.is_broken, change.lineage.error))
             lost, wrong = lost_share(weights, [*others, *averages]), update_error(weights)
-            self._note_error("lost_updates", lost)
+            self.lost_updates = max(lost, self.lost_updates or 0.0)
             name = self.half.name if self.half else "half precision"
             evidence = f"{percent(lost)} of the update that {by} makes is rounded away, as the weights are {name}."
             self._blame_state(max(weights, key=lambda change: change.elements), lost / LOST_UPDATES, evidence)
@@ -167,8 +166,7 @@ class Findings:
                 evidence = f"{percent(lost)} of its change to a running average or sum in {half.name} is rounded away."
                 self._blame_state(group[0], min(lost / LOST_UPDATES, stall), evidence)
 
-    def end_step(self, step: int, is_update: bool = True) -> dict[str, float]:
-        """Returns the errors of this update's gradients and weights."""
+    def end_step(self, step: int, is_update: bool = True) -> None:
         for lineage, real, exact in self._readings.values():
             self.covered.append("evaluation")
             error = abs(real - exact) / (abs(exact) or 1.0) if math.isfinite(real) else math.inf
@@ -183,9 +181,8 @@ class Findings:
             earlier = [each.step for each in self._history.get(key, ()) if each.score >= 1]
             finding.step = min([step, *earlier])
             self._history[key] = sorted([*self._history.get(key, ()), finding], key=lambda each: -each.score)[:2]
-        errors, self.step, self.updates = self._errors, step, self.updates + is_update
-        self._now, self._errors, self._readings, self._indices, self.failed_losses = {}, {}, {}, {}, []
-        return errors
+        self.step, self.updates = step, self.updates + is_update
+        self._now, self._readings, self._indices, self.failed_losses = {}, {}, {}, []
 
     def explain_ruin(self, step: int) -> int | None:
         """For weights that are not finite after `step`. Returns that step if only a probe of it can tell why."""
@@ -226,10 +223,6 @@ class Findings:
             **facts,
         }
 
-    def _note_error(self, name: str, error: float) -> None:
-        self._errors[name] = error
-        setattr(self, name, max(error, getattr(self, name) or 0.0))
-
     def _significant(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         """Leaves out those that are zero by symmetry, and those behind a weight that starts at zero: both are noise."""
         self._gated.update(each.key for each in gradients if not each.lineage.size and not self.updates)
@@ -245,7 +238,7 @@ class Findings:
         if not gradients:
             return
         typical = median_high(each.lineage.error for each in gradients)
-        self._note_error("gradient_error", typical)
+        self.gradient_error = max(typical, self.gradient_error or 0.0)
         lines = Counter(each.lineage.origin.site.line for each in gradients if each.lineage.origin)
         for each in gradients:
             origin, error = each.lineage.origin, each.lineage.error

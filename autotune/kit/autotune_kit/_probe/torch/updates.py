@@ -226,10 +226,7 @@ class TorchProbe:
         self._skipped += not is_counted
         self._step += is_new_step and (is_counted or not self._last)
         if self._is_on or self._operator_limit < math.inf:
-            step = self._step if is_probed else findings.step
-            errors = findings.end_step(step, is_probed and is_counted and is_new_step)
-            if errors:
-                _events.write({"step": step, **errors})
+            findings.end_step(self._step if is_probed else findings.step, is_probed and is_counted and is_new_step)
             self._tracer.end_update()
             self._passes, self._gradients, self._operator_limit = 0, [], math.inf
             self._write()
