@@ -77,6 +77,8 @@ def with_smallest_fix(found: Probe, probe_with: ProbeWith) -> Probe:
         result = probe_with(fewer) if fewer and fewer not in tried else None
         if result and _is_cured(result, found) and _leftover(result, found) <= max(_LEFTOVER, _leftover(latest, found)):
             fix, latest = fewer, result
+    if FP32_OPS in fix:  # by file and line
+        fix |= {FP32_OPS: sorted(names_in(fix[FP32_OPS]), key=lambda pin: (pin.split(":")[0], len(pin), pin))}
     return replace(found, fix=fix, fixed_error=latest.gradient_error)
 
 

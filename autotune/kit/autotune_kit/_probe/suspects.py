@@ -81,6 +81,8 @@ def _suspect(finding: Finding, paths: Mapping[int, str], casts: Sequence[Site]) 
     else:
         places = [*finding.sources, site]
         pins = [(each.is_nested and paths.get(id(each.module()))) or each.line for each in places] + [module]
+        same_line = (each for each in finding.sources if source and each.line == source.line and each.op != "cast")
+        source = next(same_line, source)  # autocast's casts are named after the operator that they serve
         is_other = source and (source.line, source.op) != (site.line, site.op)
         cause = (
             f"Its input was rounded {f'by the {source.op} ' * bool(source.op)}at {source.line}."
