@@ -67,6 +67,11 @@ def positions(x):
     return x + (place[:, None].float() * torch.linspace(0.1, 1, 16)).sin().to(x.dtype)
 
 
+def literal(x):
+    decay = torch.tensor([0.998] * 16, dtype=x.dtype)  # literal
+    return x * decay.float().pow(400).to(x.dtype)
+
+
 def running_sum(x):
     total = torch.zeros_like(x)
     for _ in range(600):
@@ -263,6 +268,7 @@ FAULTY = {
     "squares": (through(squares, amp=FP16), "overflow"),
     "vanishing_epsilon": (through(vanishing_epsilon, amp=FP16), "underflow"),
     "positions": (through(positions), "rounding"),
+    "literal": (through(literal), "rounding"),
     "running_sum": (through(running_sum, steps=2), "rounding"),
     "nearest_code": (through(nearest_code), "rounding"),
     "timesteps": (through(timesteps), "rounding"),

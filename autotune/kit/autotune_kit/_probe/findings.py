@@ -17,7 +17,7 @@ from autotune_kit._probe.suspects import Finding, percent, ranking, what_happene
 from autotune_kit._settings import Half
 
 # Each limit is the error at which a finding scores 1, and so becomes a fault.
-SPOILED_RESULT = 0.1  # of a forward result, together with that of a gradient which it spoils
+SPOILED_RESULT = 0.1  # of a forward result and a gradient that it spoils; as low as SPOILED in a shallow model
 SPOILED_OPERAND = 0.2  # of a layer's input, whatever the gradients show yet
 NOISY_GRADIENTS = 0.5  # noise of this size adds a quarter to the variance between batches, at the least
 BIASED_GRADIENT = 0.2  # bias does not average out, so less of it is enough
@@ -68,6 +68,7 @@ class Findings:
     _indices: dict[Site, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
     _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
     _history: dict[Any, list[Finding]] = field(default_factory=dict)
+    _rounding_sites: set[Site] = field(default_factory=set)  # of the forward pass
     _gated: set[Any] = field(default_factory=set)
     _gradient_peak: float = 0.0
     _peaks: dict[Site, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
@@ -84,6 +85,8 @@ class Findings:
             self.note_peak(site, lineage, seen.peak)
         elif seen.half and seen.half.name == "bf16":
             self.half = self.half or seen.half
+        if seen.half and not site.is_backward:
+            self._rounding_sites.add(site)
         is_failed_loss = is_scalar and lineage.is_broken and not site.is_backward
         if is_failed_loss and lineage.origin and lineage.origin not in self.failed_losses:
             self.failed_losses.append(lineage.origin)
@@ -240,6 +243,9 @@ class Findings:
         typical = median_high(each.lineage.error for each in gradients)
         self.gradient_error = max(typical, self.gradient_error or 0.0)
         lines = Counter(each.lineage.origin.site.line for each in gradients if each.lineage.origin)
+        # Independent roundings add up as the root of their number, and an error must stand out from that.
+        usual = (self.half.epsilon / 2 if self.half else 0.0) * math.sqrt(len(self._rounding_sites))
+        limit = min(SPOILED_RESULT, max(SPOILED, usual))
         for each in gradients:
             origin, error = each.lineage.origin, each.lineage.error
             if origin is None or error < SPOILED:
@@ -249,7 +255,9 @@ class Findings:
             if lines[origin.site.line] == max(lines.values()):
                 scores.append(min(error, typical) / NOISY_GRADIENTS)
             if is_large or error <= typical:
-                scores.append(min(origin.spoils, error) / SPOILED_RESULT)
+                scores.append(min(origin.spoils, error) / limit)
+            if _underflows(origin):  # it only gets worse, since gradients shrink as a model learns
+                scores.append(min(error, typical) / limit)
             self._blame_gradients(
                 origin, min(max(scores), CERTAIN / 2), error, scale, better if _underflows(origin) else None
             )

@@ -57,8 +57,29 @@ def before_compiled_code(callback: Callable[[], None]) -> Callable[[], None]:
 
         return called
 
-    torch.compile = compile
-    return lambda: setattr(torch, "compile", plain if torch.compile is compile else torch.compile)
+    return _replace(torch, "compile", compile)
+
+
+def show_rounding_of_literals(name: str) -> Callable[[], None]:
+    """`torch.tensor` rounds its data before any operator runs, so it is made to cast them. Returns the undoing."""
+    plain = getattr(torch, name)
+
+    @wraps(plain)
+    def made(*args: Any, **kwargs: Any) -> Any:
+        real = plain(*args, **kwargs)
+        if kwargs.get("dtype") not in (torch.float16, torch.bfloat16) or not args or torch.is_tensor(args[0]):
+            return real
+        cast = plain(*args, **{**kwargs, "dtype": torch.float32}).detach().to(real.dtype)
+        return cast.requires_grad_(real.requires_grad) if not real.is_meta and torch.equal(cast, real) else real
+
+    torch.jit._builtins._register_builtin(made, f"aten::{name}")  # type: ignore[no-untyped-call]
+    return _replace(torch, name, made)
+
+
+def _replace(owner: Any, name: str, new: Any) -> Callable[[], None]:
+    old = getattr(owner, name)
+    setattr(owner, name, new)
+    return lambda: setattr(owner, name, old) if getattr(owner, name) is new else None
 
 
 def run_modules_in_fp16(unchecked: list[str]) -> Callable[[], None]:
@@ -77,5 +98,4 @@ def run_modules_in_fp16(unchecked: list[str]) -> Callable[[], None]:
             return plain(*args, **kwargs)
         return tree_map(lambda x: x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x, output)
 
-    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
-    return lambda: setattr(torch.nn.Module, "__call__", plain)
+    return _replace(torch.nn.Module, "__call__", call)

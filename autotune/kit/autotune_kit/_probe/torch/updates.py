@@ -18,7 +18,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autotune_kit import _events
 from autotune_kit._probe.findings import Findings, Gradient
 from autotune_kit._probe.schedule import Schedule
-from autotune_kit._probe.torch.modes import ProbeMode, before_compiled_code, run_modules_in_fp16
+from autotune_kit._probe.torch.modes import (
+    ProbeMode,
+    before_compiled_code,
+    run_modules_in_fp16,
+    show_rounding_of_literals,
+)
 from autotune_kit._probe.torch.operators import OperatorCall, operator_of
 from autotune_kit._probe.torch.shadows import HALF_TYPES, is_float
 from autotune_kit._probe.torch.tracing import Tracer, is_in_backward
@@ -62,6 +67,8 @@ class TorchProbe:
             atexit.register(self.finish)
             self._undo.callback(atexit.unregister, self.finish)
             os.register_at_fork(after_in_child=self._abandon)
+            for name in ("tensor", "as_tensor"):
+                self._undo.callback(show_rounding_of_literals(name))
             if not updates:
                 self._undo.callback(before_compiled_code(self._stop_for_compiler))
                 self._undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(self._called).remove)
