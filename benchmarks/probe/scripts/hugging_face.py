@@ -40,4 +40,7 @@ if kind in ("sft", "dpo"):
     trainer(model, args=config(**options), train_dataset=data, processing_class=tokenizer).train()
 else:
     data = [{"input_ids": (ids := tokenizer(row["output"]).input_ids[:8]), "labels": ids} for row in rows]
-    transformers.Trainer(model, transformers.TrainingArguments(**options), train_dataset=data).train()
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(**options), train_dataset=data)
+    if kind == "fsdp2":  # or accelerate would wrap the shards in DDP
+        trainer.accelerator.prepare_model = lambda model, **_: model
+    trainer.train()
