@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.core.errors import BadInputError, BrokenSetupError
+from autotune.core.findings import NON_FINITE
 from autotune.core.layout import TrialFolder
 from autotune.core.probe import Probe
 from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, Recipe
@@ -97,9 +98,11 @@ def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Ca
             changes
         )
 
+    overflows = (each.step for each in outcome.findings if each.kind == NON_FINITE and not found.has_fault)
+    missed = found.missed_step or next(overflows, None)  # the trial may have been stopped before the probe could tell
     if found.needs_own_run:
         found = probe_with(Recipe({})) or found
-    elif missed := found.missed_step:  # the run is repeated, and on a card it may fail a little earlier or later
+    elif missed:  # the run is repeated, and on a card it may fail a little earlier or later
         again = probe_with(Recipe({}), max(1, missed * 9 // 10 - STEPS), missed * 11 // 10 + STEPS)
         found = again if again and again.has_fault else found
     # A trainer that goes on from the trial's checkpoint may not meet the fault, and any pin would then seem to cure it.

@@ -42,6 +42,18 @@ while True:
     assert "It covered the forward pass, the loss, the backward pass" in out
 
 
+def test_a_script_that_skips_every_batch_is_ended_and_explained():
+    script = """import torch
+weight = torch.nn.Parameter(torch.full((4,), 20.0))
+optimizer = torch.optim.SGD([weight], 0.1)
+while True:
+    loss = weight.half().exp().sum()
+    if loss.isfinite():
+        loss.backward()"""
+    status, out, _ = invoke("probe", "--no-fix", "--", *python(script))
+    assert (status, "<string>:5, exp\n  Its result overflows" in out) == (1, True)
+
+
 def test_it_prints_the_evidence_and_the_next_command_and_ends_every_process(tmp_path):
     command = ["sh", "-c", f"setsid sleep 300 & echo $! > pid; echo starting; {shlex.join(scripted())}; sleep 300"]
     status, out, err = invoke("probe", "--", *command)

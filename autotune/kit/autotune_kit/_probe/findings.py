@@ -201,6 +201,11 @@ class Findings:
         return step if self.step < step else None
 
     @property
+    def failed_batches(self) -> int:
+        """Counts the losses that half precision broke. A mean of nothing is NaN in fp32 too, and often harmless."""
+        return sum(origin.measurement.kind != "kernel" for origin in self.failed_losses)
+
+    @property
     def has_certain_fault(self) -> bool:
         return any(seen[0].score >= CERTAIN for seen in self._history.values())
 

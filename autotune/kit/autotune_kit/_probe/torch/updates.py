@@ -170,7 +170,7 @@ class TorchProbe:
         self._was_in_backward = is_backward
         if self._gradients is None and self._optimizer and not (is_backward or torch.is_grad_enabled()):
             self._take_gradients()  # only now, since a closure runs the backward pass inside the optimizer's step
-        if self._last and not self._passes and len(self._findings.failed_losses) > self._last:
+        if self._last and not self._passes and self._findings.failed_batches > 2 * self._last:
             self.finish()  # the script skips every batch, so no update will come
         if self._operators > self._operator_limit:
             self._is_on = False
