@@ -1,13 +1,13 @@
-"""CPU seconds from the command to the named line, beside msprobe. `python -m benchmarks.probe.speed [CASE ...]`
+"""Seconds from the command to the named line, beside msprobe. `python -m benchmarks.probe.speed [CASE ...]`
 
 It needs `pip install mindstudio-probe`. msprobe dumps the statistics of each operator of one update, and then looks
 for an overflow; for a fault of rounding it dumps an fp32 run too, and compares. `autotune probe` runs four updates.
 """
 
-import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -39,11 +39,11 @@ MSPROBE = ["-c", "from msprobe.msprobe import main; main()"]
 
 
 def seconds(folder, *arguments, status=0):
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    began = time.monotonic()
     done = subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
     if done.returncode != status:
         sys.exit(done.stdout[-2000:] + done.stderr[-2000:])
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, done.stdout
+    return time.monotonic() - began, done.stdout
 
 
 def msprobe_seconds(folder, script, kind):
