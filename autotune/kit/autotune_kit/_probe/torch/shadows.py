@@ -67,18 +67,16 @@ def _places(elements: int, device: Any) -> Any:
 def compare(real: Any, exact: Any, half: Half | None) -> tuple[Measurement, Any, Any]:
     """Returns the measurement and both samples. One element out of range breaks a tensor, so all are searched."""
     ours, theirs = sample(real), sample(exact)
-    if real.numel() > SAMPLE and not real.is_complex():
+    result, limit = measure(ours, theirs, half), half.largest if half else np.inf
+    if real.numel() > SAMPLE and not (result.is_broken or real.is_complex()):
         low, high = map(float, torch.aminmax(real if real.is_contiguous() else _in_memory_order(real)))
-        limit = half.largest if half else np.inf
-        if not -limit < low <= high < limit:
+        if -limit < low <= high < limit:
+            result.peak = max(result.peak, high)
+        else:
             exact = exact.to(real.device)
             is_out = ~(real.abs() < limit) & (real != exact)
-            outliers = sample(real[is_out]), sample(exact[is_out])
-            return measure(np.append(ours, outliers[0]), np.append(theirs, outliers[1]), half), ours, theirs
-        result = measure(ours, theirs, half)
-        result.peak = max(result.peak, high)
-        return result, ours, theirs
-    return measure(ours, theirs, half), ours, theirs
+            result = measure(np.append(ours, sample(real[is_out])), np.append(theirs, sample(exact[is_out])), half)
+    return result, ours, theirs
 
 
 def _in_memory_order(x: Any) -> Any:

@@ -241,11 +241,13 @@ class TorchProbe:
             self._schedule.end_step(is_counted, is_explained=findings.has_certain_fault)
         if is_ruined:
             self._facts["missed_step"] = findings.explain_ruin(self._step)
-        if self._last and not (is_ruined or findings.half or "is_prediction" in self._facts):
+        if self._last and not (
+            is_ruined or findings.has_certain_fault or findings.half or "is_prediction" in self._facts
+        ):
             self._facts["is_prediction"] = True  # a script in fp32 is asked what fp16 would do
             self._undo.callback(run_modules_in_fp16(findings.unchecked))
-        elif is_ruined or self._step >= (self._last or math.inf):
-            self._stop()
+        elif is_ruined or (self._last and (self._step >= self._last or findings.has_certain_fault)):
+            self._stop()  # values that are not finite hide every other fault
         if optimizer:
             self._switch(on=self._schedule.is_due(self._step + 1))
 
