@@ -72,7 +72,7 @@ def show_rounding_of_literals(name: str) -> Callable[[], None]:
         cast = plain(*args, **{**kwargs, "dtype": torch.float32}).detach().to(real.dtype)
         return cast.requires_grad_(real.requires_grad) if not real.is_meta and torch.equal(cast, real) else real
 
-    torch.jit._builtins._register_builtin(made, f"aten::{name}")  # type: ignore[no-untyped-call]
+    torch.jit._builtins._register_builtin(made, f"aten::{name}")
     return _replace(torch, name, made)
 
 
