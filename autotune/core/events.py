@@ -1,6 +1,7 @@
 """What a training run tells us, whether by log line, by the kit or from a tracker's file.
 
 `step` counts from the start of the run, across epochs. In a log without steps it counts another `Unit`.
+Nothing changes an event. Those that come with every line are not frozen only because that slows a log's reading.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Literal
 Unit = Literal["step", "epoch", "record"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Loss:
     step: int
     value: float
@@ -79,7 +80,7 @@ class Metric:
         return metric == self.name or (self.origin is not None and metric == self.origin.metric)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Overflows:
     """Overflows since the previous report."""
 
@@ -87,7 +88,7 @@ class Overflows:
     count: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LossScale:
     step: int
     value: float
