@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import io
+import re
 import tokenize
 from contextlib import suppress
 from dataclasses import dataclass
@@ -108,17 +109,30 @@ def _edited(content: bytes, anchors: dict[str, str], editor: dict[str, Any], mod
     encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
     text = content.decode(encoding)
     source = editor["SourceFile"](text.replace("\r\n", "\n"))
-    names, found = editor["HELPER_NAME"], source.find(list(anchors), anchors)
+    names = editor["HELPER_NAME"].split(", ")
+    found = source.find([pin for pin, anchor in anchors.items() if not _was_written(source, pin, anchor, names)], anchors)
     outermost = [site for site in found if not any(_encloses(other, site) for other in found)]
-    sites = {site.first: site for site in outermost if not _is_pinned(source, site, names.split(", "))}
+    sites = {site.first: site for site in outermost if not _is_pinned(source, site, names)}
     if not sites:
         return content
     editor["edit_source"](source, list(sites.values()))
-    header = f"from {module} import {names}\n"
-    if header not in source.lines:
-        source.lines.insert(_import_line(source, min(sites)), header)
+    called = [name for name in names if any(f"{name}(" in line for line in source.lines)]
+    start = f"from {module} import "
+    place = next((number for number, line in enumerate(source.lines) if line.startswith(start)), None)
+    first = _import_line(source, min(sites)) if place is None else place
+    source.lines[first : first + (place is not None)] = [f"{start}{', '.join(called)}\n"]
     edited = "".join(source.lines)[:-1]
     return (edited.replace("\n", "\r\n") if "\r\n" in text else edited).encode(encoding)
+
+
+def _was_written(source: Any, pin: str, anchor: str, names: list[str]) -> bool:
+    """An edit may change the pinned statement itself. Its anchor is then gone, and its scope calls the helper."""
+    with suppress(ValueError):
+        source.find([pin], {pin: anchor})
+        return False
+    scope = [site for site in source.sites if (site.scope or "<module>") == anchor.split()[0]]
+    is_edit = re.compile(rf"(?<!with )(?<!@)\b({'|'.join(names)})\(|\bpinned_item\b")
+    return any(is_edit.search(source.lines[site.first - 1]) for site in scope)
 
 
 def _encloses(outer: Any, inner: Any) -> bool:

@@ -131,3 +131,7 @@ def main():
             run.remove_hooks()
             if distributed.get_rank() == 0:
                 print("RESULT", json.dumps([name, recipe, result]), flush=True)
+
+
+if __name__ == "__main__":
+    main()

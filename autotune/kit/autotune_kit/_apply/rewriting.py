@@ -51,7 +51,8 @@ class Rewriter:
             if (self._folder / file).is_file():
                 return (self._folder / file).samefile(path)
             parts, depth = Path(self._folder, path).parts, len(file.parts)
-            return parts[-depth:] == file.parts and not Path(*parts[:-depth], "__init__.py").exists()
+            top = Path(*parts[:-depth])
+            return parts[-depth:] == file.parts and (str(top) in sys.path or not (top / "__init__.py").exists())
 
         is_candidate = path.endswith(self._names) and Path(path).is_file()
         return [pin for pin, file in self._files.items() if is_named(file)] if is_candidate else []

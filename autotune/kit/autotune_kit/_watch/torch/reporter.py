@@ -81,7 +81,7 @@ class TorchReporter:
         self._run.observed(
             framework="torch",
             version=str(torch.__version__),
-            device=weights[0].device.type,
+            device=next((weight.device.type for weight in weights), ""),
             ranks=world_size(torch),
             amp_level=self._level,
             amp_dtype=half_type,

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import torch
 
 from autotune_kit._apply.knobs import DYNAMIC
+from autotune_kit._apply.torch.engines import patch_on_import
 from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, losses_among, on_grad_scalers
 from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, update_key, weights_of
 from autotune_kit._apply.torch.scaler import gradients_of, overflow_in
@@ -32,6 +33,7 @@ class Updates:
             run.listen(fact, partial(self._values.__setitem__, fact))
         run.patch(torch.autograd, "backward", self._backward)
         on_grad_scalers(run, self._patch_scaler)
+        patch_on_import(run, "deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step", self._engine_step)
         on_optimizer(run, self._optimizers.add)
         around_updates(run, self._step)
         for owner in (torch.optim.Optimizer, torch.nn.Module):
@@ -106,6 +108,15 @@ class Updates:
         result = step(scaler, optimizer, *args, **kwargs)
         if self._attempts == attempts:
             self._count_skipped(optimizer)
+        return result
+
+    def _engine_step(self, step: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed calls the optimizer once for each group, or not at all if the gradients overflowed."""
+        attempts, self._round = self._attempts, set()
+        self._values["overflows"], self._awaits_step = 0, False
+        result = step(engine, *args, **kwargs)
+        if self._attempts == attempts:
+            self._count_skipped(engine.basic_optimizer)
         return result
 
     @never_compiled
