@@ -110,7 +110,9 @@ def _edited(content: bytes, anchors: dict[str, str], editor: dict[str, Any], mod
     text = content.decode(encoding)
     source = editor["SourceFile"](text.replace("\r\n", "\n"))
     names = editor["HELPER_NAME"].split(", ")
-    found = source.find([pin for pin, anchor in anchors.items() if not _was_written(source, pin, anchor, names)], anchors)
+    found = source.find(
+        [pin for pin, anchor in anchors.items() if not _was_written(source, pin, anchor, names)], anchors
+    )
     outermost = [site for site in found if not any(_encloses(other, site) for other in found)]
     sites = {site.first: site for site in outermost if not _is_pinned(source, site, names)}
     if not sites:

@@ -16,14 +16,14 @@ from autotune.core.snapshot import Export
 from autotune.logs.kit import read_attach_line
 from tests.kit.test_attach_start import SITE
 
-LAYERS = '''import torch
+LAYERS = """import torch
 
 TABLE = torch.tensor([2049.0]).half()
 
 
 def norm(x):
     return (x * x).sum().sqrt()
-'''
+"""
 TRAIN = '''"""The package imports PyTorch, so both files are under way when the pins are applied."""
 from __future__ import annotations
 
@@ -97,7 +97,9 @@ def test_apply_writes_a_few_lines_that_train_as_the_trial_did(tmp_path, answer, 
     subprocess.run(["git", "apply", "--check"], input=patch.encode(), cwd=tmp_path, check=True)
     assert {path.name for path in export.apply(answer)} == {"fp32_pins.py", "layers.py", "train.py"}
     header = "import torch\r\nfrom nets.fp32_pins import keep_fp32\r\n"
-    expected = TRAIN.replace("import torch\r\n", header).replace("model.half()", "with keep_fp32():\r\n    model.half()")
+    expected = TRAIN.replace("import torch\r\n", header).replace(
+        "model.half()", "with keep_fp32():\r\n    model.half()"
+    )
     assert (tmp_path / "train.py").read_bytes() == expected.encode()
     assert "@keep_fp32()\ndef norm" in (tmp_path / "nets/layers.py").read_text()
     assert python(tmp_path).stdout == confirmed[0]
@@ -114,7 +116,9 @@ def test_apply_changes_nothing_if_one_pinned_line_has_changed(tmp_path, answer):
 
 def test_apply_leaves_a_library_alone(tmp_path, answer):
     sites = answer.observed.sites
-    moved = {pin: replace(site, path=site.path.replace("nets", ".venv/site-packages/nets")) for pin, site in sites.items()}
+    moved = {
+        pin: replace(site, path=site.path.replace("nets", ".venv/site-packages/nets")) for pin, site in sites.items()
+    }
     answer = replace(answer, observed=replace(answer.observed, sites=moved))
     assert [path.name for path in export.apply(answer)] == ["fp32_pins.py", "train.py"]
     assert export.trainer_knobs(answer)["fp32_ops"] == PINS[1:]

@@ -114,7 +114,9 @@ def train(engine):
     step, weights = engine()
     torch.manual_seed(1 + distributed.get_rank())
     x = torch.randint(8, (4, 4))
-    losses = [step(lambda model: nn.functional.cross_entropy(model(x).float().flatten(0, 1), x.flatten())) for _ in range(3)]
+    losses = [
+        step(lambda model: nn.functional.cross_entropy(model(x).float().flatten(0, 1), x.flatten())) for _ in range(3)
+    ]
     own = torch.cat([weight.detach().float().flatten() for weight in weights()])
     distributed.broadcast(other := own.clone(), 1)
     return {"loss": losses[-1].item(), "apart": (own - other).abs().max().item(), "scale": getattr(step, "scale", None)}
