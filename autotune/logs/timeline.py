@@ -71,7 +71,7 @@ class Timeline:
             return
         if not self._has_position:
             counter.step += 1
-        elif onward is None:
+        elif onward is None and "." not in values.get("epoch", ""):
             is_repeat = self.latest and self.latest.layout is layout and place_of(self.latest) == place_of(record)
             self._repeats = self._repeats + 1 if is_repeat and not layout.in_bar and place_of(record) != (-1, -1) else 1
             self.ranks = max(self.ranks, self._repeats)
