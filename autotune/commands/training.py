@@ -44,7 +44,7 @@ _TRAINER_CARDS = re.compile(
     r"|(\S*\.)?(num_processes|world_size|(device|[gn]pu)_(num|count|list|ids))"
 )
 _TRAINER_NODES = re.compile(r"(?:\S*\.)?(?:num_nodes|nnodes)")
-_CARD_VARIABLES = ("RANK_SIZE", "DEVICE_NUM", "NPUS_PER_NODE", "GPUS_PER_NODE")
+_CARD_VARIABLES = ("RANK_SIZE", "DEVICE_NUM", "NPUS_PER_NODE", "GPUS_PER_NODE", "WORLD_SIZE")
 _TRAINERS = ("llamafactory-cli", "lmf", "swift", "megatron", "trl", "yolo", "caffe", "axolotl", "tune", "fairseq-train")
 _MAY_READ_ALL = re.compile(  # A sourced file sees the arguments too, but Huawei's set_env.sh and conda's take none.
     r"\$\{?[@*!]|\b(shift|getopts|eval|BASH_ARGV)\b|\bfor +\w+\s*(;|do\b)"
@@ -152,7 +152,7 @@ class TrainingCommand:
     def may_start_ranks(self) -> bool:
         """True if it may take several cards, although no count can be read from it."""
         names = map(flags.key, flags.named_values(self.trainer_args))
-        says_so = any("distributed" in name or _TRAINER_CARDS.fullmatch(name) for name in names)
+        says_so = any(re.search("distributed|ddp|local_rank", name) or _TRAINER_CARDS.fullmatch(name) for name in names)
         return says_so or self.trainer.endswith(".sh") or self.in_background or self.launcher is not None
 
     @property

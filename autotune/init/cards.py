@@ -49,7 +49,7 @@ def find_request(
     elif not stated and (is_distributed or takes_all or nodes > 1):
         cards = server if takes_all else min(server, CARDS_IN_A_SERVER)
         notes.append(f"Nothing says how many cards the job takes, so trial.resources has {cards}: check it.")
-    elif not stated and training.may_start_ranks:
+    elif (not stated and training.may_start_ranks) or (stated == 1 and training.in_background and not training.ranks):
         notes.append("The command does not show how many cards it takes: check trial.resources.")
     if here.device != "CPU":
         return Request({here.device: cards}, nodes), notes

@@ -111,6 +111,7 @@ def places(trial):
         ("python -m rl.main reward.num_gpus=1 trainer.n_gpus_per_node=8 trainer.nnodes=1", None, {"NPU": 8}, 1),
         ("python train.py --gpu 3 --num_proc 16 --per_device_batch 4 --seq_per_gpu 8", None, {"CPU": 1}, 1),
         ("python train.py --world-size 4", None, {"NPU": 4}, 1),
+        ("WORLD_SIZE=4 python train.py", None, {"NPU": 4}, 1),
         (
             "python train.py +trainer.num_nodes=2",
             "MASTER_PORT={port} MASTER_ADDR={master_addr} NODE_RANK={node_rank} python train.py +trainer.num_nodes=2",
@@ -299,7 +300,7 @@ def test_a_few_shared_keys_name_no_stack(text):
 )
 def test_a_count_that_cannot_be_read_is_pointed_out(command):
     Path("outer.sh").write_text("bash dist_train.sh mm_config.py 8\n")
-    Path("loop.sh").write_text("for i in $(seq 0 7); do python train.py --rank $i & done\n")
+    Path("loop.sh").write_text("RANK_SIZE=1; for i in $(seq 0 7); do python train.py --rank $i & done\n")
     assert "how many cards" in written(f"{GOAL} -- {command}")[1]
 
 
