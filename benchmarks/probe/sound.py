@@ -1,6 +1,6 @@
-"""Probes public architectures that train well in fp16, on which any suspect is a false alarm.
+"""Probes public architectures that train well in half precision, on which any suspect is a false alarm.
 
-    python -m benchmarks.probe.sound [--half-weights] [NAME ...]
+    python -m benchmarks.probe.sound [--half-weights] [--bf16] [NAME ...]
 
 A name is a model type of transformers, built small; `timm:` and a model of timm; or `hub:` and a pretrained model.
 """
@@ -12,15 +12,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from autotune_kit._watch import torch as hooks
-from autotune_kit._watch.request import Request
-from autotune_kit._watch.run import Run
+from autotune_kit._probe.torch import TorchProbe
 
-# The probe's rules were shaped on the first set before the second was tried.
-FIRST_SET = """
+from benchmarks.probe import quick_products  # noqa: F401
+
+NAMES = """
     bert gpt2 t5 llama vit mixtral timm:resnet18 timm:mobilenetv3_small_050 timm:convnext_atto timm:vit_tiny_patch16_224
-"""
-SECOND_SET = """
     roberta albert bart opt gpt_neox qwen2 gemma2 deberta-v2 hub:distilbert/distilgpt2
     hub:distilbert/distilbert-base-uncased timm:tinynet_e timm:regnetx_002 timm:lcnet_035 timm:mixer_s32_224
     timm:poolformer_s12
@@ -81,41 +78,43 @@ def from_transformers(name):
     return model, loss
 
 
-def probe(name, half_weights, events):
+def probe(name, half_weights, half, events):
     events.write_text("")
-    run = Run(Request(mode="probe"))
-    hooks.install(run)
+    shadow = TorchProbe()
     torch.manual_seed(0)
     model, loss = from_timm(name[5:]) if name.startswith("timm:") else from_transformers(name)
-    dtype = torch.float16 if half_weights else torch.float32
-    optimizer = torch.optim.SGD(model.to(dtype).train().parameters(), 1e-3)
+    dtype = half if half_weights else torch.float32
+    optimizer = torch.optim.SGD(model.to(dtype).train().parameters(), 0.0 if half_weights else 1e-3)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, enabled=not half_weights)
     for _ in range(2):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16, enabled=not half_weights):
+        with torch.autocast("cpu", half, enabled=not half_weights):
             scaled = scaler.scale(loss(dtype))
         scaled.backward()
+        shadow.before_update(optimizer)
         scaler.step(optimizer)
+        shadow.after_update(optimizer, scaler.get_scale(), scaler.is_enabled())
         scaler.update()
-    run.remove_hooks()
+    shadow.close()
     return [line["probe"] for line in map(json.loads, events.read_text().splitlines()) if "probe" in line][-1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=f"{FIRST_SET} {SECOND_SET}".split())
+    parser.add_argument("names", nargs="*", default=NAMES.split())
     parser.add_argument("--half-weights", action="store_true", help="in the place of autocast and a GradScaler")
+    parser.add_argument("--bf16", action="store_const", const=torch.bfloat16, default=torch.float16, dest="half")
     arguments = parser.parse_args()
-    print("| Model | Modules | Suspects | Remarks |\n| --- | --- | --- | --- |")
+    print("| Model | Gradient error | Highest score | Suspects and gaps |\n| --- | --- | --- | --- |")
     with tempfile.NamedTemporaryFile() as file:
         os.environ["AUTOTUNE_EVENTS"] = file.name
         for name in arguments.names:
-            result = probe(name, arguments.half_weights, Path(file.name))
-            listed = (
-                "; ".join(f"{each['module']}: {each['evidence']}" for each in result[key]) or "none"
-                for key in ("suspects", "remarks")
-            )
-            print(f"| {name} | {result['failure'] or len(result['modules'])} |", " | ".join(listed), "|", flush=True)
+            result = probe(name, arguments.half_weights, arguments.half, Path(file.name))
+            faults = [f"{each['line']}: {each['evidence']}" for each in result["ranking"] if each["score"] >= 1]
+            notes = [*faults, *result["unchecked"], result["scale_evidence"], result.get("failure")]
+            score = max((each["score"] for each in result["ranking"]), default=0)
+            cells = name, f"{result['gradient_error'] or 0:.1%}", f"{score:.1f}", "; ".join(filter(None, notes))
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

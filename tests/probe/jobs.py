@@ -72,6 +72,23 @@ def literal(x):
     return x * decay.float().pow(400).to(x.dtype)
 
 
+def product(x):
+    chance = x.sigmoid()
+    for _ in range(5):
+        chance = chance * chance  # product
+    return (chance.float() + 1e-30).log()
+
+
+def young_average():
+    power = torch.zeros(16, dtype=BF16)
+
+    def scaled(x):
+        power.mul_(0.999).add_(x.detach().square().mean(0), alpha=0.001)  # young_average
+        return x
+
+    return train(mlp(Applies(scaled)))
+
+
 def running_sum(x):
     total = torch.zeros_like(x)
     for _ in range(600):
@@ -269,6 +286,8 @@ FAULTY = {
     "vanishing_epsilon": (through(vanishing_epsilon, amp=FP16), "underflow"),
     "positions": (through(positions), "rounding"),
     "literal": (through(literal), "rounding"),
+    "product": (through(product, amp=FP16), "underflow"),
+    "young_average": (young_average, "state"),
     "running_sum": (through(running_sum, steps=2), "rounding"),
     "nearest_code": (through(nearest_code), "rounding"),
     "timesteps": (through(timesteps), "rounding"),

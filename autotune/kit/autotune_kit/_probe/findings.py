@@ -69,6 +69,7 @@ class Findings:
     _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
     _history: dict[Any, list[Finding]] = field(default_factory=dict)
     _rounding_sites: set[Site] = field(default_factory=set)  # of the forward pass
+    _spoiled: dict[Any, Origin] = field(default_factory=dict)  # by each line whose forward result is far off
     _gated: set[Any] = field(default_factory=set)
     _gradient_peak: float = 0.0
     _peaks: dict[Site, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
@@ -87,6 +88,8 @@ class Findings:
             self.half = self.half or seen.half
         if seen.half and not site.is_backward:
             self._rounding_sites.add(site)
+        if lineage.origin and lineage.error > SPOILED_OPERAND and not (site.is_backward or is_scalar):
+            self._spoiled[site.line] = lineage.origin
         is_failed_loss = is_scalar and lineage.is_broken and not site.is_backward
         if is_failed_loss and lineage.origin and lineage.origin not in self.failed_losses:
             self.failed_losses.append(lineage.origin)
@@ -168,6 +171,9 @@ class Findings:
                 stall = half.epsilon / 2 / rate / STALLED_AVERAGE if rate else math.inf
                 evidence = f"{percent(lost)} of its change to a running average or sum in {half.name} is rounded away."
                 self._blame_state(group[0], min(lost / LOST_UPDATES, stall), evidence)
+                if 0 < 1 - group[0].decay < half.epsilon / 2:  # this does its harm only once the average has grown
+                    evidence = f"A running average's decay of {group[0].decay:g} is finer than {half.name} can hold."
+                    self._blame_state(group[0], min(stall, CERTAIN / 2), evidence)
 
     def end_step(self, step: int, is_update: bool = True) -> None:
         for lineage, real, exact in self._readings.values():
@@ -185,7 +191,7 @@ class Findings:
             finding.step = min([step, *earlier])
             self._history[key] = sorted([*self._history.get(key, ()), finding], key=lambda each: -each.score)[:2]
         self.step, self.updates = step, self.updates + is_update
-        self._now, self._readings, self._indices, self.failed_losses = {}, {}, {}, []
+        self._now, self._readings, self._indices, self._spoiled, self.failed_losses = {}, {}, {}, {}, []
 
     def explain_ruin(self, step: int) -> int | None:
         """For weights that are not finite after `step`. Returns that step if only a probe of it can tell why."""
@@ -268,6 +274,9 @@ class Findings:
             )
 
     def _blame_gradients(self, origin: Origin, score: float, error: float, scale: float, better: float | None) -> None:
+        earlier = self._spoiled.get(origin.site.line) if origin.site.is_backward and score >= 1 else None
+        if earlier and not better:  # the line's forward result was wrong already, and that comes first
+            self._blame(earlier, score * 1.01, "the gradients", error, is_certain=score >= CERTAIN)
         if better and score >= 1:  # the line is then only a remark, for a pin to be tried if the scale fails
             fault = (
                 f"the gradients {origin.measurement.kind} at a loss scale of {scale:.0f}, first at {origin.site.line}"

@@ -24,6 +24,7 @@ class Change:
     made: Any  # the change that the job made
     wanted: Any  # and the one that its shadow made
     rate: float = 0.0  # for a moving average, the share of the way to its target that one update covers
+    decay: float = 1.0  # the number by which it was multiplied in place
     growth: float = 1.0  # the peak learning rate over that of this update, so that a warm-up is no fault
 
     @property

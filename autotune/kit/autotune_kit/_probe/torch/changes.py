@@ -23,6 +23,7 @@ class Anchor:
     real: Any
     exact: Any
     is_old: bool  # it was seen in an earlier update
+    decay: float = 1.0
 
 
 class Changes:
@@ -58,8 +59,9 @@ class Changes:
             if anchor.storage() is storage or (anchor.is_old and anchor.dtype == x.dtype):
                 made, wanted = values.made - anchor.real, values.wanted - anchor.exact
                 gap = next((abs(other.exact - anchor.exact).sum() for other in anchors if other is not anchor), 0)
-                rate = values.rate or (float(abs(wanted).sum() / gap) if gap else 0.0)
-                change = replace(values, before=anchor.real, made=made, wanted=wanted, rate=rate)
+                anchor.decay *= values.decay
+                rate = values.rate or max(0.0, 1 - anchor.decay) or (float(abs(wanted).sum() / gap) if gap else 0.0)
+                change = replace(values, before=anchor.real, made=made, wanted=wanted, rate=rate, decay=anchor.decay)
                 self._changes[id(storage), id(anchor)] = weakref.ref(storage), anchor, change
 
     def by_role(self, growth: Mapping[Any, float], state: Any) -> tuple[list[Change], list[Change], list[Change]]:

@@ -137,8 +137,10 @@ class Tracer:
             if phase is Phase.TRAINING:
                 self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
             if not (site.is_backward or (is_new and call.is_tracked)):
-                momentum = call.given.get("momentum") or 0.0
-                self.changes.note(x, sources, Change(site, lineage, half, x.numel(), None, real, exact, momentum))
+                values = Change(site, lineage, half, x.numel(), None, real, exact, call.given.get("momentum") or 0.0)
+                factor = call.given.get("other", call.given.get("scalar")) if operator.plain_name == "mul" else None
+                values.decay = factor if isinstance(factor, float) and not is_new else 1.0
+                self.changes.note(x, sources, values)
 
     def _shadowed_results(self, call: OperatorCall, site: Site, result: Any) -> list[tuple[Any, bool]]:
         """Updates the shadows. Returns each result that has one, and whether it is a new tensor."""
