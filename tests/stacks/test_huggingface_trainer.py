@@ -1,6 +1,7 @@
 """Hugging Face's real Trainer, with no pattern, knob or way to resume written in the target."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -10,8 +11,8 @@ from pathlib import Path
 import yaml
 
 from autotune.core.layout import TrialFolder
-from autotune.core.trial import Ending, Plan, Purpose
-from autotune.target import load_target, render_trial
+from autotune.core.trial import Ending, Plan, Purpose, Trial
+from autotune.target import load_target, render_trial, with_observed
 from tests.worker.support import run
 
 TRAINER = shlex.join([sys.executable, str(Path(__file__).with_name("trainer.py"))])
@@ -39,3 +40,18 @@ def test_a_trial_takes_its_recipe_and_goes_on_from_a_checkpoint(tmp_path):
 
     assert (resumed.checkpoint, resumed.metric) == ("checkpoint-8", 1.0), resumed.log_tail
     assert resumed.curve.loss == whole.curve.loss
+
+
+def test_the_fp32_control_has_fp32_weights_although_the_script_casts_them(tmp_path):
+    reference = {"metric": "eval_accuracy", "mode": "max", "value": 1.0, "tolerance": 0.1}
+    trial = {"command": f"HALVE=1 {TRAINER} --bf16 {FLAGS}", "stack": "huggingface", "attach": True}
+    (tmp_path / "target.yaml").write_text(yaml.safe_dump({"reference": reference, "trial": trial}))
+    target, saved = load_target(tmp_path / "target.yaml"), []
+    for number, level in enumerate(["bf16", "fp32"]):
+        plan, folder = Plan(target.start | {"amp_level": level}, None, Purpose.TRIED, ""), TrialFolder(tmp_path / level)
+        outcome = run(render_trial(target, number, plan, folder))
+        assert outcome.ending is Ending.FINISHED, outcome.log_tail
+        target = with_observed(target, (Trial(number, plan, outcome),))
+        weights = (folder.out / "checkpoint-12/model.safetensors").read_bytes()
+        saved.append(set(re.findall(rb'"dtype":"(\w+)"', weights)))
+    assert saved == [{b"BF16"}, {b"F32"}]

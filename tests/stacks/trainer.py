@@ -1,5 +1,7 @@
 """An ordinary script around Hugging Face's Trainer, with a tiny model. It knows nothing of autotune."""
 
+import os
+
 from transformers import (
     GPT2Config,
     GPT2ForSequenceClassification,
@@ -12,8 +14,11 @@ from transformers import (
 (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
 set_seed(args.seed)
 texts = [{"input_ids": [first, 1 + label], "label": label} for first in range(3, 19) for label in (0, 1)]
+model = GPT2ForSequenceClassification(GPT2Config(vocab_size=19, n_embd=16, n_layer=1, n_head=1, pad_token_id=0))
+if "HALVE" in os.environ:
+    model = model.bfloat16()
 trainer = Trainer(
-    GPT2ForSequenceClassification(GPT2Config(vocab_size=19, n_embd=16, n_layer=1, n_head=1, pad_token_id=0)),
+    model,
     args,
     train_dataset=texts[8:],
     eval_dataset=texts[:8],
