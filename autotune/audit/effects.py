@@ -105,7 +105,7 @@ def reached(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
     known = [score for score in scores if score is not None]
     # A library may read a flag that the job's own code never names, and then the runs would differ.
     is_level = not known or (len(known) == len(scores) and max(known) - min(known) <= facts.problem.reference.tolerance)
-    doubted = {**(facts.unread if is_level and not verdict.has_answer else {}), **facts.unreached}
+    doubted = {**(facts.doubted if is_level and not verdict.has_answer else {}), **facts.unreached}
     changed = [change.knob for change in verdict.changes] + [recipe.SEED] * (not facts.problem.same_seed)
     for knob in changed if verdict.has_answer else facts.problem.space:
         if knob in doubted:

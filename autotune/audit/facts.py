@@ -37,7 +37,7 @@ class Facts:
     code_now: Mapping[str, str] = field(default_factory=dict)
     is_evaluated: bool = False  # the score comes from `trial.evaluate`
     unreached: Mapping[str, str] = field(default_factory=dict)  # knobs that the logs show unchanged, with the evidence
-    unread: Mapping[str, str] = field(default_factory=dict)  # knobs that the job's code never names, likewise
+    doubted: Mapping[str, str] = field(default_factory=dict)  # knobs that the job's files may ignore, likewise
 
     @cached_property
     def runs(self) -> list[TrainedRun]:

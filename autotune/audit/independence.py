@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from itertools import chain, combinations
 
 from autotune.audit.facts import Facts, TrainedRun
-from autotune.core.files import is_checkpoint, is_resumable
+from autotune.core.files import RESULT, is_checkpoint, is_resumable, without_numbers
 from autotune.core.trial import TRAINED, Ending, Fault
 
 _FIX = (
@@ -23,15 +22,15 @@ def independence(facts: Facts) -> str | None:
         TrainedRun(t.number, t.plan, t.outcome) for t in facts.history if t.outcome and t.outcome.ending not in TRAINED
     ]
     writers = {path: run for run in voided for path in run.outcome.files.written}
-    written = Counter(name for run in runs + voided for name in set(map(_without_numbers, run.outcome.files.written)))
+    written = Counter(name for run in runs + voided for name in set(map(without_numbers, run.outcome.files.written)))
     previous = None
     for run in runs:
         read = [path for path in run.outcome.files.read_first if path in writers]
-        sources = Counter(name for name, _ in {(_without_numbers(path), writers[path].number) for path in read})
+        sources = Counter(name for name, _ in {(without_numbers(path), writers[path].number) for path in read})
         for path in read:
             # A data cache or a downloaded model is written once, a list of past runs is read whole,
             # and a counter of runs leaves the loss alone.
-            is_handed_on = written[_without_numbers(path)] > 1 and sources[_without_numbers(path)] == 1
+            is_handed_on = written[without_numbers(path)] > 1 and sources[without_numbers(path)] == 1
             signs = (is_checkpoint(path), is_resumable(path), is_handed_on, _skips_training(run, runs[0]))
             if sum(signs) >= 2 or _skips_a_stage(run, writers[path]):
                 return f"{run.name} read {path}, a checkpoint that {writers[path].name} had written. {_FIX}"
@@ -59,14 +58,18 @@ def earlier_run(facts: Facts) -> str | None:
             return f"{run.name} went on from an earlier run's checkpoint, as its log says: '{line}'. {fix}"
         if path := run.outcome.files.leftover:
             return f"{run.name} read {path}, a checkpoint from before the study, and may be scored on it. {fix}"
-    for a, b in combinations((run for run in runs if run.outcome.metric not in (None, 0, 1, 100)), 2):
-        is_same_score = a.outcome.metric == b.outcome.metric and a.outcome.curve.loss != b.outcome.curve.loss
-        saved = any(map(is_checkpoint, (*b.outcome.saved, *b.outcome.files.written)))
-        if is_same_score and b.outcome.files.older and len(b.outcome.curve.metric) == 1 and not saved:
-            return (
-                f"{a.name} and {b.name} trained differently, saved nothing and have the very same score, which may be "
-                f"that of {b.outcome.files.older[0]}, a checkpoint from before the study. {fix}"
-            )
+    scored = [run.outcome for run in runs if run.outcome.metric not in (None, 0, 1, 100)]
+    for a, b in combinations(scored, 2):
+        if a.metric != b.metric or a.curve.loss == b.curve.loss:
+            continue
+        # Scores on a small test set can tie, so weights count only for a job that saves none of its own.
+        saves_nothing = len(b.curve.metric) == 1 and not any(map(is_checkpoint, (*b.saved, *b.files.written)))
+        for path in b.files.older:
+            if path not in b.files.written and (RESULT.search(path) or saves_nothing):
+                return (
+                    f"Two trials trained differently and have the very same score, {a.metric:.6g}, which may come from "
+                    f"{path}, a file from before the study. {fix}"
+                )
     return None
 
 
@@ -80,10 +83,6 @@ def checkpoint_read_back(facts: Facts) -> str | None:
 def _skips_a_stage(run: TrainedRun, writer: TrainedRun) -> bool:
     ours, theirs = (each.outcome.stages * bool(each.outcome.curve.loss) for each in (run, writer))
     return run.outcome.ending is Ending.FINISHED and ours < theirs
-
-
-def _without_numbers(path: str) -> str:
-    return re.sub(r"\d+", "", path)
 
 
 def _starts_trained(run: TrainedRun, first: TrainedRun) -> bool:

@@ -14,6 +14,9 @@ from autotune.core.errors import BadInputError
 WEIGHTS = re.compile(
     r"\.(?:pth?|ckpt|pth\.tar|safetensors|pdparams|caffemodel|h5)$|(?:model|weights|best|last)[^/]*\.(?:bin|pkl|np[yz])$"
 )
+RESULT = re.compile(
+    r"(?:best|result|summary|pred|score|metric|output)[^/]*(?:/[^/]*)?\.(?:json|jsonl|txt|csv|tsv|pkl|np[yz])$"
+)
 _OWN_CHECKPOINT = re.compile(r"(?<![a-z])(?:best|last|latest)(?![a-z])[^/]*$", re.IGNORECASE)
 _CHECKPOINT_WORD = re.compile(r"(?:ckpt|checkpoint|weights|last|latest|best)[^/]*$")
 
@@ -25,6 +28,10 @@ def is_checkpoint(path: str) -> bool:
 def is_resumable(path: str) -> bool:
     """Whether it is named as a trainer names the checkpoint that it goes back to. A downloaded model is not."""
     return bool(_OWN_CHECKPOINT.search(path))
+
+
+def without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "", path)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 MASK = "***"
 
-_WORD = r"(?:TOKEN|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?|(?:ACCESS|API|PRIVATE|SECRET)_?KEY)"
+_WORD = r"(?:TOKEN|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?|WEBHOOK(?:_URL)?|(?:ACCESS|API|PRIVATE|SECRET)_?KEY)"
 _ALWAYS_SECRET = re.compile(rf"{_WORD}$|(?:^|_)(?:PASS|AUTH|AK|SK)$|_PWD$")
 # `token_mixer: attention` and `metric_key: accuracy` are settings, so under such names the value must look random.
 _SOMETIMES_SECRET = re.compile(rf"{_WORD}_|(?:^|_)KEY$")
@@ -18,11 +18,11 @@ _LOOKS_RANDOM = re.compile(r"(?=[a-z]*[A-Z\d])[A-Za-z\d]{14}")
 _NEVER_SECRET = re.compile(r"_(?:FILE|PATH|DIR|MODE)$|(?:^|_)(?:PAD|EOS|BOS|UNK|SEP|CLS|MASK)_?TOKEN$")
 _REFERENCE_OR_MARKUP = re.compile(r"\$[{(]?\w+.*|\{.*\}|<.*>|\[.*\]")  # ${HF_TOKEN}, {out}, <image>, [MASK]
 _URL_PASSWORD = re.compile(r"(?<=://)([^\s:/@]{0,256}:|(?=[^\s:/@]{16,256}@))([^\s/]{1,1024})(?=@)")
-# What a signed link or an Authorization header holds. A trainer may print one that no setting gave it.
+# What a signed link, a webhook or an Authorization header holds. A trainer may print one that no setting gave it.
 _CREDENTIAL = re.compile(
     r"([?&](?:[\w-]{0,40}(?:signature|token|credential|secret|(?:api|access|auth)[_-]?key(?:id)?)|sig|sign|key|hmac)="
     r"|\bbearer[ +]+(?=[\w.~+/=%-]{0,99}\d|[\w.~+/=%-]{16})"
-    r"|authorization\W{1,5}(?:basic|token) +)([\w.~+/=%-]{6,4096})",
+    r"|://\S{0,99}hooks?\b\S{0,99}/(?=[\w-]{16})|authorization\W{1,5}(?:basic|token) +)([\w.~+/=%-]{6,4096})",
     re.IGNORECASE,
 )
 _SETTING = re.compile(  # --name value, name=value, name: value, "name": "value"

@@ -75,7 +75,9 @@ class FileUse:
     read: tuple[str, ...] = ()  # of those that earlier trials wrote
     read_first: tuple[str, ...] = ()  # of those, the ones that it read before writing them, while it ran alone
     shared: tuple[str, ...] = ()  # checkpoints and results that another trial wrote, and that were read while it ran
-    older: tuple[str, ...] = ()  # weights from before the study that it read, though its settings do not name them
+    older: tuple[
+        str, ...
+    ] = ()  # weights and results from before the study that it read, though its settings do not name them
     leftover: str | None = None  # one of those that it treated as its own checkpoint
     skipped: str | None = None  # the line of its log which says that a file made it resume or skip some training
     restored: tuple[str, ...] = ()  # sentences on the user's files that its node put back

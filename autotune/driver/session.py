@@ -92,11 +92,9 @@ class Session:
             raise
 
     def audited(self, verdict: Verdict) -> Verdict:
-        facts = replace(
-            resume.facts_of(self.target, self.manifest, self.store.trials, code_digests(self.target)),
-            unreached=settings_seen.unreached_knobs(self.target, self.folder, self.store.trials),
-            unread=settings_seen.unread_knobs(self.target),
-        )
+        facts = resume.facts_of(self.target, self.manifest, self.store.trials, code_digests(self.target))
+        unreached, doubted = settings_seen.unreached_and_doubted(self.target, self.folder, self.store.trials)
+        facts = replace(facts, unreached=unreached, doubted=doubted)
         self.warn(*audit.warnings(facts))
         return audit.audited(facts, verdict)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 
 from autotune.core.layout import RunFolder
 from autotune.core.recipe import SEED
@@ -15,46 +15,46 @@ from autotune.worker.tails import start_of
 _NUMBER = r"[-+]?\d+\.?\d*(?:e[-+]?\d+)?"
 
 
-def unreached_knobs(target: Target, folder: RunFolder, trials: History) -> dict[str, str]:
-    """The knobs whose printed value stayed the same when another was asked for, each with that evidence."""
-    found = {}
+def unreached_and_doubted(target: Target, folder: RunFolder, trials: History) -> tuple[dict[str, str], dict[str, str]]:
+    """The knobs that the logs show unchanged, and those that the job's files cast doubt on. Each has its evidence."""
+    unreached, doubted = {}, dict(_doubts(target))
     logs = {t.number: start_of(folder.trial(t.number).log) for t in trials if t.outcome and t.outcome.ending in TRAINED}
     for knob, binding in target.wiring.bindings.items():
         if not (name := binding.flag or binding.env or (binding.key or "").rpartition(".")[2]):
             continue
-        printed = re.compile(
-            rf"""(?<![\w.-])(?<![a-z] )['"]?{_either_spelling(name)}['"]?[ .]*[=:]\s*({_NUMBER})(?!\w)""", re.I
-        )
-        planned = {
-            t.number: t.plan.seed if knob == SEED else t.plan.recipe.get(knob) for t in trials if t.number in logs
-        }
-        asked = {number: value for number, value in planned.items() if isinstance(value, int | float)}
-        shown = {number: set(map(float, printed.findall(logs[number]))) for number in asked}
-        values, given = set().union(*shown.values()), [asked[number] for number in asked if shown[number]]
+        planned = {t.number: t.plan.seed if knob == SEED else t.plan.recipe.get(knob) for t in trials}
+        shown = {number: values for number, log in logs.items() if (values := _values_set(name, log))}
+        asked = {number: value for number in shown if isinstance(value := planned[number], int | float)}
+        values, given = set().union(*shown.values()), asked.values()
+        if len(set(map(frozenset, shown.values()))) > 1:
+            doubted.pop(knob, None)
         # A value that the trainer derives would differ between trials, unless it is printed with too few digits.
-        if len(values) == 1 and (
-            len(set(given)) > 1 if knob == SEED else max(given) > 2 * min(given) and min(values) > 0
-        ):
-            number = next(number for number in asked if shown[number] - {asked[number]})
-            found[knob] = f"trial {number} was given {asked[number]:g}, but every log says {name} is {min(values):g}"
-    return found
+        elif len(values) == 1 < len(set(given)) and (knob == SEED or (max(given) > 2 * min(given) and min(values) > 0)):
+            number = next(number for number in asked if asked[number] not in values)
+            unreached[knob] = (
+                f"trial {number} was given {asked[number]:g}, but every log says {name} is {min(values):g}"
+            )
+    return unreached, doubted
 
 
-def unread_knobs(target: Target) -> dict[str, str]:
-    """The knobs whose flag or variable no file of the job names. A library may still read it."""
-    texts = []
-    for path in source_files(target):
-        with suppress(OSError):
-            texts += [path.read_text(errors="replace")] if path.suffix == ".py" else []
-    names = {knob: binding.flag or binding.env for knob, binding in target.wiring.bindings.items() if not binding.key}
-    return {
-        knob: f"no Python file that the command runs names {name}"
-        for knob, name in names.items()
-        if name
-        and texts
-        and not target.stack
-        and not any(re.search(_either_spelling(name), text, re.I) for text in texts)
-    }
+def _doubts(target: Target) -> Iterator[tuple[str, str]]:
+    """A flag or a variable that no file of the job names may be read by a library, or by nothing."""
+    texts = {} if target.stack else {path: path.read_text(errors="replace") for path in source_files(target)}
+    code = [text for path, text in texts.items() if path.suffix == ".py"]
+    for knob, binding in target.wiring.bindings.items():
+        if not code or binding.key or not (name := binding.flag or binding.env):
+            continue
+        if not any(re.search(_either_spelling(name), text, re.IGNORECASE) for text in code):
+            yield knob, f"no Python file that the command runs names {name}"
+        configs = (
+            path for path, text in texts.items() if path.suffix not in (".py", ".sh") and _values_set(name, text)
+        )
+        yield from ((knob, f"{path.name} sets it too, and may override {name}") for path in configs)
+
+
+def _values_set(name: str, text: str) -> set[float]:
+    setting = rf"""(?<![\w.-])(?<![a-z] )['"]?{_either_spelling(name)}['"]?[ .]*[=:]\s*({_NUMBER})(?!\w)"""
+    return set(map(float, re.findall(setting, text, re.IGNORECASE)))
 
 
 def _either_spelling(name: str) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from inotify_simple import INotify, flags
 
-from autotune.core.files import WEIGHTS, is_checkpoint, is_resumable
+from autotune.core.files import RESULT, WEIGHTS, is_checkpoint, is_resumable, without_numbers
 from autotune.core.layout import TrialFolder
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import FileUse
@@ -25,6 +25,7 @@ _MOST_ENTRIES = 20_000
 _MOST_IN_A_FOLDER = 1000
 _MOST_FOLDERS = 500
 _MOST_LISTED = 100
+_CODE = (".py", ".pyc", ".sh", ".yaml", ".yml")
 _WRITES = flags.MODIFY | flags.MOVED_TO
 
 _SETTING = re.compile(r"""(?<![\w./-])(?=([\w.-]{1,100})["']?[ \t=:]+["']?([\w./~+-]{1,4096}))""")
@@ -50,7 +51,7 @@ class FileWatcher:
         self._watched: set[Path] = set()
         text = "\n".join([" ".join(spec.argv), *map("=".join, spec.env.items()), *spec.files.values()])
         self._settings = [(name, os.path.realpath(spec.workdir / value)) for name, value in _SETTING.findall(text)]
-        self._older = set(self._weights()).difference(spec.written_before)
+        self._older = set(self._weights_and_results()).difference(spec.written_before)
         self._written: dict[str, bool] = {}  # whether it was replaced after training began
         self._modified: set[str] = set()
         self._reads: Counter[str] = Counter()
@@ -98,7 +99,9 @@ class FileWatcher:
             read_first=tuple(path for path in self._spec.written_before if path in first and self._spec.runs_alone),
             shared=tuple(shared[:_MOST_LISTED]),
             older=tuple(older[:_MOST_LISTED]),
-            leftover=next((path for path in older if self._is_taken_for_its_own(path, written)), None),
+            leftover=next(
+                (path for path in filter(WEIGHTS.search, older) if self._is_taken_for_its_own(path, written)), None
+            ),
             skipped=self._skipped_training(),
         )
 
@@ -128,7 +131,8 @@ class FileWatcher:
 
     def _is_taken_for_its_own(self, path: str, written: list[str]) -> bool:
         """Whether older weights were read as a job reads its own checkpoint, and not as pretrained ones."""
-        if path in self._written or any(map(_OUTPUT.search, self._names_of_folders_above(path))):
+        is_one_of_a_series = without_numbers(path) in map(without_numbers, written)  # as epoch-3.pt is of epoch-9.pt
+        if is_one_of_a_series or path in self._written or any(map(_OUTPUT.search, self._names_of_folders_above(path))):
             return True
         if _INPUT.search(os.path.relpath(path, self._spec.workdir)):
             return False
@@ -147,8 +151,8 @@ class FileWatcher:
                 return line[:1000].strip()
         return None
 
-    def _weights(self) -> Iterator[str]:
-        """The files of weights below the working directory, and below each folder that the job's settings name."""
+    def _weights_and_results(self) -> Iterator[str]:
+        """Those below the working directory, and below each folder that the job's settings name."""
         pending, seen = deque([os.path.realpath(self._spec.workdir), *(value for _, value in self._settings)]), set()
         ours, entries_left = (str(self._spec.folder.parent.resolve()), str(self._spec.backups)), _MOST_ENTRIES
         while pending and entries_left > 0:
@@ -160,8 +164,9 @@ class FileWatcher:
                 entries = [entry for entry in islice(listing, _MOST_IN_A_FOLDER) if not entry.name.startswith(".")]
                 entries_left -= len(entries)
                 pending += [os.path.realpath(entry) for entry in entries if entry.is_dir()]
-                weights = [entry.path for entry in entries if WEIGHTS.search(entry.name)]
-                yield from weights if len(weights) <= _MOST_LISTED else ()
+                files = (entry.path for entry in entries if not entry.name.endswith(_CODE))
+                found = [path for path in files if WEIGHTS.search(path) or RESULT.search(path)]
+                yield from found if len(found) <= _MOST_LISTED else ()
 
 
 def saved_checkpoints(spec: TrialSpec, files: FileUse) -> tuple[str, ...]:

@@ -29,3 +29,23 @@ def test_settings_are_no_secrets(text):
 def test_a_key_or_a_url_is_secret_by_its_value():
     text = "wandb_key: 3f9a1c77be204d58aa01 https://ghp_0123456789abcdefgh@host/x pg://me:s3cret@host"
     assert redact(text, secrets_in_text(text)) == "wandb_key: *** https://***@host/x pg://me:***@host"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://store.invalid/a.tar?Expires=1&Signature=Concealed0123456789",
+        "https://store.invalid/a?sv=1&sig=Concealed0123456789%3D&sp=r",
+        "Authorization: Bearer Concealed0123456789",
+        "-H 'Authorization: Basic Concealed0123456789=='",
+        "notify: https://hooks.chat.invalid/services/T1/B2/Concealed0123456789",
+    ],
+)
+def test_a_signed_link_a_webhook_and_a_header_are_secrets(text):
+    assert "Concealed" not in redact(text)
+    assert any("Concealed0123456789" in secret for secret in secrets_in_text(text))
+
+
+def test_an_ordinary_link_and_the_word_bearer_are_not():
+    text = "https://store.invalid/hooks/a.tar?version=1234567 the bearer carries weights"
+    assert redact(text) == text

@@ -154,6 +154,8 @@ def test_a_reference_log_that_the_trainer_writes_stays_the_reference(tmp_path, m
         ("saved/best.pt", {"after": TESTS_THE_SAVED}),
         ("saved/net.pt", {"before": "open('saved/net.pt').read()", "after": "open('saved/net.pt', 'w')"}),
         ("saved/net.pt", {"after": "acc = json.load(open('saved/net.pt'))"}),
+        ("saved/net-9.pt", {"after": "open('saved/net-7.pt', 'w'); open('saved/net-9.pt').read()"}),
+        ("results/summary.txt", {"after": "open('net.pt', 'w'); acc = json.load(open('results/summary.txt'))"}),
         ("saved/first.json", {"before": "print('Found saved/first.json, so skipping stage 1')"}),
     ],
 )
@@ -276,3 +278,11 @@ def test_an_evaluation_that_prints_two_test_sets_is_asked_about(tmp_path):
     status, message = toy.edit({"trial.evaluate": {"command": command, "metric": r"acc (\S+)"}}).answer()
     assert (status, "Set trial.evaluate.metric" in message) == (2, True)
     assert toy.edit({"trial.evaluate.metric": r"hard. acc (\S+)"}).answer() == CURED
+
+
+def test_a_flag_that_another_config_may_override_rules_nothing_out(tmp_path):
+    toy = Toy(tmp_path, loss=STEADY, before="random.seed(); open('site.json')")
+    (tmp_path / "site.json").write_text('{"loss_scale": 1}')
+    toy.edit({"trial.knobs.loss_scale": {"flag": "--loss-scale"}, "trial.start.loss_scale": 1})
+    assert toy.answer()[0] == "inconclusive"
+    assert "site.json sets it too" in toy.said

@@ -29,6 +29,7 @@ HARMS = {
     "truncate": f"{PYTHON} 'import os; os.truncate(\"out/best.pt\", 1)'",
     "in place": "echo n | dd of=out/best.pt conv=notrunc",
     "another folder": "cd out/deep && echo new > ../best.pt",
+    "rotate": "mv out old; mkdir out; rm -r old; for n in 1 2 3 4; do echo > out/$n; echo > out/$n; done; rm out/*",
     "mode": "chmod 200 out/best.pt; rm out/best.pt",
     "thread": f'{PYTHON} \'import threading; threading.Thread(target=open, args=("out/best.pt", "w")).start()\'',
     "no environment": "env -i setsid /bin/sh -c 'echo new > out/best.pt' & wait",

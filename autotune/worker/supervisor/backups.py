@@ -34,7 +34,7 @@ class Backups:
         self._journal = f"{folder}/journal"
         self._read_up_to = 0
         self._first: dict[str, Change] = {}  # for each path, the change that settled whether it needs a copy
-        self._links: dict[int, str] = {}  # the copies that are hard links, by inode
+        self._links: dict[int, str] = {}  # the copies that may be hard links, by their file's inode
         self._noted: set[tuple[str, str]] = set()
 
     def hold(self) -> int:
@@ -75,7 +75,8 @@ class Backups:
                 self._remember(change)
             journal.truncate(self._read_up_to)  # a full disk may have cut the last record short
             before, copy = _signature(path), ""
-            if before and how != REMOVE and (link := self._links.pop(before[0], None)):
+            link = self._links.pop(before[0], None) if before and how != REMOVE else None
+            if link and os.path.samestat(os.lstat(link), os.lstat(path)):  # else the inode's number has been reused
                 _copy(path, f"{link}.partial")  # a write to a file that was moved would reach its copy
                 os.replace(f"{link}.partial", link)
             if before and self._needs_copy(path, how, before):
