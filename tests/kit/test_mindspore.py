@@ -4,6 +4,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from autotune_kit import RecipeError
+from autotune_kit._probe.mindspore.tracer import sample_of, sample_on_device
 from autotune_kit.mindspore import configure_ascend, prepare
 from mindspore import nn, ops
 
@@ -212,15 +213,17 @@ def test_a_callback_that_sees_one_step_in_many_still_probes_and_counts(trial):
     for items in dataset:
         run.net_outputs = training.model().train_network(*items)
     callback.on_train_step_end(context)
-    assert (trial.values("step"), trial.values("overflows"), list(trial.suspects())) == ([5], [5], ["0"])
+    assert (trial.values("step"), trial.values("overflows")) == ([5], [5])
+    assert trial.values("probe")[-1]["needed_scale"] < 65504 / 100
 
 
-def test_the_probe_blames_the_span_of_an_overflow(mode, trial):
+def test_the_probe_names_the_line_of_an_overflow(mode, trial):
     trial.set(probe=True)
     ms.set_seed(0)
     network = nn.SequentialCell([nn.Dense(8, 8), Span(), nn.Dense(8, 8), nn.ReLU()])
     prepare(network, sgd(network), nn.MSELoss(), amp_level="O2").step(*batch())
-    assert list(trial.suspects()) == ["1", "1.exp"]
+    (suspect,) = (each for each in trial.values("probe")[-1]["ranking"] if each["score"] >= 1)
+    assert (suspect["source"], suspect["op"], suspect["module"]) == ("return ops.exp(12 * x)", "exp", "1.exp")
     assert ms.get_context("mode") == mode
 
 
@@ -236,14 +239,10 @@ def test_the_listing_levels_train_and_are_probed(mode, trial, level):
 
 
 def test_the_probe_reads_the_same_on_a_device_as_on_the_host(trial):
-    from autotune_kit.mindspore._subject import Twin
-
-    twin = Twin({"": Line()}, None, ms.float16)
-    values = np.random.default_rng(0).normal(size=(40, 30)).astype(np.float16)
-    host, device = twin.look(ms.Tensor(values)), twin._look_on_device(ms.Tensor(values))
-    assert (host.peak, host.sample.tolist()) == (device.peak, device.sample.tolist())
+    values = np.random.default_rng(0).normal(size=(80, 30)).astype(np.float16)
+    assert sample_of(ms.Tensor(values)).tolist() == sample_on_device(ms.Tensor(values)).tolist()
     values[3, 4] = np.nan
-    assert np.isnan(twin._look_on_device(ms.Tensor(values)).peak)
+    assert np.isnan(sample_on_device(ms.Tensor(values))[-1])
 
 
 def test_the_probe_leaves_the_training_as_it_was(trial):

@@ -157,3 +157,23 @@ def by_keyword(job):
         job.optimizer(gradients=gradients)
         losses.append(float(loss))
     return losses
+
+
+def eager_model(job):
+    return model(job, ms.PYNATIVE_MODE)
+
+
+def two_networks(job):
+    """A second gradient function and optimizer beside the first, as in a GAN."""
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    student, critic = amp.auto_mixed_precision(job.network, job.level), nn.Dense(4, 1)
+    critic_optimizer, criterion = sgd(critic), job.loss
+    of_student = ms.value_and_grad(lambda x, y: criterion(student(x), y), None, job.optimizer.parameters)
+    of_critic = ms.value_and_grad(lambda y: (critic(y) ** 2).mean(), None, critic_optimizer.parameters)
+    losses = []
+    for x, y in job.tensors():
+        for optimizer, gradient, batch in ((job.optimizer, of_student, (x, y)), (critic_optimizer, of_critic, (y,))):
+            loss, gradients = gradient(*batch)
+            optimizer(gradients)
+            losses.append(float(loss))
+    return losses

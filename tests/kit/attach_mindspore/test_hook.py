@@ -1,67 +1,49 @@
-import importlib.util
-import json
-import sys
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+"""Every way of training with every knob: the exported file gives the losses that attach gave."""
 
-import mindspore as ms
+from functools import cache
+
 import pytest
-from mindspore import amp, nn, ops
 
-from autotune.core.attach import Observed
-from autotune.core.serialize import from_json
-from autotune.export.hook import hook_source
-from tests.kit.attach_mindspore.scripts import by_keyword, cell, fragile, jit_loop, loop, model, scaler_loop
+from tests.kit.attach_mindspore import scripts
 
 pytestmark = pytest.mark.xdist_group("mindspore")
 
-EVERYTHING = {"amp_level": "O3", "fp32_ops": ["Gain"], "loss_scale": "dynamic", "lr_factor": 0.5, "warmup": 2}
+GAIN = f"{scripts.__file__}:Gain.construct"
+KNOBS = {
+    "level": {"amp_level": "O3"},
+    "no casts": {"amp_level": "O0"},
+    "cell": {"fp32_ops": ["body.1"]},
+    "operator": {"fp32_ops": ["op:matmul"]},
+    "function": {"fp32_ops": [GAIN]},
+    "scale": {"loss_scale": "dynamic", "loss_scale_start": 2**18},  # the first update overflows
+    "factor": {"lr_factor": 0.5},
+    "warm-up": {"warmup": 2},
+    "divisor": {"optimizer_scale": 2},
+}
+TOGETHER = {knob: value for knobs in KNOBS.values() for knob, value in knobs.items()}
+TOGETHER |= {"amp_level": "O3", "loss_scale": 64, "drop_overflow": True, "fp32_ops": ["head", "op:rsqrt", GAIN]}
+EAGER = [scripts.eager_model, scripts.cell, scripts.loop, scripts.by_keyword, scripts.two_networks]
+COMPILED = [scripts.model, scripts.jit_loop, scripts.scaler_loop]  # each takes a second, so their knobs go together
 
 
-@contextmanager
-def imported(text, path):
-    """Undoes the file's patches afterwards."""
-    converters = [
-        (module, name) for module in (amp, ms.train.amp) for name in ("auto_mixed_precision", "build_train_network")
-    ]
-    others = [(ms, "value_and_grad"), (ops, "value_and_grad"), (nn.Cell, "__setattr__"), (nn.Optimizer, "__init__")]
-    with ExitStack() as undo:
-        for owner, name in converters + others:
-            undo.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
-        path.write_text(text)
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        module = importlib.util.module_from_spec(spec)
-        undo.enter_context(mock.patch.dict(sys.modules, {path.stem: module}))  # the compiler looks there
-        spec.loader.exec_module(module)
-        yield
-
-
-def by_hand(job):
-    job.network.to_float(ms.float16)
-    return loop(job)
+@cache
+def plain(style):
+    return style(scripts.fragile(100))
 
 
 @pytest.mark.parametrize(
-    ("style", "level", "changes"),
+    ("style", "knobs"),
     [
-        (model, "O2", EVERYTHING),
-        (jit_loop, "O2", EVERYTHING),
-        (by_keyword, "O2", EVERYTHING),
-        (cell, "O2", {"fp32_ops": ["body.*"], "loss_scale": 8}),
-        (scaler_loop, "O2", {"loss_scale": 1}),
-        (loop, "auto", {"fp32_ops": ["head"]}),
-        (by_hand, "O0", {"amp_level": "O0"}),
+        *(
+            pytest.param(style, knobs, id=f"{style.__name__}-{name}")
+            for style in EAGER
+            for name, knobs in KNOBS.items()
+        ),
+        *(pytest.param(style, TOGETHER, id=style.__name__) for style in COMPILED),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_the_hook_file_gives_the_losses_of_attach(attached, trial, tmp_path, style, level, changes):
-    def script():
-        return style(fragile(steps=4, level=level))
-
-    expected = attached(script, **changes)
-    text = hook_source(changes, from_json(Observed, json.dumps(trial.values("observed")[0])))
-    assert len(text.splitlines()) <= 80
-    assert "autotune" not in text
-    with imported(text, tmp_path / f"fix_{style.__name__}.py"):
-        assert script() == expected
-    assert len(set(expected)) > 1
+def test_the_hook_file_gives_the_losses_of_attach(attached, hooked, trial, style, knobs):
+    expected = attached(lambda: style(scripts.fragile(100)), **knobs)
+    assert trial.values("in_force")[-1]["not_applied"] == {}
+    assert set(trial.values("in_force")[-1]["pins"]) == set(knobs.get("fp32_ops", ()))
+    assert hooked(lambda: style(scripts.fragile(100)), **knobs) == expected != plain(style)

@@ -5,7 +5,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from autotune_kit import RecipeError
-from autotune_kit.mindspore._subject import Twin
+from autotune_kit._probe.mindspore import tracer
 from mindspore import amp, nn, ops
 
 from tests.kit.attach_mindspore.scripts import (
@@ -13,6 +13,7 @@ from tests.kit.attach_mindspore.scripts import (
     Line,
     Total,
     cell,
+    eager_model,
     fragile,
     jit_loop,
     line,
@@ -24,6 +25,14 @@ from tests.kit.attach_mindspore.scripts import (
 
 pytestmark = [pytest.mark.xdist_group("mindspore"), pytest.mark.filterwarnings("error:autotune_kit")]
 every_style = pytest.mark.parametrize("style", [model, cell, loop, jit_loop], ids=lambda style: style.__name__)
+
+
+def faults(trial):
+    return [each for each in trial.values("probe")[-1]["ranking"] if each["score"] >= 1]
+
+
+def refused(trial):
+    return [knob for each in trial.values("unsupported") for knob in each["knobs"]]
 
 
 def moved(style, *gradients, **options):
@@ -39,8 +48,11 @@ def test_watching_and_probing_change_no_digit_and_the_probes_pin_cures(attached,
     assert (trial.values("step"), trial.values("loss")) == ([1, 2, 3], plain)
     assert trial.values("lr") == pytest.approx([0.1] * 3)
     (observed,) = trial.values("observed")
-    assert observed["start"] == {"amp_level": "O2", "fp32_ops": [], "loss_scale": 1, "lr_factor": 1, "warmup": 0}
-    assert [each["module"] for each in trial.values("probe")[-1]["suspects"]] == ["body.1"]
+    own = {"amp_level": "O2", "amp_dtype": "fp16", "loss_scale": 1, "drop_overflow": False, "optimizer_scale": 1}
+    assert observed["start"] == {**own, "fp32_ops": [], "lr_factor": 1, "warmup": 0}
+    assert [(each["module"], each["function"].split(":")[1]) for each in faults(trial)] == [
+        ("body.1", "Gain.construct")
+    ]
 
     cured = attached(lambda: style(fragile()), fp32_ops=["body.1"])
     assert cured == pytest.approx(loop(fragile(level="O0")), rel=0.01)
@@ -60,7 +72,7 @@ def test_the_scale_the_factor_and_the_warm_up_each_apply_once(attached, trial, s
 
     assert attached(script, loss_scale=32768, lr_factor=0.5, warmup=2) == pytest.approx(0.5 * 2.5, rel=1e-3)
     assert (trial.values("overflows"), trial.values("loss_scale")) == ([1, 0, 0, 0], [32768] * 4)
-    assert trial.values("lr") == pytest.approx([0.25e8, 0.25e8, 0.5e8, 0.5e8])
+    assert trial.values("lr") == pytest.approx([0.25e8, 0.5e8, 0.5e8])
     assert trial.values("observed")[0]["lr"] == 1e8
 
 
@@ -74,14 +86,11 @@ def test_a_scale_takes_the_place_of_the_one_that_the_optimizer_divides_by(attach
 
 def test_the_scripts_own_scaler_is_reported_or_replaced(attached, trial):
     script = partial(moved, scaler_loop, 100.0, 1.0, 1.0)
-    assert attached(script, loss_scale="dynamic") == pytest.approx(0.2)
+    assert attached(script) == pytest.approx(0.2)
     assert (trial.values("overflows"), trial.values("loss_scale")) == ([1, 0, 0], [512] * 3)
     assert trial.values("loss") == pytest.approx([0, 0, -0.1], abs=1e-3)
     assert attached(script, loss_scale=8) == pytest.approx(10.2, rel=1e-3)
     assert (trial.values("overflows"), trial.values("loss_scale")) == ([0, 0, 0], [8] * 3)
-
-
-eager_model = partial(model, mode=ms.PYNATIVE_MODE)
 
 
 @pytest.mark.parametrize(
@@ -111,14 +120,16 @@ def test_casts_made_by_hand_can_only_be_undone(attached, trial):
 def test_a_pin_and_the_probe_at_a_level_that_lists_operators(attached, trial, level):
     script = lambda: loop(fragile(1e5, level=level))  # noqa: E731
     assert np.isnan(attached(script, probe=True)).all()
-    assert trial.values("probe")[-1]["suspects"][0]["module"] == "body.0"
-    assert trial.values("probe")[-1]["modules"]["body.0"] == "Dense"
+    assert faults(trial)[0]["module"] == "body.0"
+    assert faults(trial)[0]["module_class"] == "Dense"
     assert attached(script, fp32_ops=["body.0"]) == pytest.approx(loop(fragile(1e5, level="O0")), rel=0.01)
 
 
 def test_a_script_in_fp32_is_asked_what_fp16_would_do(attached, trial):
     assert attached(lambda: model(fragile(level="O0")), probe=True) == model(fragile(level="O0"))
-    assert [each["module"] for each in trial.values("probe")[-1]["suspects"]] == ["body.1"]
+    assert [(each["module"], each["function"].split(":")[1]) for each in faults(trial)] == [
+        ("body.1", "Gain.construct")
+    ]
 
 
 def test_a_bad_pin_names_the_nearest_paths(attached, trial):
@@ -177,7 +188,7 @@ def test_gradients_that_are_asked_for_inside_a_graph_leave_the_other_knobs(attac
         return -network.weight.asnumpy()[0]
 
     assert attached(script, loss_scale=128, lr_factor=2) == pytest.approx(0.4)
-    assert trial.values("unsupported")[0]["knobs"] == ["fp32_ops", "loss_scale"]
+    assert refused(trial) == ["fp32_ops", "loss_scale", "drop_overflow"]
     assert list(trial.values("in_force")[-1]["not_applied"]) == ["loss_scale"]
     assert trial.values("step") == [1, 2]
 
@@ -215,7 +226,7 @@ def test_in_sink_mode_the_first_batches_are_probed_before_the_training(attached,
     attached(lambda: model(fragile(steps=2), sink=True), probe=True)
     kinds = [next(iter(json.loads(line))) for line in trial.path.read_text().splitlines()]
     assert kinds[:3] == ["probe", "probe", "observed"]
-    assert trial.values("probe")[-1]["suspects"][0]["module"] == "body.1"
+    assert faults(trial)[0]["module"] == "body.1"
 
 
 class Dropping(nn.TrainOneStepWithLossScaleCell):
@@ -266,26 +277,26 @@ def test_an_optimizer_of_the_other_family_trains_without_the_rate_knobs(attached
 
     script = partial(moved, loop, 100.0, 1.0, optimizer=lambda network: optim.SGD(network.trainable_params(), 0.1))
     assert attached(script, loss_scale=1024) == pytest.approx(0.1)
-    assert trial.values("unsupported")[0]["knobs"] == ["lr_factor", "warmup"]
+    assert refused(trial) == ["lr_factor", "warmup"]
 
 
 def test_a_failure_of_ours_in_a_graph_detaches_and_training_goes_on(attached, trial, monkeypatch):
-    def broken(optimizer, noted):
-        optimizer.get_lr = lambda: noted.no_such_attribute
+    def broken(self, optimizer):
+        return lambda gradients: gradients.no_such_attribute
 
-    monkeypatch.setattr("autotune_kit._watch.mindspore.optimizers._note_rate", broken)
+    monkeypatch.setattr("autotune_kit._watch.mindspore.optimizers.Optimizers._noting_rates", broken)
     assert attached(partial(moved, model, 1.0, 1.0), may_detach=True) == pytest.approx(0.2)
     assert "no_such_attribute" in trial.values("detached")[0]["reason"]
 
 
 def test_a_probe_that_fails_within_a_cell_leaves_the_training_as_it_was(attached, trial, monkeypatch):
-    def look(self, tensor):
+    def look(tensor):
         if tensor.dtype == ms.float16:
             raise ValueError("no look")
-        return original(self, tensor)
+        return original(tensor)
 
-    original = Twin.look
-    monkeypatch.setattr(Twin, "look", look)
+    original = tracer.sample_of
+    monkeypatch.setattr(tracer, "sample_of", look)
     plain = loop(fragile(1))
     with pytest.warns(UserWarning, match="the probe stops"):
         assert attached(lambda: loop(fragile(1)), probe=True) == plain
@@ -307,3 +318,165 @@ def test_a_scripts_keywords_may_be_named_as_our_own_parameters_are(attached, way
         return float((ms.jit(total) if way == "jit" else Adding())(one, cell=one, original=one, executor=one))
 
     assert attached(script) == 4
+
+
+@pytest.mark.parametrize("compiled", [lambda step: step, ms.jit], ids=["eager", "jit"])
+def test_the_factor_does_not_compound_when_the_script_decays_its_rate_from_get_lr(attached, trial, compiled):
+    def script():
+        job = line(1.0, 1.0, 1.0)
+        network, optimizer = job.network, job.optimizer
+        gradient = ms.grad(network, None, optimizer.parameters)
+
+        def decaying_step(x):
+            optimizer(gradient(x))
+            ops.assign(optimizer.learning_rate, optimizer.get_lr() * 0.5)
+            return x
+
+        step = compiled(decaying_step)
+        for x, _ in job.tensors():
+            step(x)
+        return -network.weight.asnumpy()[0]
+
+    assert attached(script, lr_factor=0.1) == pytest.approx(0.1 * (0.1 + 0.05 + 0.025))
+    assert trial.values("lr") == pytest.approx([0.01, 0.005, 0.0025])
+    assert trial.values("in_force")[-1]["script_lr"] == pytest.approx(0.05)
+
+
+def dropping_cell(job):
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    network = nn.WithLossCell(amp.auto_mixed_precision(job.network, job.level), job.loss)
+    step = Dropping(network, job.optimizer, nn.FixedLossScaleUpdateCell(1024))
+    return [step(*batch) for batch in job.tensors()]
+
+
+@pytest.mark.parametrize("style", [scaler_loop, dropping_cell], ids=lambda style: style.__name__)
+def test_a_gradient_that_is_divided_twice_is_named_with_its_cure(attached, trial, style):
+    script = partial(moved, style, 1.0, optimizer=partial(sgd, loss_scale=128.0))
+    assert attached(script, loss_scale=8) == pytest.approx(0.1 / 128)
+    (pitfall,) = trial.values("pitfall")
+    assert "divided twice: by 1024 in the step, and by the optimizer's loss_scale of 128" in pitfall["message"]
+    assert attached(script, **pitfall["recipe"]) == pytest.approx(0.1)
+    assert (trial.values("pitfall"), trial.values("observed")[0]["start"]["optimizer_scale"]) == ([], 128)
+
+
+def test_a_scale_that_only_the_optimizer_removes_is_no_pitfall(attached, trial):
+    script = partial(moved, cell, 1.0, scale=128.0, optimizer=partial(sgd, loss_scale=128.0))
+    assert attached(script) == pytest.approx(0.1)
+    assert trial.values("pitfall") == []
+
+
+def test_whether_an_overflowed_update_is_dropped_is_a_knob(attached, trial):
+    script = partial(moved, cell, 100.0, 1.0, scale=1024.0, optimizer=partial(sgd, loss_scale=1024.0))
+    assert attached(script, drop_overflow=True) == pytest.approx(0.1)
+    assert (trial.values("overflows"), trial.values("loss_scale")) == ([1, 0], [1024] * 2)
+    assert attached(partial(moved, dropping_cell, 100.0)) == 0
+    assert trial.values("observed")[0]["start"]["drop_overflow"] is True
+    assert not np.isfinite(attached(partial(moved, dropping_cell, 100.0), drop_overflow=False))
+
+
+def test_a_step_that_is_compiled_before_its_first_call_gets_the_recipe_and_is_counted(attached, trial):
+    def script():
+        ms.set_context(mode=ms.GRAPH_MODE)
+        job = line(1.0, 1.0)
+        step = Sink(nn.TrainOneStepCell(nn.WithLossCell(job.network, job.loss), job.optimizer), tuple(job.tensors()))
+        step.compile()
+        step()
+        return -job.network.weight.asnumpy()[0]
+
+    assert attached(script, lr_factor=2) == pytest.approx(0.4)
+    assert trial.values("step") == [2]
+
+
+def test_an_update_that_is_made_in_spite_of_an_overflow_is_one_step(attached, trial):
+    def script():
+        job, scaler = line(100.0, 1.0, 100.0), amp.StaticLossScaler(1024)
+        network = amp.auto_mixed_precision(job.network, "O2")
+        gradient = ms.grad(lambda x: scaler.scale(network(x).sum()), None, job.optimizer.parameters)
+        for x, _ in job.tensors():
+            gradients = scaler.unscale(gradient(x))
+            amp.all_finite(gradients)
+            job.optimizer(gradients)
+
+    attached(script)
+    assert (trial.values("step"), trial.values("overflows")) == ([1, 2, 3], [1, 0, 1])
+
+
+class TwoLosses(nn.Cell):
+    def __init__(self, network, optimizer):
+        super().__init__(auto_prefix=False)
+        self.network, self.optimizer = network, optimizer
+        self.grad = ops.GradOperation(get_by_list=True, sens_param=True)
+
+    def both(self, x):
+        return self.network(x), self.network(x) * 3
+
+    def construct(self, x):
+        sens = (ops.ones(1) * 2, ops.zeros(1))
+        self.optimizer(self.grad(self.both, self.optimizer.parameters)(x, sens))
+        return x
+
+
+def test_a_scale_keeps_the_weights_in_a_sens_that_is_a_tuple(attached):
+    def script():
+        job = line(1.0)
+        TwoLosses(job.network, job.optimizer)(job.tensors()[0][0])
+        return -job.network.weight.asnumpy()[0]
+
+    assert attached(script, loss_scale=1024) == pytest.approx(0.2)
+
+
+def test_a_scale_does_not_repeat_the_forward_pass(attached):
+    def statistics():
+        ms.set_seed(0)
+        network = nn.SequentialCell(nn.Dense(4, 4), nn.BatchNorm1d(4))
+        eager_model(Job(network, nn.MSELoss(), [(np.eye(4), np.eye(4))]))
+        return [each.asnumpy().tolist() for each in network.untrainable_params()]
+
+    assert attached(statistics, loss_scale=8) == statistics()
+
+
+CASTS = """
+    import mindspore as ms
+    import mindspore.common.dtype as mstype
+    from mindspore import nn, ops
+
+    class Net(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.ReLU().to_float(ms.float16)
+
+        def construct(self, x):
+            return x.astype(ms.float16), ops.cast(x, mstype.float16), x.half(), self.inner(x)
+
+    ms.set_context(mode=MODE)
+    results = [float(each) for each in Net()(ms.Tensor([2049.0]))]
+"""
+
+
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE], ids=["graph", "pynative"])
+def test_at_o0_no_cast_is_left(attached, script_file, mode):
+    script = script_file(CASTS.replace("MODE", str(mode)))
+    assert attached(script, amp_level="O0")["results"] == [2049] * 4
+    assert script()["results"] == [2048] * 4
+
+
+def test_the_half_type_is_a_knob(attached, trial):
+    """bf16 rounds 259 to 260, and fp16 holds it."""
+    assert attached(partial(moved, loop, 259.0), amp_dtype="bf16") == pytest.approx(26.0)
+    assert trial.values("in_force")[-1]["not_applied"] == {}
+    assert attached(partial(moved, loop, 259.0)) == pytest.approx(25.9)
+
+
+def test_a_pinned_cell_that_only_an_evaluation_calls_is_not_proven(attached, trial):
+    def script():
+        job = line(1.0, 1.0)
+        job.network.spare = nn.Tanh()
+
+        def evaluate(step):
+            job.network.spare(ops.ones(1))
+            return step
+
+        loop(job, evaluate)
+
+    attached(script, fp32_ops=["spare"])
+    assert "no training step called spare" in trial.values("in_force")[-1]["not_applied"]["fp32_ops"]

@@ -7,8 +7,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn, ops
 
-from autotune_kit._settings import Scaling
-from autotune_kit.mindspore._scaler import Scaler, times
+from autotune_kit._apply.knobs import Scaling
+from autotune_kit._apply.mindspore.loss_scale import LossScale, times
 
 
 class WithLoss(nn.Cell):  # type: ignore[misc]
@@ -30,7 +30,7 @@ class WithLoss(nn.Cell):  # type: ignore[misc]
 class TrainStep(nn.TrainOneStepCell):  # type: ignore[misc]
     def __init__(self, network: Any, optimizer: Any, scaling: Scaling, clip_norm: float | None) -> None:
         super().__init__(network, optimizer)
-        self.scaler = Scaler(scaling, has_peers=self.parallel_mode != ms.ParallelMode.STAND_ALONE)
+        self.scaler = LossScale(scaling)
         self.scale_sense = self.scaler.scale
         self.scale_sense.name = "scale_sense"  # a checkpoint holds it as it does that of MindSpore's own cell
         self.clip_norm = clip_norm

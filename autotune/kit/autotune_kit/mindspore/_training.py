@@ -8,16 +8,20 @@ from typing import Any, Sequence
 import mindspore as ms
 from mindspore import nn
 
-from autotune_kit._events import report
-from autotune_kit._probe import Probe
+from autotune_kit._apply.knobs import RecipeError
+from autotune_kit._apply.mindspore.cells import CellWrapper, half_dtype
+from autotune_kit._apply.mindspore.module_pins import matching_cells, pin_cells
+from autotune_kit._apply.mindspore.operator_pins import apply_operator_pins, pin_held_operators
+from autotune_kit._apply.mindspore.precision import DTYPES, LEVELS
+from autotune_kit._apply.mindspore.rate import adjust_rate
+from autotune_kit._apply.mindspore.source_pins import apply_source_pins
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._events import number, report
+from autotune_kit._probe.mindspore.probe import MindSporeProbe
 from autotune_kit._progress import Progress
-from autotune_kit._recipe import RecipeError
-from autotune_kit._settings import FIRST_STEPS, settings, wants_probe
-from autotune_kit.mindspore._cells import Wrapper, half_dtype
-from autotune_kit.mindspore._precision import DTYPES, LEVELS, convert, matching, pin
-from autotune_kit.mindspore._rate import adjust_rate
+from autotune_kit._settings import FIRST_STEPS, kit_knobs, wants_probe
+from autotune_kit.mindspore._precision import convert
 from autotune_kit.mindspore._step import TrainStep, WithLoss
-from autotune_kit.mindspore._subject import Twin
 
 MANAGERS_START = 2.0**24  # as in DynamicLossScaleManager
 
@@ -53,25 +57,37 @@ def prepare(
         "drop_overflow": drop_overflow,
         "warmup": warmup,
     }
-    chosen = settings(script, LEVELS, MANAGERS_START)
+    knobs, patcher = kit_knobs(script, LEVELS), Patcher()
     if _is_converted(network):
         raise RecipeError("This network is already converted. Give its amp level to prepare(), and only there")
-    pinned = matching({"": network}, chosen.pins)  # now, as O1 makes cells of bare operators
-    dtype = DTYPES[chosen.half.name]
-    converted = convert(network, "O0" if "" in pinned else chosen.level, dtype)
-    pin({"": converted}, pinned)
-    adjust_rate(optimizer, 1.0, chosen.warmup)
-    cell = TrainStep(WithLoss(converted, loss_fn), optimizer, chosen.scaling, clip_norm).set_train()
-    twin = Twin({"": converted}, lambda batch: cell.network(*batch), dtype) if wants_probe() else None
-    probe = Probe(twin, chosen.half, chosen.scaling) if twin else None
-    scaler = cell.scaler
+    if knobs.source_pins:
+        apply_source_pins(patcher, knobs).check_files()
+    if knobs.operator_pins:
+        apply_operator_pins(patcher, knobs)
+        pin_held_operators(patcher, knobs, {"": network})
+    pinned = matching_cells({"": network}, knobs.module_pins)  # This comes first, as O1 makes cells of bare operators.
+    dtype, scaling = DTYPES[str(knobs.amp_dtype)], knobs.scaling(MANAGERS_START)
+    converted = convert(network, "O0" if "" in pinned else str(knobs.amp_level), dtype)
+    pin_cells({"": converted}, pinned)
+    adjust_rate(patcher, optimizer, knobs)
+    cell = TrainStep(WithLoss(converted, loss_fn), optimizer, scaling, clip_norm).set_train()
+    scaler, is_compiled, probe = cell.scaler, ms.get_context("mode") == ms.GRAPH_MODE, None
+    if wants_probe():
+        probe = MindSporeProbe(
+            {"": converted},
+            lambda batch: cell.network(*batch),
+            lambda: number(scaler.scale),
+            scaler.is_dynamic,
+            is_compiled,
+            dtype,
+        )
     progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, scaler.has_peers)
     return Training(converted, loss_fn, cell, progress)
 
 
 def _is_converted(network: Any) -> bool:
     return bool(half_dtype(network)) or any(
-        isinstance(cell, Wrapper) or getattr(cell, "_amp_level", None) in LEVELS[1:]
+        isinstance(cell, CellWrapper) or getattr(cell, "_amp_level", None) in LEVELS[1:]
         for _, cell in network.cells_and_names()
     )
 

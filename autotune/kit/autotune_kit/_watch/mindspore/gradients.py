@@ -1,4 +1,4 @@
-"""Where a script asks for its weights' gradients: there its network is known, and the loss scale goes in."""
+"""What a script differentiates, at which loss scale, and how many of its own checks for an overflow have failed."""
 
 from __future__ import annotations
 
@@ -9,268 +9,187 @@ from typing import Any, Callable
 
 import mindspore as ms
 from mindspore import amp, nn, ops
-from mindspore.ops.composite.base import _Grad
 
+from autotune_kit._apply.knobs import DYNAMIC
+from autotune_kit._apply.mindspore.attributes import put, variable
+from autotune_kit._apply.mindspore.cells import Networks
+from autotune_kit._apply.mindspore.fp32 import is_compiling
+from autotune_kit._apply.mindspore.gradients import (
+    SHARDED,
+    is_sharded,
+    networks_among,
+    on_gradient_function,
+    on_training_cell,
+    own_scaler,
+    references,
+)
 from autotune_kit._events import number
-from autotune_kit._frameworks import world_size
 from autotune_kit._nested import loss_in, replaced
-from autotune_kit._settings import DYNAMIC
-from autotune_kit._watch.mindspore.levels import Levels
-from autotune_kit._watch.mindspore.references import Reference, is_optimizer, is_used, networks_among, references
-from autotune_kit._watch.mindspore.steps import Steps
-from autotune_kit._watch.request import scaling_of
+from autotune_kit._probe.mindspore.passes import rehearsal
+from autotune_kit._watch.mindspore.steps import Steps, StopRehearsal
 from autotune_kit._watch.run import Run
-from autotune_kit.mindspore._cells import Networks, Wrapper
-from autotune_kit.mindspore._precision import matching, pin
-from autotune_kit.mindspore._scaler import Scaler, variable
-from autotune_kit.mindspore._subject import rehearsal
 
 
 @dataclass
-class Source:
+class Objective:
     """The first thing that a script differentiates."""
 
     networks: Networks
     function: Any  # gives the loss
-    weights: int  # the id of the first
-    pinned: dict[str, Any]
+    first_weight: Any = None
+    cell: Any = None  # that trains the function, if it is no `value_and_grad`
+    attribute: str = ""  # under which that cell holds it
     own_scale: Any = 1.0  # a number, or the parameter that holds it
     own_policy: float | str = 1.0
     loss: Any = None  # the latest, unscaled
-    cell: Any = None  # that trains the function, if it is no `value_and_grad`
 
     def unscaled_loss(self, batch: Any) -> Any:
         loss = loss_in(self.function(*batch[0], **batch[1]))
         return loss if self.cell is not None else loss / self.own_scale
 
 
-class Reached(Exception):
-    """Ends a rehearsal of the script's step before it changes anything."""
-
-
-def _size(cell: Any) -> int:
-    """Of its weights. A dynamic scale's cell has trainable counters."""
-    return sum(weight.size for weight in cell.trainable_params() if ops.is_floating_point(weight))
-
-
-def _is_sharded() -> bool:
-    return ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
-
-
 class Gradients:
-    def __init__(self, run: Run, steps: Steps, levels: Levels) -> None:
-        self.source: Source | None = None
-        self.scaler: Scaler | None = None  # ours, once it is in force
-        self._wanted_scaler: Scaler | None = None
-        self.skipped: Any = None  # counts the updates that the script's own scaler skips, if it has one
-        self.train_cells: set[int] = set()
-        self.places: dict[str, str] = {}  # where the exported hook file finds the same things
-        self._run, self._steps, self._levels = run, steps, levels
-        run.patch(nn.Cell, "__setattr__", self._set_attribute)
-        run.patch(_Grad, "__call__", self._differentiate)
-
-    def wanted_scaler(self) -> Scaler | None:
-        """The recipe's, which stays unused if the script turns out to have the same scale."""
-        knobs = self._run.request.knobs
-        if knobs.loss_scale and not self._wanted_scaler:
-            self._wanted_scaler = Scaler(scaling_of(knobs.loss_scale), has_peers=world_size(ms) > 1)
-        return self._wanted_scaler
+    def __init__(self, run: Run, steps: Steps) -> None:
+        self.objective: Objective | None = None
+        self.scaler: Any = None  # ours, once it is in force
+        self.failed_checks: Any = None  # counts the overflows that the script itself finds, if it looks for them
+        self.has_failed: Any = None  # is 1 from such an overflow until the next check or update
+        self.peak: Any = None  # of the last weight's gradient as the script gets it, if an optimizer will divide it
+        self.has_divisor = self.checks_overflows = False
+        self.training_cells: set[int] = set()
+        self._run, self._steps = run, steps
+        run.listen("scaler", partial(setattr, self, "scaler"))
+        on_gradient_function(run, self._watch_function)
+        on_training_cell(run, self._watch_cell)
 
     def batch_of(self, uncompiled: Callable[[], Any]) -> Any:
         """The arguments with which a step would call the loss function, if it would. A graph does not show them."""
-        assert self.source
+        assert self.objective
 
         def stop(*args: Any, **kwargs: Any) -> None:
-            raise Reached(args, kwargs)
+            raise StopRehearsal(args, kwargs)
 
-        with rehearsal(self.source.networks), ExitStack() as undo:
-            if self.source.cell is not None:  # before the network's call, whose state an exception would leave
-                undo.enter_context(replaced(vars(self.source.cell), self.places["attribute"], stop))
+        with rehearsal(self.objective.networks), ExitStack() as undo:
+            if self.objective.cell is not None:  # An exception inside the network would leave its state behind.
+                undo.enter_context(replaced(vars(self.objective.cell), self.objective.attribute, stop))
             try:
                 uncompiled()
-            except Reached as reached:
-                return reached.args
+            except StopRehearsal as stopped:
+                return stopped.args
         return ()
 
-    def _adopt(
-        self, named: dict[str, Reference], function: Any, weights: Any, cell: Any, places: dict[str, str]
-    ) -> Source:
-        if self.source is None:
-            found = networks_among(named)
-            networks = {prefix: each.value for prefix, each in found.items()}
-            self.places = {**places, **{f"network:{prefix}": each.place for prefix, each in found.items()}}
-            self._levels.settle(networks)
-            if _is_sharded():
-                networks = {}
-                self._run.unsupported(["fp32_ops", "loss_scale"], "the network is sharded or split into stages")
-            elif not any(network.trainable_params() for network in networks.values()):
-                networks = {}
-                self._run.unsupported(["fp32_ops"], "the loss function names no network that it could be training")
-            pinned = matching(networks, self._run.request.knobs.fp32_ops) if networks else {}
-            pin(networks, pinned)
-            self.source = Source(networks, function, id(weights[0]), pinned, cell=cell)
-        return self.source
+    def _adopt(self, objective: Objective) -> Objective:
+        if self.objective is None:
+            self.objective = objective
+            if is_sharded():
+                objective.networks = {}
+                self._run.unsupported(["fp32_ops", "loss_scale", "drop_overflow"], SHARDED)
+        return self.objective
 
-    def _scaler_for(self, own_policy: float | str) -> Scaler | None:
-        if self._run.request.knobs.loss_scale == own_policy or _is_sharded():
-            return None
-        self.scaler = self.wanted_scaler()
-        return self.scaler
+    def _watch_cell(self, cell: Any, name: str) -> None:
+        if id(cell) not in self.training_cells:
+            self.training_cells.add(id(cell))
+            self._steps.watch(cell)
+            self._steps.pending.insert(0, partial(self._finish_cell, cell))  # Optimizers need its counters.
+            self._adopt(Objective(networks_among({name: cell._cells[name]}), cell._cells[name], None, cell, name))
 
-    def _count_skips(self, owner: Any, name: str, counted: bool) -> None:
-        """The script skips an update when that function returns `counted`."""
-        if self.skipped is None:
-            self.skipped = variable("skipped", 0, ms.int32)
-        decide, skipped = getattr(owner, name), self.skipped
-
-        def counting(*args: Any) -> Any:
-            decision = decide(*args)
-            is_true = ops.cast(decision, ms.int32).reshape(())
-            ops.assign_add(skipped, is_true if counted else 1 - is_true)
-            return decision
-
-        self._run.replace(vars(owner), name, counting)
-
-    def _set_attribute(self, original: Callable[..., None], cell: Any, name: str, value: Any) -> None:
-        original(cell, name, value)
-        if isinstance(value, ops.GradOperation) and value.get_by_list and id(cell) not in self.train_cells:
-            with self._run.guard():
-                if not is_used(cell, name):
-                    return
-                self.train_cells.add(id(cell))
-                self._steps.watch(cell)
-                self._steps.pending.append(partial(self._scale_cell, cell))
-                self._adopt_cell(cell)  # already, as an evaluation may compile the network before it trains
-
-    def _adopt_cell(self, cell: Any) -> str | None:
-        """Returns the name of its network."""
-        sizes = {name: _size(each) for name, each in cell._cells.items() if each is not None and not is_optimizer(each)}
-        if not any(sizes.values()):
-            return None
-        name: str = max(sizes, key=sizes.__getitem__)
-        network = cell._cells[name]
-        named = {name: Reference(network, "value")}
-        self._adopt(named, network, network.trainable_params(), cell, {"cell": type(cell).__name__, "attribute": name})
-        return name
-
-    def _scale_cell(self, cell: Any) -> None:
-        name = self._adopt_cell(cell)
-        if name is None or self.source is None:
+    def _finish_cell(self, cell: Any) -> None:
+        if hasattr(cell, "process_loss_scale"):
+            self._count_failures(cell, "process_loss_scale", failure=True)
+        if not self.objective or self.objective.cell is not cell:
             return
         scales = (getattr(cell, attribute, None) for attribute in ("scale_sense", "loss_scale", "sens"))
-        scale = next((each for each in scales if isinstance(each, (ms.Tensor, int, float))), 1.0)
+        self.objective.own_scale = scale = next(
+            (each for each in scales if isinstance(each, (ms.Tensor, int, float))), 1.0
+        )
         is_dynamic = any(isinstance(each, nn.DynamicLossScaleUpdateCell) for each in cell.cells())
-        policy = DYNAMIC if is_dynamic else number(scale)
-        if self.source.cell is cell:
-            self.source.own_scale, self.source.own_policy = scale, policy
-        scaler = self._scaler_for(policy)
-        if hasattr(cell, "process_loss_scale") and not (scaler and scaler.drops):
-            self._count_skips(cell, "process_loss_scale", counted=True)
-        if scaler:
-            self._run.replace(cell._cells, name, ScaledLoss(cell._cells[name], scaler))
-            for attribute, value in list(vars(cell).items()):
-                if isinstance(value, ops.GradOperation) and value.get_by_list:
-                    self._run.replace(vars(cell), attribute, _rescaling(value, scaler))
+        self.objective.own_policy = DYNAMIC if is_dynamic else number(scale)
+        if self.has_divisor and getattr(cell, "grad", None) is not None:
+            self.peak = variable("gradient_peak", 0.0)
+            put(self._run, cell, "grad", _noting_peak(cell.grad, self.peak))
 
-    def _differentiate(self, original: Callable[..., Any], grad: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        weights = args[0] if args else kwargs.get("weights")
-        is_for_training = isinstance(weights, (tuple, list)) and weights and not grad.get_by_position
-        if is_for_training and not (grad.pynative_ or grad.return_ids or self._steps.is_probing):
-            with self._run.guard():
-                return self._gradient_function(lambda loss: original(grad, loss, *args, **kwargs), grad, fn, weights)
-        return original(grad, fn, *args, **kwargs)
+    def _watch_function(self, differentiate: Callable[[Any], Any], options: Any, function: Any, weights: Any) -> Any:
+        if self._steps.is_probing:
+            return lambda *args, **kwargs: self._stop(args, kwargs)
+        gradient, own = differentiate(function), own_scaler(function)
+        if self.objective is None:
+            scale, loss = getattr(own, "scale_value", 1.0), variable("loss", 0.0) if options.get_value else None
+            policy = DYNAMIC if isinstance(own, amp.DynamicLossScaler) else number(scale)
+            self._adopt(
+                Objective(networks_among(references(function)), function, weights[0], None, "", scale, policy, loss)
+            )
+            self.peak = variable("gradient_peak", 0.0) if self.has_divisor else None
+            if own:
+                self._count_failures(amp, "_all_finite", failure=False)
+        if not self.objective or self.objective.first_weight is not weights[0]:  # as for a GAN's other half
+            return gradient
+        self.objective.function = function
+        return self._reporting(
+            gradient,
+            self.objective,
+            0 if options.has_aux and not options.get_value else 1 if options.get_value else None,
+        )
 
-    def _gradient_function(self, differentiate: Callable[[Any], Any], grad: Any, fn: Any, weights: Any) -> Any:
-        named, is_first = references(fn), self.source is None
-        source = self._adopt(named, fn, weights, None, {"function": "value_and_grad" if grad.get_value else "grad"})
-        own, place = next((each for each in named.values() if isinstance(each.value, amp.LossScaler)), (None, ""))
-        scale = getattr(own, "scale_value", 1.0)
-        policy = DYNAMIC if isinstance(own, amp.DynamicLossScaler) else number(scale)
-        scaler = self._scaler_for(policy)
-        if is_first:
-            source.own_scale, source.own_policy = scale, policy
-            self.places["scaler"] = place
-            source.loss = variable("loss", 0.0) if grad.get_value else None
-            if own and not (scaler and scaler.drops):
-                self._count_skips(amp, "_all_finite", counted=False)
-        if id(weights[0]) != source.weights:  # as for a GAN's other half: scaled like the first, but not reported
-            return _scaled(differentiate, grad, fn, scaler, scale)
-        source.function = fn
-        return self._reporting(_scaled(differentiate, grad, fn, scaler, scale), source.loss, scale)
+    def _stop(self, args: Any, kwargs: Any) -> None:
+        raise StopRehearsal(args, kwargs)
 
-    def _reporting(self, gradient: Callable[..., Any], loss: Any, scale: Any) -> Callable[..., Any]:
-        steps, mark = self._steps, self._steps.mark
+    def _reporting(self, gradient: Callable[..., Any], objective: Objective, place: int | None) -> Callable[..., Any]:
+        """`place` is that of the gradients among the outputs, unless they come alone."""
+        steps, mark, loss, scale, peak = self._steps, self._steps.mark, objective.loss, objective.own_scale, self.peak
 
-        def noting_loss(*args: Any, **kwargs: Any) -> Any:
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            mark()
             outputs = gradient(*args, **kwargs)
             if loss is not None:
                 value = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
                 ops.assign(loss, ops.cast(value, ms.float32).mean() / scale)
+            if peak is not None:
+                ops.assign(peak, peak_of(outputs if place is None else outputs[place]))
             return outputs
 
-        def uncompiled(args: Any, kwargs: Any) -> Any:
+        def eagerly(args: Any, kwargs: Any) -> Any:
             if steps.is_probing:
-                raise Reached(args, kwargs)
-            return steps.call(partial(noting_loss, *args, **kwargs), partial(uncompiled, args, kwargs), args)
+                self._stop(args, kwargs)
+            return steps.observe(partial(noting, *args, **kwargs), partial(self._stop, args, kwargs), args)
 
         def gradient_function(*args: Any, **kwargs: Any) -> Any:
-            return noting_loss(*args, **kwargs) if mark() else uncompiled(args, kwargs)
+            return noting(*args, **kwargs) if is_compiling() else eagerly(args, kwargs)
 
         return gradient_function
 
+    def _count_failures(self, owner: Any, name: str, failure: bool) -> None:
+        """The script has found an overflow when that function returns `failure`. It finds none that we drop."""
+        self.checks_overflows = True
+        if self.scaler and self.scaler.drops:
+            return
+        if self.failed_checks is None:
+            self.failed_checks, self.has_failed = (
+                variable("failed_checks", 0, ms.int32),
+                variable("has_failed", 0, ms.int32),
+            )
+        decide, failed_checks, has_failed = getattr(owner, name), self.failed_checks, self.has_failed
 
-class ScaledLoss(Wrapper):
-    def __init__(self, network: Any, scaler: Scaler) -> None:
-        super().__init__(network)
-        self._scaler = scaler
-        self.set_grad()
+        def counting(*args: Any) -> Any:
+            decision = decide(*args)
+            is_true = ops.cast(decision, ms.int32).reshape(())
+            ops.assign(has_failed, is_true if failure else 1 - is_true)
+            ops.assign_add(failed_checks, is_true if failure else 1 - is_true)
+            return decision
 
-    def construct(self, *args: Any, **kwargs: Any) -> Any:
-        return self._scaler.scaled(self._backbone(*args, **kwargs))
+        put(self._run, owner, name, counting)
 
 
-def _rescaling(grad: Any, scaler: Scaler) -> Callable[..., Any]:
-    """Stands in for a `GradOperation`. The backward pass runs at our scale, and the cell gets what it asked for."""
-    has_sens = grad.sens_param
+def peak_of(gradients: Any) -> Any:
+    return ops.abs(ops.cast(gradients[-1], ms.float32)).max()
 
-    def of(network: Any, weights: Any) -> Any:
+
+def _noting_peak(grad: Any, peak: Any) -> Callable[..., Any]:
+    def gradient_of(network: Any, weights: Any) -> Any:
         def gradients(*args: Any) -> Any:
-            if has_sens:
-                inputs = args[:-1] + (ops.ones_like(args[-1]),)  # noqa: RUF005  a graph takes no starred item
-                return _handed_back(grad(network, weights)(*inputs), scaler, args[-1].max())
-            return _handed_back(grad(network, weights)(*args), scaler, 1.0)
+            result = grad(network, weights)(*args)
+            ops.assign(peak, peak_of(result))
+            return result
 
         return gradients
 
-    return of
-
-
-def _scaled(differentiate: Callable[[Any], Any], grad: Any, fn: Any, scaler: Scaler | None, own: Any) -> Any:
-    if scaler is None:
-        return differentiate(fn)
-    has_value, has_aux = grad.get_value, grad.has_aux
-
-    def scaled_loss(*args: Any, **kwargs: Any) -> Any:
-        return scaler.scaled(fn(*args, **kwargs), own)
-
-    gradient = differentiate(scaled_loss)
-
-    def unscaled(*args: Any, **kwargs: Any) -> Any:
-        outputs = gradient(*args, **kwargs)
-        if has_value:
-            return outputs[0], _handed_back(outputs[1], scaler, own)
-        return (_handed_back(outputs[0], scaler, own), outputs[1]) if has_aux else _handed_back(outputs, scaler, own)
-
-    return unscaled
-
-
-def _handed_back(gradients: Any, scaler: Scaler, own: Any) -> Any:
-    """After an overflow they are zeros, which spoil no sum that the script keeps. Its optimizer then does nothing."""
-    gradients = scaler.unscaled(gradients, own)
-    if scaler.drops:
-        return ops.HyperMap()(ops.partial(_zeroed, scaler.check(gradients)), gradients)
-    return gradients
-
-
-def _zeroed(overflowed: Any, gradient: Any) -> Any:
-    return ops.where(overflowed, ops.zeros_like(gradient), gradient)
+    return gradient_of

@@ -4,90 +4,95 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import mindspore as ms
 from mindspore import nn, ops
 
-from autotune_kit._nested import replaced
-from autotune_kit._recipe import RecipeError
+from autotune_kit._apply.knobs import RecipeError
 from autotune_kit._watch.run import Run
 
-if TYPE_CHECKING:
-    from autotune_kit._watch.mindspore.reporter import Reporter
+
+class StopRehearsal(BaseException):
+    """Ends a rehearsal of the script's step before it changes anything. It carries the loss function's arguments."""
 
 
 class Steps:
-    reporter: Reporter
+    """`before` gets a call's arguments, its uncompiled form and whether it is compiled; `after` its cell and result."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, before: Callable[..., None], after: Callable[[Any, Any], None]) -> None:
         self.pending: list[Callable[[], None]] = []  # set-up that waits until the script has finished a constructor
         self.is_probing = False
-        self._run = run
-        self._training: set[int] = set()
+        self.pins: set[str] = set()  # that have run in a training call, or were compiled into one
+        self._run, self._before, self._after = run, before, after
+        self._training: set[int | None] = {None}
         self._classes: set[type] = set()
-        self._is_open = self._is_compiled = self._is_marked = False
-        self.mark = ops.constexpr(lambda: self._mark(), name="mark_training", reuse_result=False)
+        self._is_open = self._is_marked = False
+        self._pins_now: set[str] = set()
+        # Our code that trains calls this, which also runs while a graph is compiled.
+        self.mark = ops.constexpr(lambda: setattr(self, "_is_marked", True), name="mark_training", reuse_result=False)
         api = sys.modules[ms.jit.__module__]
-        run.patch(getattr(api, "_JitExecutor", None) or api._MindsporeFunctionExecutor, "__call__", self._function)
-        run.patch(nn.Cell, "compile_and_run", self._graph)
+        executor = getattr(api, "_JitExecutor", None) or api._MindsporeFunctionExecutor
+        run.patch(executor, "__call__", self._function, guarded=False)
+        run.patch(nn.Cell, "compile_and_run", self._cell, guarded=False)
+        run.patch(nn.Cell, "compile", self._compile, guarded=False)
+        run.listen("ran", self._pins_now.add)
 
     def watch(self, cell: Any) -> None:
-        """Its calls are known to train. Python looks for `__call__` on the class."""
+        """Declares that the cell's calls train. Python looks for `__call__` on the class."""
         self._training.add(id(cell))
         if type(cell) not in self._classes:
             self._classes.add(type(cell))
-            self._run.patch(type(cell), "__call__", self._cell)
+            self._run.patch(type(cell), "__call__", self._cell, guarded=False)
 
-    def call(self, call: Callable[[], Any], uncompiled: Callable[[], Any], args: Any) -> Any:
-        """Of a function that is known to train."""
-        return self._observed(None, None, call, uncompiled, args)
-
-    def _mark(self) -> bool:
-        """Code of ours that trains calls this. It runs while a graph is compiled, and tells whether that is so."""
-        self._is_marked = True
-        return self._is_compiled
+    def finish_setup(self) -> None:
+        while self.pending:
+            self.pending.pop(0)()
 
     def _cell(self, __original: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(__original, __cell, *args, **kwargs)
-        return self._observed(__cell, id(__cell), call, partial(_construct, __cell, args, kwargs), args)
-
-    def _graph(self, __original: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._compiled, __original, __cell, *args, **kwargs)
-        return self._observed(__cell, id(__cell), call, partial(_construct, __cell, args, kwargs), args)
+        call, uncompiled = partial(__original, __cell, *args, **kwargs), lambda: __cell.construct(*args, **kwargs)
+        return self.observe(call, uncompiled, args, __cell, id(__cell), ms.get_context("mode") == ms.GRAPH_MODE)
 
     def _function(self, __original: Callable[..., Any], __executor: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._compiled, __original, __executor, *args, **kwargs)
-        return self._observed(None, id(__executor.fn), call, partial(__executor.fn, *args, **kwargs), args)
+        call, uncompiled = partial(__original, __executor, *args, **kwargs), partial(__executor.fn, *args, **kwargs)
+        return self.observe(call, uncompiled, args, None, id(__executor.fn), is_compiled=True)
 
-    def _compiled(self, *call: Any, **kwargs: Any) -> Any:
-        with replaced(vars(self), "_is_compiled", True):
-            return call[0](*call[1:], **kwargs)
+    def _compile(self, __original: Callable[..., Any], __cell: Any, *args: Any, **kwargs: Any) -> Any:
+        """`Model.build` compiles a step ahead of its first call, which then finds nothing left to compile."""
+        return self.observe(partial(__original, __cell, *args, **kwargs), None, (), __cell, id(__cell))
 
-    def _observed(
-        self, target: Any, key: int | None, call: Callable[[], Any], uncompiled: Callable[[], Any], args: Any
+    def observe(
+        self,
+        call: Callable[[], Any],
+        uncompiled: Any,
+        args: Any,
+        cell: Any = None,
+        key: int | None = None,
+        is_compiled: bool = False,
     ) -> Any:
+        """Makes the call. Without a `key` it is known to train, and without `uncompiled` it only compiles."""
         if self._is_open or not self._run.active:
             return call()
-        self._is_open, self._is_marked = True, False
+        self._is_open = True
         try:
-            is_known = key is None or key in self._training
             with self._run.guard():
-                while self.pending:
-                    self.pending.pop(0)()
-                if is_known or not self._run.steps:
-                    self.reporter.before(args, uncompiled)
+                self.finish_setup()
+                if uncompiled and (key in self._training or not self._run.steps):
+                    self._before(args, uncompiled, is_compiled)
             self._is_marked = False
-            outputs = call() if self._run.steps else self._first(call)
-            if self._run.active and (is_known or self._is_marked):
-                self._training.add(key or 0)
+            self._pins_now.clear()
+            outputs = call() if self._run.steps else self._first_call(call)
+            if self._run.active and (key in self._training or self._is_marked):
+                self._training.add(key)
+                self.pins |= self._pins_now
                 with self._run.guard():
-                    self.reporter.after(target, outputs)
+                    if uncompiled:
+                        self._after(cell, outputs)
             return outputs
         finally:
             self._is_open = False
 
-    def _first(self, call: Callable[[], Any]) -> Any:
+    def _first_call(self, call: Callable[[], Any]) -> Any:
         """Our code is compiled with the script's. If the call works without ours, the failure was ours."""
         try:
             return call()
@@ -100,7 +105,3 @@ class Steps:
         with self._run.guard():
             raise failure
         return outputs
-
-
-def _construct(cell: Any, args: Any, kwargs: Any) -> Any:
-    return cell.construct(*args, **kwargs)

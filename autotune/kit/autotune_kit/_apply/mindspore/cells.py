@@ -5,26 +5,26 @@ from __future__ import annotations
 import re
 from typing import Any, Iterator, Mapping, NamedTuple
 
-import mindspore as ms
-from mindspore import nn
+from mindspore import amp, nn
+from mindspore.common.dtype import bfloat16, float16
 
 Networks = Mapping[str, Any]  # outermost cells, by the prefix of their paths; the main one has none
 
 
-class Site(NamedTuple):
+class CellPlace(NamedTuple):
     path: str
     parent: Any
     name: str
     cell: Any  # with its wrappers
 
     def replace(self, cell: Any) -> None:
-        """Not by `setattr`, which would rename the weights."""
+        """This avoids `setattr`, which would rename the weights."""
         self.parent._cells[self.name] = cell
         if isinstance(self.parent, nn.SequentialCell):
             self.parent.cell_list = list(self.parent._cells.values())
 
 
-class Wrapper(nn.Cell):  # type: ignore[misc]
+class CellWrapper(nn.Cell):  # type: ignore[misc]
     def __init__(self, cell: Any) -> None:
         super().__init__(auto_prefix=False)  # weights keep their names, and checkpoints still load
         self._backbone = cell
@@ -43,42 +43,42 @@ class Wrapper(nn.Cell):  # type: ignore[misc]
 
 
 def unwrapped(cell: Any) -> Any:
-    """Without our wrappers, MindSpore's, or the copies of those that training repos keep."""
-    while isinstance(cell, Wrapper) or type(cell).__name__.lstrip("_").startswith("OutputTo"):
+    """The cell inside our wrappers, MindSpore's, and the copies of those that training repos keep."""
+    while isinstance(cell, CellWrapper) or type(cell).__name__.lstrip("_").startswith("OutputTo"):
         (cell,) = cell._cells.values()
     return cell
 
 
 def is_with_loss(cell: Any) -> bool:
-    """`nn.WithLossCell`, or one of the classes that are written after it."""
+    """Whether it is `nn.WithLossCell`, or a class that is modelled on it."""
     return set(cell._cells) == {"_backbone", "_loss_fn"}
 
 
-def sites(cell: Any, path: str = "") -> Iterator[Site]:
-    """Parents first. Unlike `cells_and_names`, it gives every place of a shared cell."""
+def places_in(cell: Any, path: str = "") -> Iterator[CellPlace]:
+    """Gives parents first and, unlike `cells_and_names`, every place of a shared cell."""
     parent = unwrapped(cell)
     for name, child in list(parent._cells.items()):
         if child is None or child is parent:
             continue
         if name == "_backbone" and is_with_loss(parent):
-            yield from sites(child, path)
+            yield from places_in(child, path)
         else:
-            site = Site(f"{path}.{name}" if path else name, parent, name, child)
-            yield site
-            yield from sites(child, site.path)
+            place = CellPlace(f"{path}.{name}" if path else name, parent, name, child)
+            yield place
+            yield from places_in(child, place.path)
 
 
 def cells_of(networks: Networks) -> dict[str, Any]:
-    """With their wrappers."""
+    """Every cell by its path, with its wrappers still around it."""
     cells = dict(networks)
     for prefix, network in networks.items():
-        cells.update((site.path, site.cell) for site in sites(network, prefix))
+        cells.update((place.path, place.cell) for place in places_in(network, prefix))
     return cells
 
 
 def half_dtype(cell: Any) -> Any:
     """The 16-bit dtype that `to_float` gave the cell, if any."""
-    return ms.float16 if vars(cell).get("fp16") else ms.bfloat16 if vars(cell).get("bf16") else None
+    return float16 if vars(cell).get("fp16") else bfloat16 if vars(cell).get("bf16") else None
 
 
 def is_rewritten(cell: Any) -> bool:
@@ -86,6 +86,12 @@ def is_rewritten(cell: Any) -> bool:
     return bool(re.fullmatch(rf"{type(cell).__bases__[0].__name__}Opt(_\d+)?", type(cell).__name__))
 
 
-def class_name(cell: Any) -> str:
-    cell = unwrapped(cell)
-    return str((type(cell).__bases__[0] if is_rewritten(cell) else type(cell)).__name__)
+def level_of(networks: Networks) -> str:
+    """The amp level that the cells show. Cells that were cast by hand count as the nearest level."""
+    cells = [cell for network in networks.values() for _, cell in network.cells_and_names()]
+    if any(vars(cell).get("amp_strategy") for cell in cells):
+        return "auto"
+    halves = [cell for cell in cells if half_dtype(cell)]
+    if all(isinstance(cell, tuple(amp.get_white_list())) for cell in halves):
+        return "O1" if halves or any(map(is_rewritten, cells)) else "O0"
+    return "O3" if any(isinstance(cell, tuple(amp.get_black_list())) for cell in halves) else "O2"

@@ -1,0 +1,240 @@
+"""Sets a pass in half precision against one in fp32, and reports where their difference starts."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections import Counter
+from dataclasses import replace
+from typing import Any, Callable
+
+import mindspore as ms
+import numpy as np
+from mindspore.common.dtype import float16
+
+from autotune_kit import _events
+from autotune_kit._apply.mindspore.cells import Networks, cells_of, level_of, unwrapped
+from autotune_kit._probe.blame import JUMP, NOISE, Lineage, Measurement, Origin, derive, measure
+from autotune_kit._probe.findings import FEW_ELEMENTS, SPOILED_RESULT, Findings, Gradient
+from autotune_kit._probe.mindspore.passes import Pass, Passes
+from autotune_kit._probe.mindspore.tracer import Value, half_of
+from autotune_kit._probe.sites import Site
+from autotune_kit._probe.suspects import Finding
+
+EXACT_PEAK = 16.0  # of the weights' gradients in the fp32 pass, which leaves room for those inside the network
+SCALE_STRIDE = 16.0
+CLEAR_JUMP = 10  # A norm alone may multiply an error by less.
+LOOP_LENGTH = 16
+
+
+class MindSporeProbe(Findings):
+    """`scale()` gives the loss scale that is in force, and `is_dynamic` says whether it comes down by itself."""
+
+    def __init__(
+        self,
+        networks: Networks,
+        loss: Callable[[Any], Any],
+        scale: Callable[[], float],
+        is_dynamic: bool,
+        as_graph: bool,
+        predicted: Any = float16,
+    ) -> None:
+        super().__init__()
+        self.is_prediction = self._is_ruined = False
+        self._missed_step: int | None = None
+        self._passes, self._scale, self._is_dynamic, self._predicted = (
+            Passes(networks, loss, as_graph),
+            scale,
+            is_dynamic,
+            predicted,
+        )
+        cells = {path: unwrapped(cell) for path, cell in cells_of(networks).items()}
+        self._cells = {
+            path or type(cell).__name__: cell for path, cell in cells.items() if type(cell).__name__ != "OperatorCell"
+        }
+        self._paths = {id(cell): path for path, cell in reversed(list(cells.items()))}
+        self._exact_scale = 1.0
+        self._results: Counter[Site] = Counter()  # how many tensors each line has made in the latest pass
+        self._operators: dict[Site, tuple[str, Measurement] | None] = {}  # where the error starts on a suspect's line
+        self._failure: str | None = None
+
+    def examine(self, step: int, batch: Any) -> None:
+        if self._failure:
+            return
+        try:
+            with _events.clock.stopped():
+                self._compare(step, batch)
+        except Exception as error:  # It must not cost the user a trial.
+            self._failure = repr(error)
+            warnings.warn(f"autotune_kit: the probe stops, and training goes on: {self._failure}", stacklevel=2)
+        event = self.event(
+            self._cells, failure=self._failure, is_prediction=self.is_prediction, missed_step=self._missed_step
+        )
+        for suspect in (each for each in event["ranking"] if "module_class" in each):
+            suspect["module_class"] = re.sub(r"Opt(_\d+)?$", "", suspect["module_class"])  # as O1 names its subclasses
+        _events.write({"probe": event})
+
+    def add(self, finding: Finding) -> None:
+        """A line's own arithmetic is the likeliest cure. Only a cell's pin reaches into one of MindSpore's layers."""
+        site = finding.site
+
+        def is_beside(source: Site) -> bool:  # Rounding further up reaches both terms of a difference alike.
+            return source.function == site.function and not (source.is_nested or source.source.startswith("def "))
+
+        finding.sources = sources = sorted(finding.sources, key=lambda source: not is_beside(source))
+        places = [self._paths.get(id(each.module())) if each.is_nested else each.line for each in (site, *sources)]
+        finding.pins = list(filter(None, [places[0], site.function, *places, self._paths.get(id(site.module()))]))
+        super().add(finding)
+
+    def _compare(self, step: int, batch: Any) -> None:
+        self._passes.new_batch()
+        exact = self._exact_pass(batch)
+        if self.updates and not exact.has_finite_loss:
+            self._missed_step = self._missed_step or (None if self._is_ruined else self.explain_ruin(step - 1))
+            self._is_ruined = True
+            return
+        if not self.half:
+            self._choose_half(exact)
+        real = given = self._real_pass(batch, self._scale())
+        while real.has_finite_loss and not real.has_finite_gradients and real.scale > 1:
+            real = self._real_pass(batch, max(1.0, real.scale / SCALE_STRIDE))  # as a dynamic scale would come down
+        self._judge_pass(batch, real if real.has_finite_gradients else given, exact)
+        if real.has_finite_gradients and real is not given and not self._is_dynamic:
+            self.loss_scale = min(real.scale, self.loss_scale or math.inf)
+            self.scale_evidence = self.scale_evidence or f"the gradients overflow at a loss scale of {given.scale:.0f}"
+        self.end_step(step)
+
+    def _choose_half(self, exact: Pass) -> None:
+        stored = next((value.half for value in exact.tracer.made.values() if value.half), None)
+        self.half = half_of(exact.half) or stored
+        self.is_prediction = not self.half and level_of(self._passes.networks) == "O0"
+        self._passes.predicted = self._predicted if self.is_prediction else None
+        self.half = self.half or half_of(self._predicted)
+        if any(value.half for value in exact.weights.values()):
+            self.unchecked.append(
+                "the optimizer's update, which may be rounded away as the weights are in half precision"
+            )
+
+    def _exact_pass(self, batch: Any) -> Pass:
+        """A first-generation 910 multiplies in fp16 whatever it is given, so this pass needs a loss scale too."""
+        for _ in range(4):
+            exact = self._passes.run(batch, self._exact_scale, exact=True)
+            peak = max((np.abs(value.gradient).max() for value in exact.weights.values()), default=EXACT_PEAK)
+            is_finite = exact.has_finite_gradients
+            change = (EXACT_PEAK / peak if peak else SCALE_STRIDE**4) if is_finite else 0.0
+            better = 2.0 ** round(math.log2(min(max(1.0, self._exact_scale * change), 2.0**40)))
+            if 1 / SCALE_STRIDE < better / self._exact_scale < SCALE_STRIDE and (
+                is_finite or better == self._exact_scale
+            ):
+                break
+            self._exact_scale = better
+        return exact
+
+    def _real_pass(self, batch: Any, scale: float) -> Pass:
+        try:
+            return self._passes.run(batch, scale, exact=False)
+        except Exception:
+            if not self._passes.as_graph:
+                raise
+        self._passes.as_graph = False  # A cell that reads another's weights gets operands of mixed types that way.
+        return self._real_pass(batch, scale)
+
+    def _judge_pass(self, batch: Any, real: Pass, exact: Pass) -> None:
+        forward: dict[Value, Lineage] = {}
+        readers: dict[Value, list[Value]] = {}
+        self._results = Counter(value.site for value in real.tracer.made.values())
+        for value in real.tracer.made.values():
+            inputs, twin = [forward[each] for each in value.inputs], exact.tracer.values.get(value.key)
+            forward[value] = self._lineage(value.site, value.sample, twin and twin.sample, value.half, inputs)
+            for each in value.inputs:
+                readers.setdefault(each, []).append(value)
+        self._name_operators(batch, [each.origin for each in forward.values() if each.origin])
+        for value, lineage in forward.items():
+            if value.is_layer_input:
+                self.note_operand(lineage)
+        losses = [forward[value] for value in real.loss]
+        self.failed_losses = [each.origin for each in losses if each.is_broken and each.origin]
+        self.blame_failed_loss()
+        backward = self._backward_lineages(real, exact, forward, readers)
+        ratio = real.scale / exact.scale
+        gradients = [
+            Gradient(backward[value], value.gradient, exact.weights[name].gradient * ratio, name)
+            for name, value in real.weights.items()
+        ]
+        self.add_gradients(gradients, real.scale)
+
+    def _backward_lineages(
+        self, real: Pass, exact: Pass, forward: dict[Value, Lineage], readers: dict[Value, list[Value]]
+    ) -> dict[Value, Lineage]:
+        """A tensor's gradient comes of the gradients of the tensors that were made from it, and of their operands."""
+        backward: dict[Value, Lineage] = {}
+        for value in reversed(list(forward)):
+            later = [each for each in readers.get(value, ()) if each.gradient is not None]
+            inputs = [Lineage(is_gradient=True), *(backward[each] for each in later)]
+            operands = [forward[operand] for each in later for operand in (each, *each.inputs)]
+            site = next((each.site for each in later if each.site.line), value.site).in_backward()
+            twin = exact.tracer.values.get(value.key)
+            # Where a cast did nothing in the fp32 pass, its result has no gradient of its own there.
+            is_paired = twin and (twin.key == value.key or not value.inputs) and twin.gradient is not None
+            wanted = twin.gradient * (real.scale / exact.scale) if twin and is_paired else None
+            half = value.half or (None if value.inputs else next((each.half for each in later if each.half), None))
+            backward[value] = self._lineage(
+                site, value.gradient, wanted, half, inputs + operands * (wanted is not None)
+            )
+            backward[value].is_gradient = True
+        return backward
+
+    def _lineage(self, site: Site, real: Any, exact: Any, half: Any, inputs: list[Lineage]) -> Lineage:
+        """What cannot be compared is as wrong as its worst input."""
+        if real is None or exact is None or real.shape != exact.shape:
+            return replace(max(inputs, key=lambda each: (each.is_broken, each.error), default=Lineage()))
+        measurement = measure(real, exact, half)
+        lineage = derive(site, measurement, list({id(each): each for each in inputs}.values()))
+        if (
+            lineage.origin
+            and lineage.origin.measurement is measurement
+            and not self._is_credible(lineage.origin, real, exact)
+        ):
+            lineage.origin = None
+        # A variance that has cancelled breaks what divides by it, and is the line to name.
+        spoiled = [each for each in inputs if each.error > SPOILED_RESULT and not each.is_gradient]
+        causes = [each for each in inputs if each.is_broken] or spoiled * (measurement.kind != "overflow")
+        if lineage.is_broken and causes:
+            lineage.origin = max(causes, key=lambda each: each.error).origin or lineage.origin
+        if half and half.name == "fp16":
+            self.note_peak(site, lineage, measurement.peak)
+        return lineage
+
+    def _is_credible(self, origin: Origin, real: Any, exact: Any) -> bool:
+        """The two passes take different branches of each ReLU, so in a deep network they drift apart with no fault."""
+        seen = origin.measurement
+        if seen.is_broken or seen.kind != "rounding":
+            return True
+        if origin.site.is_backward:  # Flipped branches give other gradients of the same size.
+            return len(real) > FEW_ELEMENTS and not 0.5 < np.abs(real).sum() / (np.abs(exact).sum() or 1.0) < 2
+        if origin.jump < JUMP:  # Small steps count only in a recurrence or a long sum.
+            return self._results[origin.site] >= LOOP_LENGTH and not origin.site.is_nested
+        return origin.jump >= CLEAR_JUMP or seen.error >= SPOILED_RESULT
+
+    def _name_operators(self, batch: Any, origins: list[Origin]) -> None:
+        """Finds the operator at which a line goes wrong. An overflow there may not show in the line's result."""
+        new = {origin.site for origin in origins} - set(self._operators)
+        if new and hasattr(ms, "MsDispatchMode"):
+            real, exact = (self._passes.run(batch, 1.0, exact=is_exact, detailed=new) for is_exact in (False, True))
+            for site in new:
+                pairs = [
+                    (key, value) for key, value in real.operators.items() if key[0] is site and key in exact.operators
+                ]
+                seen = [
+                    (key[1], measure(value.sample, exact.operators[key].sample, value.half)) for key, value in pairs
+                ]
+                least = max([JUMP * NOISE, *(each.error for _, each in seen)]) / JUMP
+                self._operators[site] = next(
+                    (each for each in seen if each[1].is_broken or each[1].error > min(least, 0.3)), None
+                )
+        for origin in origins:
+            name, measurement = self._operators.get(origin.site) or (None, origin.measurement)
+            origin.site.op = name and re.sub(r"Ext$", "", name).lower()
+            if measurement.kind != "rounding" and origin.measurement.kind == "rounding":
+                origin.measurement = measurement
