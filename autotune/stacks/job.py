@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from autotune.commands import flag_script, flags
+from autotune.commands import flag_script
 from autotune.commands.training import TrainingCommand, training_command
 from autotune.configs import Config
 
@@ -55,7 +55,7 @@ class Job:
     @property
     def shows_flags(self) -> bool:
         """False for a reference, which has no command, and for a launch script, which may add flags of its own."""
-        return any(word.endswith(".py") for word in flags.words_of(self.argv))
+        return self.training.trainer.endswith(".py") and self.training.script is None
 
     @property
     def uncopied_script(self) -> Path | None:

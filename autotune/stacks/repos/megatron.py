@@ -29,7 +29,7 @@ _SWITCHES = (
 
 
 def hidden_flags(args: ResolvedArgs) -> str | None:
-    runs_script = any(word.endswith(".sh") for word in args.argv) and not args.job.shows_flags
+    runs_script = args.job.training.script or args.job.training.trainer.endswith(".sh")
     if runs_script and not args.first("lr", "micro_batch_size", "fp16", "bf16"):
         return "the flags are inside a shell script: name it as trial.config, and run `bash {config}`"
     return None
