@@ -12,6 +12,10 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, such 
 Command = Annotated[list[str], typer.Argument(metavar="-- CMD", help="Your training command, as you would type it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 Engine = Annotated[Literal["ray", "local"], typer.Option(help="Where trials run; local needs no Ray.")]
+Emulate = Annotated[
+    Literal["ascend910a", "ascend910b"] | None,
+    typer.Option(help="Run it in this chip's documented arithmetic, on your CPU or GPU."),
+]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster instead of starting one on loopback.")
 ]
@@ -23,6 +27,16 @@ Storage = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="AUTOTUNE_STORAGE", help="The study's database, if not the folder's study.db."),
 ]
+
+
+def start_emulating(chip: str | None) -> None:
+    from autotune.worker import emulation
+
+    emulation.request(chip)
+    if chip:
+        typer.echo(
+            f"autotune: emulating {chip}. This is its documented arithmetic, and no result from a card.", err=True
+        )
 
 
 def parse_resources(words: list[str] | None) -> dict[str, float] | None:

@@ -38,12 +38,13 @@ class Export:
     folder: str | None = None  # where the run folder was, absolute
     secret_names: tuple[str, ...] = ()  # the variables that stand for secrets in `argv` and `env`, as `${NAME}`
     window: tuple[int, int] | None = None  # the only steps on which it was tried
+    emulated: str | None = None  # the chip whose arithmetic its trials imitated
 
     @property
     def coverage(self) -> str | None:
-        if self.window is None:
-            return None
-        return f"This recipe was tried on steps {self.window[0]} to {self.window[1]} only, and not on the whole run."
+        steps = self.window and "on steps {} to {} only, and not on the whole run".format(*self.window)
+        chip = self.emulated and f"in emulated {self.emulated} arithmetic, and not on that chip"
+        return " ".join(f"This recipe was tried {how}." for how in (steps, chip) if how) or None
 
 
 @dataclass(frozen=True)
@@ -60,4 +61,5 @@ class Snapshot:
     live: bool = False  # a driver is at work on it
     elapsed: Mapping[int, float] = field(default_factory=dict)  # seconds since each trial in `progress` began
     comparison: PortComparison | None = None  # with reference.record
+    emulated: str | None = None
     broken_premise: str | None = None  # why the study was stopped, so that no trial can be said to have passed

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from autotune.core.curve import Curve
 from autotune.core.events import LogPatterns
@@ -13,6 +14,8 @@ from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.trial import Cost, Outcome, Plan
 
+Chip = Literal["ascend910a", "ascend910b"]
+EMULATE = "AUTOTUNE_EMULATE"  # the variable that names the chip whose arithmetic a trainer imitates
 MASKS = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}  # what hides other cards from a process
 
 

@@ -190,7 +190,10 @@ class Session:
 
     def finish(self, verdict: Verdict) -> Snapshot:
         self._export(verdict.recipe if verdict.has_answer else None)
-        self.amend(verdict=(verdict := with_comparison(self.audited(verdict), self.manifest.comparison)))
+        verdict = with_comparison(self.audited(verdict), self.manifest.comparison)
+        if chip := self.target.file.trial.emulate:
+            verdict = replace(verdict, summary=f"{verdict.summary} This was emulated {chip} arithmetic, not a card.")
+        self.amend(verdict=verdict)
         snapshot = self.write_report()
         write_atomically(self.folder.result, result_of(snapshot, verdict).to_json())
         return snapshot

@@ -44,7 +44,11 @@ class Origins:
             standing = Standing.NAMED_EVALUATION if is_marked else Standing.NAMED
         if wanted and (is_named(name, wanted) or is_named(raw, wanted) or raw in names_of(wanted)):
             raw = wanted
-        elif wanted and (is_marked or raw != name) and is_same_measure(raw, phase, wanted):
+        elif (
+            wanted
+            and (is_marked or raw != name or AVERAGE.search(words_of(record.line[:_REACH])))
+            and is_same_measure(raw, phase, wanted)
+        ):
             raw, standing = wanted, min(standing, Standing.UNMARKED)
         at = record.line.find(text, max(0, record.line.find(name.partition(" (")[0])))
         return self._origin(record, timeline, raw, standing, (max(0, at), len(text)), name)

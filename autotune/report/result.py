@@ -81,6 +81,7 @@ class Result:
     scope: str = ""  # what the confirming runs can and cannot rule out
     recipes: tuple[RecipeResult, ...] = ()
     checkpoint: str | None = None  # the model that a confirming run trained
+    emulated: str | None = None  # the chip whose arithmetic the trials imitated
 
     def to_json(self) -> str:
         data = json.loads(to_json(self))
@@ -126,6 +127,7 @@ def result_of(snapshot: Snapshot, verdict: Verdict) -> Result:
         scope=verdict.scope,
         recipes=verdict.recipes,
         checkpoint=checkpoint_of(snapshot),
+        emulated=snapshot.emulated,
     )
 
 

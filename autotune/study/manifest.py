@@ -56,6 +56,7 @@ class Manifest:
             progress=progress,
             live=live,
             comparison=self.comparison,
+            emulated=self.identity.get("trial.emulate") or None,
             broken_premise=self.broken_premise,
         )
 

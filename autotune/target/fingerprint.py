@@ -22,7 +22,7 @@ class Effect(Enum):
 _KEYS = {
     Effect.REFUSE: (
         "trial.command trial.workdir trial.config trial.stack trial.resources trial.nodes trial.env trial.knobs "
-        "trial.start trial.attach reference.window"
+        "trial.start trial.attach trial.emulate reference.window"
     ),
     Effect.REFUSE_ONCE_SCORED: (
         "reference.metric reference.take trial.log.step trial.log.loss trial.log.metric trial.log.files "

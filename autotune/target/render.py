@@ -13,7 +13,7 @@ from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.recipe import SEED, Recipe
 from autotune.core.reference import WINDOW_START
-from autotune.core.spec import Resumption, TrialSpec
+from autotune.core.spec import EMULATE, Resumption, TrialSpec
 from autotune.core.trial import Plan, Purpose
 from autotune.stacks.stack import Resume
 from autotune.target.arguments import add_args, fill_command
@@ -77,6 +77,8 @@ def _render_files(target: Target, plan: Plan, folder: TrialFolder, draft: Draft)
     env = variables_of(draft, known)
     if plan.probe:
         env["AUTOTUNE_PROBE"] = "1"
+    if target.file.trial.emulate:
+        env[EMULATE] = target.file.trial.emulate
     if config and config_name:  # a file that we cannot read may name others by relative path, so it stays in place
         known["config"] = folder.path / config_name if config.has_keys else config.path
     argv = fill_command(draft.argv, known)

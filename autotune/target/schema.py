@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from autotune import stacks
 from autotune.configs.tree import scalar
 from autotune.core.errors import BadInputError
+from autotune.core.spec import Chip
 from autotune.logs import UserPattern
 
 T = TypeVar("T")
@@ -202,6 +203,7 @@ class TrialSection(Section):
     nodes: Count = _key("The command runs once on each of this many nodes.", 1)
     stack: StackName | None = _key("Presets knobs and log, and knows invalid combinations.")
     attach: bool = _key("Apply the knobs that nothing else binds inside the trainer's process.", False)
+    emulate: Word[Chip] | None = _key("Train in this chip's documented arithmetic, on a CPU or a GPU.")
     steps: Count | None = _key("The length of a full run.")
     knobs: dict[Text, KnobSection] = _key("Where each knob's value goes.", {})
     start: dict[Text, KnobValue] = _key("Starting values that no config file holds.", {})

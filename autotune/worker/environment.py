@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.core.layout import KIT
 from autotune.core.placeholders import fill
-from autotune.core.spec import MASKS, TrialSpec
+from autotune.core.spec import EMULATE, MASKS, TrialSpec
 from autotune.worker.folder import NodeFolder
 from autotune.worker.orphans import environment_of
 from autotune.worker.placement import HCCL_PORTS, Placement
@@ -40,7 +40,9 @@ def inherited(place: Placement) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if not name.startswith("RAY_") and name not in _OUTER_CARDS and (name not in _OUTER_RANK or value == "0")
+        if not name.startswith("RAY_")
+        and name not in (*_OUTER_CARDS, EMULATE)
+        and (name not in _OUTER_RANK or value == "0")
     }
 
 
@@ -75,7 +77,7 @@ def variables(spec: TrialSpec, place: Placement, port: int, base: Mapping[str, s
         env["DEVICE_ID"] = "0"
     paths = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), base.get("PYTHONPATH"))))
     request = spec.replay if spec.attach is None else {"knobs": spec.attach.to_json()}
-    return env | kit_variables({"PYTHONPATH": paths}, request, folder.events)
+    return env | kit_variables({**env, "PYTHONPATH": paths}, request, folder.events)
 
 
 def cache_variables(folder: NodeFolder) -> dict[str, str]:
@@ -88,5 +90,6 @@ def kit_variables(base: Mapping[str, str], request: Mapping[str, object] | None,
     paths = [str(KIT), base.get("PYTHONPATH")]  # extended, never replaced: CANN's Python packages are on the node's
     if request is not None:
         env["AUTOTUNE_ATTACH"] = json.dumps(request)
+    if request is not None or EMULATE in base:
         paths.insert(0, str(_SITECUSTOMIZE_FOLDER))
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

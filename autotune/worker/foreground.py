@@ -15,6 +15,7 @@ from autotune import logs
 from autotune.core.attach import AttachReport
 from autotune.core.errors import BrokenSetupError
 from autotune.core.recipe import Recipe
+from autotune.worker import emulation
 from autotune.worker.environment import kit_variables
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -41,6 +42,8 @@ def run_in_foreground(argv: Sequence[str], attached: Recipe, variables: Mapping[
             code = process.wait()
         if attached and not is_warned and not (report := _report_in(events)).saw_training:
             _warn(report)
+        if code == 0 and (why := emulation.why_not_emulated(env, events)):
+            print(f"autotune: {why}", file=sys.stderr)
     return code if code >= 0 else 128 - code
 
 

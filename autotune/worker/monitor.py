@@ -187,7 +187,12 @@ class TrialMonitor:
     @property
     def reading(self) -> str:
         guesses = {role: name for reader in self._readers.values() for role, name in reader.guesses.items()}
-        return logs.describe_guesses(guesses) if self._leader is self._log else ""
+        reading, rivals = logs.describe_guesses(guesses) if self._leader is self._log else "", self.curve.rivals
+        if rivals and rivals[0].is_average:
+            return (
+                f"{reading} The job averages its weights, so it is judged on their score, `{rivals[0].label}`.".strip()
+            )
+        return reading
 
     @property
     def _steps_before_attach(self) -> int | None:

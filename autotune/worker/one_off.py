@@ -15,7 +15,7 @@ from typing import Any
 from autotune import logs
 from autotune.core.attach import AttachReport
 from autotune.core.errors import BadInputError, BrokenSetupError
-from autotune.worker import attach, environment, failures, protection
+from autotune.worker import attach, emulation, environment, failures, protection
 from autotune.worker.folder import NodeFolder
 from autotune.worker.supervised import Command, Supervised
 from autotune.worker.tails import Tail, end_of
@@ -81,6 +81,8 @@ def run_attached(
             run.failure = _failure(supervised, run, folder.log)
         if run.failure and not (may_fail_later and _has_results(run)):
             raise BrokenSetupError(run.failure)
+        if why := emulation.why_not_emulated(env, folder.events):
+            raise BrokenSetupError(why)
         return run
 
 

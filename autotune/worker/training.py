@@ -15,8 +15,8 @@ from pathlib import Path
 from autotune import audit
 from autotune.core.curve import Curve
 from autotune.core.spec import Progress, TrialSpec
-from autotune.core.trial import Cost, Ending, Fault, Outcome
-from autotune.worker import attach, failures, outcomes
+from autotune.core.trial import TRAINED, Cost, Ending, Fault, Outcome
+from autotune.worker import attach, emulation, failures, outcomes
 from autotune.worker.failures import Cause
 from autotune.worker.folder import NodeFolder, matches
 from autotune.worker.monitor import TrialMonitor
@@ -91,7 +91,7 @@ class TrainingWatch:
             how = Exit(cause=outcomes.RETURNED_EARLY)
         lines = self._last_lines() if outcomes.needs_logs(self._monitor, how) else []
         outcome = outcomes.judge(self._spec, self._monitor, how, lines)
-        if cause := self._wrong_start() or self._unreadable_checkpoint(outcome):
+        if cause := self._wrong_start() or self._unreadable_checkpoint(outcome) or self._not_emulated(outcome):
             outcome = outcomes.failed(cause, outcome)
         self._report()
         return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds))
@@ -168,6 +168,10 @@ class TrainingWatch:
                 Fault.CHECKPOINT, f"it could not go on from its checkpoint: {outcome.detail or 'it trained nothing'}"
             )
         return None
+
+    def _not_emulated(self, outcome: Outcome) -> Cause | None:
+        why = outcome.ending in TRAINED and emulation.why_not_emulated(self._command.env, self._folder.events)
+        return Cause(Fault.SETUP, why) if why else None
 
     def _rank_code(self, supervised: Supervised) -> int:
         if supervised.exit_code != 0:

@@ -286,3 +286,15 @@ def test_a_flag_that_another_config_may_override_rules_nothing_out(tmp_path):
     toy.edit({"trial.knobs.loss_scale": {"flag": "--loss-scale"}, "trial.start.loss_scale": 1})
     assert toy.answer()[0] == "inconclusive"
     assert "site.json sets it too" in toy.said
+
+
+def test_a_verdict_is_called_emulated_only_if_the_trainer_was(tmp_path):
+    toy = Toy(tmp_path / "plain").edit({"trial.emulate": "ascend910a"})
+    status, message = toy.answer()
+    assert (status, "ascend910a was not emulated" in message) == (3, True)
+    tells = "print(json.dumps({'emulated': 1}), file=open(os.environ['AUTOTUNE_EVENTS'], 'a'))"
+    toy = Toy(tmp_path / "emulated", before=tells).edit({"trial.emulate": "ascend910a"})
+    assert toy.answer() == CURED
+    assert toy.result()["emulated"] == "ascend910a"
+    assert "emulated ascend910a" in toy.result()["summary"]
+    assert "emulated ascend910a" in (toy.out / "report.html").read_text()

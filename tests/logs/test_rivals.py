@@ -160,3 +160,9 @@ def test_a_table_is_scored_on_its_average(tmp_path):
 def test_an_evaluations_output_is_read_as_a_log_is(output, score, rivals):
     found, series = read_result(output, ANY_ACC)
     assert (found, [rival.points[-1][1] for rival in series[1:] if not rival.is_outranked]) == (score, rivals)
+
+
+def test_an_average_that_is_scored_once_under_another_spelling_is_a_rival():
+    curve = curve_of(log_of(TRAIN, "val_acc {b}", end="Averaged weights (saved as model.pt): accuracy 70.5"), "val_acc")
+    assert {rival.points[-1][1] for rival in curve.rivals} == {70.5, 86}
+    assert curve.metric[-1][1] == 70.5 or open_questions(curve)
