@@ -30,6 +30,7 @@ def build_export(target: Target, recipe: Recipe, folder: Path) -> Export:
     """The user's seed and output folder stay as they are: only trials are seeded and sent elsewhere."""
     recipe, config, by_hand = target.start | recipe, target.config, _by_hand(target)
     changes, draft = Recipe(recipe.changes_from(target.start)), render_job(target, recipe)
+    trainer = str(target.wiring.job.training.trainer or "")
     elsewhere = _elsewhere(target, changes, draft)
     if config is None:
         before = after = ""
@@ -53,7 +54,7 @@ def build_export(target: Target, recipe: Recipe, folder: Path) -> Export:
         observed=target.observed,
         uses_kit=target.uses_kit,
         workdir=str(target.workdir),
-        script=next((str(target.workdir / word) for word in target.argv if word.endswith(".py")), None),
+        script=str(target.workdir / trainer) if trainer.endswith(".py") else None,
         folder=os.path.normpath(folder.absolute()),
         window=target.reference.window,
     )

@@ -1,83 +1,79 @@
-"""What attach adds to a PyTorch step, and what a probed step costs: `python -m benchmarks.attach.cost`
+"""What a pinned line costs, against the same edit made by hand: `python -m benchmarks.attach.cost`
 
-Each figure is CPU time. The large model needs about 10 GB of memory.
+Each figure is CPU time. Both sides train one model in turn, and the pinned side has all of attach on.
 """
 
-import multiprocessing
 import os
-import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from statistics import median
 
 import torch
 from autotune_kit._watch import torch as hooks
-from autotune_kit._watch.request import Request
+from autotune_kit._watch.request import parse_request
 from autotune_kit._watch.run import Run
+from torch import nn
 
-MODELS = {  # of the Qwen2 kind: layers, width, feed-forward width, vocabulary; then the batch's shape
-    "Mostly weights": ((24, 896, 4864, 151936), (2, 64)),
-    "Mostly activations": ((6, 128, 512, 256), (64, 256)),
-}
+LAYERS, TOKENS = 14, 64
 
 
-@contextmanager
-def attached(mode):
-    run = Run(Request(mode=mode or "train"))
-    with tempfile.NamedTemporaryFile() as events:
-        os.environ["AUTOTUNE_EVENTS"] = events.name
-        if mode:
-            hooks.install(run)
-        yield
-        run.remove_hooks()
+class Block(nn.Module):
+    is_edited = False
+
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def norm(self, x):
+        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
+
+    def edited_norm(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    def forward(self, x):
+        norm = self.edited_norm if self.is_edited else self.norm
+        x = x + self.out(nn.functional.scaled_dot_product_attention(*self.qkv(norm(x)).chunk(3, -1)))
+        return x + self.mlp(norm(x))
 
 
-def step_times(model, loss_of, steps):
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-5), torch.amp.GradScaler("cpu", init_scale=256.0)
-    times = []
-    for _ in range(steps):
+def step_times(model, x, steps):
+    optimizer, times = torch.optim.SGD(model.parameters(), 1e-4), []
+    for _ in range(steps + 1):
         start = time.process_time()
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
-            loss = loss_of(model)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
+        model(x).float().square().mean().backward()
+        optimizer.step()
         times.append(time.process_time() - start)
+    return times[1:]
+
+
+def pinned_times(model, x, steps):
+    line = Block.norm.__code__.co_firstlineno + 1
+    run = Run(parse_request(f'{{"knobs": {{"fp32_ops": ["benchmarks/attach/cost.py:{line}"]}}}}'))
+    hooks.install(run)
+    Block.is_edited = False
+    times = step_times(model, x, steps)
+    assert Block.norm(None, x).dtype == torch.float32
+    run.remove_hooks()
+    Block.is_edited = True
     return times
 
 
-def least_step_time(mode):
-    """Of a model with next to no work, since the hooks cost the same for any."""
-    with attached(mode):
-        return min(step_times(torch.nn.Linear(2, 2), lambda model: model(torch.ones(2)).float().sum(), 300))
-
-
-def second_step(name, mode):
-    """The first has no optimizer state yet."""
-    from transformers import Qwen2Config, Qwen2ForCausalLM
-
-    (layers, width, inner, words), shape = MODELS[name]
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": words}
-    config = Qwen2Config(**sizes, num_attention_heads=width // 64, num_key_value_heads=2, tie_word_embeddings=True)
-    with attached(mode):
-        model, tokens = Qwen2ForCausalLM(config), torch.randint(words, shape)
-        seconds = step_times(model, lambda model: model(tokens, labels=tokens).loss, 2)[1]
-    return model.num_parameters(), seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
 def main():
-    rounds = [(least_step_time(None), least_step_time("train")) for _ in range(5)]
-    plain, hooked = map(min, zip(*rounds, strict=True))
-    print(f"Attach adds {(hooked - plain) * 1e6:.0f} µs to an update.\n")
-    print("| Model | Parameters | Tokens | Step | Probed | Peak memory | Probed |\n|" + " --- |" * 7, flush=True)
-    for name, (_, (rows, length)) in MODELS.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            (count, seconds, peak), (_, probed, probed_peak) = pool.map(second_step, [name] * 2, [None, "probe"])
-        times, memory = f"{seconds:.1f} s | {probed:.1f} s", f"{peak:.1f} GB | {probed_peak:.1f} GB"
-        print(f"| {name} | {count / 1e6:.0f}M | {rows * length} | {times} | {memory} |", flush=True)
+    print("| Parameters | By hand | Pinned | Added |\n| --- | --- | --- | --- |")
+    for width, steps, rounds in ((8, 30, 4), (768, 2, 5)):
+        model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).bfloat16()
+        x, pinned, by_hand = torch.randn(1, TOKENS, width).bfloat16(), [], []
+        for _ in range(rounds):
+            pinned += pinned_times(model, x, steps)
+            by_hand += step_times(model, x, steps)
+        count, ours, theirs = sum(weight.numel() for weight in model.parameters()), median(pinned), median(by_hand)
+        print(f"| {count:,} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {ours / theirs - 1:+.1%} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.NamedTemporaryFile() as events:
+        os.environ["AUTOTUNE_EVENTS"] = events.name
+        main()

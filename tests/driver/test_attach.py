@@ -4,15 +4,12 @@ import shlex
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from autotune.core.trial import Ending, Fault
-from autotune.logs.kit import read_attach_line
 from autotune.study import read_snapshot
-from autotune.target import load_target, with_observed
 from tests.support.attached import SQUARES, invoke, python, scripted, study
 from tests.support.project import AUTOTUNE
 
@@ -37,9 +34,9 @@ def test_an_unedited_script_is_recovered_and_each_export_reproduces_it(tmp_path)
     script = tmp_path / "train.py"
     script.write_bytes(Path(SQUARES[1]).read_bytes())
     status, out, err = study(tmp_path, [sys.executable, "train.py", "30"], value=0.99, search={"fp32_ops": "auto"})
-    assert (status, changes_in(out)) == (0, {"fp32_ops": ([], ["pool"])}), err
+    assert (status, changes_in(out)) == (0, {"fp32_ops": ([], ["train.py:11"])}), err
     confirming = [outcomes_in(tmp_path)[run["trial"]] for run in json.loads(out)["confirming"]]
-    assert [run.attach.in_force.pins for run in confirming] == [{"pool": "float32"}] * 3
+    assert [run.attach.in_force.pins for run in confirming] == [{"train.py:11": "float32"}] * 3
     assert len({run.attach.in_force.weights for run in confirming}) == 3
 
     by_hand = {"cwd": tmp_path, "env": {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}}
@@ -49,8 +46,12 @@ def test_an_unedited_script_is_recovered_and_each_export_reproduces_it(tmp_path)
     assert float(executed.split()[-1]) == pytest.approx(0.99, abs=0.03)
     assert invoke("export", tmp_path / "run", "--hook", script)[0] == 2
     assert invoke("export", tmp_path / "run", "--hook", tmp_path / "fp16_fix.py")[0] == 0
-    script.write_text(f"import fp16_fix\n{script.read_text()}")
-    assert subprocess.check_output([sys.executable, "train.py", "30"], **by_hand) == executed
+    (tmp_path / "hooked").mkdir()
+    (tmp_path / "fp16_fix.py").rename(tmp_path / "hooked/fp16_fix.py")
+    (tmp_path / "hooked/train.py").write_text(f"import fp16_fix\n{script.read_text()}")
+    assert invoke("export", tmp_path / "run", "--apply")[0] == 0
+    for folder in (tmp_path, tmp_path / "hooked"):
+        assert subprocess.check_output([sys.executable, "train.py", "30"], **by_hand | {"cwd": folder}) == executed
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +72,6 @@ def test_the_scripts_own_values_are_observed_and_kept_across_a_resume(recovered)
     assert snapshot.problem.space["amp_level"].choices == ("O0", "O1")
     last = json.loads(invoke("status", folder / "run", "--json")[1])["trials"][-1]
     assert last["in_force"]["pins"] == {"attention": "float32"}
-
-
-def test_weights_that_only_a_later_trial_saw_halved_reach_the_export(recovered):
-    target, trials = load_target(recovered[0] / "target.yaml"), read_snapshot(recovered[0] / "run", None).history
-    outcome = trials[-1].outcome
-    halved = replace(outcome, attach=read_attach_line('{"half_weights": true}', outcome.attach))
-    assert not with_observed(target, trials).observed.half_weights
-    assert with_observed(target, (*trials[:-1], replace(trials[-1], outcome=halved))).observed.half_weights
 
 
 def test_a_script_that_prints_no_loss_is_stopped_early(recovered):

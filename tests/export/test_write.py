@@ -36,6 +36,13 @@ def test_apply_keeps_the_configs_mode_and_the_link_to_it(tmp_path):
     assert (link.is_symlink(), real.stat().st_mode & 0o777, real.read_text()) == (True, 0o640, answer.config_after)
 
 
+def test_a_copy_of_the_config_is_no_more_readable_than_the_config(tmp_path):
+    answer = answer_for(tmp_path)
+    (tmp_path / "config.yaml").chmod(0o600)
+    write.write_best(answer, tmp_path / "copy.yaml")
+    assert (tmp_path / "copy.yaml").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_full_disk_leaves_the_config_as_it_was(tmp_path):
     answer, limits = answer_for(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -41,7 +41,8 @@ def plain_step(model, optimizer):
 
 def groups(model):
     weights = list(model.parameters())
-    return torch.optim.SGD([{"params": weights[:2]}, {"params": weights[2:]}], 0.1)
+    groups.latest = torch.optim.SGD([{"params": weights[:2]}, {"params": weights[2:]}], 0.1)
+    return groups.latest
 
 
 def ddp():
@@ -84,13 +85,23 @@ def zero(stage):
 
 def megatron():
     from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import ColumnParallelLinear
     from megatron.core.transformer.module import Float16Module
     from megatron.core.transformer.transformer_config import TransformerConfig
 
     if not parallel_state.is_initialized():
         parallel_state.initialize_model_parallel()
-    config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1, fp16=True)
-    model = nn.parallel.DistributedDataParallel(Float16Module(config, net()))
+    config = TransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1, fp16=True, use_cpu_initialization=True
+    )
+
+    class Parallel(ColumnParallelLinear):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    inner = net()
+    inner[1].down = Parallel(8, 8, config=config, init_method=nn.init.xavier_normal_)
+    model = nn.parallel.DistributedDataParallel(Float16Module(config, inner))
     return plain_step(model, groups(model)), lambda: list(model.parameters())
 
 
@@ -106,20 +117,22 @@ RECIPES = {
     "operator": {"fp32_ops": ["op:mul"]},
     "scale": {"fp32_ops": [LINE], "loss_scale": 64},
     "warmup": {"fp32_ops": [LINE], "warmup": 4},
+    "by-hand": {"fp32_ops": [LINE]},  # the same warm-up
 }
 
 
-def train(engine):
+def train(engine, warms_up):
     torch.manual_seed(0)
     step, weights = engine()
     torch.manual_seed(1 + distributed.get_rank())
     x = torch.randint(8, (4, 4))
-    losses = [
-        step(lambda model: nn.functional.cross_entropy(model(x).float().flatten(0, 1), x.flatten())) for _ in range(3)
-    ]
+    for update in (1, 2, 3):
+        for group in groups.latest.param_groups if warms_up else ():
+            group["lr"] = 0.1 * update / 4
+        loss = step(lambda model: nn.functional.cross_entropy(model(x).float().flatten(0, 1), x.flatten()))
     own = torch.cat([weight.detach().float().flatten() for weight in weights()])
     distributed.broadcast(other := own.clone(), 1)
-    return {"loss": losses[-1].item(), "apart": (own - other).abs().max().item(), "scale": getattr(step, "scale", None)}
+    return {"loss": loss.item(), "apart": (own - other).abs().max().item(), "scale": getattr(step, "scale", None)}
 
 
 def main():
@@ -129,7 +142,7 @@ def main():
             hooks.install(run)
             if not distributed.is_initialized():
                 distributed.init_process_group("gloo")
-            result = train(ENGINES[name]) | {"steps": run.steps, "attached": run.active}
+            result = train(ENGINES[name], recipe == "by-hand") | {"steps": run.steps, "attached": run.active}
             run.remove_hooks()
             if distributed.get_rank() == 0:
                 print("RESULT", json.dumps([name, recipe, result]), flush=True)

@@ -206,6 +206,22 @@ def test_a_rate_that_the_optimizer_sets_within_its_step_cannot_be_changed(attach
     assert proof(trial)["not_applied"] == {"lr_factor": "the learning rate is set within the step of Scheduling"}
 
 
+def test_a_factor_does_not_compound_in_a_schedule_that_reads_the_rate(attached, trial):
+    attached(no_scaler, lr_factor=0.5)
+    assert trial.values("lr") == pytest.approx([0.01 * 0.99**step for step in range(4)])
+
+
+@pytest.mark.parametrize("script", [no_scaler, nanogpt])
+def test_an_overflowed_update_is_taken_if_the_recipe_says_so(attached, script):
+    assert not attached(script, loss_scale=2**30, drop_overflow=False)[1].head.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("script", [no_scaler, half_weights])
+def test_the_half_type_replaces_that_of_autocast_and_of_casts(attached, trial, script):
+    assert attached(script, amp_dtype="bf16")[1].head.ran_in == torch.bfloat16
+    assert trial.values("observed")[0]["start"]["amp_dtype"] == "fp16"
+
+
 def test_a_resumed_optimizer_is_noticed_and_does_not_warm_up_again(attached, trial):
     earlier = torch.optim.Adam([weight := nn.Parameter(torch.zeros(()))])
     weight.grad = torch.ones(())

@@ -1,9 +1,11 @@
 """Whole commands, attached through their environment alone."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,9 @@ from tests.kit.test_attach_start import SITE
 
 pytestmark = pytest.mark.xdist_group("torch")
 
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", *RENDEZVOUS]
+ENGINES = ("ddp", "fsdp2", "zero2", "zero3", "megatron")
 RANKS = """
 import os, torch
 torch.distributed.init_process_group("gloo")
@@ -38,10 +43,31 @@ def run(tmp_path, script, *command, **request):
     return subprocess.run([sys.executable, *command], env=env, capture_output=True, text=True, check=False)
 
 
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    command = [sys.executable, *TORCHRUN, Path(__file__).with_name("ranks.py"), *ENGINES]
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "autotune/kit"), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, cwd=tmp_path_factory.mktemp("ranks"), env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    lines = [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RESULT ")]
+    return {engine: {recipe: result for name, recipe, result in lines if name == engine} for engine in ENGINES}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_fix_holds_under_a_real_engine_and_keeps_the_ranks_equal(engines, engine):
+    results = dict(engines[engine])
+    assert all(result["steps"] == 3 and result["attached"] for result in results.values())
+    assert math.isnan(results.pop("none")["loss"])
+    assert {result["apart"] for result in results.values()} == {0}
+    assert results.pop("warmup")["loss"] == pytest.approx(results.pop("by-hand")["loss"], abs=1e-6)
+    assert [result["loss"] for result in results.values()] == pytest.approx([results["O0"]["loss"]] * 7, abs=0.005)
+    assert results["scale"]["scale"] == (64 if engine.startswith("zero") else None)
+
+
 def test_two_ranks_under_torchrun_share_the_recipe_and_skip_together(trial, tmp_path):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, "train.py"]
-    result = run(tmp_path, RANKS, *torchrun, knobs={"fp32_ops": ["1"], "loss_scale": 1024, "lr_factor": 0.5})
+    result = run(
+        tmp_path, RANKS, *TORCHRUN, "train.py", knobs={"fp32_ops": ["1"], "loss_scale": 1024, "lr_factor": 0.5}
+    )
     assert result.stdout.splitlines() == ["torch.float32 0.900"] * 2, result.stderr
     assert (trial.values("step"), trial.values("overflows")) == ([1, 2], [0, 1])
     assert trial.values("observed")[0]["ranks"] == 2

@@ -1,9 +1,11 @@
+import atexit
 import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+from autotune_kit._apply.torch import scaler
 from autotune_kit._watch.torch import readings
 from autotune_kit.torch import _ascend
 from torch import nn
@@ -49,7 +51,7 @@ def test_a_supplied_scale_leaves_an_inputs_gradient_true(attached):
 
 @pytest.fixture
 def torch_npu(monkeypatch):
-    """As in its source: the scaler overrides `scale` and `step` without calling its base, and has a fixed mode."""
+    """As in its source: the scaler overrides its base's methods, and with a fixed scale it never skips."""
     scale, step, update = (getattr(torch.amp.GradScaler, name) for name in ("scale", "step", "update"))
 
     class GradScaler(torch.amp.GradScaler):
@@ -61,7 +63,7 @@ def torch_npu(monkeypatch):
             return scale(self, outputs)
 
         def step(self, optimizer):
-            return step(self, optimizer)
+            return step(self, optimizer) if self._dynamic else (self.unscale_(optimizer), optimizer.step())
 
         def update(self):
             update(self, None if self._dynamic else self._scale.clone())
@@ -78,6 +80,69 @@ def test_torch_npus_own_scaler_is_observed_and_steered(attached, trial, torch_np
     losses, _ = attached(script, loss_scale=32)
     assert trial.values("observed")[0]["start"]["loss_scale"] == own
     assert (trial.values("loss"), trial.values("loss_scale")) == (pytest.approx(losses), [32] * 4)
+
+
+def test_torch_npus_fixed_scale_is_made_to_skip_and_otherwise_counts_no_overflow(attached, trial, torch_npu):
+    script = partial(nanogpt, scaler=partial(torch_npu.GradScaler, False))
+    attached(script)
+    assert trial.values("overflows") == []
+    model = attached(script, loss_scale=2**30)[1]
+    assert (trial.values("overflows"), model.head.weight.isfinite().all()) == ([1] * 4, True)
+
+
+def test_the_hook_steers_pytorchs_own_scaler_beside_torch_npus(hooked, torch_npu):
+    def script():
+        return [scaler.scale(torch.ones(())).item() for scaler in (torch.amp.GradScaler("cpu"), torch_npu.GradScaler())]
+
+    assert hooked(script, loss_scale=32) == [32, 32]
+
+
+def test_a_harmless_saturation_in_the_forward_pass_skips_no_update(attached, trial, monkeypatch):
+    flags = []
+    monkeypatch.setattr(scaler, "chip_overflowed", lambda _: (bool(flags), flags.clear())[0])
+    monkeypatch.setattr(scripts, "batch", lambda own=scripts.batch: flags.append(True) or own())
+    attached(scripts.closure, loss_scale=8)
+    assert trial.values("overflows") == [0] * 4
+
+
+def test_apex_gets_the_level_and_the_scale_as_its_own_arguments(attached, trial, monkeypatch):
+    given, amp = {}, ModuleType("apex.amp")
+    amp.initialize = lambda model, optimizer, **options: given.update(options)
+    monkeypatch.setitem(sys.modules, "apex.amp", amp)
+    attached(lambda: amp.initialize(None, None, True, "O2") or no_scaler(), amp_level="O1", loss_scale=128)
+    assert given == {"enabled": True, "opt_level": "O1", "loss_scale": 128}
+    start = trial.values("observed")[0]["start"]
+    assert (start["amp_level"], start["loss_scale"], trial.values("in_force")[-1]["not_applied"]) == (
+        "O2",
+        "dynamic",
+        {},
+    )
+
+
+def test_o0_turns_hf32_off(attached, monkeypatch):
+    npu = SimpleNamespace(conv=SimpleNamespace(allow_hf32=True), matmul=SimpleNamespace(allow_hf32=True))
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    monkeypatch.setitem(sys.modules, "torch_npu", ModuleType("torch_npu"))
+    attached(lambda: None, amp_level="O0")
+    assert (npu.conv.allow_hf32, npu.matmul.allow_hf32) == (False, False)
+
+
+def test_a_resumed_optimizer_that_counts_in_its_groups_does_not_warm_up_again(attached, trial):
+    def script():
+        optimizer = torch.optim.SGD([{"params": [weight := nn.Parameter(torch.ones(()))], "step": 50}], 1.0)
+        weight.backward()
+        optimizer.step()
+
+    attached(script, warmup=10)
+    assert trial.values("lr") == [1]
+
+
+def test_a_last_flush_that_fails_does_not_detach(attached, trial, monkeypatch):
+    handlers = []
+    monkeypatch.setattr(atexit, "register", handlers.append)
+    monkeypatch.setattr(readings.Readings, "flush", lambda _: 1 / 0)
+    attached(lambda: no_scaler() and [handler() for handler in handlers])
+    assert (bool(handlers), trial.values("detached")) == (True, [])
 
 
 def test_an_optimizer_that_keeps_its_own_gradient_buffer_is_really_skipped(attached):
