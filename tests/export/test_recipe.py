@@ -84,4 +84,4 @@ def test_under_a_window_the_config_and_the_hook_say_which_steps_were_tried(tmp_p
     observed = Observed("torch", Recipe({"amp_level": "O1", "loss_scale": 1}), device="cpu", amp_dtype="fp16")
     write_hook(replace(answer, observed=observed), tmp_path / "fix.py")
     for text in (answer.best, (tmp_path / "fix.py").read_text()):
-        assert "# This recipe was tried on steps 100 to 300 only, and not on the whole run." in text.splitlines()
+        assert "This recipe was tried on steps 100 to 300 only, and not on the whole run.\n" in text

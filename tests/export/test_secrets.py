@@ -31,7 +31,7 @@ def test_apply_keeps_the_configs_secrets_as_they_are_today(tmp_path):
     config.write_text(rotated)
     answer = open_export(stored, RunFolder(tmp_path / "run"))
     subprocess.run(["git", "apply", "--check"], input=answer.patch.encode(), cwd=tmp_path, check=True)
-    assert apply(answer) == config
+    assert apply(answer) == [config]
     assert config.read_text() == rotated.replace("1e-3", "0.5")
     assert apply(open_export(stored, RunFolder(tmp_path / "run"))) is None
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -44,9 +45,9 @@ print(loss.item(), TABLE.item(), model.weight.dtype)
 PINS = ["train.py:10", "nets/layers.py:3", "nets/layers.py:norm"]
 
 
-def python(folder, **variables):
+def python(folder, script="train.py", **variables):
     env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables
-    return subprocess.run([sys.executable, "train.py"], cwd=folder, env=env, capture_output=True, text=True)
+    return subprocess.run([sys.executable, script], cwd=folder, env=env, capture_output=True, text=True)
 
 
 def write_project(folder):
@@ -85,7 +86,8 @@ def test_the_hook_finds_lines_that_moved_and_fails_once_they_change(tmp_path, an
     export.write_hook(answer, tmp_path / "fix.py")
     edit(tmp_path / "train.py", "from nets", "import fix\r\n\r\nfrom nets")
     edit(tmp_path / "nets/layers.py", "(x * x)", "(x*x)")
-    assert python(tmp_path).stdout == confirmed[0]
+    shutil.copy(tmp_path / "train.py", tmp_path / "renamed.py")
+    assert python(tmp_path, "renamed.py").stdout == confirmed[0]
     edit(tmp_path / "train.py", "model.half()", "model.bfloat16()")
     failed = python(tmp_path)
     assert (failed.returncode, failed.stdout) == (1, "")

@@ -63,7 +63,7 @@ def torch_npu(monkeypatch):
             return scale(self, outputs)
 
         def step(self, optimizer):
-            return step(self, optimizer) if self._dynamic else (self.unscale_(optimizer), optimizer.step())
+            return step(self, optimizer) if self._dynamic else optimizer.step()
 
         def update(self):
             update(self, None if self._dynamic else self._scale.clone())

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import dis
 import gc
 import linecache
 import runpy
 import sys
 import tokenize
+import traceback
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
@@ -18,6 +21,8 @@ from autotune_kit._apply.knobs import PinError
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._apply.source import Edit, Site, SourceFile
 
+MAIN_NAMES = ("__main__", "__mp_main__")
+
 
 class Rewriter:
     """`header` is an import statement for the names that `edit` uses."""
@@ -26,8 +31,9 @@ class Rewriter:
         self._patcher, self._edit, self._header = patcher, edit, header
         self._anchors = dict(anchor.rpartition(" = ")[::2] for anchor in anchors)
         self._files = {pin: Path(pin.rpartition(":")[0]) for pin in pins}
-        self._names = tuple(file.name for file in self._files.values())
         self._folder = Path.cwd()
+        self._follow_renamed_script()
+        self._names = tuple(file.name for file in self._files.values())
         self._found: set[str] = set()
         self._codes: set[CodeType] = set()  # of the functions that have been compiled with their pins
         self._waiting: dict[FrameType, int] = {}  # each module that is under way, and the line that it has reached
@@ -43,6 +49,23 @@ class Rewriter:
                 raise PinError(
                     f"fp32_ops: {pin!r} names a file that is neither in {self._folder} nor on Python's path."
                 )
+        if self._anchors and self._patcher.is_first("warning of files"):
+            atexit.register(self._warn_of_unused_files)
+
+    def _warn_of_unused_files(self) -> None:
+        for pin in self._files.keys() - self._found:
+            self._patcher.unsupported([pin], "this training never ran that file")
+
+    def _follow_renamed_script(self) -> None:
+        """A script that holds a pin's code takes the pin, whatever it is called by now."""
+        scripts = [frame for frame in _running_frames() if frame.f_globals.get("__name__") in MAIN_NAMES]
+        for path in [frame.f_code.co_filename for frame in scripts[:1] if self._anchors]:
+            with suppress(OSError, SyntaxError), tokenize.open(path) as file:
+                source = SourceFile(file.read())
+                for pin in self._anchors.keys() & self._files.keys():
+                    with suppress(PinError):
+                        source.find([pin], self._anchors)
+                        self._files[pin] = Path(path)
 
     def _pins_of(self, path: str) -> list[str]:
         """A pin's file is relative to the working folder, or else to its package's parent."""
@@ -101,14 +124,11 @@ class Rewriter:
 
     def _change_running_code(self) -> None:
         """The script itself was compiled before this ran, and so were the modules that it has imported so far."""
-        frame: FrameType | None = sys._getframe()
-        running: set[tuple[str, str]] = set()
-        while frame:
+        running = {(frame.f_code.co_filename, frame.f_code.co_name) for frame in _running_frames()}
+        for frame in _running_frames():
             if frame.f_code.co_name == "<module>" and self._pins_of(frame.f_code.co_filename):
                 self._waiting[frame], frame.f_trace = frame.f_lineno, self._trace
                 sys.settrace(self._script_trace or (lambda *_: None))
-            running.add((frame.f_code.co_filename, frame.f_code.co_name))
-            frame = frame.f_back
         reached = {frame.f_code.co_filename: line for frame, line in self._waiting.items()}
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         for path in filter(self._pins_of, {*reached, *(path for path in loaded if isinstance(path, str))}):
@@ -176,6 +196,10 @@ def preamble_length(tree: ast.Module) -> int:
     """The number of statements that must stay first: a docstring, and imports from `__future__`."""
     futures = sum(getattr(node, "module", "") == "__future__" for node in tree.body)
     return futures + (ast.get_docstring(tree) is not None)
+
+
+def _running_frames() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
 
 
 def _is_top_level(site: Site) -> bool:
