@@ -158,6 +158,13 @@ def test_a_pitfall_that_the_process_saw_is_cured_by_a_knob_that_no_target_names(
     assert "divided twice" in study.verdict.changes[0].why
 
 
+def test_a_late_faults_line_is_pinned_together_with_its_neighbour_that_is_near_the_limit():
+    lines = (("a.py:5", 2.0, "a.py:loss"), ("a.py:4", 0.6, "a.py:loss"), ("a.py:9", 0.6, "a.py:main"))
+    probe = Probe(tuple(Suspect(line, score, "", function=at) for line, score, at in lines), faulty=("a.py:5",))
+    study = solve(needing("a.py:4", "a.py:5", fault=Breaks(800)), JOB, probe=replace(probe, step=800))
+    assert plans(study)[1].recipe == study.verdict.recipe == JOB.start | {"fp32_ops": ["a.py:5", "a.py:4"]}
+
+
 def test_a_late_fault_in_the_users_own_log_is_probed_where_it_strikes():
     failed = tried(-1, JOB.start, trainer(lambda recipe, seed: Breaks(600))(Plan(JOB.start, None, Purpose.TRIED, "")))
     study = solve(

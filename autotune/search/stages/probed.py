@@ -32,7 +32,10 @@ def _proved(space: SearchSpace) -> list[Idea]:
 
 def _pins(space: SearchSpace, *, in_every_block: bool) -> list[str]:
     """The faulty pins, worst first. A fault in half of the repeated blocks will strike the others too."""
-    faulty = [path for probe in space.probes for path in probe.faulty if path in space.candidates]
+    faulty = [path for probe in space.probes for path in probe.faulty]
+    # A line that is near its limit, in the same function as a faulty one, would fail next and cost another run.
+    functions = {suspect.function for probe in space.probes for suspect in probe.suspects} - {None}
+    faulty += (remark.name for probe in space.probes for remark in probe.remarks if remark.function in functions)
     signs = {suspect.name for probe in space.probes for suspect in probe.ranking if suspect.score > 0}
 
     def pin(path: str) -> str:
@@ -40,7 +43,7 @@ def _pins(space: SearchSpace, *, in_every_block: bool) -> list[str]:
         is_shared = len(signs.intersection(copies)) >= max(2, len(copies) / 2)
         return pattern_of(path) if is_shared or (copies and in_every_block) else path
 
-    return list(dict.fromkeys(map(pin, faulty)))
+    return list(dict.fromkeys(pin(path) for path in faulty if path in space.candidates))
 
 
 def _rescaled(state: State) -> Idea | None:
