@@ -74,9 +74,9 @@ def literal(x):
 
 def product(x):
     chance = x.sigmoid()
-    for _ in range(5):
-        chance = chance * chance  # product
-    return (chance.float() + 1e-30).log()
+    for _ in range(30):
+        chance = chance * x.sigmoid()  # product
+    return (chance.float() + 1e-30).log() / 20
 
 
 def young_average():
@@ -309,6 +309,9 @@ SOUND = {
     **LOOPS,
     "a bias before batch norm": lambda: train(mlp(nn.BatchNorm1d(16), nn.ReLU(inplace=True))),
     "batch norm in bf16": lambda: train(mlp(nn.BatchNorm1d(16)).to(BF16), amp=None),
+    "a running mean that is zero": lambda: train(
+        mlp(nn.BatchNorm1d(16), nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16), nn.Hardswish())
+    ),
     "noise": through(lambda x: functional.dropout(x) + torch.randn_like(x) + torch.empty_like(x).normal_()),
     "masks in bf16": lambda: train(mlp(Attention())),
     "masks in fp16": lambda: train(mlp(Attention()), amp=FP16, scaler=torch.amp.GradScaler("cpu"), steps=6),

@@ -16,7 +16,7 @@ TF32 = Half("tf32", 3.39e38, 2.0**-136, 2.0**-10)
 _PRODUCTS = r"b?mm|addb?mm|baddbmm|matmul|linear|convolution(_backward)?"
 _SHAPE_ONLY = r"\w+_like|new_\w+"
 _COPIES = r"(_foreach_)?(copy|zero)_|clone|_to_copy|cat|stack|\w+_copy|embedding|index(_select)?|(zeros|ones)(_like)?"
-_BRANCHES = {"threshold_backward": 1, "hardtanh_backward": 1, "leaky_relu_backward": 1}  # the argument that picks one
+_BRANCHES = r"(threshold|hardtanh|hardswish|hardsigmoid|leaky_relu)_backward"  # their slope jumps with `self`
 _PLAIN_NAMES = {"_to_copy": "cast", "to": "cast", "rsub": "sub", "mm": "matmul", "bmm": "matmul", "addmm": "linear"}
 
 
@@ -42,6 +42,7 @@ class Operator:
         self.is_sampler = is_seeded and (bool(self.written) or self._is(r"rand\w*|bernoulli|multinomial|poisson"))
         self.is_random = is_seeded or self.is_foreign
         self.draws_by_type = self._is("native_dropout|normal")  # in another type it may draw other numbers
+        self.has_branches = self._is(_BRANCHES)
         self.is_copy = self._is(_COPIES)
         self.is_product = self._is(_PRODUCTS)
         self.is_layer = self.is_product or self._is(r"\w*attention\w*|topk|sort")
@@ -108,8 +109,11 @@ class OperatorCall:
                 accessors.append((lambda state: card.set_rng_state(state, device), lambda: card.get_rng_state(device)))
             self._random_state = [(put, get, get()) for put, get in accessors]
 
-    def inputs_of(self, index: int) -> list[Any]:
+    def inputs_of(self, index: int, result: Any) -> list[Any]:
         """Returns the tensors from which the `index`th result is made."""
+        if self.given.get("training") or self.given.get("train"):  # a norm's running statistics feed only themselves
+            running = [self.given.get("running_mean"), self.given.get("running_var")]
+            return [x for x in self.read if x is result or not any(x is each for each in running)]
         if not self.operator.is_paired:
             return self.read
         values = [value for name, value in self.given.items() if name not in self.operator.unread]
@@ -119,9 +123,8 @@ class OperatorCall:
     def in_fp32(self) -> Any:
         """Runs the operator on the shadows."""
         given = {name: _mapped(self._widened, value) for name, value in self.given.items()}
-        if self.operator.name in _BRANCHES:
-            name = self.operator.arguments[_BRANCHES[self.operator.name]]
-            given[name] = widened(self.given[name]).to(given[name].device)
+        if self.operator.has_branches:
+            given["self"] = widened(self.given["self"]).to(given["self"].device)
         if "half_to_float" in given:
             given["half_to_float"] = False
         if "dtype" in self.operator.arguments and not (self.tensors or given.get("dtype")):  # the default is half

@@ -122,7 +122,7 @@ class Tracer:
             self._note_inputs(call, site)
         first: Lineage | None = None
         for index, (x, is_new) in enumerate(self._shadowed_results(call, site, result)):
-            sources, half = call.inputs_of(index), HALF_TYPES.get(x.dtype)
+            sources, half = call.inputs_of(index, x), HALF_TYPES.get(x.dtype)
             seen, real, exact = compare(x, self.shadows.exact(x), half or call.product_type)
             arriving = [lineages.get(id(source)) for source in sources]
             lineage = derive(site, seen, arriving, operator.is_sum)
@@ -186,7 +186,7 @@ class Tracer:
                 seen = Measurement(1.0, 0.0, 0.0, "kernel", is_broken=True)
                 lineage = derive(site, seen, lineages)
                 self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
-            lineage.cast_at = self._cast_site(call.inputs_of(index), x, site)
+            lineage.cast_at = self._cast_site(call.inputs_of(index, x), x, site)
             if self.shadows.has_values(x):
                 self.shadows.exact(x).copy_(x)
             self._store(x, lineage, Phase.TRAINING if call.is_tracked else Phase.OTHER, not call.written)
