@@ -75,7 +75,7 @@ def literal(x):
 def product(x):
     chance = x.sigmoid()
     for _ in range(30):
-        chance = chance * x.sigmoid()  # product
+        chance = chance * (x / 9).sigmoid()  # product
     return (chance.float() + 1e-30).log() / 20
 
 

@@ -1,5 +1,1 @@
-"""Finds where half precision goes wrong. This package knows no framework."""
-
-from autotune_kit._probe.modules import Probe, host_random_state_kept
-
-__all__ = ["Probe", "host_random_state_kept"]
+"""The probe: where half precision goes wrong. Only `torch/` and `mindspore/` import a framework."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -41,7 +41,7 @@ class Origin:
     jump: float
     sources: list[Site]  # whose rounding explains the error, the largest part first
     is_gradient: bool
-    worst: float = 0.0  # the largest error that it has caused in the forward pass
+    worst: float = 0.0  # the largest error that it has caused in the forward pass, on the way to this tensor
     is_diffuse: bool = False  # no one line's rounding explains much of it
 
     @property
@@ -121,8 +121,8 @@ def derive(site: Site, result: Measurement, inputs: Sequence[Lineage | None], is
     elif not origin and result.error >= SPOILED:  # it grew by small steps, so the line that added most is to blame
         is_diffuse = not sources or lineage.sources[sources[0]] < result.error**2 / 3
         origin = Origin(next(iter(sources), site), result, jump, sources, lineage.is_gradient, is_diffuse=is_diffuse)
-    if origin and not lineage.is_gradient:
-        origin.worst = max(origin.worst, result.error)
+    if origin and not lineage.is_gradient and result.error > origin.worst:
+        origin = replace(origin, worst=result.error)  # a copy, since a side branch may be all noise and harm nothing
     lineage.origin = origin
     return lineage
 
@@ -137,7 +137,7 @@ def _sources(site: Site, result: Measurement, parts: list[tuple[float, Lineage]]
         own = squared
     sources = {site: own} if own else {}
     for part, each in parts:
-        weight = (squared - own) * (part / (arriving or 1.0)) ** 2 / (sum(each.sources.values()) or 1.0)
+        weight = (squared - own) * (part / each.error / (arriving or 1.0)) ** 2
         for source, share in each.sources.items():
             sources[source] = sources.get(source, 0.0) + weight * share
     return dict(sorted(sources.items(), key=lambda item: -item[1])[:KEPT_SOURCES])

@@ -10,7 +10,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, Origin
+from autotune_kit._probe.blame import JUMP, SPOILED, Lineage, Measurement, Origin
 from autotune_kit._probe.sites import Site
 from autotune_kit._probe.state import Change, lost_share, update_error
 from autotune_kit._probe.suspects import Finding, percent, ranking, what_happened
@@ -90,9 +90,10 @@ class Findings:
             self._rounding_sites.add(site)
         if lineage.origin and lineage.error > SPOILED_OPERAND and not (site.is_backward or is_scalar):
             self._spoiled[site.line] = lineage.origin
+        origin = lineage.origin
         is_failed_loss = is_scalar and lineage.is_broken and not site.is_backward
-        if is_failed_loss and lineage.origin and lineage.origin not in self.failed_losses:
-            self.failed_losses.append(lineage.origin)
+        if is_failed_loss and origin and all(each.measurement is not origin.measurement for each in self.failed_losses):
+            self.failed_losses.append(origin)
 
     def note_peak(self, site: Site, lineage: Lineage, peak: float) -> None:
         """Records the largest magnitude of a result in fp16."""
@@ -262,7 +263,8 @@ class Findings:
             if origin is None or error < SPOILED:
                 continue
             is_large = len(each.exact) >= FEW_ELEMENTS
-            scores = [each.bias / BIASED_GRADIENT if is_large or origin.site.op == "accumulate" else 0.0]
+            bias = each.bias / (JUMP if origin.is_diffuse else 1)  # among many noisy gradients, some lean by chance
+            scores = [bias / BIASED_GRADIENT if is_large or origin.site.op == "accumulate" else 0.0]
             if lines[origin.site.line] == max(lines.values()):
                 scores.append(min(error, typical) / NOISY_GRADIENTS)
             if is_large or error <= typical:
