@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import Command, Json
+from autotune.cli.options import Command, Emulate, Json, start_emulating
 
 
 def probe(
     command: Command,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="End the command after this many updates.")] = 4,
     fix: Annotated[bool, typer.Option(help="Look for a fix, which starts the command a few times more.")] = True,
+    emulate: Emulate = None,
     as_json: Json = False,
 ) -> None:
     """Name the lines that half precision breaks, and the pins or the loss scale that cure them.
@@ -23,6 +24,7 @@ def probe(
     from autotune.report import probe as report
     from autotune.worker import probing
 
+    start_emulating(emulate)
     found = probing.probe_command(command, steps, Recipe({}))
     if not as_json:
         print(report.findings_text(found), flush=True)
