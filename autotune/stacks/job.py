@@ -24,12 +24,14 @@ class Job:
     workdir: Path = field(default_factory=Path)
     keeps_resume: bool = False  # its trials are meant to begin at the checkpoint that it resumes from
     device: str = "CPU"
+    emulated: str | None = None  # the chip whose arithmetic its trials imitate
     versions: Mapping[str, str] = field(default_factory=dict)  # the chip and the packages on its nodes, once known
 
     @property
     def on_first_generation(self) -> bool:
         """A "910B" with no digit after it is a first-generation chip too. A plain "910" may be an A3."""
-        return bool(re.fullmatch(r"((Ascend)?910(Pro|Premium)?[AB](, )?)+", self.versions.get("chip", "")))
+        is_named = re.fullmatch(r"((Ascend)?910(Pro|Premium)?[AB](, )?)+", self.versions.get("chip", ""))
+        return bool(is_named) or self.emulated == "ascend910a"
 
     def started(self) -> Job:
         """The job, with a launch script that is its config read under this command's arguments and variables."""

@@ -43,7 +43,8 @@ def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None
             if place and places.setdefault((kind, place), knob) != knob:
                 message = f"'{places[kind, place]}' goes to {place} too. Give each knob a place of its own."
                 raise source.error(("trial", "knobs", knob, kind), message)
-    job = replace(job, device=next((kind for kind in MASKS if kind in map(str.upper, trial.resources)), "CPU"))
+    device = next((kind for kind in MASKS if kind in map(str.upper, trial.resources)), "CPU")
+    job = replace(job, device=device, emulated=trial.emulate)
     has_own_levels = source.data.get("search") is not None or AMP_LEVEL in (*bindings, *trial.start)
     is_fp32 = stack is not None and stack.read(job).get(AMP_LEVEL) in FULL_PRECISION
     observes_level = trial.attach and is_fp32 and not has_own_levels

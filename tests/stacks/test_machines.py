@@ -90,6 +90,12 @@ def test_a_first_generation_910_is_given_no_run_that_it_cannot_do(load, changes,
     assert bool(target.forbids(target.start | changes)) == is_first
 
 
+@pytest.mark.parametrize(("chip", "is_first"), [("ascend910a", True), ("ascend910b", False)])
+def test_an_emulated_chip_has_the_same_limits(load, chip, is_first):
+    target = load("python t.py --fp16", "CPU", stack="huggingface", attach=True, emulate=chip)
+    assert bool(target.forbids(target.start | {"amp_level": "bf16"})) == is_first
+
+
 def test_mindyolo_logs_often_enough_to_be_stopped_early(load):
     assert render(load("python t.py --log_interval 100", stack="mindyolo")).argv[2:4] == ("--log_interval", "10")
     assert "100" in render(load("python t.py --log_interval 100 --ms_datasink True", stack="mindyolo")).argv
