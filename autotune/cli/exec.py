@@ -5,10 +5,10 @@ from __future__ import annotations
 import typer
 
 from autotune.cli.export import passing_export, say
-from autotune.cli.options import Command, Folder
+from autotune.cli.options import Command, Emulate, Folder, start_emulating
 
 
-def execute(folder: Folder, command: Command) -> None:
+def execute(folder: Folder, command: Command, emulate: Emulate = None) -> None:
     """Run your command with the study's in-process changes, and exit with its status."""
     from autotune import export, worker
     from autotune.core.errors import BadInputError
@@ -24,4 +24,5 @@ def execute(folder: Folder, command: Command) -> None:
         names = ", ".join(outside)
         say(f"autotune: exec does not apply {names}. Check your config or command against `autotune export --command`.")
     knobs = Recipe(export.trainer_knobs(export.open_export(answer, RunFolder(folder))))
+    start_emulating(emulate)
     raise typer.Exit(worker.run_in_foreground(command, knobs, export.kit_variables(answer)))

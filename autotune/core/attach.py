@@ -19,7 +19,7 @@ ATTACH_KNOBS = (
 class PinSite:
     """Where a trial found a pinned line or function."""
 
-    path: str  # from the folder in which the command runs
+    path: str  # absolute in a report, and from the workdir in an export, so that the project may move
     anchor: str  # identifies its code, wherever that moves to
 
 

@@ -57,6 +57,7 @@ def build_export(target: Target, recipe: Recipe, folder: Path) -> Export:
         script=str(target.workdir / trainer) if trainer.endswith(".py") else None,
         folder=os.path.normpath(folder.absolute()),
         window=target.reference.window,
+        emulated=target.file.trial.emulate,
     )
     if not (config and config.is_json):  # JSON has no comments
         export = replace(export, best=_with_header(export))

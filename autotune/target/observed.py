@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 from autotune.core.attach import AttachReport
@@ -22,7 +23,10 @@ def with_observed(target: Target, trials: History) -> Target:
     unknown = {knob: value for knob, value in own.items() if target.start.get(knob, value) is None}
     unsupported = {knob: why for knob, why in report.unsupported.items() if knob in target.wiring.in_process}
     space = {knob: _narrowed(target, knob, kind, report, unsupported) for knob, kind in target.space.items()}
-    sites = {pin: site for each in outcomes if each.attach for pin, site in each.attach.sites.items()}
+    found = {pin: site for each in outcomes if each.attach for pin, site in each.attach.sites.items()}
+    sites = {
+        pin: replace(site, path=os.path.relpath(site.path, target.workdir.resolve())) for pin, site in found.items()
+    }
     return replace(
         target,
         own={**target.own, **own},

@@ -68,7 +68,8 @@ def confirmed(tmp_path_factory):
         report = read_attach_line(line, report)
     assert done.stdout.split()[1:] == ["2049.0", "torch.float32"], done.stderr
     assert (float(done.stdout.split()[0]), set(report.in_force.pins)) == (pytest.approx(848, abs=1), set(PINS))
-    return done.stdout, replace(report.observed, sites=report.sites)
+    sites = {pin: replace(site, path=os.path.relpath(site.path, folder)) for pin, site in report.sites.items()}
+    return done.stdout, replace(report.observed, sites=sites)
 
 
 @pytest.fixture

@@ -68,6 +68,19 @@ def test_a_pinned_cast_keeps_master_weights_and_buffers_and_still_computes_in_ha
     assert (found["output"].dtype, found["again"].dtype) == (BF16, FULL)
 
 
+def test_a_pinned_loader_gives_master_weights(pinned):
+    found = pinned("""
+        def load():
+            torch.set_default_dtype(torch.bfloat16)
+            model = nn.Linear(2, 2)
+            torch.set_default_dtype(torch.float32)
+            return model
+        model = load()  # pin
+        output = model(torch.ones(2))
+    """)
+    assert (found["model"].weight.dtype, found["output"].dtype) == (FULL, BF16)
+
+
 def test_a_pinned_copy_is_an_fp32_average_and_writes_reach_the_scripts_own_tensors(pinned):
     found = pinned("""
         model = nn.Linear(2, 2).bfloat16()

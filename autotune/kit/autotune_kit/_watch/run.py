@@ -23,7 +23,6 @@ from autotune_kit._settings import is_probed_step
 from autotune_kit._watch.request import KNOBS, Request
 from autotune_kit._watch.seeds import Seeds
 
-_START_FOLDER = Path.cwd()
 STEPS_AFTER_NAN = 100  # that are probed at most, until one of them fails too
 
 
@@ -249,6 +248,4 @@ def _announce_error(error: RecipeError) -> None:
 
 
 def _announce_site(pin: str, path: str, anchor: str) -> None:
-    _events.announce(
-        {"site": {"pin": pin, "path": os.path.relpath(os.path.realpath(path), _START_FOLDER), "anchor": anchor}}
-    )
+    _events.announce({"site": {"pin": pin, "path": os.path.realpath(path), "anchor": anchor}})

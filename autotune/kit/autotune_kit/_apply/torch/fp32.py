@@ -153,9 +153,10 @@ def is_transport() -> bool:
     if is_compiling():
         return False
     frame: Any = sys._getframe(1)
+    own = __name__.partition("._apply")[0] + "."  # the package, or the one file that it was joined into
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module not in FORWARDING_MODULES and module.partition(".")[0] != __name__.partition(".")[0]:
+        if module not in FORWARDING_MODULES and not f"{module}.".startswith(own):
             return bool(module.startswith(TRANSPORT_MODULES) and not module.endswith(".zero.linear"))
         frame = frame.f_back
     return False

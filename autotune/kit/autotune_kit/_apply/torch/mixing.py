@@ -43,7 +43,7 @@ def allow_mixed_dtypes(patcher: Patcher) -> None:
             patch_operator(patcher, name, wrapper)
     for name in ("half", "bfloat16", "float", "to"):
         patcher.patch(torch.nn.Module, name, partial(_cast_module, patcher, name), guarded=False)
-    patcher.patch(torch, "set_default_dtype", _set_default_dtype, guarded=False)
+    patcher.patch(torch, "set_default_dtype", partial(_set_default_dtype, patcher), guarded=False)
     patcher.patch(torch, "compile", _compile, guarded=False)
     patcher.patch(torch.utils.checkpoint.CheckpointFunction, "apply", _checkpoint, guarded=False)
     if hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"):
@@ -135,9 +135,16 @@ def _layer_forward(forward: Any, layer: Any, input: Any, *args: Any, **kwargs: A
     return forward(layer, input.to(dtype) if dtype and not is_autocast_on() else input, *args, **kwargs)
 
 
-def _set_default_dtype(set_default: Any, dtype: torch.dtype) -> None:
-    """Model loaders build half weights this way. Within a pin the empty tensor comes out in fp32."""
+def _set_default_dtype(patcher: Patcher, set_default: Any, dtype: torch.dtype) -> None:
+    """Model loaders build half weights this way. Within a pin they come out in fp32, and serve as master weights."""
+
+    def register(module: Any, name: str, weight: Any) -> None:
+        if weight is not None and weight.dtype == torch.float32 and active_pins():
+            use_as_master(patcher, weight, dtype)
+
     set_default(torch.empty(0, dtype=dtype).dtype)
+    if dtype in HALF_DTYPES and active_pins() and patcher.is_first("loaded weights"):
+        patcher.undo.callback(torch.nn.modules.module.register_module_parameter_registration_hook(register).remove)
 
 
 def _compile(compile: Any, *args: Any, **kwargs: Any) -> Any:
