@@ -1,20 +1,24 @@
 """Small versions of the silent errors that TrainCheck and msprobe's debugging guide publish, through the real commands.
 
-python -m benchmarks.compare.silent_errors [--msprobe] [WORD]
+python -m benchmarks.compare.silent_errors [--msprobe] [--timed] [WORD]
 
-With --msprobe, which needs `mindstudio-probe`, it runs that tool on the same pairs, and times both.
+With --msprobe, which needs `mindstudio-probe`, it runs that tool on the same pairs. It is imported once and forked,
+unless --timed starts it afresh, as a user would.
 """
 
 import argparse
 import csv
 import json
+import multiprocessing
+import os
 import re
-import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 SCRIPT = Path(__file__).with_name("scripts") / "silent.py"
@@ -66,13 +70,21 @@ def dumping(model):
     debugger.step()
 runpy.run_path(sys.argv[1])["train"](*sys.argv[3:], around_step=dumping)
 """
+COMPARE = """
+import pathlib, sys
+from msprobe.msprobe import main
+port, reference = map(pathlib.Path, sys.argv[1:])
+for step in port.glob("step*"):
+    sys.argv[1:] = map(str, ["compare", "-tp", step, "-gp", reference / step.name, "-o", port / f"of_{step.name}"])
+    main()
+"""
 
 
 def run(*command):
-    """Returns what it prints, and its CPU seconds."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    """Returns what it prints, and the seconds that it takes."""
+    before = time.monotonic()
     done = subprocess.run(list(filter(None, command)), capture_output=True, text=True, check=False, timeout=900)
-    return done.stdout, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return done.stdout, time.monotonic() - before
 
 
 class Ours:
@@ -99,22 +111,37 @@ class Ours:
         return [" ".join(map(str, each.values())) for each in json.loads(out)["findings"]], recording + seconds
 
 
+def _execute(code, words):
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    sys.argv[1:] = map(str, words)
+    exec(code, {})
+
+
 class Msprobe:
     """It dumps statistics of the first two steps and of the evaluation. A row that it does not pass is a finding."""
 
-    def __init__(self, folder):
-        self._folder = folder
-        self._dump = cache(lambda name, *words: run(sys.executable, "-c", DUMP, SCRIPT, folder / name, *words)[1])
+    def __init__(self, folder, is_timed):
+        self._folder, self._is_timed = folder, is_timed
+        self._dump = cache(lambda name, *words: self._python(DUMP, SCRIPT, folder / name, *words))
+
+    def _python(self, code, *words):
+        if self._is_timed:
+            return run(sys.executable, "-c", code, *words)[1]
+        for name in ("msprobe.pytorch", "msprobe.msprobe", "torch._dynamo"):
+            import_module(name)
+        child = multiprocessing.get_context("fork").Process(target=_execute, args=(code, words))
+        child.start()
+        child.join()
+        return 0
 
     def __call__(self, setting, error):
-        names, rows = (f"reference {setting}".replace(" ", "_"), f"port {setting} {error}".replace(" ", "_")), []
+        names = [name.replace(" ", "_") for name in (f"reference {setting}", f"port {setting} {error}")]
         seconds = self._dump(names[0], setting) + self._dump(names[1], setting, error)
         reference, port = (self._folder / name for name in names)
-        seconds += run(
-            sys.executable, "-m", "msprobe.msprobe", "compare", "-tp", port, "-gp", reference, "-o", port / "out"
-        )[1]
-        for table in sorted((port / "out").rglob("*.csv")):
-            rows += csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines())
+        seconds += self._python(COMPARE, port, reference)
+        tables = (table.read_text(encoding="utf-8-sig").splitlines() for table in sorted(port.glob("of_*/*.csv")))
+        rows = [row for table in tables for row in csv.DictReader(table)]
         assert rows, f"msprobe compared nothing in {port}"
         return [f"{row['NPU Name']}: {row['Err_message']}" for row in rows if row["Result"] != "pass"], seconds
 
@@ -123,11 +150,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("word", nargs="?", default="", help="only the cases whose name matches it")
     parser.add_argument("--msprobe", action="store_true")
+    parser.add_argument("--timed", action="store_true")
     options, counts, times = parser.parse_args(), Counter(), Counter()
     with tempfile.TemporaryDirectory() as folder:
         tools = {
             "compare": cache(Ours(Path(folder))),
-            **({"msprobe": cache(Msprobe(Path(folder)))} if options.msprobe else {}),
+            **({"msprobe": cache(Msprobe(Path(folder), options.timed))} if options.msprobe else {}),
         }
         controls = [(f"no error {setting}", setting, "", "") for setting in ("", "half", "ranks")]
         for source, cases in {"controls": controls, **CASES}.items():
@@ -136,10 +164,11 @@ def main():
                     findings, seconds = tools[tool](setting, error)
                     counts[source, tool] += bool(findings) and (tool == "msprobe" or says in findings[0])
                     times[tool] += seconds
-                    print(f"{name}, {tool}, {seconds:.0f} s: {len(findings)} findings", *findings[:1], flush=True)
+                    print(f"{name}, {tool}: {len(findings)} findings", *findings[:1], flush=True)
     for (source, tool), count in counts.items():
         print(f"{source}, {tool}: {count} of {len(CASES.get(source, controls))}")
-    print("CPU seconds:", ", ".join(f"{tool} {seconds:.0f}" for tool, seconds in times.items()))
+    if options.timed:
+        print("Seconds:", ", ".join(f"{tool} {seconds:.0f}" for tool, seconds in times.items()))
 
 
 if __name__ == "__main__":
