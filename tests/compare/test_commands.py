@@ -59,11 +59,15 @@ def test_a_script_that_never_updates_cannot_be_cleared(tmp_path):
     assert (status, out.startswith("Cannot tell"), "Unchecked optimizer: no" in out) == (1, True, True), out + err
 
 
-def test_two_ranks_are_compared_with_each_other_under_ddp_and_under_fsdp(tmp_path):
+def test_two_ranks_are_compared_with_each_other_under_ddp_fsdp_and_zero(tmp_path, monkeypatch):
     command = "--", sys.executable, Path(whole_scripts.__file__).with_name("scripts") / "silent.py", "ranks"
     assert invoke("record", tmp_path / "ref.npz", *command)[0] == 0
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "fsdp")
     assert (status, "ranks" in json.loads(out)["checked"]) == (0, True), out + err
+    monkeypatch.chdir(Path(__file__).parents[2])
+    zero = "--", sys.executable, "-m", "tests.compare.zero_trainer"
+    status, out, err = invoke("compare", tmp_path / "ref.npz", *zero)
+    assert out.startswith("1 difference") and "`weight_decay=0`" in out and "Unchecked" not in out, out + err
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "unwrapped", "faulty card")
     evidence = [each["evidence"] for each in json.loads(out)["findings"]]
     assert (status, len(evidence)) == (1, 2), out + err

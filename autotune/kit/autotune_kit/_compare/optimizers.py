@@ -25,6 +25,7 @@ TRIAL_GRADIENTS = (0.01, -0.01, 0.04, 0.004)
 STEPS = sorted({*range(64), *(round(64 * 1.03**power) for power in range(330))})  # to a million
 SCHEDULER_STEPS = 50_000
 SCHEDULER_SECONDS = 3
+FIRST_RATES = "_autotune_rates"  # an attribute of an optimizer
 _SCHEDULER = re.compile(r"Scheduler|LR$|^OneCycle$")
 _POSITIONS = {"last_epoch", "last_batch_iteration"}  # how PyTorch's and DeepSpeed's schedulers count their steps
 
@@ -101,7 +102,8 @@ class Optimizer(ABC):
 
     def awaits_rates(self, accumulation: int) -> bool:
         """A rate that the script changes by hand can only be watched."""
-        return self.awaits_first_epoch(accumulation) or (not self.is_scheduled and self.seen[-1] != self.seen[0])
+        may_change = self.has_scheduler or self.seen[-1] != self.seen[0]
+        return self.awaits_first_epoch(accumulation) or (may_change and not self.is_scheduled)
 
     def try_rule(self, first_group: int) -> None:
         moves, line = self.trial_moves(), vars(self._optimizer).get(MADE_AT)
@@ -169,7 +171,8 @@ class GroupedOptimizer(Optimizer):
         ours = [each for each, its in wrapped if getattr(its, "param_groups", None) is self._groups]
         inner = [id(part) for each in ours for part in getattr(each, "_schedulers", ())]
         outer = [each for each in ours if id(each) not in inner and vars(each).keys() & _POSITIONS]
-        self.has_scheduler = bool(ours)
+        first = vars(optimizer).get(FIRST_RATES, ())  # A rate that is computed anew is another object.
+        self.has_scheduler = bool(ours) or any(rate is not group["lr"] for rate, group in zip(first, self._groups))
         self._scheduler = outer[0] if len(outer) == 1 and not hasattr(outer[0], "patience") else None
         self._epoch = epoch
         self._positions: list[int] = []  # the scheduler's, at each update

@@ -14,6 +14,11 @@ from autotune_kit._compare.model import Side
 SECONDS = 10  # that the reporting rank waits for another
 
 
+def _stage(side: Side) -> str:
+    """A rank that lags behind has seen fewer updates, and is not to be compared yet."""
+    return f"rank{sum(len(group.norms) for group in side.groups)}"
+
+
 def tell(path: str, side: Side, rates: list[float], differing: set[int]) -> None:
     """Ranks whose weights, gradients, optimizers and rates agree still have equal weights after an update."""
     facts = {
@@ -27,7 +32,7 @@ def tell(path: str, side: Side, rates: list[float], differing: set[int]) -> None
     }
     draft = Path(f"{path}.{os.uname().nodename}.{os.getpid()}")
     draft.write_text(json.dumps(facts))
-    draft.replace(f"{draft}.rank")
+    draft.replace(f"{draft}.{_stage(side)}")
 
 
 def disagreements(path: str, side: Side) -> dict[str, str] | None:
@@ -36,7 +41,7 @@ def disagreements(path: str, side: Side) -> dict[str, str] | None:
     files: list[Path] = []
     while len(files) < max(expected, 2) and time.monotonic() < deadline:
         time.sleep(0.02)
-        files = list(Path(path).parent.glob("*.rank"))
+        files = list(Path(path).parent.glob(f"*.{_stage(side)}"))
     ranks, found = [json.loads(file.read_text()) for file in files], {}
     for name in ranks[0] if ranks else ():
         rows = [rank[name] for rank in ranks]

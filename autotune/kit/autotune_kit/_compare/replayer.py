@@ -227,18 +227,11 @@ class Replaying(Session):
         return super().awaits_evaluation() and any(each.is_evaluation for each in self._references)
 
     def wants_more_updates(self) -> bool:
-        """A rate that the script sets by hand cannot be read ahead, so it is watched until the reference's changes."""
-        is_constant = all(each.seen[-1] == each.seen[0] and not each.is_scheduled for each in self.optimizers.values())
-        changes = (
-            step
-            for group in self._references[0].groups[:1]
-            for step, rate in zip(group.steps, group.rates)
-            if abs(rate - group.rates[0]) > 0.02 * group.rates[0]
-        )
+        """A rate that the script may set by hand is watched for as long as the reference's is known."""
+        known = max((group.steps[-1] for group in self._references[0].groups), default=0)
+        awaits_rates = self.updates <= known and not all(each.is_scheduled for each in self.optimizers.values())
         lacks_a_pass = len(self.passes) < sum(not each.is_evaluation for each in self._references)
-        return (
-            super().wants_more_updates() or lacks_a_pass or (is_constant and self.updates <= 1.1 * next(changes, 0) + 3)
-        )
+        return super().wants_more_updates() or awaits_rates or lacks_a_pass
 
     def write(self) -> None:
         Path(self.path).write_text(json.dumps([asdict(result) for result, _, _ in self._results.values()]))

@@ -19,6 +19,7 @@ PATCHES = (  # a module, one of its functions, and the method of `WholeModels` t
     ("torch.nn.parallel", "DistributedDataParallel.__init__", "wrap"),
     ("torch.distributed.fsdp", "fully_shard", "fully_shard"),
     ("torch.distributed.fsdp", "FSDPModule.set_gradient_divide_factor", "set_divisor"),
+    ("torch.distributed.fsdp", "FSDPModule.set_requires_gradient_sync", "set_sync"),
     ("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "wrap"),
     ("deepspeed.runtime.config", "DeepSpeedConfig._initialize_params", "deepspeed_config"),
     ("deepspeed.runtime.zero.partition_parameters", "Init.__init__", "zero_init"),
@@ -38,7 +39,7 @@ class WholeModels:
         self.reduces_in: Any = None
         self._modules: dict[int, Any] = {}
         self._fsdp = torch.nn.ModuleList()  # the modules whose gradients FSDP would have averaged
-        self._divisor = 0.0
+        self._divisor, self._syncs = 0.0, True
 
     def widen(self, model: Any) -> None:
         self._modules.update((id(module), module) for module in model.modules())
@@ -62,7 +63,7 @@ class WholeModels:
             yield
 
     def average_gradients(self) -> None:
-        for gradient in (weight.grad for weight in self._fsdp.parameters() if weight.grad is not None):
+        for gradient in (weight.grad for weight in self._fsdp.parameters() if weight.grad is not None and self._syncs):
             dist.all_reduce(gradient)
             gradient /= self._divisor or dist.get_world_size()
 
@@ -87,6 +88,9 @@ class WholeModels:
 
     def set_divisor(self, _: Any, __: Any, factor: float) -> None:
         self._divisor = factor
+
+    def set_sync(self, _: Any, __: Any, requires_gradient_sync: bool, **___: Any) -> None:
+        self._syncs = requires_gradient_sync
 
     def zero_init(self, initialize: Callable[..., None], context: Any, *_: Any, **__: Any) -> None:
         initialize(context, enabled=False)

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from autotune_kit._compare import sharding, tape
 from autotune_kit._compare.framework import STATISTICS, Framework, Step, batch_among
 from autotune_kit._compare.layers import DRAW, FUNCTION
-from autotune_kit._compare.optimizers import GroupedOptimizer
+from autotune_kit._compare.optimizers import FIRST_RATES, GroupedOptimizer
 from autotune_kit._compare.session import Session
 from autotune_kit._compare.sharding import HALF, WholeModels
 from autotune_kit._compare.tracer import Tracer
@@ -297,6 +297,7 @@ class Hooks(Framework):
 
     def _optimizer(self, __init: Callable[..., None], __optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self.construct(__init, __optimizer, *args, **kwargs)
+        vars(__optimizer)[FIRST_RATES] = [group.get("lr") for group in __optimizer.param_groups]
         if type(__optimizer) not in self._optimizer_types:
             self._optimizer_types.add(type(__optimizer))
             self._run.patch(type(__optimizer), "step", self._step)
