@@ -83,8 +83,9 @@ def loss_gap(sides: Sides) -> str:
     if any(frozen_model(sides)):
         return "only one side runs its frozen model, such as a teacher, within the step"
     forms = [(side.framework, side.varying, len(side.numbers)) for side in (port, reference)]
-    if reference.varying and forms[0] != forms[1] and differ(port.loss, reference.loss):
-        return "the reference's takes a number that changes at each step, such as mixup's weight, unlike the port's"
+    varies = reference.varying or reference.loss_varies or port.loss_varies
+    if varies and forms[0] != forms[1] and differ(port.loss, reference.loss):
+        return "it changes from step to step, as with mixup, and the port's cannot be given the reference's numbers"
     return "a part of it is random, or comes from outside the step" if None in (port.loss, reference.loss) else ""
 
 

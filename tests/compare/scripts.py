@@ -112,6 +112,8 @@ def classification(*words):
             loss = share * functional.cross_entropy(logits, y) + (1 - share) * functional.cross_entropy(
                 logits, y.flip(0)
             )
+        if "every other" in words and (step + len(words)) % 2:
+            loss = functional.cross_entropy(logits, y)
         optimizer.zero_grad()
         (loss * (3 if "tripled" in words else 1)).backward()
         optimizer.step()

@@ -51,8 +51,9 @@ def test_a_port_in_graph_mode_is_told_the_line_to_write(recording, tmp_path):
     assert "write `alpha=0.01`" in out
 
 
-def test_a_script_that_never_updates_cannot_be_cleared(tmp_path):
-    command = python("import torch; torch.nn.Linear(2, 9)(torch.ones(4, 2)).sum().backward(); open('last.ckpt', 'w')")
+def test_a_forked_script_that_never_updates_cannot_be_cleared(tmp_path):
+    step = "lambda: (torch.nn.Linear(2, 9)(torch.ones(4, 2)).sum().backward(), open('last.ckpt', 'w'))"
+    command = python(f"import multiprocessing as m, torch; m.get_context('fork').Process(target={step}).start()")
     status, out, err = run_in(tmp_path, "record", "ref.npz", "--", *command)
     assert (status, "No optimizer's step was seen" in out) == (0, True), err
     status, out, err = run_in(tmp_path, "compare", "ref.npz", "--", *command)

@@ -239,6 +239,11 @@ def test_the_rest_of_a_long_epoch_is_skipped_to_reach_the_evaluation(case):
     assert "evaluation" in case("with_no_time_for_an_epoch", scripts.long_epochs).checked
 
 
+def test_mixup_on_only_one_first_batch_is_unchecked_and_no_finding(case):
+    found = case("changed", scripts.classification, ["every other"], ["starts with the other"])
+    assert (found.findings, found.gaps) == ((), "loss, gradients")
+
+
 def test_a_rate_that_is_set_by_hand_is_watched_to_the_end(case):
     assert case("changed", scripts.classification, ["by hand"], []).is_clear
     assert places(case("changed", scripts.classification, ["by hand"], ["lower"])) == [("schedule", None)]

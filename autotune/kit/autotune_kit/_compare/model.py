@@ -148,6 +148,7 @@ class Side:
     noise: float | None = None  # the relative error of the arithmetic, as measured
     numbers: list[float] = field(default_factory=list)  # that the step takes beside its tensors
     varying: list[int] = field(default_factory=list)  # which of those change between steps, as mixup's weight does
+    loss_varies: bool = False  # in its form, as with mixup on some batches only
     label_count: float | None = None  # that the script divides its loss by
     types: dict[str, str] = field(default_factory=dict)  # of "activations", "gradients" and each buffer
     rounding: list[Rounding] = field(default_factory=list)

@@ -100,10 +100,10 @@ class Optimizer(ABC):
         """Its scheduler has not been stepped, but may be when the epoch ends."""
         return False
 
-    def awaits_rates(self, accumulation: int) -> bool:
-        """A rate that the script changes by hand can only be watched."""
-        may_change = self.has_scheduler or self.seen[-1] != self.seen[0]
-        return self.awaits_first_epoch(accumulation) or (may_change and not self.is_scheduled)
+    def awaits_updates(self, accumulation: int) -> bool:
+        """A rate that cannot be read ahead can only be watched."""
+        is_watched = not self.is_scheduled and (self.has_scheduler or self.seen[-1] != self.seen[0])
+        return is_watched or len(self.seen) < len(FACTORS) or self.awaits_first_epoch(accumulation)
 
     def try_rule(self, first_group: int) -> None:
         moves, line = self.trial_moves(), vars(self._optimizer).get(MADE_AT)

@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from multiprocessing.util import Finalize
 from typing import Any, Callable, Hashable, Iterator, Sequence, TypeVar
 
 import numpy as np
@@ -31,6 +32,7 @@ UPDATES = 8
 MOST_UPDATES = 1000  # within which an evaluation is waited for
 SECONDS = 8  # after the first update, at which a slow script is ended sooner
 MOST_PASSES = 4
+MOST_ACCUMULATED = 4096
 
 AnyTracer = TypeVar("AnyTracer", bound=Tracer)
 
@@ -87,19 +89,18 @@ class Session(ABC):
         return "evaluation" not in {*self.passes, *self.side.unchecked} and self.updates < MOST_UPDATES
 
     def wants_more_updates(self) -> bool:
-        waiting = (
-            len(each.seen) < len(FACTORS) or each.awaits_rates(self.side.accumulation)
-            for each in self.optimizers.values()
-        )
-        return any(waiting) or self.awaits_evaluation()
+        accumulation = self.side.accumulation
+        return self.awaits_evaluation() or any(each.awaits_updates(accumulation) for each in self.optimizers.values())
 
     def backward(self, framework: Framework, key: Hashable, step: Step) -> tuple[Any, float]:
         """Returns the gradients that stand in for the script's own, or None, and the factor to multiply them by."""
         self.framework, self._batch = framework, step.batch
         if key not in self.passes and len(self.passes) < MOST_PASSES and not self._is_updated(step.trained):
             self._add(key, step)
-        elif not self.updates and not np.array_equal(framework.to_numpy(self._marker[0]), self._marker[1]):
-            self.end()  # The script updates its weights without an optimizer.
+        elif not self.updates:
+            is_moved = not np.array_equal(framework.to_numpy(self._marker[0]), self._marker[1])
+            if is_moved or self.side.accumulation > MOST_ACCUMULATED:  # The script never calls an optimizer.
+                self.end()
         current = self.passes.get(key)
         if current is None:
             self.side.has_other_losses = True
@@ -112,13 +113,16 @@ class Session(ABC):
         if current.updates or current.repeats > 1:
             changed = (n for n, (first, now) in enumerate(zip(side.numbers, step.numbers)) if first != now)
             side.varying = sorted({*side.varying, *changed})
+            side.loss_varies |= len(step.numbers) != len(side.numbers)
         # A script may skip an update for its large gradients, so it gets those only once.
         is_scaled = current.updates == 1 or (current.updates == 2 and current.repeats <= side.accumulation)
         share = side.processes if self._reports() else 0
         return current.gradients, share * (FACTORS[current.updates] if is_scaled else 1.0)
 
     def is_evaluation(self, key: Hashable, weights: Sequence[Any], batch: Sequence[Any]) -> bool:
-        """Of a call without gradients. One that comes with every step, as a teacher's does, is none."""
+        """Judges a call without gradients. One that comes with every step, as a teacher's does, is no evaluation."""
+        if self.has_begun and not self.awaits_evaluation():
+            self._end_if_done()  # The rest of an evaluation may take long.
         if not self.has_begun or not self.awaits_evaluation() or not batch:
             return False
         self._beside_steps[key].add(self.updates)
@@ -160,8 +164,8 @@ class Session(ABC):
         if self.has_begun and not self.is_busy:
             with self._working():
                 side = self.side
-                is_finished |= not (threading.main_thread().is_alive() or hasattr(sys, "last_value"))  # at a clean exit
-                side.was_cut = not is_finished or bool(self._skipped_at)
+                is_at_clean_exit = not (threading.main_thread().is_alive() or hasattr(sys, "last_value"))
+                side.was_cut = not (is_finished or is_at_clean_exit) or bool(self._skipped_at)
                 self._assign_groups()
                 self._fill_schedules()
                 if side.processes > 1 and self.updates and self._reports():
@@ -220,6 +224,7 @@ class Session(ABC):
     def _after_examining(self, current: Pass, tracer: Tracer, step: Step, arrays: Sequence[Any]) -> None:
         trained = [each for each in current.weights.tensors if id(each) in current.trained] or current.weights.tensors
         marker = self._marker[0] if self.has_begun else min(trained[:-3:-1], key=lambda each: size_of(each.shape))
+        Finalize(None, self.end, exitpriority=0)  # A process that `multiprocessing` forks runs no `atexit`.
         self._marker, self.has_begun = (marker, self.framework.to_numpy(marker)), True
         for key, gradient in tracer.gradients.items() if isinstance(tracer.gradients, dict) else ():
             array = self.framework.to_numpy(gradient)
@@ -260,7 +265,8 @@ class Session(ABC):
         """The other ranks go on for longer, since the one that reports may need them to get to its end."""
         is_late = time.monotonic() > self._deadline + (0 if self._reports() else 4 * SECONDS)
         is_enough = self._reports() and self.updates >= UPDATES and not self.wants_more_updates()
-        if is_enough or (self._skipped_at and self.updates > self._skipped_at + 3):
+        is_past_epoch = self._skipped_at and (self.updates > self._skipped_at + 3 or not self.awaits_evaluation())
+        if is_enough or is_past_epoch:
             self.end()
         elif is_late and self.updates >= len(FACTORS) and not self._skipped_at:
             if self.side.processes > 1 or not self.awaits_evaluation():

@@ -88,7 +88,7 @@ class Tape:
         modules = [each for each in self._operations if isinstance(each.function, torch.nn.Module)]
         self.is_repeat = all(each.number <= since for each in modules if any(True for _ in each.function.parameters()))
         # Backward passes are of one kind if they go through the same models and loss functions.
-        self.kind: tuple[Any, ...] = tuple(
+        self.kind: frozenset[Any] = frozenset(
             (type(each.function), id(next(each.function.parameters(), None)), each in differentiated)
             if each in modules
             else each.function.__name__
