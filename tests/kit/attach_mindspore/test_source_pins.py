@@ -117,7 +117,7 @@ def test_the_zoos_faults_are_named_and_cured(attached, hooked, script_file, tria
     if truth["kind"] == "scale":
         fix = {"loss_scale": found["needed_scale"]}
     else:
-        assert found["faulty"] == [found["ranking"][0]["line"]]
+        assert found["faulty"] == [f"train.py:{truth['function']}"]
         assert {found["ranking"][0]["line"], found["ranking"][0]["rounded_at"]} <= set(lines)
         fix = {"fp32_ops": lines}
     score = float(re.findall(rf"{truth['metric']} (\S+)", hooked(script, **fix)["printed"])[-1])

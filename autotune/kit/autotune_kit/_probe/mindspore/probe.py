@@ -16,7 +16,7 @@ from mindspore.common.dtype import float16
 from autotune_kit import _events
 from autotune_kit._apply.mindspore.cells import Networks, cells_of, level_of, unwrapped
 from autotune_kit._probe.blame import JUMP, NOISE, Lineage, Measurement, Origin, derive, measure
-from autotune_kit._probe.findings import FEW_ELEMENTS, SPOILED_RESULT, Findings, Gradient
+from autotune_kit._probe.findings import FEW_ELEMENTS, SPOILED_OPERAND, SPOILED_RESULT, Findings, Gradient
 from autotune_kit._probe.mindspore.passes import Pass, Passes
 from autotune_kit._probe.mindspore.tracer import Value, half_of
 from autotune_kit._probe.sites import Site
@@ -26,6 +26,7 @@ EXACT_PEAK = 16.0  # of the weights' gradients in the fp32 pass, which leaves ro
 SCALE_STRIDE = 16.0
 CLEAR_JUMP = 10  # A norm alone may multiply an error by less.
 LOOP_LENGTH = 16
+REMARK = 0.5
 
 
 class MindSporeProbe(Findings):
@@ -76,7 +77,7 @@ class MindSporeProbe(Findings):
         _events.write({"probe": event})
 
     def add(self, finding: Finding) -> None:
-        """A line's own arithmetic is the likeliest cure. Only a cell's pin reaches into one of MindSpore's layers."""
+        """Orders the pins to try. A fault that several lines share gets their function, and a layer its cell."""
         site = finding.site
 
         def is_beside(source: Site) -> bool:  # Rounding further up reaches both terms of a difference alike.
@@ -84,7 +85,9 @@ class MindSporeProbe(Findings):
 
         finding.sources = sources = sorted(finding.sources, key=lambda source: not is_beside(source))
         places = [self._paths.get(id(each.module())) if each.is_nested else each.line for each in (site, *sources)]
-        finding.pins = list(filter(None, [places[0], site.function, *places, self._paths.get(id(site.module()))]))
+        is_spread = any(is_beside(each) and each.line != site.line for each in sources[:2])
+        first = [site.function, places[0]] if is_spread and not site.is_nested else [places[0], site.function]
+        finding.pins = list(filter(None, [*first, *places[1:3], self._paths.get(id(site.module()))]))
         super().add(finding)
 
     def _compare(self, step: int, batch: Any) -> None:
@@ -153,6 +156,8 @@ class MindSporeProbe(Findings):
         for value, lineage in forward.items():
             if value.is_layer_input:
                 self.note_operand(lineage)
+            if lineage.origin and lineage.origin.site is value.site and lineage.error > SPOILED_OPERAND:
+                self._blame(lineage.origin, REMARK, "what reads it", lineage.error)  # It may reach the gradients later.
         losses = [forward[value] for value in real.loss]
         self.failed_losses = [each.origin for each in losses if each.is_broken and each.origin]
         self.blame_failed_loss()
@@ -177,8 +182,12 @@ class MindSporeProbe(Findings):
             twin = exact.tracer.values.get(value.key)
             # Where a cast did nothing in the fp32 pass, its result has no gradient of its own there.
             is_paired = twin and (twin.key == value.key or not value.inputs) and twin.gradient is not None
-            wanted = twin.gradient * (real.scale / exact.scale) if twin and is_paired else None
-            half = value.half or (None if value.inputs else next((each.half for each in later if each.half), None))
+            wanted: Any = twin.gradient * (real.scale / exact.scale) if twin and is_paired else None
+            # An fp32 gradient may have been half inside a line, where it can have underflowed, or set the best scale.
+            is_small = wanted is not None and value.gradient is not None and np.abs(wanted).max() < 1
+            has_vanished = is_small and np.count_nonzero(value.gradient) < np.count_nonzero(wanted)
+            is_weight = not value.inputs and (is_small or any(each.half for each in later))
+            half = value.half or (self.half if has_vanished or is_weight else None)
             backward[value] = self._lineage(
                 site, value.gradient, wanted, half, inputs + operands * (wanted is not None)
             )
@@ -189,7 +198,8 @@ class MindSporeProbe(Findings):
         """What cannot be compared is as wrong as its worst input."""
         if real is None or exact is None or real.shape != exact.shape:
             return replace(max(inputs, key=lambda each: (each.is_broken, each.error), default=Lineage()))
-        measurement = measure(real, exact, half)
+        is_index = real.dtype.kind == "i"  # Its error is the share of its elements that differ.
+        measurement = Measurement(float((real != exact).mean()), 1.0, 1.0) if is_index else measure(real, exact, half)
         lineage = derive(site, measurement, list({id(each): each for each in inputs}.values()))
         if (
             lineage.origin

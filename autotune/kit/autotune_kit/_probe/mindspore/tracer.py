@@ -61,12 +61,18 @@ def is_float(value: Any) -> bool:
     return isinstance(value, ms.Tensor) and value.dtype in (float16, bfloat16, float32) and value.size > 0
 
 
+def _is_index(value: Any) -> bool:
+    return isinstance(value, ms.Tensor) and value.dtype in (ms.int32, ms.int64) and value.size > 0
+
+
 def half_of(dtype: Any) -> Half | None:
     return HALVES["fp16"] if dtype == float16 else HALVES["bf16"] if dtype == bfloat16 else None
 
 
 def sample_of(tensor: Any) -> Any:
     """Some elements, and then the least and the greatest, since one element out of range breaks a whole tensor."""
+    if _is_index(tensor):
+        return tensor.asnumpy().reshape(-1)[_places(tensor.size)]
     if ms.get_context("device_target") == "CPU" and tensor.dtype != bfloat16:
         flat = tensor.asnumpy().reshape(-1)  # This shares the memory, and costs less than any operator.
         return np.append(flat[_places(flat.size)], [flat.min(), flat.max()]).astype(np.float64)
@@ -120,7 +126,7 @@ class LineTracer:
     def see(self, call: _Call, role: str, holders: Iterable[Any]) -> list[Value]:
         """A tensor that has not been seen yet was made by the statement that `call` is in."""
         seen = []
-        for tensor in (leaf for holder in holders for leaf in leaves_of(holder) if is_float(leaf)):
+        for tensor in (leaf for holder in holders for leaf in leaves_of(holder) if is_float(leaf) or _is_index(leaf)):
             self._turns[call.site, role] += 1
             key = (call.site, role, self._turns[call.site, role])
             if id(tensor) not in self.made:
