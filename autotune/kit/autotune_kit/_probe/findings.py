@@ -146,6 +146,8 @@ class Findings:
             self._blame_gradients(origin, CERTAIN, math.inf, scale, better)
         if broken:
             self.gradient_error = max(1.0, self.gradient_error or 0.0)
+        elif not all(np.isfinite(each.real).all() for each in gradients):
+            self.unchecked.append("why the gradients are not finite")
         elif gradients:
             self._judge(self._significant(gradients), scale, suited if suited >= 4 * scale else None)
         return True
@@ -250,9 +252,7 @@ class Findings:
         ]
 
     def _judge(self, gradients: Sequence[Gradient], scale: float, better: float | None) -> None:
-        if not gradients:
-            return
-        typical = median_high(each.lineage.error for each in gradients)
+        typical = median_high([each.lineage.error for each in gradients] or [0.0])
         self.gradient_error = max(typical, self.gradient_error or 0.0)
         lines = Counter(each.lineage.origin.site.line for each in gradients if each.lineage.origin)
         # Independent roundings add up as the root of their number, and an error must stand out from that.
