@@ -41,6 +41,7 @@ class Probe:
     updates: int = 0  # how many were probed
     covered: tuple[str, ...] = ()  # the parts of the job that ran while it was probed
     half: str | None = None  # fp16 or bf16
+    half_products: bool = False  # the device multiplies in fp16 even within an fp32 pin, as a first-generation 910 does
     is_prediction: bool = False  # the script trains in fp32, and was probed under fp16 autocast
     missed_step: int | None = None  # an update that was not probed, in which the weights stopped being finite
     needs_own_run: bool = False  # the job is compiled, which only a run of its own can turn off

@@ -12,7 +12,7 @@ from autotune.core.errors import BadInputError, BrokenSetupError
 from autotune.core.findings import NON_FINITE
 from autotune.core.layout import TrialFolder
 from autotune.core.probe import Probe
-from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, Recipe
+from autotune.core.recipe import AMP_LEVEL, CPU_OPS, FP32_OPS, LOSS_SCALE, Recipe
 from autotune.core.space import names_in
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import Ending, Outcome
@@ -23,6 +23,7 @@ from autotune.worker.supervised import Command
 STEPS = 4
 _MOST_PROBES = 8  # in which pins are added; as many again may drop them
 _LEFTOVER = 0.4  # the score at which a suspect that has become a remark is still not cured
+_PIN_KNOBS = (FP32_OPS, CPU_OPS)
 
 ProbeWith = Callable[[Recipe], Probe | None]  # None if the command failed with those knobs
 
@@ -47,9 +48,9 @@ def prober(argv: Sequence[str], steps: int, base: Recipe, first: int = 1, **how:
     """Returns a function that probes the command with some changes laid over `base`."""
 
     def probe_with(changes: Recipe) -> Probe | None:
-        pins = (*names_in(base.get(FP32_OPS)), *names_in(changes.get(FP32_OPS)))
+        pins = {knob: (*names_in(base.get(knob)), *names_in(changes[knob])) for knob in _PIN_KNOBS if knob in changes}
         try:
-            return probe_command(argv, steps, base | changes | {FP32_OPS: pins}, first, **how)
+            return probe_command(argv, steps, base | changes | pins, first, **how)
         except (BadInputError, BrokenSetupError):  # a pin may not apply, or may mix types that an operator refuses
             return None
 
@@ -73,13 +74,14 @@ def with_smallest_fix(found: Probe, probe_with: ProbeWith) -> Probe:
     if not cures:
         return found
     fix, latest = min(cures, key=lambda cure: max(_leftover(cure[1], found), _LEFTOVER))
-    for part in [*names_in(fix.get(FP32_OPS)), *(knob for knob in fix if knob != FP32_OPS)]:
+    pins = [pin for knob in _PIN_KNOBS for pin in names_in(fix.get(knob))]
+    for part in [*pins, *(knob for knob in fix if knob not in _PIN_KNOBS)]:
         fewer = _without(fix, part)
         result = probe_with(fewer) if fewer and fewer not in tried else None
         if result and _is_cured(result, found) and _leftover(result, found) <= max(_LEFTOVER, _leftover(latest, found)):
             fix, latest = fewer, result
-    if FP32_OPS in fix:  # by file and line
-        fix |= {FP32_OPS: sorted(names_in(fix[FP32_OPS]), key=lambda pin: (pin.split(":")[0], len(pin), pin))}
+    for knob in fix.keys() & _PIN_KNOBS:  # by file and line
+        fix |= {knob: sorted(names_in(fix[knob]), key=lambda pin: (pin.split(":")[0], len(pin), pin))}
     return replace(found, fix=fix, fixed_error=latest.gradient_error)
 
 
@@ -120,10 +122,15 @@ def _ideas(fix: Recipe, latest: Probe, found: Probe) -> Iterator[Recipe]:
         return
     if latest.needed_scale:
         yield fix | {LOSS_SCALE: int(latest.needed_scale)}
-    pins = names_in(fix.get(FP32_OPS))
+    pins, moved = (names_in(fix.get(knob)) for knob in _PIN_KNOBS)
     for suspect in [each for each in latest.ranking if each.score > 0][:2]:
-        new = [pin for pin in suspect.pins or (suspect.name,) if pin not in pins]
-        yield from (fix | {FP32_OPS: (*pins, pin)} for pin in new[:3])
+        new = [pin for pin in suspect.pins or (suspect.name,) if pin not in moved]
+        may_move = latest.half_products or suspect.kind == "kernel"  # In these cases fp32 may leave the error.
+        for pin in [pin for pin in new if may_move or pin not in pins][:3]:
+            if pin not in pins:
+                yield fix | {FP32_OPS: (*pins, pin)}
+            if may_move:
+                yield _without(fix, pin) | {CPU_OPS: (*moved, pin)}
         if suspect.kind == "state":  # the weights may have been loaded in half, with no cast to pin
             yield fix | {AMP_LEVEL: "O1"}
 
@@ -147,5 +154,5 @@ def _leftover(result: Probe, found: Probe) -> float:
 
 
 def _without(fix: Recipe, part: object) -> Recipe:
-    knobs = {**fix, FP32_OPS: tuple(pin for pin in names_in(fix.get(FP32_OPS)) if pin != part)}
+    knobs = {**fix, **{knob: tuple(pin for pin in names_in(fix.get(knob)) if pin != part) for knob in _PIN_KNOBS}}
     return Recipe({knob: value for knob, value in knobs.items() if value and knob != part})

@@ -54,6 +54,7 @@ class Gradient:
 @dataclass
 class Findings:
     half: Half | None = None
+    half_products: bool = False  # the device multiplies in fp16 whatever it is given
     unchecked: list[str] = field(default_factory=list)
     covered: list[str] = field(default_factory=list)
     casts: list[Site] = field(default_factory=list)  # that made weights half
@@ -235,7 +236,14 @@ class Findings:
             **{name: list(dict.fromkeys(getattr(self, name))) for name in ("unchecked", "covered")},
             **{
                 name: getattr(self, name)
-                for name in ("loss_scale", "scale_evidence", "gradient_error", "lost_updates", "updates")
+                for name in (
+                    "loss_scale",
+                    "scale_evidence",
+                    "gradient_error",
+                    "lost_updates",
+                    "updates",
+                    "half_products",
+                )
             },
             **facts,
         }

@@ -32,7 +32,8 @@ class ProbeMode(TorchDispatchMode):
         """The mode goes below the script's own, so that their `with` blocks still nest."""
         stack: Any = torch.utils._python_dispatch
         others = [stack._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        for mode in [self] * is_wanted + [each for each in reversed(others) if each is not self]:
+        modes = [self] * is_wanted + [each for each in reversed(others) if each is not self]
+        for mode in sorted(modes, key=lambda each: not hasattr(each, "is_device")):  # An emulated chip stays lowest.
             stack._push_mode(mode)
 
 

@@ -81,7 +81,8 @@ class OperatorCall:
         self._random_state: list[tuple[Callable[[Any], Any], Callable[[], Any], Any]] = []
         self.is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
         self.has_values = any(map(shadows.has_values, self.read + self.written))
-        self.product_type = product_type(self.read[0].device) if operator.is_product and self.read else None
+        is_narrow_product = operator.is_product and self.read and self.read[0].dtype != torch.float64
+        self.product_type = product_type(self.read[0].device) if is_narrow_product else None
 
     @property
     def rounds(self) -> bool:

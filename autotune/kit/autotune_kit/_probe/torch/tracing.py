@@ -120,6 +120,7 @@ class Tracer:
         phase = Phase.TRAINING if call.is_tracked or site.is_backward else phase
         if phase and not site.is_backward:
             self._note_inputs(call, site)
+        self._findings.half_products |= call.product_type is HALF_TYPES[torch.float16]
         first: Lineage | None = None
         for index, (x, is_new) in enumerate(self._shadowed_results(call, site, result)):
             sources, half = call.inputs_of(index, x), HALF_TYPES.get(x.dtype)
