@@ -30,6 +30,7 @@ def probe(
         print(report.findings_text(found), flush=True)
     if fix and found.has_fault:
         typer.echo("autotune: probing again, to find the smallest fix.", err=True)
-        found = probing.with_smallest_fix(found, probing.prober(command, steps, Recipe({}), quiet=True))
+        again = probing.prober(command, steps, Recipe({}), predicts=found.is_prediction, quiet=True)
+        found = probing.with_smallest_fix(found, again)
     print(report.as_json(found) if as_json else report.advice_text(found, command, fix))
     raise typer.Exit(1 if found.has_fault or found.unchecked else 0)

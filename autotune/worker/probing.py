@@ -28,9 +28,14 @@ _PIN_KNOBS = (FP32_OPS, CPU_OPS)
 ProbeWith = Callable[[Recipe], Probe | None]  # None if the command failed with those knobs
 
 
-def probe_command(argv: Sequence[str], steps: int, knobs: Recipe, first: int = 1, **how: Any) -> Probe:
-    """Probes updates `first` to `steps`. A probe that was cut off is an error, unless it has found a fault."""
-    request = {"mode": "probe", "updates": steps, "first": first, "knobs": knobs.to_json()}
+def probe_command(
+    argv: Sequence[str], steps: int, knobs: Recipe, first: int = 1, predicts: bool = True, **how: Any
+) -> Probe:
+    """Probes updates `first` to `steps`. A probe that was cut off is an error, unless it has found a fault.
+
+    With `predicts`, a job in fp32 is asked what fp16 would do. That is wrong for one that a fix has made fp32.
+    """
+    request = {"mode": "probe", "updates": steps, "first": first, "predicts": predicts, "knobs": knobs.to_json()}
     run = run_attached(argv, request, may_fail_later=True, **how)
     lines = [record["probe"] for record in run.records if "probe" in record]
     probe = probe_of(lines[-1]) if lines else Probe(())
@@ -96,9 +101,8 @@ def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Ca
         if cancelled():
             return None
         steps += last
-        return prober(training.argv, last, spec.attach or Recipe({}), first, like=training, cancelled=cancelled)(
-            changes
-        )
+        how = {"predicts": False, "like": training, "cancelled": cancelled}
+        return prober(training.argv, last, spec.attach or Recipe({}), first, **how)(changes)
 
     overflows = (each.step for each in outcome.findings if each.kind == NON_FINITE and not found.has_fault)
     missed = found.missed_step or next(overflows, None)  # the trial may have been stopped before the probe could tell

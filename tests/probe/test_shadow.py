@@ -52,6 +52,13 @@ def test_a_fault_is_found_in_each_kind_of_loop(probed, name):
     assert names(probed(partial(jobs.LOOPS[name], jobs.variance))[0], "variance")
 
 
+@pytest.mark.parametrize("predicts", [True, False])
+def test_a_job_in_fp32_is_asked_about_fp16_unless_a_fix_made_it_so(probed, predicts):
+    probe, _ = probed(through(jobs.squares, amp=None), updates=4, options={"predicts": predicts})
+    assert (probe.is_prediction, probe.has_fault) == (predicts, predicts)
+    assert predicts or probe.gradient_error == 0
+
+
 def test_lost_updates_are_cured_where_the_weights_were_cast(probed):
     probe, _ = probed(jobs.lost_updates)
     (suspect,) = probe.suspects

@@ -47,7 +47,9 @@ class TorchProbe:
         modules: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         self._last, self._end, self._modules = updates, end, modules
-        self._schedule = Schedule((options or {}).get("first", 1) if updates else None)
+        options = options or {}
+        self._schedule = Schedule(options.get("first", 1) if updates else None)
+        self._may_predict = bool(updates and options.get("predicts", True))
         self._findings = Findings()
         self._facts: dict[str, Any] = {}
         self._tracer, self._mode, self._undo = Tracer(self._findings), ProbeMode(self._dispatch), ExitStack()
@@ -241,9 +243,8 @@ class TorchProbe:
             self._schedule.end_step(is_counted, is_explained=findings.has_certain_fault)
         if is_ruined:
             self._facts["missed_step"] = findings.explain_ruin(self._step)
-        if self._last and not (
-            is_ruined or findings.has_certain_fault or findings.half or "is_prediction" in self._facts
-        ):
+        if self._may_predict and not (is_ruined or findings.has_certain_fault or findings.half):
+            self._may_predict = False
             self._facts["is_prediction"] = True  # a script in fp32 is asked what fp16 would do
             self._undo.callback(run_modules_in_fp16(findings.unchecked))
         elif is_ruined or (self._last and (self._step >= self._last or findings.has_certain_fault)):
