@@ -194,6 +194,8 @@ class Hooks(Framework):
         if weight.device.type == "npu":
             npu = vars(torch)["npu"]
             npu.conv.allow_hf32 = npu.matmul.allow_hf32 = False
+        elif "emulated_chip" in vars(torch):
+            vars(torch)["emulated_chip"].allow_hf32 = False
         if isinstance(module, torch.nn.DataParallel):
             module.device_ids = module.device_ids[:1]
         self._models.widen(module)
