@@ -7,10 +7,8 @@ import shlex
 from collections.abc import Mapping
 
 from autotune.commands import flags, shell
-from autotune.commands.flags import Argv, add_args
+from autotune.commands.flags import Argv
 from autotune.core.placeholders import fill
-
-__all__ = ["add_args", "fill_command", "flag_groups"]
 
 
 def flag_groups(argv: Argv) -> list[str]:

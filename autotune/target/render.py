@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.commands.flags import add_args
 from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.recipe import SEED, Recipe
@@ -16,7 +17,7 @@ from autotune.core.reference import WINDOW_START
 from autotune.core.spec import EMULATE, Resumption, TrialSpec
 from autotune.core.trial import Plan, Purpose
 from autotune.stacks.stack import Resume
-from autotune.target.arguments import add_args, fill_command
+from autotune.target.arguments import fill_command
 from autotune.target.bindings import Draft
 from autotune.target.target import Target
 
