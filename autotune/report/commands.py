@@ -12,7 +12,7 @@ from autotune.core.errors import BadInputError
 from autotune.core.layout import RunFolder
 from autotune.core.snapshot import Export, Snapshot
 from autotune.core.trial import TRAINED
-from autotune.export import command_for, in_process, open_export
+from autotune.export import command_for, holds_all, in_process, open_export, own_pins
 
 _HOOK_MODULE = "precision_fix"
 
@@ -38,15 +38,17 @@ def to_apply(answer: Export, folder: Path, show: Callable[[Path], str] = os.path
         return shlex.join(["autotune", "export", show(folder), option, *map(show, paths)])
 
     commands, script = [], Path(answer.script or Path(answer.workdir, "your script"))
-    if answer.patch:
-        purpose = f"Change {Path(answer.config_path or '').name} in place. With `--patch` it prints a patch instead."
-        commands.append(Command(purpose, export("--apply")))
-    if answer.attached:
+    files = [*([Path(answer.config_path or "")] if answer.patch else []), *own_pins(answer).values()]
+    if names := " and ".join(dict.fromkeys(file.name for file in files)):
+        commands.append(
+            Command(f"Change {names} in place. With `--patch` it prints a patch instead.", export("--apply"))
+        )
+    if answer.attached and not holds_all(answer):
         purpose = (
             f"Write the change as a Python file, then make `import {_HOOK_MODULE}` the first import of {script.name}."
         )
         commands.append(Command(purpose, export("--hook", script.with_name(f"{_HOOK_MODULE}.py"))))
-    elif answer.uses_kit and in_process(answer):
+    elif answer.uses_kit and not answer.attached and in_process(answer):
         commands.append(Command(f"Copy the kit and the recipe beside {script.name}.", export("--kit", script.parent)))
     if flags := [line for line in answer.elsewhere if "(autotune export --" not in line]:
         purpose = f"Change how you start training: {'; '.join(flags)}. This prints the whole command."
@@ -71,7 +73,7 @@ def to_repeat(snapshot: Snapshot, answer: Export | None) -> Command | None:
         f"Train {'your config' if answer.recipe == snapshot.problem.start else 'with the change'}, on your own seed."
     )
     if answer.attached:
-        purpose += " It is for the script as it is now, without the import above."
+        purpose += " It is for the script as it is now, without the change above."
     if answer.secret_names:
         purpose += f" It takes {', '.join(answer.secret_names)} from your shell."
     return Command(purpose, " && ".join([*steps, str(line)]))

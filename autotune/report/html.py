@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
@@ -9,10 +11,12 @@ from pathlib import Path
 import jinja2
 from rich.text import Text
 
+from autotune.core.errors import BadInputError
 from autotune.core.layout import RunFolder
 from autotune.core.recipe import show_changes, show_value
 from autotune.core.secrets import redact
 from autotune.core.snapshot import Snapshot
+from autotune.export import source_patch
 from autotune.report import charts, commands, suspects, wording
 from autotune.report.result import cautions_of, cost_of, seed_runs
 from autotune.report.running import running_trials
@@ -45,7 +49,7 @@ def page(snapshot: Snapshot, *, is_elsewhere: bool = False) -> str:
         trials={trial.number: trial for trial in snapshot.history},
         running=running_trials(snapshot),
         changes=wording.changes(snapshot),
-        diff=_diff_lines(snapshot),
+        diffs=_diffs(snapshot),
         cautions=cautions_of(snapshot),
         known=() if verdict else wording.known(snapshot),
         to_apply=commands.to_apply(answer, snapshot.folder) if answer else (),
@@ -66,10 +70,15 @@ def _log_text(tail: str) -> str:
     return redact(Text.from_ansi(tail).plain if "\x1b" in tail else tail)[-_MOST_LOG_CHARS:]
 
 
-def _diff_lines(snapshot: Snapshot) -> list[tuple[str, str]]:
-    """Each changed line of the user's config with a line of context, and its style."""
-    lines = snapshot.export.patch.splitlines() if snapshot.export else []
-    body = lines[next((i for i, line in enumerate(lines) if line.startswith("@@")), len(lines)) :]
-    styles = {"+": "added", "-": "removed"}
-    near = {j for i, line in enumerate(body) if line[:1] in styles for j in (i - 1, i, i + 1)}
-    return [(styles.get(line[:1], ""), line) for i, line in enumerate(body) if i in near and line[:1] not in "@\\"]
+def _diffs(snapshot: Snapshot) -> dict[str, list[tuple[str, str]]]:
+    """For each of the user's files that `--apply` would change, the changed lines with context, and their styles."""
+    answer, diffs = commands.answer_of(snapshot), {}
+    patch = snapshot.export.patch if snapshot.export else ""
+    with suppress(BadInputError):  # the source may have changed since the study, or lie on another machine
+        patch += source_patch(answer) if answer else ""
+    for name, text in re.findall(r"(?m)^--- (?!/dev/null).*\n\+\+\+ (.*)\n((?:[-+ @\\].*\n)*)", patch):
+        body, styles = redact(text).splitlines(), {"+": "added", "-": "removed"}
+        near = {j for i, line in enumerate(body) if line[:1] in styles for j in (i - 1, i, i + 1)}
+        lines = (line for i, line in enumerate(body) if i in near and line[:1] not in "@\\")
+        diffs[Path(name.strip('\t"')).name] = [(styles.get(line[:1], ""), line) for line in lines]
+    return diffs
