@@ -1,3 +1,4 @@
+import importlib
 from types import SimpleNamespace
 
 import mindspore as ms
@@ -272,3 +273,13 @@ def test_ascend_options_go_to_whichever_interface_exists(trial, monkeypatch, has
     monkeypatch.setattr(ms, "get_context", lambda key: "Ascend")
     configure_ascend()
     assert calls == ["force_fp32" if has_setters else {"precision_mode": "force_fp32"}]
+
+
+def test_prepare_pins_a_function_that_is_already_imported(mode, tmp_path, monkeypatch):
+    name = f"squares_{mode}"
+    text = "import mindspore as ms\nclass Mean(ms.nn.Cell):\n    def construct(self, x):\n        return x * x / 300\n"
+    (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    network = nn.SequentialCell([importlib.import_module(name).Mean()])
+    converted = prepare(network, sgd(Line()), amp_level="O2", fp32_ops=[f"{name}.py:Mean.construct"]).network
+    assert float(converted(ms.Tensor([300.0]))) == 300

@@ -126,7 +126,11 @@ def test_a_pin_and_the_probe_at_a_level_that_lists_operators(attached, trial, le
 
 
 def test_a_script_in_fp32_is_asked_what_fp16_would_do(attached, trial):
-    assert attached(lambda: model(fragile(level="O0")), probe=True) == model(fragile(level="O0"))
+    attached(lambda: loop(fragile(level="O0", steps=2)), probe=True)
+    assert faults(trial) == []  # a trial judges only what it runs
+    with pytest.raises(SystemExit):
+        attached(lambda: loop(fragile(level="O0")), updates=2)
+    assert trial.values("probe")[-1]["is_prediction"]
     assert [(each["module"], each["function"].split(":")[1]) for each in faults(trial)] == [
         ("body.1", "Gain.construct")
     ]

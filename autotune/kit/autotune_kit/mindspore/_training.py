@@ -79,7 +79,6 @@ def prepare(
             lambda: number(scaler.scale),
             scaler.is_dynamic,
             is_compiled,
-            dtype,
         )
     progress = Progress(report_every, steps, lambda: (scaler.overflows, scaler.scale), probe, scaler.has_peers)
     return Training(converted, loss_fn, cell, progress)

@@ -60,7 +60,7 @@ class Passes:
 
     def __init__(self, networks: Networks, loss: Callable[[Any], Any], as_graph: bool) -> None:
         self.networks, self.as_graph = networks, as_graph
-        self.predicted: Any = None  # the half type in which a script that has none is tried, as at O2
+        self.predicts = False  # whether the networks are tried in fp16, as at O2
         self._loss, self._sites = loss, Sites([MINDSPORE_FOLDER, str(Path.cwd() / O1_FOLDER)])
         self._drawn: list[Any] = []  # by the random operators, in the first pass over this batch
 
@@ -79,7 +79,7 @@ class Passes:
             _restore_precision_afterwards(patcher)
             if exact:
                 _remove_casts(patcher, seen)
-            elif self.predicted:
+            elif self.predicts:
                 self._predict(patcher.undo)
             loss = partial(
                 self._traced_loss, seen, map_leaves(partial(_unrounded, seen), batch) if exact else batch, detailed
@@ -120,10 +120,10 @@ class Passes:
         return ops.cast(earlier, result.dtype) if is_float(result) else earlier
 
     def _predict(self, undo: ExitStack) -> None:
-        half = next(kind for kind, dtype in _DTYPE_OF_TYPE.items() if dtype == self.predicted)
         for network in (network for network in self.networks.values() if network.trainable_params()):
             for _, cell in network.cells_and_names():
-                kind = MixedPrecisionType.FP32 if isinstance(cell, tuple(amp.get_black_list())) else half
+                is_norm = isinstance(cell, tuple(amp.get_black_list()))
+                kind = MixedPrecisionType.FP32 if is_norm else MixedPrecisionType.FP16
                 undo.enter_context(replaced(vars(cell), "mixed_precision_type", cell.mixed_precision_type or kind))
             undo.enter_context(replaced(vars(network), "construct", partial(_giving_fp32, network.construct)))
 

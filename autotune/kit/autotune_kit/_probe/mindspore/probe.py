@@ -11,7 +11,6 @@ from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
-from mindspore.common.dtype import float16
 
 from autotune_kit import _events
 from autotune_kit._apply.mindspore.cells import Networks, cells_of, level_of, unwrapped
@@ -21,6 +20,7 @@ from autotune_kit._probe.mindspore.passes import Pass, Passes
 from autotune_kit._probe.mindspore.tracer import Value, half_of
 from autotune_kit._probe.sites import Site
 from autotune_kit._probe.suspects import Finding
+from autotune_kit._settings import HALVES, Half
 
 EXACT_PEAK = 16.0  # of the weights' gradients in the fp32 pass, which leaves room for those inside the network
 SCALE_STRIDE = 16.0
@@ -30,7 +30,7 @@ REMARK = 0.5
 
 
 class MindSporeProbe(Findings):
-    """`scale()` gives the loss scale that is in force, and `is_dynamic` says whether it comes down by itself."""
+    """`scale()` gives the loss scale in force. With `predicts`, a script in fp32 is asked what fp16 would do."""
 
     def __init__(
         self,
@@ -39,17 +39,14 @@ class MindSporeProbe(Findings):
         scale: Callable[[], float],
         is_dynamic: bool,
         as_graph: bool,
-        predicted: Any = float16,
+        predicts: bool = False,
     ) -> None:
         super().__init__()
         self.is_prediction = self._is_ruined = False
+        self.own_half: Half | None = None  # that the script was seen to compute in
         self._missed_step: int | None = None
-        self._passes, self._scale, self._is_dynamic, self._predicted = (
-            Passes(networks, loss, as_graph),
-            scale,
-            is_dynamic,
-            predicted,
-        )
+        self._passes = Passes(networks, loss, as_graph)
+        self._scale, self._is_dynamic, self._predicts = scale, is_dynamic, predicts
         cells = {path: unwrapped(cell) for path, cell in cells_of(networks).items()}
         self._cells = {
             path or type(cell).__name__: cell for path, cell in cells.items() if type(cell).__name__ != "OperatorCell"
@@ -110,10 +107,10 @@ class MindSporeProbe(Findings):
 
     def _choose_half(self, exact: Pass) -> None:
         stored = next((value.half for value in exact.tracer.made.values() if value.half), None)
-        self.half = half_of(exact.half) or stored
-        self.is_prediction = not self.half and level_of(self._passes.networks) == "O0"
-        self._passes.predicted = self._predicted if self.is_prediction else None
-        self.half = self.half or half_of(self._predicted)
+        self.own_half = half_of(exact.half) or stored
+        is_fp32 = not self.own_half and level_of(self._passes.networks) == "O0"
+        self.is_prediction = self._passes.predicts = is_fp32 and self._predicts
+        self.half = self.own_half or HALVES["fp16"]  # A first-generation 910 multiplies even fp32 in fp16.
         if any(value.half for value in exact.weights.values()):
             self.unchecked.append(
                 "the optimizer's update, which may be rounded away as the weights are in half precision"

@@ -129,14 +129,14 @@ class StepReporter:
                 batch = self._gradients.batch_of(uncompiled)
             if batch:
                 is_dynamic = (self._run.request.knobs.loss_scale or objective.own_policy) == DYNAMIC
-                half = DTYPES[self._half() or "fp16"]
+                predicts = self._run.request.mode == "probe"
                 self._probe = self._probe or MindSporeProbe(
                     objective.networks,
                     objective.unscaled_loss,
                     lambda: number(self._scale()),
                     is_dynamic,
                     is_compiled,
-                    half,
+                    predicts,
                 )
                 self._probed = step
                 self._probe.examine(step, batch)
@@ -150,7 +150,7 @@ class StepReporter:
         """The half type in force. Casts inside the script's own code show only to the probe."""
         networks = self._gradients.objective.networks if self._gradients.objective else {}
         dtypes = self._stored_types | {half_dtype(unwrapped(cell)) for cell in cells_of(networks).values()}
-        seen = self._probe.half.name if self._probe and self._probe.half and not self._probe.is_prediction else None
+        seen = self._probe.own_half.name if self._probe and self._probe.own_half else None
         is_listing = level_of(networks) != "O0" or (self._level or self._own_level or "O0") != "O0"
         listed = (self._run.request.knobs.amp_dtype or "fp16") if is_listing else None
         return next((name for name, dtype in DTYPES.items() if dtype in dtypes), seen or listed)
