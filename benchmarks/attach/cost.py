@@ -63,7 +63,7 @@ def pinned_times(model, x, steps):
 
 def main():
     print("| Parameters | By hand | Pinned | Added |\n| --- | --- | --- | --- |")
-    for width, steps, rounds in ((8, 30, 4), (768, 2, 5)):
+    for width, steps, rounds in ((8, 30, 4), (768, 2, 4)):
         model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).bfloat16()
         x, pinned, by_hand = torch.randn(1, TOKENS, width).bfloat16(), [], []
         for _ in range(rounds):
