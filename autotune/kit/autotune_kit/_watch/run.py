@@ -195,7 +195,7 @@ class Run(Patcher):
         """Writes which settings were really applied in the update that is about to be reported."""
         refused = {knob: why for knob, why in self._unsupported.items() if knob != "seed" and self._is_changed(knob)}
         proof = {"step": self.steps + 1, "seed_calls": self._seeds.shifted_calls, **facts}
-        proof["pins"] = {**facts.get("pins", {}), **self._acted}
+        proof["pins"] = {**self._acted, **facts.get("pins", {})}
         _events.write({"in_force": {**proof, "not_applied": {**(not_applied or {}), **refused}}})
         if proof["step"] > 1:  # A pinned module may have its first turn after the first update.
             self._warn(not_applied or {})

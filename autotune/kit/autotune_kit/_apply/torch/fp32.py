@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Callable
 
 import torch
@@ -59,8 +59,11 @@ class run_on_cpu(keep_fp32):
     @staticmethod
     def run(function: Any, args: Any, kwargs: Any) -> Any:
         device = next((each.device for each in tensors_among((args, kwargs)) if each.device.type != "cpu"), None)
-        if device is None or function.__name__ in (*CASTS, "float") or "device" in kwargs:
+        chip = getattr(torch, "emulated_chip", None)
+        if not (device or chip) or function.__name__ in (*CASTS, "float") or "device" in kwargs:
             return call_in_fp32(function, args, kwargs)
+        if chip and not device:
+            return chip.on_host(partial(call_in_fp32, function, args, kwargs), tensors_among((args, kwargs)))
         result = call_in_fp32(function, args, kwargs, lambda each: each.cpu())
         return map_operands(lambda each: each.to(device) if isinstance(each, torch.Tensor) else each, result)
 

@@ -38,6 +38,9 @@ def apply_precision(patcher: Patcher, knobs: Knobs) -> None:
         on_apex(patcher, partial(_set_apex_level, level))
     switches = {*knobs.switches, *(["no-hf32"] if level == "O0" else [])}  # HF32 keeps 11 of fp32's 24 bits.
     on_import(patcher, "torch_npu", lambda _: _set_switches(patcher, switches))
+    if "no-hf32" in switches and "emulated_chip" in vars(torch):
+        vars(torch)["emulated_chip"].allow_hf32 = False
+        patcher.note("switched")
 
 
 def _redirect_casts(patcher: Patcher, dtype: torch.dtype) -> None:

@@ -31,7 +31,7 @@ def overflow_in(gradients: list[Any]) -> Any:
 def chip_overflowed(tensors: list[Any]) -> bool:
     """A saturating chip shows no inf, and only raises a flag. Asking clears the flag."""
     if not tensors or tensors[0].device.type != "npu":
-        return False
+        return "emulated_chip" in vars(torch) and bool(vars(torch)["emulated_chip"].check_overflow())
     return bool(vars(torch)["npu"].utils.npu_check_overflow(tensors[0]))
 
 

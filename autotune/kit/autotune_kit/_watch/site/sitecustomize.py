@@ -11,14 +11,14 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 
 
-def _attach() -> None:
+def _start(name: str) -> None:
     kit = str(HERE.parents[2])
     sys.path.insert(0, kit)
     try:
-        from autotune_kit import _watch
+        part = importlib.import_module(f"autotune_kit.{name}")
     finally:
         sys.path.remove(kit)
-    _watch.start()
+    part.start()
 
 
 def _run_the_next() -> None:
@@ -31,7 +31,9 @@ def _run_the_next() -> None:
 
 
 try:
+    if os.environ.get("AUTOTUNE_EMULATE"):  # It comes first, so that its patches lie under attach's.
+        _start("_emulate")
     if os.environ.get("AUTOTUNE_ATTACH"):
-        _attach()
+        _start("_watch")
 finally:
     _run_the_next()

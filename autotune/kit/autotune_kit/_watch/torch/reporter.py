@@ -30,7 +30,8 @@ class TorchReporter:
         self._readings = Readings()
         self._source_pins = self._knobs.source_pins
         self._covered = {pin: {pin} for pin in self._knobs.operator_pins}  # the names under which each pin acts
-        self._acted: dict[str, str] = {}
+        self._acted: set[str] = set()
+        self._pin_type = "float32"
         run.listen("covers", lambda pin, name: self._covered.setdefault(pin, set()).add(name))
         run.listen("switched", partial(setattr, self, "_has_switched", True))
         pin_listeners.append(self._see_pin)
@@ -65,8 +66,8 @@ class TorchReporter:
         """An evaluation proves nothing of a module or an operator. A teacher runs without gradients in every step."""
         if name in self._source_pins:
             self._run.note("acted", name)
-        elif torch.is_grad_enabled() or self._steps == 1:
-            self._acted[name] = "float32"
+        if name in self._source_pins or torch.is_grad_enabled() or self._steps == 1:
+            self._acted.add(name)
 
     def _observe(self, script: Script, weights: list[Any], script_lr: Any) -> None:
         atexit.register(self._flush_at_exit)  # Registered this late, it runs before torch_npu's own handler.
@@ -74,6 +75,8 @@ class TorchReporter:
         self.wants_curve = _events.listening()
         self._level, half_type, self._levels = script.precision(weights)
         self._has_half_weights = any(weight.dtype in HALF_DTYPES for weight in weights)
+        if self._knobs.fp32_ops and weights and _multiplies_in_fp16(weights[0].device):
+            self._pin_type = "float32 with float16 products"
         if half_type is None and self._knobs.amp_dtype:
             self._run.unsupported(["amp_dtype"], "the script uses no half precision")
         if not self._has_switched and self._knobs.switches:
@@ -116,6 +119,15 @@ class TorchReporter:
             idle = [pin for pin in pins if self._covered.get(pin, set()).isdisjoint(self._acted)]
             if idle:
                 not_applied[knob] = f"nothing that {', '.join(idle)} names has run in a training step"
-        self._run.in_force(
-            amp_level=level, pins=self._acted, not_applied=not_applied, weights=self._first_weights, **facts
-        )
+        moved = {name for pin in self._knobs.cpu_ops for name in self._covered.get(pin, [pin])}
+        types = {name: "float32" if name in moved else self._pin_type for name in sorted(self._acted)}
+        self._run.in_force(amp_level=level, pins=types, not_applied=not_applied, weights=self._first_weights, **facts)
+
+
+def _multiplies_in_fp16(device: Any) -> bool:
+    """A first-generation 910 does so whatever it is given, so a pin there is not wholly fp32."""
+    if device.type != "npu" and "emulated_chip" not in vars(torch):
+        return False
+    with torch.autocast(device.type, enabled=False):
+        tiny = torch.full((16, 16), 2.0**-40, dtype=torch.float32, device=device)
+        return not torch.mm(tiny, torch.ones_like(tiny)).any()
