@@ -38,7 +38,6 @@ class Observed:
     resumed: bool = False  # its optimizer began with loaded state
     optimizer_step: int | None = None
     sites: Mapping[str, PinSite] = field(default_factory=dict, hash=False)  # gathered from all trials
-    places: Mapping[str, str] = field(default_factory=dict, hash=False)  # where a hook file finds what attach found
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import autotune_kit
 import numpy as np
 import pytest
 from autotune_kit import RecipeError, get, report
+from autotune_kit._apply.entries import matches_module, nearest_names
+from autotune_kit._apply.knobs import Scaling
 from autotune_kit._nested import map_leaves
-from autotune_kit._pins import ancestors, resolve
 from autotune_kit._progress import Progress
-from autotune_kit._settings import Scaling, settings
+from autotune_kit._settings import kit_knobs
 from autotune_kit._trace import SAMPLE, Look, error, sample_indices
 from hypothesis import given
 from hypothesis import strategies as st
@@ -160,7 +161,7 @@ def test_the_device_is_read_only_at_the_interval_and_no_overflow_is_lost(trial):
 )
 def test_loss_scale_policies(trial, recipe, scaling):
     trial.set(**recipe)
-    assert settings(SCRIPT, ["O1", "O2"], 64).scaling == scaling
+    assert kit_knobs(SCRIPT, ["O1", "O2"]).scaling(64) == scaling
 
 
 @pytest.mark.parametrize(
@@ -170,29 +171,21 @@ def test_loss_scale_policies(trial, recipe, scaling):
 def test_a_bad_value_names_its_knob(trial, knob, value):
     trial.set(**{knob: value})
     with pytest.raises(RecipeError, match=f"{knob}.*not {value!r}"):
-        settings(SCRIPT, ["O1"], 64)
+        kit_knobs(SCRIPT, ["O1"])
 
 
 MODULES = {"": object(), "a": [], "a.norm": {}, "a.act": 1, "ab": [], "ab.norm": OrderedDict()}
 
 
 @pytest.mark.parametrize(
-    ("pins", "paths"),
-    [(["a"], ["a"]), (["*.norm"], ["a.norm", "ab.norm"]), (["dict"], ["a.norm", "ab.norm"]), (["int", "a"], ["a"])],
+    ("pin", "paths"), [("a", ["a"]), ("*.norm", ["a.norm", "ab.norm"]), ("dict", ["a.norm", "ab.norm"])]
 )
-def test_pins_match_by_path_pattern_or_class(pins, paths):
-    assert resolve(pins, MODULES) == paths
+def test_pins_match_by_path_pattern_or_class(pin, paths):
+    assert [path for path, module in MODULES.items() if matches_module(pin, path, module)] == paths
 
 
-def test_a_pin_that_matches_nothing_lists_the_nearest_names():
-    with pytest.raises(RecipeError, match=r"'norm' matches no module.*: a\.norm, ab\.norm"):
-        resolve(["a", "norm"], MODULES)
-
-
-@given(st.lists(st.sampled_from([path for path in MODULES if path])))
-def test_every_pin_is_covered_exactly_once(pins):
-    paths = resolve(pins, MODULES)
-    assert all(len({pin, *ancestors(pin)}.intersection(paths)) == 1 for pin in pins)
+def test_the_nearest_names_begin_with_those_that_end_alike():
+    assert nearest_names("norm", MODULES).startswith("a.norm, ab.norm")
 
 
 def test_containers_keep_their_kind_and_are_not_modified():

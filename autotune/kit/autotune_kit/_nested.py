@@ -9,19 +9,19 @@ from functools import partial
 from typing import Any, Callable, Iterator
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any, *, copies: bool = False) -> Any:
-    """Unless it `copies`, a container in which nothing changes stays the same object, as a module may append to it."""
-    inner = partial(map_leaves, change, copies=copies)
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A container in which nothing changes stays the same object, as a module may append to it."""
+    inner = partial(map_leaves, change)
     if isinstance(value, (tuple, list)):
         items = list(map(inner, value))
-        if all(new is old for new, old in zip(items, value)) and not (copies and isinstance(value, list)):
+        if all(new is old for new, old in zip(items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
-        return _replace(copy.copy(value) if copies else value, inner, dict(value), type(value).__setitem__)
+        return _replace(value, inner, dict(value), type(value).__setitem__)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _replace(copy.copy(value) if copies else value, inner, fields, object.__setattr__)
+        return _replace(value, inner, fields, object.__setattr__)
     return change(value)
 
 

@@ -8,9 +8,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from autotune_kit._apply.knobs import DYNAMIC as DYNAMIC
+from autotune_kit._apply.knobs import DYNAMIC, Knobs, RecipeError
 from autotune_kit._apply.knobs import DYNAMIC_START as DYNAMIC_START
-from autotune_kit._apply.knobs import Knobs, RecipeError
 from autotune_kit._apply.knobs import Scaling as Scaling
 from autotune_kit._recipe import get
 
@@ -28,21 +27,6 @@ class Half:
 
 
 HALVES = {"fp16": Half("fp16", 65504.0, 2.0**-24, 2.0**-10), "bf16": Half("bf16", 3.39e38, 2.0**-133, 2.0**-7)}
-
-
-@dataclass(frozen=True)
-class Settings:
-    level: str
-    half: Half
-    pins: tuple[str, ...]
-    scaling: Scaling
-    warmup: int
-
-
-def settings(script: dict[str, Any], levels: Sequence[str], dynamic_start: float) -> Settings:
-    knobs = kit_knobs(script, levels)
-    half = HALVES[str(knobs.amp_dtype)]
-    return Settings(str(knobs.amp_level), half, tuple(knobs.fp32_ops), knobs.scaling(dynamic_start), knobs.warmup)
 
 
 def kit_knobs(script: dict[str, Any], levels: Sequence[str]) -> Knobs:
@@ -89,11 +73,6 @@ def wants_probe() -> bool:
 def is_probed_step(step: int) -> bool:
     """The first steps, then each power of two: some faults appear only as the weights grow."""
     return step <= FIRST_STEPS or step & (step - 1) == 0
-
-
-def warmup_ramp(update: int, warmup: int) -> float:
-    """The share of the learning rate that an update gets, counting from 1."""
-    return update / warmup if update < warmup else 1.0
 
 
 def pin_names(value: Any) -> tuple[str, ...]:

@@ -5,17 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune_kit._apply.knobs import DYNAMIC_START, Knobs, RecipeError, Scaling
+from autotune_kit._apply.knobs import Knobs, RecipeError
 from autotune_kit._recipe import parse_object
 from autotune_kit._settings import at_least, checked_knobs, one_of, wants_probe
 
 KNOBS = tuple(knob for knob in Knobs._fields if knob not in ("loss_scale_start", "loss_scale_window", "anchors"))
 REPLAY_MODES = ("record", "replay")
 MODES = ("train", "probe", *REPLAY_MODES)
-
-
-def scaling_of(loss_scale: float | str, dynamic_start: float = DYNAMIC_START) -> Scaling:
-    return Knobs(loss_scale=loss_scale).scaling(dynamic_start)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import hashlib
 import json
-import math
 import os
 import sys
 import traceback
@@ -19,11 +18,8 @@ from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import replaced
-from autotune_kit._settings import is_probed_step
 from autotune_kit._watch.request import KNOBS, Request
 from autotune_kit._watch.seeds import Seeds
-
-STEPS_AFTER_NAN = 100  # that are probed at most, until one of them fails too
 
 
 def digest(arrays: Iterable[Any]) -> str:
@@ -31,7 +27,7 @@ def digest(arrays: Iterable[Any]) -> str:
 
 
 def exit_at_once() -> NoReturn:
-    """So that no `finally` of the script saves a checkpoint over the user's."""
+    """Ends the process without running the script's `finally` blocks, which may save a checkpoint."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
@@ -74,13 +70,10 @@ class Run(Patcher):
         self._start: dict[str, Any] = {}
         self._unsupported: dict[str, str] = {}
         self._file: int | None = None
-        self._is_only_rank = False
-        self._probed_steps: set[int] = set()
-        self._probes_until: int | None = None  # once a loss has not been finite
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """For our own code, whose failure must not end a training. A recipe that cannot be applied does end it."""
+        """If our own code fails within it, attach detaches and training goes on. A bad recipe still ends it."""
         try:
             yield
         except RecipeError as error:
@@ -128,7 +121,7 @@ class Run(Patcher):
             listener(*values)
 
     def replace(self, holder: dict[str, Any], name: str, value: Any) -> None:
-        """Until the hooks are removed."""
+        """Sets an item of a dict until the patches are removed."""
         self.undo.enter_context(replaced(holder, name, value))
 
     def on_detach(self, undo: Callable[[], Any]) -> None:
@@ -142,29 +135,12 @@ class Run(Patcher):
         if self.request.knobs.seed:
             self.patch(owner, name, self._seeds.call)
 
-    def wants_probe(self, step: int) -> bool:
-        is_due = is_probed_step(step) or step <= (self._probes_until or 0)
-        if self.request.mode == "probe" or (self.request.probes and is_due):
-            self._probed_steps.add(step)
-        return step in self._probed_steps
-
-    def _note_non_finite_loss(self) -> None:
-        """An overflow may strike one batch in many, and only that batch shows its cause.
-
-        With several ranks, one that probed alone could wait for the others in a collective operation.
-        """
-        if self.steps in self._probed_steps:
-            self._probes_until = 0
-        elif self._probes_until is None and self._is_only_rank:
-            self._probes_until = self.steps + STEPS_AFTER_NAN
-
     def observed(
         self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any
     ) -> None:
         """Writes the script's own values, whatever the recipe has put in their place. Only the first call counts."""
         if self._start:
             return
-        self._is_only_rank = facts.get("ranks") == 1
         self._start = {"amp_level": amp_level, "fp32_ops": [], "loss_scale": loss_scale, "lr_factor": 1, "warmup": 0}
         optional = {"amp_dtype": facts.get("amp_dtype"), "drop_overflow": drop_overflow}
         optional["optimizer_scale"] = facts.pop("optimizer_scale", None)
@@ -223,15 +199,13 @@ class Run(Patcher):
     def step(self, *, step: int | None = None, time: float | None = None, **values: Any) -> None:
         """`values` are loss, overflows, loss_scale and lr. Reading one that is on a device waits for it."""
         if not self.steps:
-            self._file = _events.descriptor()  # once: finding the rank costs more than writing a line
+            self._file = _events.descriptor()  # Finding the rank costs more than writing a line.
         self.steps = self.steps + 1 if step is None else step
         if self._file is not None:
             numbers = {name: _events.number(value) for name, value in values.items() if value is not None}
             _events.write_to(self._file, {"step": self.steps, **numbers, "time": time or _events.clock.now()})
             if "loss" in numbers:
                 self.note("loss", self.steps, numbers["loss"])
-            if not math.isfinite(numbers.get("loss", 0.0)):
-                self._note_non_finite_loss()
         if self.last_update and self.steps >= self.last_update:
             self.end()
 
