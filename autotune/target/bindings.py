@@ -13,6 +13,7 @@ from autotune.configs.tree import scalar
 from autotune.core.attach import ATTACH_KNOBS
 from autotune.core.recipe import (
     AMP_LEVEL,
+    CPU_OPS,
     FP32_OPS,
     FULL_PRECISION,
     LOSS_SCALE,
@@ -32,7 +33,14 @@ from autotune.stacks.resolved_args import ResolvedArgs, Syntax
 from autotune.target.commands import mentions
 
 # Attach's knobs that every recipe holds. The first run shows the script's own amp level and loss scale.
-_ATTACH_START: Mapping[str, Value] = {AMP_LEVEL: None, FP32_OPS: (), LOSS_SCALE: None, LR_FACTOR: 1, WARMUP: 0}
+_ATTACH_START: Mapping[str, Value] = {
+    AMP_LEVEL: None,
+    FP32_OPS: (),
+    CPU_OPS: (),
+    LOSS_SCALE: None,
+    LR_FACTOR: 1,
+    WARMUP: 0,
+}
 
 
 @dataclass

@@ -110,7 +110,8 @@ class TrialMonitor:
         gradients, lost, limit = probe.gradient_error or 0, probe.lost_updates or 0, self._spec.plan.most_error
         if limit is None or self.stop or not probe.has_fault or max(gradients, lost) <= limit:
             return None
-        what = f"{lost:.0%} of each update rounded away" if lost > gradients else f"the gradients {gradients:.0%} off"
+        error = "over 100%" if gradients >= 1 else f"{gradients:.0%}"
+        what = f"{lost:.0%} of each update rounded away" if lost > gradients else f"the gradients {error} off"
         return Finding(PRECISION_ERROR, probe.step, f"The probe found {what}.")
 
     def _settle(self, *, is_log_late: bool) -> None:

@@ -64,7 +64,7 @@ def recovered(tmp_path_factory):
 
 def test_the_scripts_own_values_are_observed_and_kept_across_a_resume(recovered):
     folder, out = recovered
-    start = {"amp_level": "O1", "fp32_ops": [], "loss_scale": "dynamic", "lr_factor": 1, "warmup": 0}
+    start = {"amp_level": "O1", "fp32_ops": [], "cpu_ops": [], "loss_scale": "dynamic", "lr_factor": 1, "warmup": 0}
     assert json.loads(out)["recipe"] == start | {"fp32_ops": ["attention"]}
     assert study(folder, scripted())[1] == out
     snapshot = read_snapshot(folder / "run", None)

@@ -19,7 +19,7 @@ def attached(folder, trial="command: python train.py", top=""):
 
 def test_three_lines_search_every_knob_and_send_only_the_changes(tmp_path):
     target = attached(tmp_path)
-    assert list(target.space) == ["amp_level", "fp32_ops", "loss_scale", "lr_factor", "warmup"]
+    assert list(target.space) == ["amp_level", "fp32_ops", "cpu_ops", "loss_scale", "lr_factor", "warmup"]
     assert (target.problem().awaits_start, target.has_seed_knob, target.notes) == (True, True, ())
     assert dict(render(target).attach) == {}
     assert dict(render(target, {"warmup": 20}, seed=2).attach) == {"warmup": 20, "seed": 2}
