@@ -89,7 +89,9 @@ def test_the_walkthrough_recovers_the_mindspore_demo_on_ray(tmp_path):
     assert "No difference was found" in done.stdout
     folder = tmp_path / "downsampler"
     result = json.loads((folder / "runs" / "downsampler" / "result.json").read_text())
-    assert [(change["knob"], change["to"]) for change in result["changes"]] == [("fp32_ops", ["model.py:MSSSIM.compare"])]
+    assert [(change["knob"], change["to"]) for change in result["changes"]] == [
+        ("fp32_ops", ["model.py:MSSSIM.compare"])
+    ]
     assert (result["reference"]["tolerance"], result["cost"]["stopped_early"] >= 1) == (0.01, True)
     assert "begin_fp32(x, y" in (folder / "model.py").read_text()
     assert subprocess.check_output(["git", "status", "--short", "runs"], cwd=folder) == b""
