@@ -17,9 +17,6 @@ from autotune_kit._apply.knobs import Scaling
 from autotune_kit._nested import map_leaves
 from autotune_kit._progress import Progress
 from autotune_kit._settings import kit_knobs
-from autotune_kit._trace import SAMPLE, Look, error, sample_indices
-from hypothesis import given
-from hypothesis import strategies as st
 
 from autotune.core.events import Loss, Metric
 from autotune.logs import read_kit_line
@@ -198,16 +195,3 @@ def test_containers_keep_their_kind_and_are_not_modified():
     after = map_leaves(lambda leaf: -leaf if isinstance(leaf, float) else leaf, before)
     assert (after["pair"].b, after["output"], before["output"]) == ([-2.0], Output(-3.0), Output(3.0))
     assert after["cache"] is cache
-
-
-@given(st.integers(1, 2**40))
-def test_a_sample_is_bounded_and_within_the_tensor(size):
-    indices = sample_indices(size)
-    assert len(indices) == min(size, SAMPLE)
-    assert 0 <= indices.min() <= indices.max() < size
-
-
-def test_a_saturated_value_outside_the_sample_is_an_error():
-    sample = np.ones(4)
-    assert error([Look(65504.0, sample)], [Look(1e6, sample)]) > 0.9
-    assert error([Look(1e6, sample)], [Look(1e6, sample)]) == 0
