@@ -128,7 +128,7 @@ def _ideas(fix: Recipe, latest: Probe, found: Probe) -> Iterator[Recipe]:
         yield fix | {LOSS_SCALE: int(latest.needed_scale)}
     pins, moved = (names_in(fix.get(knob)) for knob in _PIN_KNOBS)
     for suspect in [each for each in latest.ranking if each.score > 0][:2]:
-        new = [pin for pin in suspect.pins or (suspect.name,) if pin not in moved]
+        new = [pin for pin in suspect.pins or (suspect.name,) * (suspect.kind != "state") if pin not in moved]
         may_move = latest.half_products or suspect.kind == "kernel"  # In these cases fp32 may leave the error.
         for pin in [pin for pin in new if may_move or pin not in pins][:3]:
             if pin not in pins:

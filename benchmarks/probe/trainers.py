@@ -26,10 +26,7 @@ COMMANDS = {  # the sound one, and the faulty one
     **{name: (f"{SCRIPT} {name}", f"{SCRIPT} {name} --fault") for name in ("trainer", "sft", "dpo")},
     **{name: (f"{RANKS} {SCRIPT} {name}", None) for name in ("zero2", "zero3")},
     "fsdp2": (f"{RANKS} {SCRIPT} fsdp2", f"{RANKS} {SCRIPT} fsdp2 --fault"),
-    "llamafactory": (
-        f"{FACTORY} --bf16 true --finetuning_type lora",
-        f"{FACTORY} --pure_bf16 true --finetuning_type full --learning_rate 1e-6",
-    ),
+    "llamafactory": (f"{FACTORY} --bf16 true --finetuning_type lora", None),  # it refuses pure_bf16 on a CPU
     "swift": (
         f"{SWIFT} --torch_dtype bfloat16 --report_to none",
         f"{SWIFT} --torch_dtype bfloat16 --report_to none --tuner_type full --learning_rate 1e-6",

@@ -67,6 +67,13 @@ def test_lost_updates_are_cured_where_the_weights_were_cast(probed):
     assert probe.lost_updates > 0.9
 
 
+def test_weights_that_were_loaded_in_half_have_no_cast_to_blame(probed):
+    torch.manual_seed(0)
+    model = mlp().to(BF16)
+    probe, _ = probed(lambda: train(model, amp=None, optimizer=torch.optim.AdamW(model.parameters(), 1e-5)))
+    assert [(each.kind, each.rounded_at, each.pins) for each in probe.suspects] == [("state", None, ())]
+
+
 def test_underflow_blames_no_line_and_the_needed_scale_cures_it(probed):
     def job(scale):
         return train(mlp(), lambda model, x: jobs.squared_error(model, x) * 1e-8 * scale, amp=FP16)

@@ -195,6 +195,7 @@ class Tracer:
     def _cast_site(self, sources: list[Any], x: Any, site: Site) -> Site | None:
         if x.dtype not in HALF_TYPES:
             return None
+        sources = [x] if any(x is source for source in sources) else sources  # it is changed in place
         halves = [self.shadows.get(source) for source in sources if source.dtype in HALF_TYPES]
         if halves:
             return next((shadow.lineage.cast_at for shadow in halves if shadow and shadow.lineage.cast_at), None)
