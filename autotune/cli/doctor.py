@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autotune.cli.options import Address, Engine, Json, Resources, parse_resources
+from autotune.cli.options import Address, Emulate, Engine, Json, Resources, parse_resources, start_emulating
 
 if TYPE_CHECKING:
     from autotune.core.spec import NodeFacts
@@ -18,17 +18,32 @@ def doctor(
     engine: Engine = "ray",
     address: Address = None,
     resources: Resources = None,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Instead, train a tiny PyTorch model on this machine's first card.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The self-test's interpreter, if it is not `python`.")
+    ] = None,
+    emulate: Emulate = None,
     as_json: Json = False,
 ) -> None:
-    """Say what each node has, and whether a target can run there. Starts no training.
+    """Say what each node has, and whether a target can run there.
 
-    Exits 3 if the target cannot run, or cannot on one of the nodes that would be given its trials.
+    Exits 3 if the target cannot run on a node that would be given its trials, or if a part of the self-test fails.
     """
-    from autotune.core.errors import BrokenSetupError
+    from autotune.core.errors import BadInputError, BrokenSetupError
     from autotune.driver.options import Options
     from autotune.engines import open_engine
     from autotune.target import load_target, render_baseline
 
+    if self_test:
+        if target or address or resources:
+            raise BadInputError(
+                "--self-test tests this machine alone, so it takes no TARGET, --address or --resources."
+            )
+        raise typer.Exit(0 if _passes_self_test(python or "python", emulate, as_json) else BrokenSetupError.exit_code)
+    if python or emulate:
+        raise BadInputError("--python and --emulate are for --self-test. A target names its own interpreter and chip.")
     declared = parse_resources(resources)
     loaded = load_target(target) if target else None
     spec = render_baseline(loaded, 0, Options().folder(loaded).trial(0)) if loaded else None
@@ -48,6 +63,21 @@ def doctor(
         verdict = f"{target} can run, {at_once} at a time." if is_ok else f"{target or 'A study'} cannot run here."
         print("\n\n".join([*map(_described, nodes), *problems, *([verdict] if target or not is_ok else [])]))
     raise typer.Exit(0 if is_ok else BrokenSetupError.exit_code)
+
+
+def _passes_self_test(python: str, chip: str | None, as_json: bool) -> bool:
+    from autotune.driver.self_test import self_test
+
+    start_emulating(chip)
+    results = []
+    for text, seen in self_test(python):
+        results.append({"assumption": text, "held": not seen, "seen": seen})
+        if not as_json:
+            print(f"FAILED  {text}: {seen}" if seen else f"held    {text}", flush=True)
+    is_ok = all(result["held"] for result in results)
+    if as_json:
+        print(json.dumps({"ok": is_ok, "emulated": chip, "self_test": results}, indent=2, ensure_ascii=False))
+    return is_ok
 
 
 def _described(node: "NodeFacts") -> str:

@@ -1,12 +1,18 @@
 """The emulator in PyTorch. The expected numbers are worked out by hand, or are the examples in Huawei's manuals."""
 
 import math
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
+import autotune_kit
 import pytest
 import torch
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._emulate.torch import install
+from autotune_kit._self_test import assumptions
 from torch import nn
 from torch.nn import functional
 
@@ -137,3 +143,26 @@ def test_sound_layers_stay_close_to_the_cpus(chip, trial):
         assert trial.values("emulated") == []
         assert (gradient() - expected).norm() < 0.01 * expected.norm()
     assert trial.values("emulated") == [chip]
+
+
+def test_an_unknown_chip_ends_python_and_a_known_one_imports_no_framework():
+    site = Path(autotune_kit.__file__).parent / "_watch/site"
+    for chip, status in (("ascend910a", 0), ("910", 2)):
+        environ = {**os.environ, "PYTHONPATH": str(site), "AUTOTUNE_EMULATE": chip}
+        code = "import sys; assert 'autotune_kit._emulate' in sys.modules and 'torch' not in sys.modules"
+        assert subprocess.run([sys.executable, "-c", code], env=environ, check=False).returncode == status
+
+
+@pytest.mark.parametrize(("chip", "count"), [("ascend910a", 9), ("ascend910b", 4)])
+def test_the_self_test_assumes_what_is_emulated(chip, count):
+    assert assumptions("cpu") == {}
+    with emulated(chip):
+        assert list(assumptions("cpu").values()) == [True] * count
+
+
+def test_the_self_test_notices_a_chip_that_does_otherwise(monkeypatch):
+    monkeypatch.setenv("TORCH_NPU_USE_COMPATIBLE_IMPL", "1")
+    with emulated("ascend910b") as chip:
+        chip.allow_hf32 = False
+        failed = [text for text, held in assumptions("cpu").items() if not held]
+    assert failed == ["a convolution keeps 11 bits of fp32", "GELU has the tanh form"]

@@ -109,3 +109,19 @@ def test_doctor_needs_no_target():
     done = autotune("doctor", "--engine=local")
     assert done.returncode == 0
     assert "CANN" in done.stdout and "python" in done.stdout
+
+
+@pytest.mark.parametrize("chip", [pytest.param("ascend910a", id="needs_torch")])
+def test_the_self_test_trains_through_attach_the_probe_and_compare(tmp_path, chip):
+    done = autotune("doctor", "--self-test", "--python", sys.executable, "--emulate", chip, "--json", cwd=tmp_path)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["emulated"]) == (0, chip), report
+    assert [each["assumption"].split()[0] for each in report["self_test"][-3:]] == ["attach", "the", "compare"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_self_test_names_an_interpreter_that_cannot_train(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    done = autotune("doctor", "--self-test", "--python", "bare/bin/python", cwd=tmp_path)
+    assert done.returncode == 3
+    assert "torch" in done.stderr
