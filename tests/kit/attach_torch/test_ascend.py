@@ -15,7 +15,7 @@ from autotune.core.recipe import Recipe
 from autotune.logs.probe import probe_of
 from autotune.worker.probing import with_smallest_fix
 from tests.kit.attach_torch.scripts import nanogpt, no_scaler
-from tests.kit.test_emulation import emulated
+from tests.kit.attach_torch.test_emulation import emulated
 
 pytestmark = pytest.mark.xdist_group("torch")
 
