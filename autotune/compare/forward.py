@@ -125,7 +125,7 @@ def _comparable(call: Call) -> dict[str, Setting]:
     if call.family != "batchnorm":
         settings.pop("training", None)
     if call.family == "gelu" and (not call.is_module or "approximate" in settings):
-        settings["approximate"] = settings.get("approximate", call.name == "GeLU") in (True, "tanh")
+        settings["approximate"] = settings.get("approximate", call.name in ("GeLU", "npu_gelu")) in (True, "tanh")
     if call.family == "leakyrelu" and "alpha" in settings:
         settings["negative_slope"] = settings.pop("alpha")
     if call.family == "conv":
