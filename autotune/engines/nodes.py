@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ from autotune.core.errors import BrokenSetupError
 from autotune.core.spec import MASKS, Request
 
 Cards = tuple[str, ...]  # as a mask names them: numbers, or a GPU's UUID
+
+_FIRST_GENERATION = re.compile(r"(Ascend)?910(Pro|Premium)?[AB]")  # A plain "910" may be an A3.
+_LATER_GENERATION = re.compile(r"(Ascend)?910(B\d|_93)\w*")
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,15 @@ class Node:
     cards: Mapping[str, Cards] = field(default_factory=dict)  # for each of NPU and GPU
     problem: str = ""  # why no trial can run there
     set_aside: bool = False  # it keeps failing, or lacks the command: used only if nothing else will do
+    chip: str = ""  # as npu-smi names it, if it is known
 
     def slots(self, request: Request) -> int:
         """How many such trials it can hold at once."""
         # 0.3 / 0.1 is just under 3 in binary.
         fits = [int(self.resources.get(name, 0) / amount + 1e-9) for name, amount in needs(request).items()]
         if count := cards_needed(request):
-            fits.append(sum(len(group) // count for group in _groups(self.cards.get(request.device, ()), request)))
+            groups = _groups(self.cards.get(request.device, ()), request, self.chip)
+            fits.append(sum(len(group) // count for group in groups))
         return min(fits)
 
 
@@ -37,23 +43,31 @@ def cards_needed(request: Request) -> int:
     return int(needs(request)[request.device]) if request.device in MASKS else 0
 
 
-def choose_cards(free: Iterable[str], request: Request) -> Cards | None:
+def choose_cards(free: Iterable[str], request: Request, chip: str = "") -> Cards | None:
     """Cards that can work together, ascending. The fullest group is used first, to keep the others whole."""
     count = cards_needed(request)
     if not count:
         return ()
-    roomy = [group for group in _groups(free, request) if len(group) >= count]
+    roomy = [group for group in _groups(free, request, chip) if len(group) >= count]
     return tuple(min(roomy, key=len)[:count]) if roomy else None
 
 
-def _groups(cards: Iterable[str], request: Request) -> list[list[str]]:
-    """Two or four NPUs must lie within 0-3 or 4-7, and up to eight within one half of a 16-card server."""
+def _groups(cards: Iterable[str], request: Request, chip: str) -> list[list[str]]:
+    """On a first-generation 910, two or four NPUs must lie within 0-3 or 4-7. An unknown chip may be one."""
     count = cards_needed(request)
-    width = 0 if request.device != "NPU" or not 1 < count <= 8 else 4 if count in (2, 4) else 8
+    if _refuses_count(chip, request):
+        return []
+    is_free = request.device != "NPU" or not 1 < count <= 8 or _LATER_GENERATION.fullmatch(chip)
+    width = 0 if is_free else 4 if count in (2, 4) else 8
     groups: dict[int, list[str]] = {}
     for card in sorted(cards, key=lambda card: (len(card), card)):
         groups.setdefault(int(card) // width if width else 0, []).append(card)
     return list(groups.values())
+
+
+def _refuses_count(chip: str, request: Request) -> bool:
+    is_limited = request.device == "NPU" and _FIRST_GENERATION.fullmatch(chip)
+    return bool(is_limited) and cards_needed(request) not in (1, 2, 4, 8)
 
 
 def usable(nodes: Sequence[Node], request: Request) -> list[Node]:
@@ -78,6 +92,8 @@ def _shortage(nodes: Sequence[Node], request: Request) -> str:
     lines = [f"A trial needs {_show(needs(request))} on {where}, but there is only:"]
     for node in nodes:
         remark = node.problem
+        if not remark and _refuses_count(node.chip, request):
+            remark = f"the cards of a {node.chip} work together only as 1, 2, 4 or 8"
         if not remark and not node.slots(request) and node.resources.get("NPU", 0) >= cards_needed(request) > 1:
             remark = f"NPUs {','.join(node.cards['NPU'])}; two or four must lie within 0-3 or within 4-7"
         lines.append(f"  {node.name}: {_show(node.resources)}" + (f" ({remark})" if remark else ""))

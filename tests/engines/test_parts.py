@@ -1,6 +1,7 @@
 """The arithmetic of nodes and cards, device detection, the nodes' health and the sync."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,20 @@ def test_cards_are_handed_out_ascending_and_aligned_until_the_capacity_is_reache
 def test_four_cards_across_the_halves_are_refused_with_the_reason():
     with pytest.raises(BrokenSetupError, match=r"node: 4 NPU \(NPUs 2,3,4,5; two or four must lie within 0-3"):
         capacity([server([2, 3, 4, 5])], Request({"NPU": 4}))
+
+
+@pytest.mark.parametrize(
+    ("chip", "cards", "count", "trials"),
+    [("910B3", [2, 3, 4, 5], 4, 1), ("910B", [2, 3, 4, 5], 4, 0), ("910B3", range(8), 3, 2), ("", range(8), 3, 2)],
+)
+def test_only_the_first_generation_has_groups_of_cards(chip, cards, count, trials):
+    node, request = replace(server(cards), chip=chip), Request({"NPU": count})
+    assert (node.slots(request), bool(choose_cards(node.cards["NPU"], request, chip))) == (trials, bool(trials))
+
+
+def test_three_cards_of_the_first_generation_are_refused_with_the_reason():
+    with pytest.raises(BrokenSetupError, match="910ProB work together only as 1, 2, 4 or 8"):
+        capacity([replace(server(range(8)), chip="910ProB")], Request({"NPU": 3}))
 
 
 @pytest.mark.parametrize(("sizes", "nodes", "trials"), [((8, 1), 2, 1), ((2, 2, 2), 2, 3), ((8, 8, 1), 3, 1)])
