@@ -12,6 +12,7 @@ from pathlib import Path
 from autotune.core.errors import BadInputError
 from autotune.core.spec import MASKS
 from autotune.engines.nodes import Cards, Node
+from autotune.worker.node_info import chip_of
 
 _DEVICE_FILES = Path("/dev")
 _MOST = 4096  # of one kind on one machine
@@ -25,7 +26,12 @@ def this_machine(declared: Mapping[str, float] | None = None) -> Node:
             raise BadInputError(f"--resources {kind}={count:g}: give a whole number from 0 to {_MOST}.")
     cards = {kind: _declared_cards(kind, declared[kind]) if kind in declared else _found_cards(kind) for kind in MASKS}
     resources = {"CPU": len(os.sched_getaffinity(0)), **declared, **{kind: len(ids) for kind, ids in cards.items()}}
-    return Node(socket.gethostname(), {name: amount for name, amount in resources.items() if amount}, cards)
+    offered = {name: amount for name, amount in resources.items() if amount}
+    return Node(socket.gethostname(), offered, cards, chip=npu_name())
+
+
+def npu_name() -> str:
+    return chip_of(os.environ).get("chip", "") if _count_npus() else ""
 
 
 def visible(kind: str, mask: str | None, count: int) -> Cards:

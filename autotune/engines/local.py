@@ -88,5 +88,5 @@ class LocalEngine(Engine):
                 left[name] -= amount
             if other.device == request.device:
                 free -= set(cards)
-        rest = Node(self._node.name, left, {request.device: tuple(free)})
-        return nodes.choose_cards(free, request) if rest.slots(request) else None
+        rest = Node(self._node.name, left, {request.device: tuple(free)}, chip=self._node.chip)
+        return nodes.choose_cards(free, request, rest.chip) if rest.slots(request) else None

@@ -25,7 +25,7 @@ _USUAL_CANN = (Path("/usr/local/Ascend/cann"), Path("/usr/local/Ascend/ascend-to
 def inspect_node(spec: TrialSpec | None, place: Placement = Placement()) -> NodeFacts:  # noqa: B008 (it is frozen)
     """The resources are the engine's to fill in: it knows which were declared."""
     env = {**environment.inherited(place), **(spec.env if spec else {})}
-    versions = {"autotune": autotune.__version__, "machine": platform.machine(), **_chip(env), **_cann(env)}
+    versions = {"autotune": autotune.__version__, "machine": platform.machine(), **chip_of(env), **_cann(env)}
     argv, workdir = (spec.argv, spec.workdir) if spec else ((), Path())
     versions |= trainer_versions(argv, workdir, env) | (_revision(workdir, env) if spec else {})
     problems = start_problems(spec, place) if spec else ()
@@ -40,7 +40,7 @@ def start_problems(spec: TrialSpec, place: Placement = Placement()) -> tuple[str
     return tuple(redact(problem, secrets_in(env)) for problem in dict.fromkeys(_problems(spec, env)))
 
 
-def _chip(env: Mapping[str, str]) -> dict[str, str]:
+def chip_of(env: Mapping[str, str]) -> dict[str, str]:
     table = output_of(["npu-smi", "info"], env)
     if names := re.findall(r"^\|\s*\d+\s+(\w*[39]\d0\w*)\s*\|", table, re.MULTILINE):
         driver = re.search(r"Version:\s*(\S+)", table)

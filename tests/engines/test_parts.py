@@ -50,6 +50,15 @@ def test_only_the_first_generation_has_groups_of_cards(chip, cards, count, trial
     assert (node.slots(request), bool(choose_cards(node.cards["NPU"], request, chip))) == (trials, bool(trials))
 
 
+def test_this_machines_chip_is_read_from_npu_smi(monkeypatch, tmp_path):
+    (tmp_path / "davinci0").touch()
+    (tmp_path / "npu-smi").write_text("#!/bin/sh\necho '| 0     910B3   | OK |'\n")
+    (tmp_path / "npu-smi").chmod(0o755)
+    monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert devices.this_machine().chip == "910B3"
+
+
 def test_three_cards_of_the_first_generation_are_refused_with_the_reason():
     with pytest.raises(BrokenSetupError, match="910ProB work together only as 1, 2, 4 or 8"):
         capacity([replace(server(range(8)), chip="910ProB")], Request({"NPU": 3}))

@@ -66,7 +66,7 @@ class Allocator:
             with ExitStack() as held:
                 parts = self._ask(held, avoid, spare)
                 granted = self.ask_each(parts, lambda actor: actor.granted.remote(request.device))
-                chosen = [choose_cards(cards, request) for cards in granted]
+                chosen = [choose_cards(c, request, p.member.node.chip) for p, c in zip(parts, granted, strict=True)]
                 if parts and None not in chosen:
                     yield [Part(p.member, p.actor, cards or ()) for p, cards in zip(parts, chosen, strict=True)]
                     return

@@ -130,7 +130,7 @@ class NodePool:
         if not ray.wait([self._surveys[node_id]], timeout=0)[0]:
             return None
         try:
-            version, masks = ray.get(self._surveys.pop(node_id))
+            version, chip, masks = ray.get(self._surveys.pop(node_id))
         except RayError:
             return None  # it is asked again
         if sum(other["NodeManagerHostname"] == name for other in live) > 1:
@@ -139,7 +139,7 @@ class NodePool:
         resources = {key: amount for key, amount in entry["Resources"].items() if not key.startswith(_RAYS_OWN)}
         counts = {kind: int(resources.get(kind, 0)) for kind in MASKS}
         cards = {kind: visible(kind, masks[kind], count)[:count] for kind, count in counts.items()}
-        return Node(name, dict(sorted(resources.items())), cards, _version_problem(version))
+        return Node(name, dict(sorted(resources.items())), cards, _version_problem(version), chip=chip)
 
 
 def _version_problem(found: str | None) -> str:
@@ -152,7 +152,7 @@ def _version_problem(found: str | None) -> str:
 
 
 def _survey(node_id: str) -> Any:
-    def survey(variables: Mapping[str, str]) -> tuple[str | None, dict[str, str | None]]:
+    def survey(variables: Mapping[str, str], ours: str) -> tuple[str | None, str, dict[str, str | None]]:
         # Nested, so that it travels by value and runs on a node with another autotune, or none.
         import importlib
         import os
@@ -161,12 +161,13 @@ def _survey(node_id: str) -> Any:
             version = importlib.import_module("autotune").__version__
         except (ImportError, AttributeError):
             version = None
+        chip = importlib.import_module("autotune.engines.devices").npu_name() if version == ours else ""
         # Ray changes the masks of its workers, but /proc keeps those of the node.
         with open("/proc/self/environ", "rb") as file:  # noqa: PTH123
             started_with = dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0"))
-        return version, {kind: started_with.get(name) for kind, name in variables.items()}
+        return version, chip, {kind: started_with.get(name) for kind, name in variables.items()}
 
-    return _run_on(node_id, survey, MASKS)
+    return _run_on(node_id, survey, MASKS, autotune.__version__)
 
 
 def _run_on(node_id: str, function: Callable[..., object], *arguments: object) -> Any:
