@@ -33,7 +33,7 @@ def test_apply_keeps_the_configs_secrets_as_they_are_today(tmp_path):
     subprocess.run(["git", "apply", "--check"], input=answer.patch.encode(), cwd=tmp_path, check=True)
     assert apply(answer) == [config]
     assert config.read_text() == rotated.replace("1e-3", "0.5")
-    assert apply(open_export(stored, RunFolder(tmp_path / "run"))) is None
+    assert apply(open_export(stored, RunFolder(tmp_path / "run"))) == []
 
 
 def test_an_edited_config_gives_no_secrets(tmp_path):
