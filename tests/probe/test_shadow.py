@@ -74,6 +74,16 @@ def test_weights_that_were_loaded_in_half_have_no_cast_to_blame(probed):
     assert [(each.kind, each.rounded_at, each.pins) for each in probe.suspects] == [("state", None, ())]
 
 
+def test_lost_updates_are_seen_in_weights_that_are_also_read_flat_as_fsdp_reads_them(probed):
+    def job():
+        model = nn.Linear(8, 4, bias=False).to(BF16)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
+        return train(model, amp=None, optimizer=optimizer, after=lambda: model.weight.data.view(-1).float())
+
+    probe, _ = probed(job)
+    assert (probe.unchecked, [each.kind for each in probe.suspects]) == ((), ["state"])
+
+
 def test_underflow_blames_no_line_and_the_needed_scale_cures_it(probed):
     def job(scale):
         return train(mlp(), lambda model, x: jobs.squared_error(model, x) * 1e-8 * scale, amp=FP16)

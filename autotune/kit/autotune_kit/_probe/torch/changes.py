@@ -56,7 +56,8 @@ class Changes:
         anchors = sorted(alike, key=lambda anchor: anchor.storage() is not storage)[:KEPT_ANCHORS]
         self._shadows.ensure(x).anchors = tuple(anchors)
         for anchor in anchors:
-            if anchor.storage() is storage or (anchor.is_old and anchor.dtype == x.dtype):
+            is_itself = anchor is self._anchors.get(_place(x))  # and not another part of a flat buffer
+            if is_itself if anchor.storage() is storage else anchor.is_old and anchor.dtype == x.dtype:
                 made, wanted = values.made - anchor.real, values.wanted - anchor.exact
                 gap = next((abs(other.exact - anchor.exact).sum() for other in anchors if other is not anchor), 0)
                 anchor.decay *= values.decay
@@ -80,5 +81,5 @@ class Changes:
         return weights, states, others
 
 
-def _place(x: Any) -> tuple[int, int, int]:
-    return id(x.untyped_storage()), x.storage_offset(), x.numel()
+def _place(x: Any) -> tuple[int, int, Any]:
+    return id(x.untyped_storage()), x.storage_offset(), x.shape
