@@ -26,8 +26,7 @@ class Model(nn.Module):
             x = functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
             return self.out(functional.gelu(x, approximate="tanh"))
         x = torch_npu.npu_fusion_attention(q, k, v, 1, "BSH", scale=8**-0.5, keep_prob=0.9)[0]
-        x = torch_npu.npu_gelu(x) if "fused-gelu" in WORDS else functional.gelu(x, approximate="tanh")
-        return self.out(x * (1.003 if "slightly-off" in WORDS else 1))
+        return self.out(torch_npu.npu_gelu(x) * (1.003 if "slightly-off" in WORDS else 1))
 
 
 torch.manual_seed(0)
