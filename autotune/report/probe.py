@@ -44,7 +44,7 @@ def findings_text(probe: Probe) -> str:
     return "\n".join(lines)
 
 
-def advice_text(probe: Probe, argv: Sequence[str], has_searched: bool) -> str:
+def advice_text(probe: Probe, argv: Sequence[str], has_searched: bool, chip: str | None = None) -> str:
     command, lines = shlex.join(argv), [""]
     if not probe.has_fault:
         lines += [
@@ -64,6 +64,7 @@ def advice_text(probe: Probe, argv: Sequence[str], has_searched: bool) -> str:
     lines += [
         f"Next, {'confirm that' if probe.fix else 'find a fix'}, with the log of a run that reached its accuracy:",
         f"  autotune init --reference REFERENCE_LOG -- {'PORT_COMMAND' if probe.is_prediction else command}",
+        *([f"  # Set `trial.emulate: {chip}` in target.yaml."] if chip else ()),
         "  autotune run target.yaml",
     ]
     return "\n".join(lines)
