@@ -14,7 +14,7 @@ from autotune_kit._watch.request import parse_request
 from autotune_kit._watch.run import Run
 from torch import nn
 
-LAYERS, TOKENS = 14, 16
+LAYERS, TOKENS = 14, 2
 
 
 class Block(nn.Module):
@@ -63,7 +63,7 @@ def pinned_times(model, x, steps):
 
 def main():
     print("| Parameters | By hand | Pinned | Added |\n| --- | --- | --- | --- |")
-    for width, steps, rounds in ((8, 20, 3), (768, 2, 3)):
+    for width, steps, rounds in ((8, 10, 2), (768, 2, 2)):
         model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).bfloat16()
         x, pinned, by_hand = torch.randn(1, TOKENS, width).bfloat16(), [], []
         for _ in range(rounds):
