@@ -41,7 +41,8 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
     gaps = dict(item for sides in passes for item in _gaps(sides, first) if item[1])
     gaps |= {part: why for part, why in _other_gaps(first, every) if why}
     seen = {"ranks": port.processes > 1, "evaluation": every != passes, "precision": "activations" in reference.types}
-    checked = tuple(part for part in PARTS if part not in gaps and seen.get(part, True))
+    names = {"evaluation": "evaluation's forward pass"}
+    checked = tuple(names.get(part, part) for part in PARTS if part not in gaps and seen.get(part, True))
     unchecked = tuple(f"{part}: {gaps[part]}" for part in PARTS if part in gaps)
     return PortComparison(_merged(leads), paired, unpaired, tuple(_notes(first, every != passes)), checked, unchecked)
 
@@ -64,6 +65,10 @@ def _evaluation(sides: Sides, known: set[tuple[str, Hashable]]) -> Iterator[Lead
         says = ["the latest weights", "an average or an older copy"][:: 1 if sides.port.scores_latest else -1]
         what = f"The port scores {says[0]}, and the reference {says[1]}."
         yield Lead("update", None, what, "", "scored", line=sides.port.line, harm="evaluation")
+    # Other samples alone prove nothing, as a correct port may shuffle those that it scores.
+    if (sides.port.seen_share or 0) > 0.9 and sides.reference.seen_share == 0 and sides.replay.fed[:1] == [0]:
+        what = "The port's first evaluation scores samples that it has trained on, and the reference's does not."
+        yield Lead("data", None, what, "Give it the validation data.", "seen", line=sides.port.line, harm="evaluation")
     if structure.likeness(sides) >= LEAST_SHARE and not any(kind == "structure" for kind, _ in known):
         for lead in (*start.data(sides), *forward.layers(sides), *forward.dropout(sides)):
             is_told = (lead.kind, lead.cause) in known or (lead.kind == "data" and any(k == "data" for k, _ in known))
@@ -194,6 +199,11 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
     elif not is_evaluated:
         name = "port" if any(side.is_evaluation for side in reference.later) else "reference"
         yield f"No evaluation was compared, as none was seen in the {name}."
+    else:
+        yield (
+            "Of the evaluation, only the first batch's range and shape and the forward pass on it were compared. "
+            "The metric itself and the choice of samples were not."
+        )
     if port.groups and reference.groups:
         ours, theirs = port.groups[0], reference.groups[0]
         if ours.is_assumed or theirs.is_assumed:

@@ -197,3 +197,19 @@ def long_epochs():
         model(x).square().mean().backward()
         optimizer.step()
     model.eval()(torch.randn(8, 8))
+
+
+def epochs(*words):
+    """It scores held-out samples after each epoch."""
+    x, held_out = torch.randn(2, 48, 8, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        model.train()
+        for rows in torch.randperm(48).split(4):
+            optimizer.zero_grad()
+            model(x[rows]).square().mean().backward()
+            optimizer.step()
+        scored = x if "scores training data" in words else held_out
+        model.eval()(scored[torch.randperm(48)] if "shuffled" in words else scored)

@@ -200,6 +200,7 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.classification, "no eval", "dropout", "drop", "call `train(False)`"),
         (scripts.classification, "pixels", "data", None, "In evaluation"),
         (scripts.classification, "average", "update", None, "The port scores an average"),
+        (scripts.epochs, "scores training data", "data", None, "scores samples that it has trained on"),
         (scripts.gan, "other loss", "loss", None, "On the same outputs and labels"),
         (scripts.gan, "no zero_grad", "update", None, "zero_grad"),
         (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
@@ -236,7 +237,14 @@ def test_the_tolerance_follows_the_measured_noise_of_the_device(case):
 
 
 def test_the_rest_of_a_long_epoch_is_skipped_to_reach_the_evaluation(case):
-    assert "evaluation" in case("with_no_time_for_an_epoch", scripts.long_epochs).checked
+    assert "evaluation's forward pass" in case("with_no_time_for_an_epoch", scripts.long_epochs).checked
+
+
+@pytest.mark.parametrize("setting", [(), ["scores training data"]])
+def test_a_shuffled_evaluation_is_clear_and_is_not_said_to_be_compared_whole(case, setting):
+    found = case("changed", scripts.epochs, setting, ["shuffled"])
+    assert (found.is_clear, "evaluation" in found.checked) == (True, False)
+    assert any("The metric itself and the choice of samples were not" in line for line in found.lines())
 
 
 def test_mixup_on_only_one_first_batch_is_unchecked_and_no_finding(case):

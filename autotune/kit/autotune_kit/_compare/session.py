@@ -22,7 +22,7 @@ import numpy as np
 
 from autotune_kit import _events
 from autotune_kit._compare import ranks, rounding
-from autotune_kit._compare.arrays import norm, size_of, summary
+from autotune_kit._compare.arrays import norm, sample, size_of, summary
 from autotune_kit._compare.framework import Framework, Step
 from autotune_kit._compare.model import FACTORS, LEAST_TOLERANCE, MARGIN, Group, Input, Side
 from autotune_kit._compare.optimizers import Optimizer
@@ -32,6 +32,7 @@ UPDATES = 8
 MOST_UPDATES = 1000  # within which an evaluation is waited for
 SECONDS = 8  # after the first update, at which a slow script is ended sooner
 MOST_PASSES = 4
+MOST_HASHED = 1024  # samples of a batch
 MOST_ACCUMULATED = 4096
 
 AnyTracer = TypeVar("AnyTracer", bound=Tracer)
@@ -67,6 +68,7 @@ class Session(ABC):
         self._groups: list[Group] = []
         self._latest: list[Pass] = []  # in the order in which they last ran
         self._batch: list[Any] = []  # the latest step's
+        self._trained_on: set[int] = set()  # the hashes of samples
         self._beside_steps: dict[Hashable, set[int]] = defaultdict(set)  # the updates after which a module was called
         self._marker: tuple[Any, Any] = (None, None)  # a trained weight, and its value when the last pass was examined
         self._marked: Any = None  # its value after the latest update
@@ -105,6 +107,8 @@ class Session(ABC):
         if current is None:
             self.side.has_other_losses = True
             return None, 1.0
+        if self.awaits_evaluation():
+            self._trained_on |= self._hashes(step)
         side, current.repeats = current.side, current.repeats + 1
         self._latest = [*(each for each in self._latest if each is not current), current]
         side.accumulation = side.accumulation if current.updates else current.repeats
@@ -135,7 +139,9 @@ class Session(ABC):
         is_latest = any(np.array_equal(each, self._marked) for each in alike)
         self._add("evaluation", step)
         if "evaluation" in self.passes:
-            self.passes["evaluation"].side.scores_latest = is_latest
+            side = self.passes["evaluation"].side
+            side.scores_latest = is_latest
+            side.seen_share = len(self._hashes(step) & self._trained_on) / min(side.batch_size, MOST_HASHED)
         self._end_if_done()
 
     def update(self, key: int, make: Callable[[], Optimizer]) -> None:
@@ -247,6 +253,11 @@ class Session(ABC):
                 self.see_gradient(current, number, gradient)
         for current in self._latest:
             current.updates, current.repeats = current.updates + bool(current.repeats), 0
+
+    def _hashes(self, step: Step) -> set[int]:
+        """Hashes each sample of the first input. A single number, such as an id, does not tell samples apart."""
+        rows = self.framework.to_numpy(step.batch[0]) if step.batch and step.batch[0].ndim > 1 else ()
+        return {hash(sample(row).tobytes()) for row in rows[:MOST_HASHED]}
 
     def _assign_groups(self) -> None:
         for current in self.passes.values():
