@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from autotune import divergence, search
+from autotune import divergence, scoring, search
 from autotune.core.curve import CurveRecorder
 from autotune.core.decisions import Explore, Verdict, Wait
 from autotune.core.events import Event
@@ -31,7 +31,7 @@ def watched(events: Iterable[Event], problem: Problem, until: int | None, *, sto
             ending = Ending.DIVERGED
             break
     curve = recorder.curve()
-    score = divergence.score(curve, problem.reference) if ending is Ending.FINISHED else None
+    score = scoring.score(curve, problem.reference) if ending is Ending.FINISHED else None
     return Outcome(ending, score, detector.findings, Cost(step, step, problem.devices), curve)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune import divergence
+from autotune import divergence, scoring
 from autotune.audit.facts import Facts
 from autotune.core.curve import Curve
 
@@ -16,7 +16,7 @@ def reference_length(facts: Facts) -> str | None:
     """A log that ends before the length that it announces gives too low a goal, unless it had stopped improving."""
     reference = facts.problem.reference
     for curve in reference.curves if facts.value_is_logged else ():
-        if (end := _early_end(curve)) and divergence.was_improving(curve, reference):
+        if (end := _early_end(curve)) and scoring.was_improving(curve, reference):
             return (
                 f"reference.log is cut short: it ends at {end}, so its "
                 f"{reference.metric} of {curve.metric[-1][1]:.5g} is not the reference's result. "
@@ -26,7 +26,7 @@ def reference_length(facts: Facts) -> str | None:
 
 
 def _early_end(curve: Curve) -> str | None:
-    if not divergence.is_whole(curve, curve.steps):
+    if not scoring.is_whole(curve, curve.steps):
         return f"step {curve.last_step} of {curve.steps}"
     if curve.epochs and not curve.steps and curve.epochs[0] + 1 < _NEARLY_ALL * curve.epochs[1]:  # some count from 0
         return "epoch {} of {}".format(*curve.epochs)
@@ -38,13 +38,13 @@ def schedule(facts: Facts) -> str | None:
     reference = facts.problem.reference
     for run in facts.finished if facts.value_is_logged else ():
         ours = run.outcome.curve
-        if not (facts.problem.steps or ours.steps) or not divergence.is_whole(ours, facts.problem.steps or ours.steps):
+        if not (facts.problem.steps or ours.steps) or not scoring.is_whole(ours, facts.problem.steps or ours.steps):
             continue  # it may stop early by design
         for theirs in reference.curves:
             shorter, longer = sorted((ours, theirs), key=lambda curve: curve.last_step)
-            if divergence.is_whole(shorter, longer.last_step) or not _agree_by_step(ours, theirs):
+            if scoring.is_whole(shorter, longer.last_step) or not _agree_by_step(ours, theirs):
                 continue
-            if shorter is theirs and divergence.was_improving(theirs, reference):
+            if shorter is theirs and scoring.was_improving(theirs, reference):
                 fix = "Give the reference's whole log, or state its result as reference.value."
             elif shorter is ours and not reference.is_met_by(run.outcome.metric):
                 fix = "Train as long as the reference, or state the goal for this length as reference.value."
@@ -68,7 +68,7 @@ def partial_reference(facts: Facts) -> str | None:
     reference = facts.problem.reference
     longest = max((run.outcome.curve.last_step for run in facts.finished), default=None)
     for curve in () if reference.window else reference.curves:
-        if reference.take == "curve" and not divergence.is_whole(
+        if reference.take == "curve" and not scoring.is_whole(
             curve, steps := curve.steps or facts.problem.steps or longest
         ):
             return (

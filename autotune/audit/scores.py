@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from autotune import divergence, logs
+from autotune import logs, scoring
 from autotune.audit.facts import Facts, TrainedRun
 from autotune.core.curve import Curve, Rival
 from autotune.core.reference import Mode, Reference
@@ -97,7 +97,7 @@ def two_series(facts: Facts) -> str | None:
     logged = [("reference.log", curve) for curve in reference.curves if facts.value_is_logged]
     logged += [(f"The output of {run.name}", run.outcome.curve) for run in facts.finished]
     for name, curve in () if reference.take == "curve" else logged:
-        scores = [divergence.score(Curve(metric=rival.points), reference) for rival in curve.rivals]
+        scores = [scoring.score(Curve(metric=rival.points), reference) for rival in curve.rivals]
         for rival, score in zip(curve.rivals[1:], scores[1:], strict=True):
             gap = reference.shortfall(score) - reference.shortfall(scores[0])
             # Any port would pass against an average of the weights that has not caught up with them.

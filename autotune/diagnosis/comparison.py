@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
-from autotune import divergence
+from autotune import divergence, scoring
 from autotune.core.curve import MOST_POINTS, Curve, Points
 from autotune.diagnosis.context import Context, RawLoss
 from autotune.divergence.stats import mean
@@ -48,9 +48,9 @@ def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceCompa
         pairs[index] = _at_shared_steps(curve, raw_loss, reference.curves[index], their_loss)
     errors = filter(None, (divergence.loss_error(*pair) for pair in pairs))
     error = min(errors, key=lambda error: error.mean, default=None)  # the closest is the one on the same seed
-    value = divergence.score(curve, reference) if context.metric else None
+    value = scoring.score(curve, reference) if context.metric else None
     noise = _noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None
-    is_whole = divergence.is_whole(
+    is_whole = scoring.is_whole(
         curve, curve.steps or context.steps or max((c.last_step for c in reference.curves), default=0)
     )
     has_ended_well = is_whole and reference.take == "last" and curve.ends_with_evaluation

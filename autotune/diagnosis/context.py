@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune import divergence
+from autotune import scoring
 from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Loss, Restart
 from autotune.core.reference import Reference
@@ -96,7 +96,7 @@ def _from_logs(paths: Sequence[Path], base: Context) -> Context:
     surveys, raw_losses = zip(*(_read_reference(path, base.patterns) for path in paths), strict=True)
     metric = main_metric([name for survey in surveys if (name := survey.main_metric)])
     curves = [survey.curve_of(metric) for survey in surveys]
-    reference = divergence.reference_of(curves, metric)
+    reference = scoring.reference_of(curves, metric)
     # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
     late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
     noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)

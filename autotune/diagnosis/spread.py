@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune import divergence
+from autotune import scoring
 from autotune.core.curve import Curve, Points
 from autotune.core.reference import Reference
 from autotune.diagnosis.context import Context
@@ -46,7 +46,7 @@ def run_of(survey: Survey, context: Context) -> RunResult | None:
     metric = context.metric if reference else survey.main_metric
     points = survey.points_of(metric)
     if metric and points:
-        result = divergence.score(Curve(metric=points), reference) if reference else points[-1][1]
+        result = scoring.score(Curve(metric=points), reference) if reference else points[-1][1]
         measure = metric
     else:
         points, measure, result = survey.curve.loss, _FINAL_LOSS, _final_loss(survey.curve.loss)

@@ -8,28 +8,12 @@ from autotune.divergence.detector import Detector
 from autotune.divergence.judge import RunJudge, replay
 from autotune.divergence.loss_difference import LossError, loss_error
 from autotune.divergence.reference_curves import events_of
-from autotune.divergence.score import (
-    is_whole,
-    lacks_final_evaluation,
-    reference_of,
-    score,
-    scored,
-    was_improving,
-    with_metric,
-)
 
 __all__ = [
     "Detector",
     "LossError",
     "RunJudge",
     "events_of",
-    "is_whole",
-    "lacks_final_evaluation",
     "loss_error",
-    "reference_of",
     "replay",
-    "score",
-    "scored",
-    "was_improving",
-    "with_metric",
 ]

@@ -32,7 +32,7 @@ from autotune.divergence.behind import MetricProgress
 from autotune.divergence.curve_error import CurveError
 from autotune.divergence.length import SLOW_START, WarmUp, begins_late, patience
 from autotune.divergence.loss_gap import LossGap
-from autotune.divergence.loss_scale import FaultyUpdates, Scaler
+from autotune.divergence.loss_scale import FaultyUpdates, ScaleMonitor
 from autotune.divergence.metric import Metrics
 from autotune.divergence.numerics import Explosion, InvalidGradients, InvalidLosses
 from autotune.divergence.reference_curves import ReferenceCurves, events_of
@@ -77,7 +77,7 @@ class Detector:
         self.step = 0
         self._loss_step = -1
         self._loss, self._warm_up = SmoothedLoss(), WarmUp()
-        self._scaler, self._updates, self._explosion = Scaler(), FaultyUpdates(), Explosion()
+        self._scaler, self._updates, self._explosion = ScaleMonitor(), FaultyUpdates(), Explosion()
         self._invalid, self._gradients = InvalidLosses(), InvalidGradients()
         self._begin_metrics(None)
         reference = self._reference

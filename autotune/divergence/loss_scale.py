@@ -38,7 +38,7 @@ class FaultyUpdates:
         return None
 
 
-class Scaler:
+class ScaleMonitor:
     _FLOOR = 1.0
     _LOW = 16.0
     _HOPELESS = 2.0**-6  # some scalers have no floor, and gradients that overflow even here are in the millions

@@ -12,7 +12,7 @@ from autotune.core.secrets import redact
 from autotune.core.spec import Ended, Progress
 from autotune.core.trial import Ending, Fault, Outcome, Plan, Purpose
 from autotune.driver import attempts, cost, health, machines, own_files, resume
-from autotune.driver.session import Session
+from autotune.driver.session import StudySession
 from autotune.engines import Engine
 from autotune.report.live import View
 from autotune.study.sampling import sample
@@ -23,7 +23,7 @@ _MOST_WATCHED = 1000  # files
 
 
 class Loop:
-    def __init__(self, session: Session, engine: Engine, view: View, parallel: int | None) -> None:
+    def __init__(self, session: StudySession, engine: Engine, view: View, parallel: int | None) -> None:
         self._session, self._engine, self._view = session, engine, view
         self._store, self._parallel = session.store, parallel
         self._configs: dict[int, str | None] = {}  # of the running trials

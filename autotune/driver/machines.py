@@ -7,12 +7,12 @@ from dataclasses import replace
 from autotune import audit, check
 from autotune.core.errors import BrokenSetupError
 from autotune.core.spec import MASKS, NodeFacts
-from autotune.driver.session import Session
+from autotune.driver.session import StudySession
 from autotune.engines import Engine
 from autotune.target import render_baseline
 
 
-def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> int:
+def fit_parallel(session: StudySession, engine: Engine, wanted: int | None) -> int:
     """The trials to run at once. Nodes come and go, so it is asked before each start."""
     room = engine.capacity(session.target.request)
     slots = 1 if check.fixed_cards(session.target) else min(wanted or room, room)
@@ -24,14 +24,14 @@ def fit_parallel(session: Session, engine: Engine, wanted: int | None) -> int:
     return slots
 
 
-def _shared_file(session: Session) -> str | None:
+def _shared_file(session: StudySession) -> str | None:
     if keys := session.target.shared_outputs:
         return f"{keys[0]} lies outside {{out}}"
     path = audit.checkpoint_read_back(session.facts())
     return path and f"the trainer writes and reads {path}"
 
 
-def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
+def inspect_nodes(session: StudySession, engine: Engine) -> tuple[NodeFacts, ...]:
     """Also records their versions, and warns of any that differ from when the study began."""
     nodes = engine.inspect(render_baseline(session.target, 0, session.folder.trial(0)))
     first = {node.name: node for node in session.manifest.nodes}
@@ -49,7 +49,7 @@ def inspect_nodes(session: Session, engine: Engine) -> tuple[NodeFacts, ...]:
     return nodes
 
 
-def require_usable(session: Session, nodes: tuple[NodeFacts, ...]) -> None:
+def require_usable(session: StudySession, nodes: tuple[NodeFacts, ...]) -> None:
     needs = session.target.request.resources
     large_enough = [node for node in nodes if all(node.resources.get(kind, 0) >= n for kind, n in needs.items())]
     problems = [f"{node.name}: {problem}" for node in large_enough for problem in node.problems]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from autotune import compare
 from autotune.core.spec import Ended
 from autotune.core.trial import Outcome
-from autotune.driver.session import Session
+from autotune.driver.session import StudySession
 from autotune.engines import Engine
 from autotune.target import Target, render_baseline
 
@@ -21,16 +21,16 @@ def recording_of(target: Target) -> str | None:
     return None if path is None else compare.digest_of(path)
 
 
-def forget_other_than(recording: str | None, session: Session) -> None:
+def forget_other_than(recording: str | None, session: StudySession) -> None:
     if recording != session.manifest.recording:
         session.amend(recording=recording, comparison=None)
 
 
-def is_due(session: Session) -> bool:
+def is_due(session: StudySession) -> bool:
     return session.manifest.recording is not None and session.manifest.comparison is None
 
 
-def run(session: Session, engine: Engine) -> None:
+def run(session: StudySession, engine: Engine) -> None:
     """A comparison that fails is a warning: the study does not need it."""
     recording, folder = session.target.reference_setup.record, session.folder.comparison
     assert recording

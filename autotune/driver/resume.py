@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from autotune import audit, divergence
+from autotune import audit, divergence, scoring
 from autotune.core.errors import BadInputError
 from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER
 from autotune.core.layout import RunFolder, TrialFolder
@@ -101,7 +101,7 @@ def _is_refused(label: str, target: Target, before: Manifest, trained: Collectio
 
 
 def _has_length(outcome: Outcome, steps: int | None) -> bool:
-    return not outcome.counts_steps or divergence.is_whole(outcome.curve, steps)
+    return not outcome.counts_steps or scoring.is_whole(outcome.curve, steps)
 
 
 def _refuse(target: Target, folder: RunFolder, edited: Mapping[str, tuple[str, str]]) -> NoReturn:
@@ -187,7 +187,7 @@ class _Change:
         target = self.target
         if target.evaluation and outcome.metric is None:
             return outcome
-        return divergence.scored(outcome, target.reference, target.steps, by_evaluation=bool(target.evaluation))
+        return scoring.scored(outcome, target.reference, target.steps, by_evaluation=bool(target.evaluation))
 
     def _read_again(self, outcome: Outcome, files: TrialFolder) -> Outcome:
         if self.target.evaluation:
@@ -197,7 +197,7 @@ class _Change:
         except BadInputError:
             return not_counted(outcome, "its log could not be read again")
         if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # the loss came from the process
-            curve = replace(divergence.with_metric(outcome.curve, curve.metric), rivals=curve.rivals)
+            curve = replace(scoring.with_metric(outcome.curve, curve.metric), rivals=curve.rivals)
         read = self._scored(replace(outcome, curve=curve, unmatched=()))
         return not_counted(outcome, "its metric could not be read") if read.is_unread else read
 

@@ -16,7 +16,7 @@ from autotune.core.trial import TRAINED, History
 from autotune.driver import cost, machines, port_comparison, resume
 from autotune.driver.loop import Loop
 from autotune.driver.options import Options
-from autotune.driver.session import Session, new_manifest, open_session, searched_problem
+from autotune.driver.session import StudySession, new_manifest, open_session, searched_problem
 from autotune.report import wording
 from autotune.report.live import View
 from autotune.study import read_snapshot
@@ -51,7 +51,7 @@ def run_study(target: Target, options: Options, view: View) -> Snapshot:
             raise
 
 
-def _search(session: Session, options: Options, view: View) -> Verdict:
+def _search(session: StudySession, options: Options, view: View) -> Verdict:
     resources = options.declared_resources(session.target)
     with ExitStack() as stack:
         stack.callback(lambda: session.warn(*worker.restore(session.folder.backups)))  # once every trial has ended

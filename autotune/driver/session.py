@@ -35,7 +35,7 @@ from autotune.target.spaces import on_nodes
 
 
 @contextmanager
-def open_session(target: Target, options: Options, view: View, *, comparable: bool) -> Iterator[Session]:
+def open_session(target: Target, options: Options, view: View, *, comparable: bool) -> Iterator[StudySession]:
     """Takes the folder's lock. A study that exists is changed only once it is known that it can go on."""
     folder = options.folder(target)
     if not folder.manifest.exists():  # a mistake must leave no folder behind
@@ -61,14 +61,14 @@ def open_session(target: Target, options: Options, view: View, *, comparable: bo
             target = replace(load_target(target.path), cures=target.cures)
         own_files.keep_reference_logs(target, folder, store.trials)
         resumed = resume.reconcile(before, store.trials, target, options, folder)
-        session = Session(resumed.target, folder, resumed.manifest, store, view, comparable)
+        session = StudySession(resumed.target, folder, resumed.manifest, store, view, comparable)
         session.take_up(resumed.corrections)
         session.warn(*restored)
         yield session
 
 
 @dataclass
-class Session:
+class StudySession:
     target: Target
     folder: RunFolder
     manifest: Manifest

@@ -18,7 +18,7 @@ _HOOK_MODULE = "precision_fix"
 
 
 @dataclass(frozen=True)
-class Command:
+class OfferedCommand:
     purpose: str
     line: str
 
@@ -33,7 +33,7 @@ def answer_of(snapshot: Snapshot) -> Export | None:
         return snapshot.export
 
 
-def to_apply(answer: Export, folder: Path, show: Callable[[Path], str] = os.path.abspath) -> list[Command]:
+def to_apply(answer: Export, folder: Path, show: Callable[[Path], str] = os.path.abspath) -> list[OfferedCommand]:
     def export(option: str, *paths: Path) -> str:
         return shlex.join(["autotune", "export", show(folder), option, *map(show, paths)])
 
@@ -41,22 +41,24 @@ def to_apply(answer: Export, folder: Path, show: Callable[[Path], str] = os.path
     files = [*([Path(answer.config_path or "")] if answer.patch else []), *own_pins(answer).values()]
     if names := " and ".join(dict.fromkeys(file.name for file in files)):
         commands.append(
-            Command(f"Change {names} in place. With `--patch` it prints a patch instead.", export("--apply"))
+            OfferedCommand(f"Change {names} in place. With `--patch` it prints a patch instead.", export("--apply"))
         )
     if answer.attached and not holds_all(answer):
         purpose = (
             f"Write the change as a Python file, then make `import {_HOOK_MODULE}` the first import of {script.name}."
         )
-        commands.append(Command(purpose, export("--hook", script.with_name(f"{_HOOK_MODULE}.py"))))
+        commands.append(OfferedCommand(purpose, export("--hook", script.with_name(f"{_HOOK_MODULE}.py"))))
     elif answer.uses_kit and not answer.attached and in_process(answer):
-        commands.append(Command(f"Copy the kit and the recipe beside {script.name}.", export("--kit", script.parent)))
+        commands.append(
+            OfferedCommand(f"Copy the kit and the recipe beside {script.name}.", export("--kit", script.parent))
+        )
     if flags := [line for line in answer.elsewhere if "(autotune export --" not in line]:
         purpose = f"Change how you start training: {'; '.join(flags)}. This prints the whole command."
-        commands.append(Command(purpose, export("--command")))
+        commands.append(OfferedCommand(purpose, export("--command")))
     return commands
 
 
-def to_repeat(snapshot: Snapshot, answer: Export | None) -> Command | None:
+def to_repeat(snapshot: Snapshot, answer: Export | None) -> OfferedCommand | None:
     """One line that needs no other step first, and leaves the user's files as they are."""
     if answer is None:
         return _closest_trial(snapshot)
@@ -76,10 +78,10 @@ def to_repeat(snapshot: Snapshot, answer: Export | None) -> Command | None:
         purpose += " It is for the script as it is now, without the change above."
     if answer.secret_names:
         purpose += f" It takes {', '.join(answer.secret_names)} from your shell."
-    return Command(purpose, " && ".join([*steps, str(line)]))
+    return OfferedCommand(purpose, " && ".join([*steps, str(line)]))
 
 
-def _closest_trial(snapshot: Snapshot) -> Command | None:
+def _closest_trial(snapshot: Snapshot) -> OfferedCommand | None:
     ended = [t for t in snapshot.history if t.outcome and t.outcome.ending in TRAINED and t.number >= 0]
     closest = [t for t in ended if snapshot.verdict and t.plan.recipe == snapshot.verdict.recipe]
     if not ended:
@@ -88,4 +90,4 @@ def _closest_trial(snapshot: Snapshot) -> Command | None:
     purpose = (
         f"The study has no answer to repeat. This runs trial {number} again, the {'closest' if closest else 'latest'}."
     )
-    return Command(purpose, shlex.join(["sh", str(RunFolder(snapshot.folder.absolute()).trial(number).command)]))
+    return OfferedCommand(purpose, shlex.join(["sh", str(RunFolder(snapshot.folder.absolute()).trial(number).command)]))

@@ -15,6 +15,7 @@ from autotune.core.recipe import (
     FULL_PRECISION,
     LOSS_SCALE,
     OVERFLOW_MODE,
+    SEED,
     SWITCHES,
     Recipe,
     show_changes,
@@ -183,6 +184,8 @@ def _confirmed(state: State, recipe: Recipe) -> tuple[str, str]:
         scope += f" A collapse after step {step} was looked for on only {_count(len(seen.full), 'seed')}."
     if problem.same_seed:
         return summary, f"{scope} Every run used your own seed, so nothing is known of other seeds."
+    if SEED in problem.attached:
+        scope += " Each seed named here is a number that attach added to the script's own seeds."
     chance = (5 / 6) ** (len(seen.full) + len(seen.short))
     scope += f" A recipe that collapses on one seed in six would get this far {chance:.0%} of the time or more."
     return summary, f"{scope} Set confirm.runs for more full runs."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from autotune import divergence
+from autotune import divergence, scoring
 from autotune.configs.tree import Steps
 from autotune.core.curve import Curve, is_measured
 from autotune.core.errors import BadInputError
@@ -41,8 +41,8 @@ def read_reference(source: LocatedYaml, file: TargetSection, log_format: str | N
         reference = _by_curve(source, section, curves)
     else:
         reference = _by_metric(source, section, curves, bool(patterns.metric))
-        ends_without = any(divergence.lacks_final_evaluation(c) and divergence.is_whole(c, c.steps) for c in curves)
-        ends_early = any(not divergence.is_whole(c, c.steps) and _ends_on_a_plateau(c, reference) for c in curves)
+        ends_without = any(scoring.lacks_final_evaluation(c) and scoring.is_whole(c, c.steps) for c in curves)
+        ends_early = any(not scoring.is_whole(c, c.steps) and _ends_on_a_plateau(c, reference) for c in curves)
         reference = replace(
             reference,
             needs_final_evaluation=not (ends_without or FINAL_EVALUATION in file.accept),
@@ -55,7 +55,7 @@ def read_reference(source: LocatedYaml, file: TargetSection, log_format: str | N
 
 def _ends_on_a_plateau(curve: Curve, reference: Reference) -> bool:
     """As a run that stopped by design does, and a log that was cut off seldom does."""
-    return curve.ends_with_evaluation and not divergence.was_improving(curve, reference)
+    return curve.ends_with_evaluation and not scoring.was_improving(curve, reference)
 
 
 def _read_log(
@@ -112,7 +112,7 @@ def _by_metric(
     if section.mode is None:
         raise source.error(("reference", "mode"), "is missing. Add max if higher is better, or min.")
     draft = Reference(section.metric, section.mode, (0.0,), 1.0, section.take, curves, needs_final_evaluation=False)
-    scores = [divergence.score(curve, draft) for curve in curves]
+    scores = [scoring.score(curve, draft) for curve in curves]
     logged = [score for score in scores if score is not None and math.isfinite(score)]
     if not section.value:
         _require_scores(source, section, scores, has_pattern)
@@ -163,8 +163,8 @@ def tried_outcome(
     steps = log_spec.steps or curve.steps
     replayed = divergence.replay(curve, reference, steps=steps, stop_if_behind=False)
     stopped, findings, score = replayed.stopped, replayed.findings, tried.value
-    if score is None and divergence.is_whole(curve, steps or min((c.last_step for c in reference.curves), default=0)):
-        score = divergence.score(curve, reference, steps)
+    if score is None and scoring.is_whole(curve, steps or min((c.last_step for c in reference.curves), default=0)):
+        score = scoring.score(curve, reference, steps)
     facts = Outcome(Ending.CUT_SHORT, findings=findings, cost=Cost(steps=curve.last_step), curve=curve)
     if stopped and not reference.is_met_by(score):
         return replace(facts, ending=Ending.DIVERGED)

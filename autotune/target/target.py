@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from autotune import divergence
+from autotune import scoring
 from autotune.configs import Config
 from autotune.core.attach import Observed
 from autotune.core.events import LogPatterns
@@ -166,7 +166,7 @@ class Target:
     def value_is_logged(self) -> bool:
         """Whether the goal is what the reference's logs end with. `init` copies it from there."""
         reference = replace(self.reference, needs_final_evaluation=False)
-        scores = [divergence.score(curve, reference) for curve in reference.curves if reference.take != "curve"]
+        scores = [scoring.score(curve, reference) for curve in reference.curves if reference.take != "curve"]
         return bool(scores) and all(
             any(score and math.isclose(value, score, rel_tol=1e-4) for score in scores) for value in reference.values
         )

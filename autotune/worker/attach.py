@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune import divergence
+from autotune import scoring
 from autotune.core.attach import ATTACH_KNOBS, AttachReport
 from autotune.core.curve import Curve
 from autotune.core.recipe import SEED
@@ -51,7 +51,7 @@ def announced_updates(logged: Curve, updates: int) -> int | None:
     steps = [step for step, _ in logged.loss]
     if not (logged.steps and steps):
         return None
-    if divergence.is_whole(logged, logged.steps):
+    if scoring.is_whole(logged, logged.steps):
         return updates
     next_line = 2 * steps[-1] - steps[-2] if steps[1:] else math.inf
     if updates > next_line + 1:  # each of its steps makes several updates

@@ -11,7 +11,7 @@ import re
 from collections import deque
 from collections.abc import Hashable
 
-from autotune import divergence, logs
+from autotune import logs, scoring
 from autotune.core.attach import AttachReport
 from autotune.core.curve import Curve, Points
 from autotune.core.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart, UpdateError
@@ -173,7 +173,7 @@ class TrialMonitor:
         curve = dataclasses.replace(leader.result[0], steps=leader.judge.curve.steps)
         kinds = (Loss, ""), (Metric, self._spec.reference.metric)
         sources = {self._latest[kind][1] for kind in kinds if kind in self._latest and leader is self._log}
-        return divergence.with_metric(curve, curve.metric) if len(sources) > 1 else curve
+        return scoring.with_metric(curve, curve.metric) if len(sources) > 1 else curve
 
     @property
     def kit_time(self) -> float | None:

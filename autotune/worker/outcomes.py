@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune import divergence
+from autotune import scoring
 from autotune.core.findings import NON_FINITE, Finding
 from autotune.core.reference import EARLY_STOP
 from autotune.core.spec import TrialSpec
@@ -100,7 +100,7 @@ def _stopped_by_design(spec: TrialSpec, monitor: TrialMonitor, lines: Sequence[s
         return False
     scores = monitor.curve.metric
     # Stopping by patience always ends on a plateau, whatever language the trainer says it in.
-    has_levelled = len(scores) >= _FEWEST_FOR_A_PLATEAU and not divergence.was_improving(monitor.curve, spec.reference)
+    has_levelled = len(scores) >= _FEWEST_FOR_A_PLATEAU and not scoring.was_improving(monitor.curve, spec.reference)
     return spec.reference.may_stop_early or has_levelled or failures.announces_early_stop(lines)
 
 
@@ -118,7 +118,7 @@ def _is_complete(monitor: TrialMonitor) -> bool:
 
 def _falls_short(spec: TrialSpec, monitor: TrialMonitor) -> bool:
     length = spec.reference.window[1] if spec.reference.window else monitor.steps
-    return not spec.plan.from_checkpoint and not divergence.is_whole(monitor.curve, length)
+    return not spec.plan.from_checkpoint and not scoring.is_whole(monitor.curve, length)
 
 
 def with_attach_checked(spec: TrialSpec, outcome: Outcome) -> Outcome:
@@ -143,7 +143,7 @@ def scored(spec: TrialSpec, outcome: Outcome) -> Outcome:
         return outcome
     if spec.plan.from_checkpoint:  # it did not train from the start, so it can only reject
         return replace(outcome, ending=Ending.CUT_SHORT, metric=None)
-    return divergence.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.evaluation))
+    return scoring.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.evaluation))
 
 
 def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
@@ -151,7 +151,7 @@ def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
     reporter = max(outcomes, key=lambda outcome: (bool(outcome.curve.loss), outcome.curve.last_step))
     decisive = min(outcomes, key=_precedence)
     scorer = max((outcome.curve for outcome in (reporter, *outcomes)), key=lambda curve: len(curve.metric))
-    curve = scorer if scorer is reporter.curve else divergence.with_metric(reporter.curve, scorer.metric)
+    curve = scorer if scorer is reporter.curve else scoring.with_metric(reporter.curve, scorer.metric)
     whole = replace(
         decisive,
         curve=replace(curve, rivals=scorer.rivals),

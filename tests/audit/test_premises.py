@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from autotune import audit, divergence
+from autotune import audit, scoring
 from autotune.core.curve import Curve
 from autotune.core.decisions import Verdict
 from autotune.core.findings import NON_FINITE, Finding
@@ -208,18 +208,18 @@ def test_equal_curves_on_other_seeds_or_a_failure_on_the_users_own_undo_a_recove
 )
 def test_the_last_evaluation_is_missing_only_if_one_was_due(evaluated, is_missing):
     curve = replace(training(), metric=tuple((step, 90) for step in evaluated))
-    assert (divergence.score(curve, Reference("acc", "max", (90,), 1)) is None) == is_missing
+    assert (scoring.score(curve, Reference("acc", "max", (90,), 1)) is None) == is_missing
 
 
 def test_a_reference_that_evaluates_at_both_ends_shows_that_the_last_evaluation_was_due():
     ours, theirs = (
         replace(training(), metric=tuple((step, 90) for step in range(0, end, 250))) for end in (1000, 1001)
     )
-    assert divergence.score(ours, Reference("acc", "max", (90,), 1, curves=(ours,))) == 90
-    assert divergence.score(ours, Reference("acc", "max", (90,), 1, curves=(theirs,))) is None
+    assert scoring.score(ours, Reference("acc", "max", (90,), 1, curves=(ours,))) == 90
+    assert scoring.score(ours, Reference("acc", "max", (90,), 1, curves=(theirs,))) is None
 
 
 @pytest.mark.parametrize(("value", "take", "score"), [(0.5, "last", None), (0.5, "best", 0.7), (0.01, "last", 0)])
 def test_a_zero_far_below_the_reference_is_no_score(value, take, score):
     curve = replace(training(), metric=((500, 0.7), (1000, 0.0)))
-    assert divergence.score(curve, Reference("val_loss", "min", (value,), 0.02, take)) == score
+    assert scoring.score(curve, Reference("val_loss", "min", (value,), 0.02, take)) == score

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.core.events import Length, Loss, Metric
-from autotune.divergence import reference_of
+from autotune.scoring import reference_of
 from tests.divergence.runs import curve_of, evaluations, goal, judged, listed, losses, merged, stop
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune.divergence import reference_of
 from autotune.logs import LogReader
+from autotune.scoring import reference_of
 from tests.divergence.runs import curve_of, stop
 
 LOGS = Path(__file__).parents[1] / "logs"

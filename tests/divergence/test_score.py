@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.core.curve import Curve
-from autotune.divergence import loss_error, reference_of, score
+from autotune.divergence import loss_error
+from autotune.scoring import reference_of, score
 from tests.divergence.runs import curve_of, evaluations, falling, goal, listed, losses
 
 
