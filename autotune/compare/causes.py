@@ -95,6 +95,8 @@ CAUSES = (
     Cause("gradient", "summed", "mindspore", "The ranks' gradients are summed: write `gradients_mean=True`."),
     Cause("gradient", "summed", "", "That is the number of ranks: if their gradients are summed, divide by it."),
     Cause("gradient", "kept by the port", "", "Clear them once in each update, as `optimizer.zero_grad()` does."),
+    Cause("mode", "left", "mindspore", "Call `set_train()` after each evaluation."),
+    Cause("mode", "left", "", "Call `train()` after each evaluation."),
     Cause("gradient", "nan", "", "Look at the backward pass of this layer, and of what follows it."),
     Cause("gradient", "branch", "", "Look for a factor on this layer's output, such as LoRA's alpha over its rank."),
     Cause("gradient", "blocked", "", "Look after this layer for a `stop_gradient` or `detach` on one side only."),

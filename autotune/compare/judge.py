@@ -55,8 +55,9 @@ def _leads(sides: Sides) -> Iterator[Lead]:
     leads += structure.structure(sides, -1 if any(lead.kind == "data" for lead in leads) else first)
     loaded = list(start.checkpoint(sides))
     yield from (*leads, *loaded, *start.init(sides, {lead.module for lead in loaded}))
-    checks = forward.dropout, backward.loss_and_gradients, loop.gradient_handling, loop.precision
-    yield from (lead for check in (*checks, optimizer.update, optimizer.schedule) for lead in check(sides))
+    checks = forward.dropout, backward.loss_and_gradients, loop.gradient_handling, loop.mode_after_evaluation
+    for check in (*checks, loop.precision, optimizer.update, optimizer.schedule):
+        yield from check(sides)
 
 
 def _evaluation(sides: Sides, known: set[tuple[str, Hashable]]) -> Iterator[Lead]:
@@ -177,6 +178,8 @@ def _other_gaps(first: Sides, every: Sequence[Sides]) -> Iterator[tuple[str, str
     if first.port.was_cut and any(side.is_evaluation for side in first.reference.later):
         yield "evaluation", "" if any(each.port.is_evaluation for each in every) else "the port's did not come in time"
     yield from (("evaluation", _layers_gap(sides)) for sides in every if sides.port.is_evaluation)
+    if any(sides.port.left_in_eval and sides.reference.left_in_eval is None for sides in every):
+        yield "evaluation", "the port trains on in evaluation mode after it, and the recording has no such step"
     yield from (*first.reference.unchecked.items(), *first.port.unchecked.items())
 
 
@@ -200,10 +203,10 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
         name = "port" if any(side.is_evaluation for side in reference.later) else "reference"
         yield f"No evaluation was compared, as none was seen in the {name}."
     else:
-        yield (
-            "Of the evaluation, only the first batch's range and shape and the forward pass on it were compared. "
-            "The metric itself and the choice of samples were not."
-        )
+        yield "Of the evaluation, only the first batch's range, shape and forward pass were compared."
+        yield "The evaluation's metric itself and its choice of samples were not compared."
+        but = "" if None in (port.left_in_eval, reference.left_in_eval) else ", but for the first one's training mode"
+        yield f"The training steps after an evaluation were not compared{but}."
     if port.groups and reference.groups:
         ours, theirs = port.groups[0], reference.groups[0]
         if ours.is_assumed or theirs.is_assumed:

@@ -36,6 +36,15 @@ def gradient_handling(sides: Sides) -> Iterator[Lead]:
                 yield Lead("update", None, what, "", "clip", line=ours.step_line)
 
 
+def mode_after_evaluation(sides: Sides) -> Iterator[Lead]:
+    ours, theirs = sides.port.left_in_eval, sides.reference.left_in_eval
+    if ours is not None and theirs is not None and bool(ours) != bool(theirs):
+        who, i = (("port", "reference"), ours[0]) if ours else (("reference", "port"), sides.position_of(theirs[0]))
+        what = f"After an evaluation the {who[0]} trains on in evaluation mode here, and the {who[1]} does not."
+        why = explain("mode", "left", sides.port.framework) if ours else ""
+        yield Lead("update", sides.module_from(i), what, why, "mode", i, line=sides.port.line)
+
+
 def _keeps_gradients(group: Group) -> bool:
     return len(group.norms) > 1 and group.norms[1] > group.norms[0] / 2 > 0
 

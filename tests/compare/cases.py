@@ -106,6 +106,10 @@ def against_the_plain_loop(script):
     return comparing().compare(plain_loop(), script)
 
 
+def against(reference, port):
+    return comparing().compare(comparing().record(reference), port)
+
+
 def with_no_time_for_an_epoch(script):
     with mock.patch.object(session, "SECONDS", 0):
         return comparing().compare(comparing().record(script), script)

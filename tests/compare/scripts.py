@@ -205,8 +205,9 @@ def epochs(*words):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(3):
-        model.train()
+    for _ in range(1 if "one epoch" in words else 3):
+        if "train once" not in words:
+            model.train()
         for rows in torch.randperm(48).split(4):
             optimizer.zero_grad()
             model(x[rows]).square().mean().backward()

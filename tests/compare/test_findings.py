@@ -201,6 +201,7 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.classification, "pixels", "data", None, "In evaluation"),
         (scripts.classification, "average", "update", None, "The port scores an average"),
         (scripts.epochs, "scores training data", "data", None, "scores samples that it has trained on"),
+        (scripts.epochs, "train once", "update", "3", "Call `train()` after each evaluation"),
         (scripts.gan, "other loss", "loss", None, "On the same outputs and labels"),
         (scripts.gan, "no zero_grad", "update", None, "zero_grad"),
         (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
@@ -244,7 +245,18 @@ def test_the_rest_of_a_long_epoch_is_skipped_to_reach_the_evaluation(case):
 def test_a_shuffled_evaluation_is_clear_and_is_not_said_to_be_compared_whole(case, setting):
     found = case("changed", scripts.epochs, setting, ["shuffled"])
     assert (found.is_clear, "evaluation" in found.checked) == (True, False)
-    assert any("The metric itself and the choice of samples were not" in line for line in found.lines())
+    assert any("metric itself and its choice of samples were not" in line for line in found.lines())
+
+
+def test_the_mode_after_an_evaluation_is_judged_by_the_reference_or_is_said_not_to_be(case):
+    assert case("changed", scripts.epochs, ["train once"], []).is_clear
+    assert "The training steps after an evaluation were not compared." in (
+        case("changed", scripts.epochs, (), ["one epoch"]).notes
+    )
+    assert (
+        case("against", partial(scripts.epochs, "one epoch"), partial(scripts.epochs, "train once")).gaps
+        == "evaluation"
+    )
 
 
 def test_mixup_on_only_one_first_batch_is_unchecked_and_no_finding(case):

@@ -144,6 +144,7 @@ class Side:
     is_evaluation: bool = False
     scores_latest: bool = True  # the evaluation runs on the weights that are trained, and not on an average
     seen_share: float | None = None  # of the evaluation's first batch, that is samples which the script trained on
+    left_in_eval: list[int] | None = None  # the calls that no longer train in the step after an evaluation, if seen
     trained: list[int] = field(default_factory=list)  # the sizes of the weights that the pass differentiates
     line: str | None = None  # that starts the pass
     noise: float | None = None  # the relative error of the arithmetic, as measured

@@ -45,6 +45,7 @@ class Pass:
     trained: set[int]  # ids
     gradients: Any = None
     differing: set[int] = field(default_factory=set)  # the calls at which this rank left the reference
+    training: dict[int, Any] = field(default_factory=dict)  # by call, the modules whose training mode has an effect
     updates: int = 0  # that its gradients have gone into
     repeats: int = 0  # since the latest of those
 
@@ -91,6 +92,8 @@ class Session(ABC):
         return "evaluation" not in {*self.passes, *self.side.unchecked} and self.updates < MOST_UPDATES
 
     def wants_more_updates(self) -> bool:
+        if "evaluation" in self.passes and any(p.training and p.side.left_in_eval is None for p in self._latest):
+            return True
         accumulation = self.side.accumulation
         return self.awaits_evaluation() or any(each.awaits_updates(accumulation) for each in self.optimizers.values())
 
@@ -110,6 +113,8 @@ class Session(ABC):
         if self.awaits_evaluation():
             self._trained_on |= self._hashes(step)
         side, current.repeats = current.side, current.repeats + 1
+        if "evaluation" in self.passes and current.training and side.left_in_eval is None:
+            side.left_in_eval = [i for i, module in current.training.items() if not module.training]
         self._latest = [*(each for each in self._latest if each is not current), current]
         side.accumulation = side.accumulation if current.updates else current.repeats
         if step.batch and side.inputs:
@@ -232,6 +237,9 @@ class Session(ABC):
         marker = self._marker[0] if self.has_begun else min(trained[:-3:-1], key=lambda each: size_of(each.shape))
         Finalize(None, self.end, exitpriority=0)  # A process that `multiprocessing` forks runs no `atexit`.
         self._marker, self.has_begun = (marker, self.framework.to_numpy(marker)), True
+        for i, (call, module) in enumerate(zip(tracer.calls, tracer.modules)):
+            if (call.dropped or call.family == "batchnorm") and getattr(module, "training", False):
+                current.training[i] = module
         for key, gradient in tracer.gradients.items() if isinstance(tracer.gradients, dict) else ():
             array = self.framework.to_numpy(gradient)
             if key in current.weights.numbers and not np.isfinite(array).all():  # A scaler would skip every update.
