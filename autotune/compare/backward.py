@@ -201,7 +201,11 @@ def _scaled_branch(sides: Sides, number: int, ratio: float) -> Lead:
 
 def _direction_of_gradients(sides: Sides, gradients: Gradients) -> Iterator[Lead]:
     errors = gradients.others()
-    if errors and gradients.zeroed.issuperset(errors) and gradients.zeroed != set(gradients.ratios):
+    if errors and not any(weight.gradient_norm for weight in sides.port.weights):
+        what = "All of the port's gradients are zero or missing at the update, and the reference's are not."
+        line = next((group.step_line for group in sides.port.groups), None)
+        yield Lead("update", None, what, explain("gradient", "none", sides.port.framework), "none", line=line)
+    elif errors and gradients.zeroed.issuperset(errors) and gradients.zeroed != set(gradients.ratios):
         yield _scaled_branch(sides, min(errors), gradients.ratios[min(errors)] / (gradients.common or 1.0))
     elif errors:
         number = max(errors, key=lambda number: (sides.port.weights[number].position, errors[number]))

@@ -97,6 +97,8 @@ CAUSES = (
     Cause("gradient", "kept by the port", "", "Clear them once in each update, as `optimizer.zero_grad()` does."),
     Cause("mode", "left", "mindspore", "Call `set_train()` after each evaluation."),
     Cause("mode", "left", "", "Call `train()` after each evaluation."),
+    Cause("gradient", "none", "mindspore", "Look for a `stop_gradient` on the loss or on the model's output."),
+    Cause("gradient", "none", "", "Look for a `zero_grad()` between `backward()` and `step()`: move it after both."),
     Cause("gradient", "nan", "", "Look at the backward pass of this layer, and of what follows it."),
     Cause("gradient", "branch", "", "Look for a factor on this layer's output, such as LoRA's alpha over its rank."),
     Cause("gradient", "blocked", "", "Look after this layer for a `stop_gradient` or `detach` on one side only."),

@@ -86,6 +86,12 @@ def with_a_second_model():
     train(step)
 
 
+def cleared_too_soon(model, optimizer, x, y, set_to_none):
+    cross_entropy(model(x), y).backward()
+    optimizer.zero_grad(set_to_none)
+    optimizer.step()
+
+
 def never_updated(model, optimizer, x, y):
     cross_entropy(model(x), y).backward()
 

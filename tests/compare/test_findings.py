@@ -158,6 +158,13 @@ def test_a_mistake_in_the_loop_is_one_finding(case, script, kind):
     assert [finding.kind for finding in case("against_the_plain_loop", script).findings] == [kind]
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_that_are_cleared_before_the_update_are_blamed_on_no_layer(case, set_to_none):
+    step = partial(loops.cleared_too_soon, set_to_none=set_to_none)
+    (finding,) = case("against_the_plain_loop", partial(loops.train, step)).findings
+    assert (finding.module, "`zero_grad()` between `backward()` and `step()`" in finding.evidence) == (None, True)
+
+
 @pytest.mark.parametrize("script", [partial(loops.train, loops.two_passes), loops.with_a_second_model])
 def test_a_backward_pass_that_one_side_alone_makes_is_said_not_to_be_compared(case, script):
     found = case("against_the_plain_loop", script)
