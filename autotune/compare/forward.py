@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, differ, label, percent, shape_text, times
@@ -28,7 +29,12 @@ DROPOUT_TOLERANCE = 0.005
 def layers(sides: Sides) -> Iterator[Lead]:
     differences = [each for each in sides.replay.differences if each.kind != "unchecked"]
     first_layer = next((i for i, call in enumerate(sides.port.calls) if call.weights), 0)
-    for difference in differences:
+    swapped: list[Difference] = []
+    for first, second in pairwise(each for each in differences if each.kind == "structure"):
+        if first not in swapped and (lead := _swap(sides, first, second)):
+            swapped += first, second
+            yield lead
+    for difference in (each for each in differences if each not in swapped):
         if not (difference.kind != "layer" and difference.seen_at == first_layer and is_prepared_elsewhere(sides)):
             yield replace(lead_for(sides, difference), is_slight=(difference.error or 1) < SLIGHT)
     measured = {each.port for each in differences if each.kind == "layer"}
@@ -37,6 +43,19 @@ def layers(sides: Sides) -> Iterator[Lead]:
         if found and i not in measured:
             what = f"It is not the reference's {label(theirs)}, though this batch hardly shows it."
             yield replace(_layer(sides, i, theirs, what, found), is_slight=True)
+
+
+def _swap(sides: Sides, first: Difference, second: Difference) -> Lead | None:
+    """A call that one side alone makes before a layer with weights, and the other alone after it, is one fault."""
+    i, j = (first.port, second.reference) if first.reference is None else (second.port, first.reference)
+    calls = sides.port.calls
+    between = [call for call in calls[first.seen_at : second.seen_at] if call.weights]
+    if i is None or j is None or len(between) != 1 or calls[i].family != sides.reference.calls[j].family:
+        return None
+    order = ("before", "after") if first.reference is None else ("after", "before")
+    what = f"The port calls {label(calls[i])} {order[0]} this layer, and the reference {order[1]} it."
+    cause = "swapped", calls[i].family
+    return Lead("structure", between[0].path, what, "Swap the two.", cause, first.seen_at, calls[i].line)
 
 
 def lead_for(sides: Sides, difference: Difference) -> Lead:

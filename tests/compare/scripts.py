@@ -203,7 +203,8 @@ def epochs(*words):
     """It scores held-out samples after each epoch."""
     x, held_out = torch.randn(2, 48, 8, generator=torch.Generator().manual_seed(0))
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3))
+    middle = [nn.LayerNorm(32), nn.ReLU()][:: (-1) ** words.count("swapped")]
+    model = nn.Sequential(nn.Linear(8, 32), *middle, nn.Dropout(0.2), nn.Linear(32, 3))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(1 if "one epoch" in words else 3):
         if "train once" not in words:

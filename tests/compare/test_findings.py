@@ -266,6 +266,12 @@ def test_the_mode_after_an_evaluation_is_judged_by_the_reference_or_is_said_not_
     )
 
 
+@pytest.mark.parametrize(("setting", "norm", "order"), [((), "2", "before"), (["swapped"], "1", "after")])
+def test_two_swapped_layers_are_one_finding(case, setting, norm, order):
+    (finding,) = case("changed", scripts.epochs, setting, ["swapped"]).findings
+    assert (finding.module, f"(ReLU) {order} this layer" in finding.evidence) == (norm, True), finding
+
+
 def test_mixup_on_only_one_first_batch_is_unchecked_and_no_finding(case):
     found = case("changed", scripts.classification, ["every other"], ["starts with the other"])
     assert (found.findings, found.gaps) == ((), "loss, gradients")
