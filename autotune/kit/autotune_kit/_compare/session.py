@@ -92,7 +92,9 @@ class Session(ABC):
         return "evaluation" not in {*self.passes, *self.side.unchecked} and self.updates < MOST_UPDATES
 
     def wants_more_updates(self) -> bool:
-        if "evaluation" in self.passes and any(p.training and p.side.left_in_eval is None for p in self._latest):
+        # Several ranks stop at the evaluation, as one that goes on may wait for another that has ended.
+        awaits_mode = any(each.training and each.side.left_in_eval is None for each in self._latest)
+        if awaits_mode and "evaluation" in self.passes and self.side.processes == 1:
             return True
         accumulation = self.side.accumulation
         return self.awaits_evaluation() or any(each.awaits_updates(accumulation) for each in self.optimizers.values())
