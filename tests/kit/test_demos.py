@@ -1,6 +1,6 @@
 """The walkthrough's test runs the down-sampler's whole study."""
 
-import runpy
+import os
 import subprocess
 import sys
 
@@ -15,7 +15,7 @@ DOWNSAMPLER, VIBRATION = (bundled("targets") / name for name in ("downsampler", 
 @pytest.mark.parametrize("demo", [DOWNSAMPLER, VIBRATION], ids=lambda demo: demo.name)
 def test_a_demo_searches_five_knobs_against_references_that_agree(demo):
     target = load_target(demo / "target.yaml")
-    assert len(target.space) == 5
+    assert len(target.space.keys() - {"cpu_ops"}) == 5
     assert target.space["fp32_ops"].auto
     assert len(target.reference.values) == 3
     assert all(
@@ -34,12 +34,12 @@ def test_the_downsamplers_reference_is_what_its_unedited_script_prints(trial):
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
 
 
-def test_the_probes_suspect_cures_the_classifier(trial, monkeypatch):
-    monkeypatch.syspath_prepend(VIBRATION)
-    monkeypatch.delitem(sys.modules, "model", raising=False)
-    train = runpy.run_path(str(VIBRATION / "train.py"))["train"]
-    del sys.modules["model"]
+def test_the_probes_suspect_cures_the_classifier(trial):
+    def accuracy():
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        return float(subprocess.check_output([sys.executable, "train.py"], cwd=VIBRATION, env=env).split()[-1])
+
     trial.set(probe=True)
-    assert train("cpu") < 0.8
+    assert accuracy() < 0.8
     trial.set(fp32_ops=list(trial.suspects())[:1])
-    assert train("cpu") > 0.97
+    assert accuracy() > 0.97

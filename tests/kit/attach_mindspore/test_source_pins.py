@@ -2,6 +2,8 @@ import ast
 import json
 import random
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import mindspore as ms
@@ -9,6 +11,9 @@ import pytest
 from autotune_kit._apply.mindspore.edit import HELPER_NAME, edit_source
 from autotune_kit._apply.source import SourceFile
 
+from autotune.core.attach import Observed
+from autotune.core.recipe import Recipe
+from autotune.export.hook import hook_source
 from autotune.export.joining import joined
 
 pytestmark = pytest.mark.xdist_group("mindspore")
@@ -108,7 +113,7 @@ def test_whatever_is_pinned_in_real_code_it_still_parses_and_a_trial_keeps_its_l
 
 
 @pytest.mark.parametrize("name", ["rooms", "bearings", "ozone"])
-def test_the_zoos_faults_are_named_and_cured(attached, hooked, script_file, trial, name):
+def test_the_zoos_faults_are_named_and_cured(attached, script_file, trial, tmp_path, name):
     truth = json.loads((ZOO / "truth.json").read_text())[name]
     script, lines = script_file((ZOO / f"{name}.py").read_text()), [f"train.py:{line}" for line in truth["lines"]]
     with pytest.raises(SystemExit):
@@ -120,5 +125,9 @@ def test_the_zoos_faults_are_named_and_cured(attached, hooked, script_file, tria
         assert found["faulty"] == [f"train.py:{truth['function']}"]
         assert {found["ranking"][0]["line"], found["ranking"][0]["rounded_at"]} <= set(lines)
         fix = {"fp32_ops": lines}
-    score = float(re.findall(rf"{truth['metric']} (\S+)", hooked(script, **fix)["printed"])[-1])
+    # MindSpore's compiler keeps state between scripts, so the fixed one gets a process of its own, as a user's has.
+    (tmp_path / "fix.py").write_text(hook_source(fix, Observed("mindspore", Recipe({}))))
+    command = [sys.executable, "-c", "import fix, runpy; runpy.run_path('train.py', run_name='__main__')"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    score = float(re.findall(rf"{truth['metric']} (\S+)", printed)[-1])
     assert score == pytest.approx(truth["reference"][0], abs=truth["tolerance"])

@@ -136,9 +136,10 @@ class Optimizer(ABC):
         seen = [self.seen[step] for step in steps if step < len(self.seen)]
         is_assumed = self.awaits_first_epoch(accumulation)
         ahead = list(self.rates_ahead(steps[len(seen) :], accumulation))
+        is_known = bool(ahead) or (self.length is not None and len(seen) == len(steps))  # A short run may be all seen.
         for index, group in enumerate(self.groups):
             group.rates = [rates[index] for rates in (*seen, *ahead)]
-            group.steps, group.read_ahead, group.length = steps[: len(group.rates)], bool(ahead), self.length
+            group.steps, group.read_ahead, group.length = steps[: len(group.rates)], is_known, self.length
             group.is_assumed = is_assumed and bool(ahead)
 
 
