@@ -14,11 +14,19 @@ from autotune.core.attach import Observed
 from autotune.export.hook import hook_source
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _compiler_loaded_unpatched():
+    """Dynamo keeps the functions that it first sees, and those of one test's patches would break a later test."""
+    torch.compile(lambda x: torch.nn.functional.linear(x @ x, x), backend="aot_eager")(torch.ones(2, 2))
+    torch.compiler.reset()
+
+
 @pytest.fixture
 def attached(trial):
     """Calls a script as an attached process would run it, and returns its result. `trial` has the latest events."""
 
     def call(script, probe=False, **knobs):
+        torch._dynamo.utils.counters.clear()  # as in a process that has compiled nothing yet
         trial.set(probe=probe)
         trial.path.write_text("")
         run = Run(parse_request(json.dumps({"knobs": knobs})))

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.xdist_group("torch")
 
 
 def test_a_compiled_model_is_watched_and_compiled_once(attached, trial, monkeypatch):
+    torch.compiler.reset()
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(scripts, "Net", lambda: torch.compile(nn.Linear(4, 1), backend=backend))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
@@ -29,6 +30,7 @@ class Script:
         self.has_half_state = False
         self._engine_level: tuple[str, Any] | None = None  # and its dtype, where an engine makes the casts
         self._autocast_dtype: Any = None  # of the regions in which it trains
+        self._is_settled = False
         self._checked: set[int] = set()
         self.names = ModuleNames(run) if run.request.probes else None
         self._first_step_patches = [
@@ -42,7 +44,10 @@ class Script:
 
     def precision(self, weights: list[Any]) -> tuple[str, str | None, list[str]]:
         """The script's own level and half type, and the levels that it can take. Asked once, at the first update."""
-        for undo in reversed(self._first_step_patches):
+        self._is_settled = True
+        compiler = sys.modules.get("torch._dynamo.utils")
+        has_compiled = compiler and compiler.counters["frames"]  # Undoing a patch would have its graphs compiled again.
+        for undo in () if has_compiled else reversed(self._first_step_patches):
             undo()
         dtypes = (getattr(weight, "script_dtype", weight.dtype) for weight in weights)
         narrow = next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
@@ -89,7 +94,7 @@ class Script:
         return enter(region)
 
     def _call(__self, __call: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and id(__module) not in __self._checked:
+        if not (is_compiling() or __self._is_settled or id(__module) in __self._checked):
             with __self._run.guard():
                 __self._see_call(__module, leaves_of((args, kwargs)))
         return __call(__module, *args, **kwargs)
