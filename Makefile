@@ -26,9 +26,9 @@ lint: $(VENV)/.dev
 OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
 NEED_A_FRAMEWORK := tests/kit/attach_mindspore tests/kit/attach_torch tests/kit/test_demos.py \
-	tests/kit/test_mindspore.py tests/kit/test_torch.py tests/kit/test_torch_probe.py tests/cli/test_probe.py \
+	tests/kit/test_mindspore.py tests/kit/test_torch.py tests/probe tests/cli/test_probe.py \
 	tests/compare/test_commands.py tests/compare/test_findings.py tests/driver/test_attach.py \
-	tests/export/test_torch_hook.py tests/stacks/test_huggingface_trainer.py tests/worker/test_launchers.py
+	tests/export/test_source.py tests/stacks/test_huggingface_trainer.py tests/worker/test_launchers.py
 test-oldest: $(OLDEST)/.pinned system-packages
 	PATH="$(abspath $(OLDEST))/bin:$$PATH" pytest -n 3 --dist loadgroup \
 		$(addprefix --ignore ,$(NEED_A_FRAMEWORK)) -k 'not mindspore_demo and not needs_torch'

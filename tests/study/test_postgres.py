@@ -1,39 +1,19 @@
 import json
 import os
-import shutil
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
 
 import optuna
 import pytest
 
+from tests.support.postgres import PASSWORD, postgres
 from tests.support.project import Project, autotune
 
 pytestmark = pytest.mark.xdist_group("postgres")
-PASSWORD = "correct-horse-91"
 
 
 @pytest.fixture(scope="module")
 def url():
-    programs = Path(shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))).parent
-    user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
-    with tempfile.TemporaryDirectory() as home, socket.socket() as free:
-        Path(home, "password").write_text(PASSWORD)
-        if user:
-            shutil.chown(home, user)
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-        free.close()
-
-        def call(program, *args):
-            subprocess.run([programs / program, "-D", "data", *args], cwd=home, user=user, check=True)
-
-        call("initdb", "-U", "tuner", "--pwfile", "password", "-A", "scram-sha-256", "-E", "UTF8", "--no-sync")
-        call("pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {home} -F")
-        yield f"postgresql://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
-        call("pg_ctl", "stop", "-m", "immediate")
+    with postgres() as address:
+        yield address
 
 
 def test_a_study_lives_in_postgres_and_its_password_in_no_file(url, tmp_path):
