@@ -104,9 +104,7 @@ def classification(*words):
     scored = copy.deepcopy(model) if "average" in words else model
     optimizer = (Fused if "fused" in words else torch.optim.SGD)(model.parameters(), 0.1)
     for step in range(12):
-        # Where one side starts without mixup, a chance share could give both the same loss.
-        shares = np.random.default_rng([len(words), step] if "every other" in words else None)
-        x, y, share = torch.randn(32, 8), torch.randint(3, (32,)), shares.beta(2, 2)
+        x, y, share = torch.randn(32, 8), torch.randint(3, (32,)), np.random.default_rng().beta(2, 2)
         if "by hand" in words:
             optimizer.param_groups[0]["lr"] = 0.1 / (1 + (step > 9 and "lower" in words) + min(step, 2))
         with torch.autocast("cpu", torch.bfloat16):
@@ -115,7 +113,7 @@ def classification(*words):
                 logits, y.flip(0)
             )
         if "every other" in words and (step + len(words)) % 2:
-            loss = functional.cross_entropy(logits, y)
+            loss = functional.cross_entropy(logits, y, reduction="sum")  # A mean could equal the mixed loss by chance.
         optimizer.zero_grad()
         (loss * (3 if "tripled" in words else 1)).backward()
         optimizer.step()
