@@ -136,7 +136,7 @@ class FileWatcher:
             return True
         if _INPUT.search(os.path.relpath(path, self._spec.workdir)):
             return False
-        saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._spec.folder).out.iterdir())
+        saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._spec.folder).out.glob("*"))
         is_read_last = self._read_at[path] >= self._step > 0
         return is_resumable(path) or (is_read_last and saved_nothing)
 

@@ -298,3 +298,10 @@ def test_a_verdict_is_called_emulated_only_if_the_trainer_was(tmp_path):
     assert toy.result()["emulated"] == "ascend910a"
     assert "emulated ascend910a" in toy.result()["summary"]
     assert "emulated ascend910a" in (toy.out / "report.html").read_text()
+
+
+def test_a_trainer_that_reads_pretrained_weights_may_remove_its_own_output_folder(tmp_path):
+    before = "open('weights/resnet.pth').read(); os.rmdir(sys.argv[1].replace('config.json', 'out'))"
+    toy = Toy(tmp_path, loss=STEADY, before=before)
+    with_checkpoint(toy, "weights/resnet.pth")
+    assert toy.answer() == CURED
