@@ -1,0 +1,1 @@
+"""Runs the PyTorch paths on a CUDA card."""
