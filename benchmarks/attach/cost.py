@@ -11,7 +11,7 @@ from statistics import median
 import torch
 from autotune_kit._watch import torch as hooks
 from autotune_kit._watch.request import parse_request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 from torch import nn
 
 LAYERS, TOKENS = 14, 2
@@ -51,7 +51,7 @@ def step_times(model, x, steps):
 
 def pinned_times(model, x, steps):
     line = Block.norm.__code__.co_firstlineno + 1
-    run = Run(parse_request(f'{{"knobs": {{"fp32_ops": ["benchmarks/attach/cost.py:{line}"]}}}}'))
+    run = AttachedProcess(parse_request(f'{{"knobs": {{"fp32_ops": ["benchmarks/attach/cost.py:{line}"]}}}}'))
     hooks.install(run)
     Block.is_edited = False
     times = step_times(model, x, steps)

@@ -29,12 +29,12 @@ class Half:
 HALVES = {"fp16": Half("fp16", 65504.0, 2.0**-24, 2.0**-10), "bf16": Half("bf16", 3.39e38, 2.0**-133, 2.0**-7)}
 
 
-def kit_knobs(script: dict[str, Any], levels: Sequence[str]) -> Knobs:
-    """The knobs for `prepare`. `script` holds the script's own value for each, which the recipe overrides."""
+def kit_knobs(arguments: dict[str, Any], levels: Sequence[str]) -> Knobs:
+    """Returns the knobs among the arguments of `prepare`, each overridden by the recipe."""
     attach = sys.modules.get("autotune_kit._watch")  # An exported kit has no attach.
     if attach:
         attach.stand_down()
-    knobs = checked_knobs({name: get(name, value) for name, value in script.items()})
+    knobs = checked_knobs({name: get(name, value) for name, value in arguments.items() if name in Knobs._fields})
     one_of("amp_level", knobs.amp_level, levels)
     if knobs.loss_scale is None and (knobs.amp_level, knobs.amp_dtype) == ("O2", "fp16"):
         return knobs._replace(loss_scale=DYNAMIC)  # MindSpore's Model and apex have the same default.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from autotune_kit._watch import torch as hooks
 from autotune_kit._watch.request import parse_request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 
 from autotune.core.attach import Observed
 from autotune.export.hook import hook_source
@@ -29,7 +29,7 @@ def attached(trial):
         torch._dynamo.utils.counters.clear()  # as in a process that has compiled nothing yet
         trial.set(probe=probe)
         trial.path.write_text("")
-        run = Run(parse_request(json.dumps({"knobs": knobs})))
+        run = AttachedProcess(parse_request(json.dumps({"knobs": knobs})))
         run.shift_seed(random, "seed")
         run.shift_seed(np.random, "seed")
         try:

@@ -10,7 +10,7 @@ import sys
 import torch
 from autotune_kit._watch import torch as hooks
 from autotune_kit._watch.request import parse_request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 from torch import distributed, nn
 
 
@@ -138,7 +138,7 @@ def train(engine, warms_up):
 def main():
     for name in sys.argv[1:]:
         for recipe, knobs in RECIPES.items():
-            run = Run(parse_request(json.dumps({"knobs": knobs})))
+            run = AttachedProcess(parse_request(json.dumps({"knobs": knobs})))
             hooks.install(run)
             if not distributed.is_initialized():
                 distributed.init_process_group("gloo")

@@ -17,9 +17,9 @@ from autotune_kit import _events
 from autotune_kit._frameworks import FRAMEWORKS
 from autotune_kit._recipe import RecipeError
 from autotune_kit._watch.request import REPLAY_MODES, parse_request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 
-_run: Run | None = None
+_run: AttachedProcess | None = None
 
 
 def start() -> None:
@@ -28,7 +28,7 @@ def start() -> None:
         return
     _announce(None)
     try:
-        _run = run = Run(parse_request(os.environ["AUTOTUNE_ATTACH"]))
+        _run = run = AttachedProcess(parse_request(os.environ["AUTOTUNE_ATTACH"]))
     except RecipeError as error:
         _events.announce({"error": {"knob": None, "message": str(error)}})
         print(f"autotune: {error}", file=sys.stderr, flush=True)
@@ -49,7 +49,7 @@ def stand_down() -> None:
         _run.stand_down("the script calls autotune_kit's prepare, so its target needs `stack: kit`")
 
 
-def _install(run: Run, framework: Any) -> None:
+def _install(run: AttachedProcess, framework: Any) -> None:
     _announce(framework.__name__)
     if run.request.mode not in REPLAY_MODES:
         import_module(f"{__name__}.{framework.__name__}").install(run)

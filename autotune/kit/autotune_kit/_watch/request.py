@@ -15,7 +15,7 @@ MODES = ("train", "probe", *REPLAY_MODES)
 
 
 @dataclass(frozen=True)
-class Request:
+class AttachRequest:
     mode: str = "train"
     knobs: Knobs = field(default_factory=Knobs)
     updates: int | None = None  # after which the process is ended
@@ -26,10 +26,13 @@ class Request:
         return self.mode == "probe" or wants_probe()
 
 
-def parse_request(text: str) -> Request:
+def parse_request(text: str) -> AttachRequest:
     options = parse_object(text, "AUTOTUNE_ATTACH")
     mode, knobs, updates = options.pop("mode", "train"), options.pop("knobs", None) or {}, options.pop("updates", None)
     if not isinstance(knobs, dict):
         raise RecipeError('The knobs of AUTOTUNE_ATTACH must be a JSON object, such as {"loss_scale": 1024}')
     updates = None if updates is None else int(at_least(1, "updates", updates, whole=True))
-    return Request(one_of("mode", mode, MODES), checked_knobs(knobs), updates, options)
+    return AttachRequest(one_of("mode", mode, MODES), checked_knobs(knobs), updates, options)
+
+
+Request = AttachRequest

@@ -18,7 +18,7 @@ from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import replaced
-from autotune_kit._watch.request import KNOBS, Request
+from autotune_kit._watch.request import KNOBS, AttachRequest
 from autotune_kit._watch.seeds import Seeds
 
 
@@ -54,8 +54,8 @@ class _Original:
         return self.results[0]
 
 
-class Run(Patcher):
-    def __init__(self, request: Request) -> None:
+class AttachedProcess(Patcher):
+    def __init__(self, request: AttachRequest) -> None:
         super().__init__()
         self.request = request
         self.active = True
@@ -223,3 +223,6 @@ def _announce_error(error: RecipeError) -> None:
 
 def _announce_site(pin: str, path: str, anchor: str) -> None:
     _events.announce({"site": {"pin": pin, "path": os.path.realpath(path), "anchor": anchor}})
+
+
+Run = AttachedProcess

@@ -20,7 +20,7 @@ SCALE_KNOBS = ("loss_scale", "drop_overflow")
 
 
 def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
-    LossScale(patcher, knobs)
+    TorchLossScale(patcher, knobs)
 
 
 def on_grad_scalers(patcher: Patcher, callback: Callable[[type], Any]) -> None:
@@ -39,7 +39,7 @@ class _Overflow(Exception):
     """Leaves an optimizer's step from within its closure. Its argument is the closure's result."""
 
 
-class LossScale:
+class TorchLossScale:
     def __init__(self, patcher: Patcher, knobs: Knobs) -> None:
         self._patcher, self._scale, self._drops = patcher, knobs.loss_scale, knobs.drop_overflow
         scaling = knobs.scaling()

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 
 from autotune_kit._apply import apply_knobs
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 from autotune_kit._watch.torch.reporter import TorchReporter
 from autotune_kit._watch.torch.script import Script
 from autotune_kit._watch.torch.updates import Updates
 
 
-def install(run: Run) -> None:
+def install(run: AttachedProcess) -> None:
     """The watching patches come last, so they see the script's own arguments."""
     run.shift_seed(torch, "manual_seed")
     run.shift_seed(torch.random, "manual_seed")

@@ -13,13 +13,13 @@ from autotune_kit import _events
 from autotune_kit._apply.torch.fp32 import HALF_DTYPES, pin_listeners
 from autotune_kit._apply.torch.optimizers import loaded_updates, weights_of
 from autotune_kit._frameworks import world_size
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 from autotune_kit._watch.torch.readings import Readings
 from autotune_kit._watch.torch.script import Script, digest_of
 
 
 class TorchReporter:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AttachedProcess) -> None:
         self._run, self._knobs = run, run.request.knobs
         self._steps = 0
         self.wants_curve = True

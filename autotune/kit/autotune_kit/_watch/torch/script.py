@@ -14,14 +14,14 @@ from autotune_kit._apply.torch.fp32 import HALF_DTYPES, is_compiling
 from autotune_kit._apply.torch.names import ModuleNames, modules_in
 from autotune_kit._apply.torch.optimizers import never_compiled
 from autotune_kit._nested import leaves_of
-from autotune_kit._watch.run import Run, digest
+from autotune_kit._watch.run import AttachedProcess, digest
 
 HALF_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 DIGEST_VALUES = 512  # of each tensor
 
 
 class Script:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AttachedProcess) -> None:
         self._run = run
         self.engine: str | None = None  # It may scale the loss unseen, so the loss is then taken from the log.
         self.loss_scale: float | str = 1

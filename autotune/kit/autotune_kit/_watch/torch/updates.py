@@ -14,13 +14,13 @@ from autotune_kit._apply.torch.engines import patch_on_import
 from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, losses_among, on_grad_scalers
 from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, update_key, weights_of
 from autotune_kit._apply.torch.scaler import gradients_of, overflow_in
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 from autotune_kit._watch.torch.reporter import TorchReporter
 from autotune_kit._watch.torch.script import Script
 
 
 class Updates:
-    def __init__(self, run: Run, script: Script, reporter: TorchReporter) -> None:
+    def __init__(self, run: AttachedProcess, script: Script, reporter: TorchReporter) -> None:
         self._run, self._script, self._reporter = run, script, reporter
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._round: set[int] = set()  # the optimizers that have had their turn in this update
