@@ -65,7 +65,12 @@ def compare(reference, port, kind, work):
 
 
 def zoo(job, script, truth, work):
-    text = script.read_text().replace('"cpu"', '"cuda"').replace("Generator()", 'Generator("cuda")')
+    text = (
+        script.read_text()
+        .replace('"cpu"', '"cuda"')
+        .replace("shuffle=True", "shuffle=True, generator=torch.Generator()")
+    )
+    text = text.replace("Generator()", 'Generator("cuda")')
     (work / script.name).write_text(text.replace("import torch\n", 'import torch; torch.set_default_device("cuda")\n'))
 
     def score(*flags):
@@ -75,12 +80,14 @@ def zoo(job, script, truth, work):
             raise RuntimeError(done.stderr[-1500:])
         return float(found[-1])
 
-    if job == "run":  # The card draws other random data than the CPU.
-        truth = {**truth, "reference": [score("--fp32", "--seed", seed) for seed in "012"]}
+    # The card draws other random data than the CPU, and its autocast widens more, which cures some faults.
+    truth = {**truth, "reference": [score("--fp32", "--seed", seed) for seed in ("012" if job == "run" else "0")]}
+    is_faulty = not abs(score() - truth["reference"][0]) <= truth["tolerance"]
     (work / "truth.json").write_text(json.dumps({script.stem: truth}))
     done = call(work, sys.executable, ZOO / "score.py", job, work)
-    row = json.loads(done.stdout.split("\n")[0].split(" ", 2)[2])
-    return {"kind": truth["kind"], **row}
+    if done.returncode:
+        raise RuntimeError(done.stderr[-1500:])
+    return {"faulty": is_faulty, **json.loads(done.stdout.split("\n")[0].split(" ", 2)[2])}
 
 
 def cases(part):
