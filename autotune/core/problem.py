@@ -30,6 +30,15 @@ class Cure:
     reason: str  # a clause, such as "the gradient is divided by the loss scale twice"
 
 
+@dataclass(frozen=True)
+class Diagnostic:
+    """A setting that points at a cause if it ends the fault. It is run as a control, and is never the answer."""
+
+    switch: str  # an entry of `switches` that the space does not offer
+    setting: str  # such as `ASCEND_LAUNCH_BLOCKING=1`
+    cause: str  # a clause, such as "streams race on memory"
+
+
 def _forbids_nothing(recipe: Recipe) -> str | None:
     return None
 
@@ -53,6 +62,7 @@ class Problem:
     awaits_start: bool = False  # some of their starting values are None until the first run has shown them
     accepts_same_seed: bool = False  # the user has said that repeats on their own seed may confirm
     cures: tuple[Cure, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
     dtype: str | None = None  # fp16, bf16 or fp32, where the job's config says what it computes in
     forbids: Callable[[Recipe], str | None] = field(default=_forbids_nothing, compare=False)  # gives the reason
 
