@@ -31,9 +31,9 @@ def answer(*words):
 
 
 def study(folder, setup, **trial):
-    reference = {"metric": "val_rmse", "mode": "min", "value": 0.06, "tolerance": 0.05}
+    reference = {"metric": "val_rmse", "mode": "min", "value": [0.04, 0.05, 0.06], "tolerance": 0.06}
     trial = {"command": f"{sys.executable} train.py {setup}", "attach": True, **trial}
-    (folder / "target.yaml").write_text(json.dumps({"reference": reference, "trial": trial, "confirm": {"runs": 2}}))
+    (folder / "target.yaml").write_text(json.dumps({"reference": reference, "trial": trial}))
     return answer("run", "target.yaml", "--out", "run", "--engine", "local", "--parallel", 1, "--json")
 
 
