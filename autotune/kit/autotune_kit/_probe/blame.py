@@ -8,8 +8,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from autotune_kit._probe.sites import Site
-from autotune_kit._settings import Half
+from autotune_kit._probe.sites import CallSite
+from autotune_kit._settings import HALVES as HALVES
+from autotune_kit._settings import Half as Half
 
 NOISE = 0.02  # an error below this has no origin: a few layers of bf16 add up to it
 SPOILED = 0.05  # an error from here on has one, even if it grew by small steps
@@ -33,13 +34,13 @@ class Measurement:
 
 
 @dataclass(eq=False)
-class Origin:
+class ErrorOrigin:
     """The operator at which an error first became large."""
 
-    site: Site
+    site: CallSite
     measurement: Measurement
     jump: float
-    sources: list[Site]  # whose rounding explains the error, the largest part first
+    sources: list[CallSite]  # whose rounding explains the error, the largest part first
     is_gradient: bool
     worst: float = 0.0  # the largest error that it has caused in the forward pass, on the way to this tensor
     is_diffuse: bool = False  # no one line's rounding explains much of it
@@ -55,12 +56,12 @@ class Origin:
 class Lineage:
     error: float = 0.0
     size: float = 0.0
-    sources: dict[Site, float] = field(default_factory=dict)  # each site's part of the squared error
-    origin: Origin | None = None
+    sources: dict[CallSite, float] = field(default_factory=dict)  # each site's part of the squared error
+    origin: ErrorOrigin | None = None
     is_broken: bool = False
     is_gradient: bool = False  # it is proportional to the loss scale
-    cast_at: Site | None = None  # where it, or what it was made from, first became half
-    flushed_at: Site | None = None  # where it lost an element to underflow, if the latest operators did
+    cast_at: CallSite | None = None  # where it, or what it was made from, first became half
+    flushed_at: CallSite | None = None  # where it lost an element to underflow, if the latest operators did
 
 
 def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
@@ -92,7 +93,7 @@ def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
     return Measurement(error, total / max(1, sizes.size), peak, kind, is_broken, half, has_flushed)
 
 
-def derive(site: Site, result: Measurement, inputs: Sequence[Lineage | None], is_sum: bool = False) -> Lineage:
+def derive(site: CallSite, result: Measurement, inputs: Sequence[Lineage | None], is_sum: bool = False) -> Lineage:
     """The lineage of an operator's result. An input that has none is exact.
 
     The inputs of a sum pass on their absolute errors, and those of any other operator their relative ones.
@@ -117,17 +118,21 @@ def derive(site: Site, result: Measurement, inputs: Sequence[Lineage | None], is
     if result.is_broken and flushed_at and result.kind == "rounding":  # such as the logarithm of an epsilon
         result.kind, sources = "underflow", [flushed_at, *sources]
     if not (origin and origin.measurement.is_broken) and (result.is_broken or is_first_jump):
-        origin = Origin(site, result, jump, sources, lineage.is_gradient)
+        origin = ErrorOrigin(site, result, jump, sources, lineage.is_gradient)
     elif not origin and result.error >= SPOILED:  # it grew by small steps, so the line that added most is to blame
         is_diffuse = not sources or lineage.sources[sources[0]] < result.error**2 / 3
-        origin = Origin(next(iter(sources), site), result, jump, sources, lineage.is_gradient, is_diffuse=is_diffuse)
+        origin = ErrorOrigin(
+            next(iter(sources), site), result, jump, sources, lineage.is_gradient, is_diffuse=is_diffuse
+        )
     if origin and not lineage.is_gradient and result.error > origin.worst:
         origin = replace(origin, worst=result.error)  # a copy, since a side branch may be all noise and harm nothing
     lineage.origin = origin
     return lineage
 
 
-def _sources(site: Site, result: Measurement, parts: list[tuple[float, Lineage]], arriving: float) -> dict[Site, float]:
+def _sources(
+    site: CallSite, result: Measurement, parts: list[tuple[float, Lineage]], arriving: float
+) -> dict[CallSite, float]:
     """Rounding a result adds half a unit in the last place at most. The rest is the inputs' error, amplified."""
     squared = result.error**2
     own = max(0.0, squared - arriving**2)
@@ -141,3 +146,6 @@ def _sources(site: Site, result: Measurement, parts: list[tuple[float, Lineage]]
         for source, share in each.sources.items():
             sources[source] = sources.get(source, 0.0) + weight * share
     return dict(sorted(sources.items(), key=lambda item: -item[1])[:KEPT_SOURCES])
+
+
+Origin = ErrorOrigin

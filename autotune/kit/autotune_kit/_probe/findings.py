@@ -10,11 +10,10 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._probe.blame import JUMP, SPOILED, Lineage, Measurement, Origin
-from autotune_kit._probe.sites import Site
-from autotune_kit._probe.state import Change, lost_share, update_error
-from autotune_kit._probe.suspects import Finding, percent, ranking, what_happened
-from autotune_kit._settings import Half
+from autotune_kit._probe.blame import JUMP, SPOILED, ErrorOrigin, Half, Lineage, Measurement
+from autotune_kit._probe.sites import CallSite
+from autotune_kit._probe.state import StateChange, lost_share, update_error
+from autotune_kit._probe.suspects import Symptom, percent, ranking, what_happened
 
 # Each limit is the error at which a finding scores 1, and so becomes a fault.
 SPOILED_RESULT = 0.1  # of a forward result and a gradient that it spoils; as low as SPOILED in a shallow model
@@ -57,30 +56,30 @@ class Findings:
     half_products: bool = False  # the device multiplies in fp16 whatever it is given
     unchecked: list[str] = field(default_factory=list)
     covered: list[str] = field(default_factory=list)
-    casts: list[Site] = field(default_factory=list)  # that made weights half
+    casts: list[CallSite] = field(default_factory=list)  # that made weights half
     updates: int = 0
     step: int = 0
     gradient_error: float | None = None
     lost_updates: float | None = None
     loss_scale: float | None = None
     scale_evidence: str | None = None
-    failed_losses: list[Origin] = field(default_factory=list)  # of the scalars of this update that are not finite
-    _readings: dict[Site, tuple[Lineage, float, float]] = field(default_factory=dict)  # the real sum, and the exact
-    _indices: dict[Site, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
-    _now: dict[Any, Finding] = field(default_factory=dict)  # in this update
-    _history: dict[Any, list[Finding]] = field(default_factory=dict)
-    _rounding_sites: set[Site] = field(default_factory=set)  # of the forward pass
-    _spoiled: dict[Any, Origin] = field(default_factory=dict)  # by each line whose forward result is far off
+    failed_losses: list[ErrorOrigin] = field(default_factory=list)  # of the scalars of this update that are not finite
+    _readings: dict[CallSite, tuple[Lineage, float, float]] = field(default_factory=dict)  # the real sum, and the exact
+    _indices: dict[CallSite, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
+    _now: dict[Any, Symptom] = field(default_factory=dict)  # in this update
+    _history: dict[Any, list[Symptom]] = field(default_factory=dict)
+    _rounding_sites: set[CallSite] = field(default_factory=set)  # of the forward pass
+    _spoiled: dict[Any, ErrorOrigin] = field(default_factory=dict)  # by each line whose forward result is far off
     _gated: set[Any] = field(default_factory=set)
     _gradient_peak: float = 0.0
-    _peaks: dict[Site, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
+    _peaks: dict[CallSite, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Symptom) -> None:
         key = (finding.site.line or finding.site, finding.kind == "state", finding.is_certain)
         if key not in self._now or finding.score > self._now[key].score:
             self._now[key] = finding
 
-    def note_result(self, site: Site, lineage: Lineage, seen: Measurement, is_scalar: bool = False) -> None:
+    def note_result(self, site: CallSite, lineage: Lineage, seen: Measurement, is_scalar: bool = False) -> None:
         """Records a result that is part of the training."""
         if seen.half and seen.half.name == "fp16":  # its range is the narrower, so it outranks bf16
             self.half = seen.half
@@ -96,7 +95,7 @@ class Findings:
         if is_failed_loss and origin and all(each.measurement is not origin.measurement for each in self.failed_losses):
             self.failed_losses.append(origin)
 
-    def note_peak(self, site: Site, lineage: Lineage, peak: float) -> None:
+    def note_peak(self, site: CallSite, lineage: Lineage, peak: float) -> None:
         """Records the largest magnitude of a result in fp16."""
         if lineage.is_gradient:
             self._gradient_peak = max(self._gradient_peak, peak)
@@ -111,12 +110,12 @@ class Findings:
                 lineage.origin, min(lineage.error, 1) / SPOILED_OPERAND, "the next layer's input", lineage.error
             )
 
-    def note_indices(self, site: Site, lineage: Lineage, changed: int, count: int) -> None:
+    def note_indices(self, site: CallSite, lineage: Lineage, changed: int, count: int) -> None:
         """Indices follow the real run, so the gradients cannot show that they are wrong."""
         _, earlier, total = self._indices.get(site, (None, 0, 0))
         self._indices[site] = lineage, earlier + changed, total + count
 
-    def note_reading(self, site: Site, lineage: Lineage, real: float, exact: float) -> None:
+    def note_reading(self, site: CallSite, lineage: Lineage, real: float, exact: float) -> None:
         """The numbers that one line of an evaluation reads are judged by their sum, as one batch may be unlucky."""
         worst, reals, exacts = self._readings.get(site, (lineage, 0.0, 0.0))
         worst = max(worst, lineage, key=lambda each: (each.is_broken, each.error * each.size))
@@ -154,7 +153,7 @@ class Findings:
         return True
 
     def add_changes(
-        self, weights: Sequence[Change], others: Sequence[Change], averages: Sequence[Change], by: str
+        self, weights: Sequence[StateChange], others: Sequence[StateChange], averages: Sequence[StateChange], by: str
     ) -> None:
         """`others` are the optimizer's state, which is judged by the update that it gives. `by` names the optimizer."""
         if weights:
@@ -189,7 +188,7 @@ class Findings:
         for site, (lineage, changed, count) in self._indices.items():
             evidence = f"{percent(changed / count)} of its integer results differ from those in fp32."
             score = changed / max(count, FEW_ELEMENTS) / CHANGED_INDICES
-            self.add(Finding(site, score, "rounding", evidence, list(lineage.sources), count >= MANY_INDICES))
+            self.add(Symptom(site, score, "rounding", evidence, list(lineage.sources), count >= MANY_INDICES))
         for key, finding in self._now.items():
             earlier = [each.step for each in self._history.get(key, ()) if each.score >= 1]
             finding.step = min([step, *earlier])
@@ -205,7 +204,7 @@ class Findings:
         for site, (first, highest) in self._peaks.items():  # in the order in which they ran
             if highest / first > max(LITTLE_HEADROOM, limit / highest):  # as much growth again would overflow
                 evidence = f"Its result grew from {first:.3g} to {highest:.3g} before the weights became NaN."
-                self._history[site] = [Finding(site, 1.0, "overflow", evidence, [site], True, step=step)]
+                self._history[site] = [Symptom(site, 1.0, "overflow", evidence, [site], True, step=step)]
                 return None
         self.unchecked.append(f"why the weights are not finite after update {step}")
         return step if self.step < step else None
@@ -283,7 +282,9 @@ class Findings:
                 origin, min(max(scores), CERTAIN / 2), error, scale, better if _underflows(origin) else None
             )
 
-    def _blame_gradients(self, origin: Origin, score: float, error: float, scale: float, better: float | None) -> None:
+    def _blame_gradients(
+        self, origin: ErrorOrigin, score: float, error: float, scale: float, better: float | None
+    ) -> None:
         earlier = self._spoiled.get(origin.site.line) if origin.site.is_backward and score >= 1 else None
         if earlier and not better:  # the line's forward result was wrong already, and that comes first
             self._blame(earlier, score * 1.01, "the gradients", error, is_certain=score >= CERTAIN)
@@ -294,22 +295,22 @@ class Findings:
             self.scale_evidence, score = self.scale_evidence or fault, 0.4
         self._blame(origin, score, "the gradients", error, is_certain=score >= CERTAIN)
 
-    def _blame(self, origin: Origin, score: float, victim: str, error: float, is_certain: bool = False) -> None:
+    def _blame(self, origin: ErrorOrigin, score: float, victim: str, error: float, is_certain: bool = False) -> None:
         evidence = what_happened(origin, victim, error, self.half)
-        self.add(Finding(origin.site, score, origin.measurement.kind, evidence, origin.sources, is_certain))
+        self.add(Symptom(origin.site, score, origin.measurement.kind, evidence, origin.sources, is_certain))
 
-    def _blame_state(self, change: Change, score: float, evidence: str) -> None:
+    def _blame_state(self, change: StateChange, score: float, evidence: str) -> None:
         casts = [change.lineage.cast_at] if change.lineage.cast_at else []
-        self.add(Finding(change.site, min(score, CERTAIN), "state", evidence, casts, score >= CERTAIN))
+        self.add(Symptom(change.site, min(score, CERTAIN), "state", evidence, casts, score >= CERTAIN))
 
-    def _headroom(self) -> list[Finding]:
+    def _headroom(self) -> list[Symptom]:
         limit = self.half.largest if self.half else math.inf
         near = [(site, peak) for site, (_, peak) in self._peaks.items() if limit / LITTLE_HEADROOM < peak <= limit]
         return [
-            Finding(site, 0.5, "overflow", f"Its result reaches {peak:.3g}, and fp16 ends at {limit:g}.", [site])
+            Symptom(site, 0.5, "overflow", f"Its result reaches {peak:.3g}, and fp16 ends at {limit:g}.", [site])
             for site, peak in near[:1]
         ]
 
 
-def _underflows(origin: Origin | None) -> bool:
+def _underflows(origin: ErrorOrigin | None) -> bool:
     return bool(origin and origin.is_gradient and origin.measurement.kind == "underflow")

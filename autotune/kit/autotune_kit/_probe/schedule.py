@@ -12,7 +12,7 @@ RISE = 10  # times the losses' usual spread
 RECENT_LOSSES = 20
 
 
-class Schedule:
+class ProbeSchedule:
     def __init__(self, first: int | None = None) -> None:
         """With `first`, every update from that one on is probed, and no other."""
         self._first, self._until = first, FIRST_UPDATES
@@ -54,3 +54,6 @@ class Schedule:
 
 def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
+
+
+Schedule = ProbeSchedule

@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
 @dataclass(eq=False)
-class Site:
+class CallSite:
     """Each is made once, so that it can be compared and hashed by identity."""
 
     op: str | None
@@ -28,9 +28,9 @@ class Site:
     module: Callable[[], Any] = field(default=lambda: None)  # a weak reference
     is_nested: bool = False  # the line calls a container of the framework's own modules, of which this is one
     is_backward: bool = False
-    _backward: Site | None = None
+    _backward: CallSite | None = None
 
-    def in_backward(self) -> Site:
+    def in_backward(self) -> CallSite:
         """The site of the operators that differentiate this one."""
         self._backward = self._backward or replace(self, is_backward=True)
         return self._backward
@@ -41,11 +41,11 @@ class Sites:
         """`skipped` are the framework's folders. `self` is a module in each frame that runs `module_call`."""
         self._skipped = (*(f"{folder}{os.sep}" for folder in (*skipped, _KIT)), "<frozen")
         self._module_call, self._folder = module_call, Path.cwd()
-        self._known: dict[tuple[Any, ...], Site] = {}
+        self._known: dict[tuple[Any, ...], CallSite] = {}
 
     def here(
         self, op: str | None, module: Any = None, frame: FrameType | None = None, stop: CodeType | None = None
-    ) -> Site:
+    ) -> CallSite:
         """Reads the stack from `frame`, or from the caller's, up to a frame that runs `stop`."""
         frame = frame or sys._getframe(1)
         inner = own = None
@@ -66,12 +66,12 @@ class Sites:
                 site.module = weakref.ref(module)
         return site
 
-    def _site(self, op: str | None, inner: FrameType | None, own: FrameType | None, is_nested: bool) -> Site:
+    def _site(self, op: str | None, inner: FrameType | None, own: FrameType | None, is_nested: bool) -> CallSite:
         if inner is None:
-            return Site(op)
+            return CallSite(op)
         code, file = inner.f_code, self._file(inner)
         function = getattr(code, "co_qualname", code.co_name).replace(".<locals>", "").split(".<")[0]
-        return Site(
+        return CallSite(
             op,
             f"{file}:{inner.f_lineno}",
             None if function.startswith("<") else f"{file}:{function}",
@@ -91,3 +91,6 @@ class Sites:
 
 def _is_library(path: str) -> bool:
     return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
+
+
+Site = CallSite

@@ -7,16 +7,15 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from autotune_kit._probe.blame import Lineage
-from autotune_kit._probe.sites import Site
-from autotune_kit._settings import Half
+from autotune_kit._probe.blame import Half, Lineage
+from autotune_kit._probe.sites import CallSite
 
 
 @dataclass
-class Change:
+class StateChange:
     """A sample of one lasting tensor's change in one update."""
 
-    site: Site
+    site: CallSite
     lineage: Lineage
     half: Half | None
     elements: int  # of the whole tensor
@@ -40,7 +39,7 @@ class Change:
         return float(np.nansum(amounts, dtype=np.float64)) * self.elements / len(self.wanted)
 
 
-def lost_share(changes: Sequence[Change], others: Sequence[Change] = ()) -> float:
+def lost_share(changes: Sequence[StateChange], others: Sequence[StateChange] = ()) -> float:
     """The share of the wanted change that was too small to move its element.
 
     Stochastic rounding loses none, as a few elements move far. Nor does Kahan summation: one of `others` keeps it.
@@ -53,17 +52,17 @@ def lost_share(changes: Sequence[Change], others: Sequence[Change] = ()) -> floa
     return max(0.0, lost) / _wanted(changes)
 
 
-def update_error(changes: Sequence[Change]) -> float:
+def update_error(changes: Sequence[StateChange]) -> float:
     """How far the changes are from their shadows', beyond what the rounding of the tensors themselves explains."""
     apart = (each.share_of(np.maximum(np.abs(each.made - each.wanted) - 2 * each.spacing, 0)) for each in changes)
     return sum(apart) / _wanted(changes)
 
 
-def _wanted(changes: Sequence[Change]) -> float:
+def _wanted(changes: Sequence[StateChange]) -> float:
     return sum(change.share_of(np.abs(change.wanted)) for change in changes) or 1.0
 
 
-def _compensates(other: Change, change: Change) -> bool:
+def _compensates(other: StateChange, change: StateChange) -> bool:
     if other is change or other.elements != change.elements:
         return False
     residual, kept = np.abs(change.made - change.wanted), np.abs(other.made - other.wanted)

@@ -6,20 +6,19 @@ import math
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
-from autotune_kit._probe.blame import Origin
-from autotune_kit._probe.sites import Site
-from autotune_kit._settings import Half
+from autotune_kit._probe.blame import ErrorOrigin, Half
+from autotune_kit._probe.sites import CallSite
 
 LEAST_SCORE = 0.2  # of a finding that is reported at all
 
 
 @dataclass
-class Finding:
-    site: Site
+class Symptom:
+    site: CallSite
     score: float  # 1 or more for a fault
     kind: str  # overflow, underflow, rounding, state or kernel
     evidence: str
-    sources: Sequence[Site] = ()  # whose rounding explains it, the largest part first
+    sources: Sequence[CallSite] = ()  # whose rounding explains it, the largest part first
     is_certain: bool = False  # or else it must show in two updates
     pins: Sequence[str] = ()  # to try, where the lines of `sources` would not be the right ones
     step: int = 0
@@ -29,7 +28,7 @@ def percent(share: float) -> str:
     return "over 100%" if share > 1 else f"{share:.0%}"
 
 
-def what_happened(origin: Origin, victim: str, error: float, half: Half | None) -> str:
+def what_happened(origin: ErrorOrigin, victim: str, error: float, half: Half | None) -> str:
     """Says what is wrong at the origin, and what that does to `victim`."""
     seen, subject = origin.measurement, "Its gradient" if origin.site.is_backward else "Its result"
     half = seen.half or half
@@ -53,7 +52,7 @@ def what_happened(origin: Origin, victim: str, error: float, half: Half | None) 
     return f"{subject} {fault}. That puts {victim} off by {percent(error)}."
 
 
-def ranking(findings: Sequence[Finding], modules: Mapping[str, Any], casts: Sequence[Site]) -> list[dict[str, Any]]:
+def ranking(findings: Sequence[Symptom], modules: Mapping[str, Any], casts: Sequence[CallSite]) -> list[dict[str, Any]]:
     """The suspects, worst first, and then every other module that could be pinned."""
     paths = {id(module): path for path, module in modules.items()}
     suspects: dict[str, dict[str, Any]] = {}
@@ -70,7 +69,7 @@ def ranking(findings: Sequence[Finding], modules: Mapping[str, Any], casts: Sequ
     return list(suspects.values())
 
 
-def _suspect(finding: Finding, paths: Mapping[int, str], casts: Sequence[Site]) -> dict[str, Any]:
+def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSite]) -> dict[str, Any]:
     site, source = finding.site, next(iter(finding.sources), None)
     module = paths.get(id(site.module()))
     if finding.kind == "state" or site.op == "accumulate":  # these are cured where the tensors became half
@@ -101,3 +100,6 @@ def _suspect(finding: Finding, paths: Mapping[int, str], casts: Sequence[Site]) 
         "pins": candidates,
         **{name: getattr(site, name) for name in ("line", "source", "op", "function", "called_from")},
     }
+
+
+Finding = Symptom

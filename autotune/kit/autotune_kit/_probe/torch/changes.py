@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any, Mapping
 
-from autotune_kit._probe.state import Change
+from autotune_kit._probe.state import StateChange
 from autotune_kit._probe.torch.operators import OperatorCall
 from autotune_kit._probe.torch.shadows import Shadows, sample
 
@@ -30,7 +30,7 @@ class Changes:
     def __init__(self, shadows: Shadows) -> None:
         self._shadows = shadows
         self._anchors: dict[Any, Anchor] = {}
-        self._changes: dict[Any, tuple[Any, Anchor, Change]] = {}  # with a weak reference to the result's storage
+        self._changes: dict[Any, tuple[Any, Anchor, StateChange]] = {}  # with a weak reference to the result's storage
 
     def anchor(self, call: OperatorCall) -> None:
         """Samples the operands that this update has not made, before the operator can change them."""
@@ -47,7 +47,7 @@ class Changes:
                 anchor = self._anchors[_place(x)] = Anchor(weakref.ref(storage), x.shape, x.dtype, real, exact, is_old)
             shadow.anchors = tuple(dict.fromkeys((anchor, *shadow.anchors)))[:KEPT_ANCHORS]
 
-    def note(self, x: Any, sources: list[Any], values: Change) -> None:
+    def note(self, x: Any, sources: list[Any], values: StateChange) -> None:
         """`x` may become the new value of any lasting tensor that it is made from. `values` holds its samples."""
         storage = x.untyped_storage()
         inherited = (anchor for shadow in map(self._shadows.get, sources) if shadow for anchor in shadow.anchors)
@@ -65,7 +65,9 @@ class Changes:
                 change = replace(values, before=anchor.real, made=made, wanted=wanted, rate=rate, decay=anchor.decay)
                 self._changes[id(storage), id(anchor)] = weakref.ref(storage), anchor, change
 
-    def by_role(self, growth: Mapping[Any, float], state: Any) -> tuple[list[Change], list[Change], list[Change]]:
+    def by_role(
+        self, growth: Mapping[Any, float], state: Any
+    ) -> tuple[list[StateChange], list[StateChange], list[StateChange]]:
         """Returns those of the weights, of the optimizer's state, and of the rest. The arguments hold storages."""
         weights, states, others = [], [], []
         for reference, anchor, change in self._changes.values():

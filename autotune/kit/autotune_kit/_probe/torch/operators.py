@@ -9,8 +9,8 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from autotune_kit._probe.blame import HALVES, Half
 from autotune_kit._probe.torch.shadows import HALF_TYPES, Shadows, is_float, widened
-from autotune_kit._settings import HALVES, Half
 
 TF32 = Half("tf32", 3.39e38, 2.0**-136, 2.0**-10)
 _PRODUCTS = r"b?mm|addb?mm|baddbmm|matmul|linear|convolution(_backward)?"

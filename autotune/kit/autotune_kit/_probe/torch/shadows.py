@@ -11,8 +11,7 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from autotune_kit._probe.blame import Lineage, Measurement, measure
-from autotune_kit._settings import HALVES, Half
+from autotune_kit._probe.blame import HALVES, Half, Lineage, Measurement, measure
 
 HALF_TYPES = {torch.float16: HALVES["fp16"], torch.bfloat16: HALVES["bf16"]}
 SHADOWED_TYPES = {*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128}

@@ -12,8 +12,8 @@ from torch.autograd.function import BackwardCFunction
 
 from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, derive
 from autotune_kit._probe.findings import FEW_ELEMENTS, Findings, Gradient
-from autotune_kit._probe.sites import Site, Sites
-from autotune_kit._probe.state import Change
+from autotune_kit._probe.sites import CallSite, Sites
+from autotune_kit._probe.state import StateChange
 from autotune_kit._probe.torch.changes import Changes
 from autotune_kit._probe.torch.operators import OperatorCall, tensors_in
 from autotune_kit._probe.torch.shadows import HALF_TYPES, Phase, Shadows, compare, is_float, sample, widened
@@ -28,7 +28,7 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-class Tracer:
+class ShadowTracer:
     def __init__(self, findings: Findings) -> None:
         self.shadows, self._findings = Shadows(), findings
         self.changes = Changes(self.shadows)
@@ -36,8 +36,8 @@ class Tracer:
         self.has_trained = False
         folder = str(Path(torch.__file__).parent)
         self._sites = Sites([folder, f"{folder}_npu"], torch.nn.Module._call_impl.__code__)
-        self._forward_sites: dict[int, Site] = {}  # by the sequence number of each node of the autograd graph
-        self._latest = Site(None)
+        self._forward_sites: dict[int, CallSite] = {}  # by the sequence number of each node of the autograd graph
+        self._latest = CallSite(None)
         self._leaf: int | None = None
 
     def end_update(self) -> None:
@@ -99,7 +99,7 @@ class Tracer:
         exact = sample(self.shadows.exact(x)) if self.shadows.has_values(x) else real
         return Gradient(shadow.lineage if shadow else Lineage(), real, exact, key)
 
-    def _site(self, call: OperatorCall) -> Site:
+    def _site(self, call: OperatorCall) -> CallSite:
         name, node = call.operator.plain_name, torch._C._current_autograd_node()
         if hasattr(node, "variable"):
             return self._sites.here("accumulate").in_backward()
@@ -112,7 +112,7 @@ class Tracer:
             self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         return site
 
-    def _follow(self, call: OperatorCall, site: Site, result: Any) -> None:
+    def _follow(self, call: OperatorCall, site: CallSite, result: Any) -> None:
         operator, inputs = call.operator, {id(x): self.shadows.get(x) for x in call.read}
         lineages = {key: shadow.lineage for key, shadow in inputs.items() if shadow}
         phases = [shadow.phase for shadow in inputs.values() if shadow]
@@ -138,12 +138,14 @@ class Tracer:
             if phase is Phase.TRAINING:
                 self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
             if not (site.is_backward or (is_new and call.is_tracked)):
-                values = Change(site, lineage, half, x.numel(), None, real, exact, call.given.get("momentum") or 0.0)
+                values = StateChange(
+                    site, lineage, half, x.numel(), None, real, exact, call.given.get("momentum") or 0.0
+                )
                 factor = call.given.get("other", call.given.get("scalar")) if operator.plain_name == "mul" else None
                 values.decay = factor if isinstance(factor, float) and not is_new else 1.0
                 self.changes.note(x, sources, values)
 
-    def _shadowed_results(self, call: OperatorCall, site: Site, result: Any) -> list[tuple[Any, bool]]:
+    def _shadowed_results(self, call: OperatorCall, site: CallSite, result: Any) -> list[tuple[Any, bool]]:
         """Updates the shadows. Returns each result that has one, and whether it is a new tensor."""
         shadows, results = self.shadows, []
         try:
@@ -178,7 +180,7 @@ class Tracer:
         shadow.phase = phase
         shadow.is_overwritten |= not is_new and self.has_trained and not x.requires_grad
 
-    def _take_for_exact(self, call: OperatorCall, site: Site, result: Any) -> None:
+    def _take_for_exact(self, call: OperatorCall, site: CallSite, result: Any) -> None:
         """For an operator that rounds nothing, or whose results are taken as they are. Only NaN is looked for."""
         lineages = [shadow.lineage for shadow in map(self.shadows.get, call.read) if shadow]
         for index, x in enumerate(filter(is_float, call.written or tensors_in(result))):
@@ -192,7 +194,7 @@ class Tracer:
                 self.shadows.exact(x).copy_(x)
             self._store(x, lineage, Phase.TRAINING if call.is_tracked else Phase.OTHER, not call.written)
 
-    def _cast_site(self, sources: list[Any], x: Any, site: Site) -> Site | None:
+    def _cast_site(self, sources: list[Any], x: Any, site: CallSite) -> CallSite | None:
         if x.dtype not in HALF_TYPES:
             return None
         sources = [x] if any(x is source for source in sources) else sources  # it is changed in place
@@ -204,7 +206,7 @@ class Tracer:
             self._findings.casts.append(site)
         return site
 
-    def _note_inputs(self, call: OperatorCall, site: Site) -> None:
+    def _note_inputs(self, call: OperatorCall, site: CallSite) -> None:
         for x in call.read:
             shadow = self.shadows.get(x)
             if shadow and call.operator.is_layer and x.numel() >= FEW_ELEMENTS:
@@ -213,7 +215,7 @@ class Tracer:
                 name = type(x.grad_fn).__name__.replace("Backward", "")
                 self._findings.unchecked.append(f"{name} before {site.line}, whose kernel is not a PyTorch operator")
 
-    def _note_collective(self, call: OperatorCall, site: Site) -> None:
+    def _note_collective(self, call: OperatorCall, site: CallSite) -> None:
         """No shadow is sent, so one rank can be probed alone and can never keep the others waiting."""
         if call.operator.name in ("send", "recv_") and call.read:
             self._findings.unchecked.append("the other ranks, which exchange tensors with this one, as in a pipeline")

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from autotune_kit import _events
 from autotune_kit._probe.findings import Findings, Gradient
-from autotune_kit._probe.schedule import Schedule
+from autotune_kit._probe.schedule import ProbeSchedule
 from autotune_kit._probe.torch.modes import (
     ProbeMode,
     before_compiled_code,
@@ -26,7 +26,7 @@ from autotune_kit._probe.torch.modes import (
 )
 from autotune_kit._probe.torch.operators import OperatorCall, operator_of
 from autotune_kit._probe.torch.shadows import HALF_TYPES, is_float
-from autotune_kit._probe.torch.tracing import Tracer, is_in_backward
+from autotune_kit._probe.torch.tracing import ShadowTracer, is_in_backward
 
 SETTLING_UPDATES = 40  # that a dynamic loss scale may skip on its way down
 EVALUATION_OPERATORS = 200_000  # that are probed of one evaluation in a trial
@@ -48,11 +48,11 @@ class TorchProbe:
     ) -> None:
         self._last, self._end, self._modules = updates, end, modules
         options = options or {}
-        self._schedule = Schedule(options.get("first", 1) if updates else None)
+        self._schedule = ProbeSchedule(options.get("first", 1) if updates else None)
         self._may_predict = bool(updates and options.get("predicts", True))
         self._findings = Findings()
         self._facts: dict[str, Any] = {}
-        self._tracer, self._mode, self._undo = Tracer(self._findings), ProbeMode(self._dispatch), ExitStack()
+        self._tracer, self._mode, self._undo = ShadowTracer(self._findings), ProbeMode(self._dispatch), ExitStack()
         self._is_on = self._is_closed = self._was_in_backward = False
         self._step = self._skipped = self._operators = 0
         self._operator_limit = math.inf
@@ -112,7 +112,7 @@ class TorchProbe:
     def _abandon(self) -> None:
         if not self._is_closed:
             self._is_on, self._is_closed = False, True
-            self._tracer = Tracer(self._findings)  # which frees the shadows
+            self._tracer = ShadowTracer(self._findings)  # which frees the shadows
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
