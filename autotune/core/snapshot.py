@@ -20,9 +20,9 @@ class Export:
     """A recipe in the forms that a user's repo takes."""
 
     recipe: Recipe
-    best: str  # the text of best.yaml
-    command: str  # the full command line, its variables first, quoted for a shell
-    patch: str = ""  # for `git apply`; empty when no config value changes
+    best: str = ""  # the text of best.yaml
+    command: str = ""  # the full command line, its variables first, quoted for a shell
+    patch: str = ""  # the config's edits, as a diff with `<secret N>` for each secret; empty when no value changes
     config_path: str | None = None  # the user's config, absolute
     workdir: str = ""
     uses_kit: bool = False
@@ -39,6 +39,7 @@ class Export:
     secret_names: tuple[str, ...] = ()  # the variables that stand for secrets in `argv` and `env`, as `${NAME}`
     window: tuple[int, int] | None = None  # the only steps on which it was tried
     emulated: str | None = None  # the chip whose arithmetic its trials imitated
+    config_digest: str | None = None  # of the config that `patch` applies to; None in format 1, which has its text
 
     @property
     def coverage(self) -> str | None:
