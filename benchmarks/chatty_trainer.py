@@ -18,7 +18,7 @@ from pathlib import Path
 from autotune.core.events import LogPatterns
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
-from autotune.core.spec import TrialSpec
+from autotune.core.spec import LaunchSpec, ReadSpec, TrialSpec
 from autotune.core.trial import Ending, Plan, Purpose
 from autotune.worker import run_trial
 
@@ -50,15 +50,9 @@ time.sleep(60)
 
 
 def spec_of(folder: Path, *argv: str) -> TrialSpec:
-    return TrialSpec(
-        0,
-        Plan(Recipe({}), 0, Purpose.BASELINE, "benchmark"),
-        folder / "trial",
-        argv,
-        folder,
-        Reference("accuracy", "max", (0.9,), 0.01),
-        patterns=LogPatterns(step=r"step (\d+)", loss=r"loss (\S+)"),
-    )
+    plan, reference = Plan(Recipe({}), 0, Purpose.BASELINE, "benchmark"), Reference("accuracy", "max", (0.9,), 0.01)
+    read = ReadSpec(LogPatterns(step=r"step (\d+)", loss=r"loss (\S+)"))
+    return TrialSpec(0, plan, reference, LaunchSpec(folder / "trials" / "0", argv, folder), read)
 
 
 def watched(spec: TrialSpec, ending: Ending = Ending.FINISHED) -> int:

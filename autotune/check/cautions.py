@@ -19,7 +19,7 @@ def start_problems(target: Target) -> tuple[str, ...]:
     spec, training = render_baseline(target, 0, TrialFolder(Path(tempfile.gettempdir()) / "trial")), target.job.training
     paths = os.pathsep.join(filter(None, (training.variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))))
     env = {**os.environ, **target.job.env, "PYTHONPATH": paths}
-    return worker.start_problems(spec) or tuple(start.faults(training, env, target.workdir))
+    return worker.start_problems(spec.launch) or tuple(start.faults(training, env, target.workdir))
 
 
 def cautions(target: Target) -> Iterator[str]:

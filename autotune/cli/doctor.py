@@ -46,12 +46,12 @@ def doctor(
         raise BadInputError("--python and --emulate are for --self-test. A target names its own interpreter and chip.")
     declared = parse_resources(resources)
     loaded = load_target(target) if target else None
-    spec = render_baseline(loaded, 0, Options().folder(loaded).trial(0)) if loaded else None
+    launch = render_baseline(loaded, 0, Options().folder(loaded).trial(0)).launch if loaded else None
     at_once, problems = None, []
     with open_engine(engine, address=address, resources=declared) as opened:
-        nodes = opened.inspect(spec)
+        nodes = opened.inspect(launch)
         try:
-            at_once = opened.capacity(spec.request) if spec else None
+            at_once = opened.capacity(launch.request) if launch else None
         except BrokenSetupError as error:
             at_once, problems = 0, [str(error)]
     is_ok = not problems and not any(node.problems for node in nodes)

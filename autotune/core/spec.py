@@ -59,47 +59,67 @@ class Resumption:
 
 
 @dataclass(frozen=True)
-class TrialSpec:
-    """The worker fills the placeholders in arguments, variables and globs; `files` are final."""
+class LaunchSpec:
+    """How to start the command. The worker fills the placeholders in `argv` and `env`, while `files` are final."""
 
-    number: int
-    plan: Plan
-    folder: Path  # absolute, and made at the same path on every node that runs the trial
+    folder: Path  # absolute, and made at the same path on every node that runs the command
     argv: tuple[str, ...]
     workdir: Path
-    reference: Reference
     request: Request = field(default_factory=Request)
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # name in `folder` to text, written as UTF-8 untranslated
     config_name: str | None = None  # the one of `files` that `{config}` means
-    steps: int | None = None
-    patterns: LogPatterns = field(default_factory=LogPatterns)
-    log_format: str | None = None  # a stack's preset; with neither this nor patterns, it is recognised
-    log_files: tuple[str, ...] = ()
-    wait_for_all: bool = False
-    evaluation: Evaluation | None = None
-    unevaluated: tuple[Path, Outcome] | None = None  # an earlier attempt's folder and outcome, to take over
-    refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
-    cleanup: tuple[str, ...] = ()
-    min_free_gb: float | None = None
-    hang_minutes: float | None = None  # silence that counts as a hang; None judges by the run's own pace
+    seed: int = 0  # what `{seed}` means
     attach: Recipe | None = None  # the changes to apply inside the trainer's process; None leaves it alone
     replay: Mapping[str, object] | None = None  # attach's request, if this is a comparison and no trial
+    evaluation: Evaluation | None = None
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the command and the config, with names
-    written_before: tuple[str, ...] = ()  # by earlier trials, outside the run folder
-    runs_alone: bool = True
-    resume: Resumption | None = None
-    keeps_checkpoints: bool = False  # if it is interrupted, whatever `cleanup` says
-    must_continue: bool = False  # from the user's checkpoint, into the reference's window
-    needs_hooks: bool = False  # the study cannot go on unless attach sees a training step
     inputs: tuple[Path, ...] = ()  # the target's own files, which are put back after any change
-    driver_host: str | None = None
+    min_free_gb: float | None = None
     closed_to: int = 0  # the permission bits that the config lacks, and that its copy's folder must lack too
+    driver_host: str | None = None
 
     @property
     def backups(self) -> Path:
-        run_folder = self.folder.parent if self.number < 0 else self.folder.parent.parent
-        return RunFolder(run_folder).backups
+        is_comparison = self.folder == RunFolder(self.folder.parent).comparison.path
+        return RunFolder(self.folder.parent if is_comparison else self.folder.parent.parent).backups
+
+
+@dataclass(frozen=True)
+class ReadSpec:
+    """How to read the command's output."""
+
+    patterns: LogPatterns = field(default_factory=LogPatterns)
+    log_format: str | None = None  # a stack's preset; with neither this nor patterns, the format is recognised
+    log_files: tuple[str, ...] = ()  # globs, which are read in place of the console
+    refusals: tuple[str, ...] = ()  # regular expressions for the repo's way of refusing a recipe
+
+
+@dataclass(frozen=True)
+class StopSpec:
+    """When to end the command, whatever its curve shows."""
+
+    wait_for_all: bool = False  # the command is over when its last process exits, and not when its launcher does
+    hang_minutes: float | None = None  # silence that counts as a hang; None judges by the run's own pace
+    must_continue: bool = False  # it must go on from the user's checkpoint, into the reference's window
+    needs_hooks: bool = False  # the study cannot go on unless attach sees a training step
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    number: int
+    plan: Plan
+    reference: Reference
+    launch: LaunchSpec
+    read: ReadSpec = ReadSpec()
+    stop: StopSpec = StopSpec()
+    steps: int | None = None
+    cleanup: tuple[str, ...] = ()
+    keeps_checkpoints: bool = False  # if it is interrupted, whatever `cleanup` says
+    resume: Resumption | None = None
+    unevaluated: tuple[Path, Outcome] | None = None  # an earlier attempt's folder and outcome, to take over
+    written_before: tuple[str, ...] = ()  # by earlier trials, outside the run folder
+    runs_alone: bool = True
 
 
 @dataclass(frozen=True)

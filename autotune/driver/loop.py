@@ -72,11 +72,11 @@ class Loop:
         written = (path for t in reversed(self._store.trials) if t.outcome for path in t.outcome.files.written)
         watched = tuple(dict.fromkeys(written))[:_MOST_WATCHED]
         runs_alone = session.manifest.problem.parallel == 1 and not self._configs
-        closed_to = own_files.closed_to(session.target, session.folder)
-        self._engine.start(replace(spec, written_before=watched, runs_alone=runs_alone, closed_to=closed_to))
+        launch = replace(spec.launch, closed_to=own_files.closed_to(session.target, session.folder))
+        self._engine.start(replace(spec, launch=launch, written_before=watched, runs_alone=runs_alone))
         if self._configs:
             self._accompanied.update((number, *self._configs))
-        self._configs[number] = redact(spec.files[spec.config_name], spec.secrets) if spec.config_name else None
+        self._configs[number] = redact(launch.files[launch.config_name], launch.secrets) if launch.config_name else None
         self._store.annotate_trial(number, self._configs[number])
         self._view.update(session.snapshot())
 

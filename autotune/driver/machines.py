@@ -33,7 +33,7 @@ def _shared_file(session: StudySession) -> str | None:
 
 def inspect_nodes(session: StudySession, engine: Engine) -> tuple[NodeFacts, ...]:
     """Also records their versions, and warns of any that differ from when the study began."""
-    nodes = engine.inspect(render_baseline(session.target, 0, session.folder.trial(0)))
+    nodes = engine.inspect(render_baseline(session.target, 0, session.folder.trial(0)).launch)
     first = {node.name: node for node in session.manifest.nodes}
     for node in nodes:
         before = first.setdefault(node.name, node).versions

@@ -39,7 +39,8 @@ def run(session: StudySession, engine: Engine) -> None:
     spec = render_baseline(session.target, _NUMBER, folder)
     request = compare.replay_request(recording, folder.replay.absolute()) | {"exits": True}
     no_curves = replace(spec.reference, curves=())  # no update is applied, so the loss would trail any
-    engine.start(replace(spec, replay=request, attach=None, needs_hooks=False, evaluation=None, reference=no_curves))
+    launch = replace(spec.launch, replay=request, attach=None, evaluation=None)
+    engine.start(replace(spec, launch=launch, reference=no_curves))
     outcome = _outcome(engine)
     if folder.replay.exists():
         found = compare.findings_of(compare.read_recording(recording), folder.replay)

@@ -6,7 +6,7 @@ import queue
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, suppress
 
-from autotune.core.spec import Ended, NodeFacts, Progress, Request, TrialSpec
+from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Progress, Request, TrialSpec
 
 Message = Progress | Ended
 
@@ -22,8 +22,8 @@ class Engine(AbstractContextManager["Engine"], ABC):
         """How many such trials can run at once, as the nodes stand now. Raises BrokenSetupError if none can."""
 
     @abstractmethod
-    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
-        """Every node. Those that are large enough for `spec` also say whether it can run there."""
+    def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
+        """Every node. Those that are large enough for `launch` also say whether it can run there."""
 
     @abstractmethod
     def start(self, spec: TrialSpec) -> None:

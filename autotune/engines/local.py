@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 
 from autotune.core.errors import BrokenSetupError
-from autotune.core.spec import Ended, NodeFacts, Progress, Request, TrialSpec
+from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Progress, Request, TrialSpec
 from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import nodes
 from autotune.engines.endings import WAITING, always_ending, broken
@@ -15,9 +15,9 @@ from autotune.engines.nodes import Cards, Node
 from autotune.worker import Placement, inspect_node, run_trial
 
 
-def facts_of(node: Node, spec: TrialSpec | None) -> NodeFacts:
+def facts_of(node: Node, launch: LaunchSpec | None) -> NodeFacts:
     """Call it on that node."""
-    found = inspect_node(spec if spec and node.slots(spec.request) else None)
+    found = inspect_node(launch if launch and node.slots(launch.request) else None)
     return replace(found, name=node.name, resources=node.resources)
 
 
@@ -32,8 +32,8 @@ class LocalEngine(Engine):
     def capacity(self, request: Request) -> int:
         return nodes.capacity([self._node], request)
 
-    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
-        return (facts_of(self._node, spec),)
+    def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
+        return (facts_of(self._node, launch),)
 
     def start(self, spec: TrialSpec) -> None:
         with self._changed:
@@ -66,18 +66,18 @@ class LocalEngine(Engine):
 
     def _run(self, spec: TrialSpec) -> Outcome:
         try:
-            self.capacity(spec.request)
+            self.capacity(spec.launch.request)
         except BrokenSetupError as error:
             return broken(Fault.SETUP, str(error))
         with self._changed:
             cancel = self._cancels[spec.number]
-            if self._room_for(spec.request) is None:
+            if self._room_for(spec.launch.request) is None:
                 self._messages.put(Progress(spec.number, note=WAITING))
-            while (cards := self._room_for(spec.request)) is None and not cancel.is_set():
+            while (cards := self._room_for(spec.launch.request)) is None and not cancel.is_set():
                 self._changed.wait()
             if cards is None or cancel.is_set():
                 return Outcome(Ending.CANCELLED)
-            self._granted[spec.number] = (spec.request, cards)
+            self._granted[spec.number] = (spec.launch.request, cards)
         return run_trial(spec, self._messages.put, cancel.is_set, Placement(self._node.name, cards))
 
     def _room_for(self, request: Request) -> Cards | None:

@@ -14,7 +14,7 @@ from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.recipe import SEED, Recipe
 from autotune.core.reference import WINDOW_START
-from autotune.core.spec import EMULATE, Resumption, TrialSpec
+from autotune.core.spec import EMULATE, LaunchSpec, ReadSpec, Resumption, StopSpec, TrialSpec
 from autotune.core.trial import Plan, Purpose
 from autotune.stacks.stack import Resume
 from autotune.target.arguments import fill_command
@@ -111,35 +111,31 @@ def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -
     resume = _resumption(target, plan, folder, deepcopy(draft))
     job = _render_files(target, plan, folder, draft)
     evaluation = target.evaluation
-    return TrialSpec(
-        number=number,
-        plan=plan,
-        folder=folder.path,
-        argv=job.argv,
-        workdir=target.workdir,
-        reference=target.reference,
-        request=target.request,
-        env=job.env,
-        files=job.files,
-        config_name=job.config_name,
-        steps=target.steps,
-        patterns=target.patterns,
-        log_format=target.log_format,
-        log_files=tuple(trial.log.files),
-        wait_for_all=trial.wait == "all",
+    launch = LaunchSpec(
+        folder.path,
+        job.argv,
+        target.workdir,
+        target.request,
+        job.env,
+        job.files,
+        job.config_name,
+        seed=plan.seed or 0,
+        attach=Recipe(draft.attached) if trial.attach else None,
         evaluation=evaluation and replace(evaluation, argv=fill_command(evaluation.argv, job.placeholders)),
-        refusals=target.stack.refusals if target.stack else (),
-        cleanup=target.cleanup,
-        min_free_gb=target.file.budget.min_free_gb,
-        hang_minutes=trial.hang_minutes,
-        resume=resume,
-        must_continue=bool(target.reference.window) and WINDOW_START not in target.file.accept,
         secrets=target.secrets,
         inputs=(target.path, *target.reference_logs, *([target.config.path] if target.config else [])),
+        min_free_gb=target.file.budget.min_free_gb,
         driver_host=os.uname().nodename,
-        attach=Recipe(draft.attached) if trial.attach else None,
+    )
+    refusals = target.stack.refusals if target.stack else ()
+    read = ReadSpec(target.patterns, target.log_format, tuple(trial.log.files), refusals)
+    stop = StopSpec(
+        wait_for_all=trial.wait == "all",
+        hang_minutes=trial.hang_minutes,
+        must_continue=bool(target.reference.window) and WINDOW_START not in target.file.accept,
         needs_hooks=target.awaits_start and all(knob in target.wiring.attached for knob in target.space),
     )
+    return TrialSpec(number, plan, target.reference, launch, read, stop, target.steps, target.cleanup, resume=resume)
 
 
 def render_baseline(target: Target, number: int, folder: TrialFolder) -> TrialSpec:

@@ -23,7 +23,7 @@ _SETTLED_STEP = 2  # a pinned module may not have run yet when the first step is
 
 
 def changes_in(spec: TrialSpec) -> list[str]:
-    return [knob for knob in spec.attach or () if knob != SEED]  # a seed's effect shows only beside another's
+    return [knob for knob in spec.launch.attach or () if knob != SEED]  # a seed's effect shows only beside another's
 
 
 def merged(reports: Sequence[AttachReport]) -> AttachReport | None:
@@ -69,7 +69,8 @@ def misses_training(argv: Sequence[str], report: AttachReport, logged_losses: in
 
 def cause_while_running(spec: TrialSpec, report: AttachReport, logged_losses: int) -> Cause | None:
     """Why the trial is not worth running on."""
-    if spec.request.nodes == 1 and misses_training(spec.argv, report, logged_losses):  # else another may report
+    is_alone = spec.launch.request.nodes == 1  # else another node may report
+    if is_alone and misses_training(spec.launch.argv, report, logged_losses):
         return cause_at_end(spec, report, trained=True)
     if report.error or report.detached or (report.in_force and report.in_force.step >= _SETTLED_STEP):
         return cause_at_end(spec, report, trained=False)
@@ -86,7 +87,7 @@ def cause_at_end(spec: TrialSpec, report: AttachReport, *, trained: bool) -> Cau
         return Cause(Fault.REFUSED, "; ".join(reasons))
     if trained and report.idle_pins:
         return Cause(Fault.REFUSED, f"{', '.join(report.idle_pins)} did not take effect: its code never ran")
-    if trained and (not report.started or (spec.needs_hooks and not report.saw_training)):
+    if trained and (not report.started or (spec.stop.needs_hooks and not report.saw_training)):
         return Cause(Fault.SETUP, report.why_no_training)
     if changes and (report.detached or (trained and not report.in_force)):
         why = f"attach failed with {report.detached}" if report.detached else "attach saw no update"

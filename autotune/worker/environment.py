@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.core.layout import KIT
 from autotune.core.placeholders import fill
-from autotune.core.spec import EMULATE, MASKS, TrialSpec
+from autotune.core.spec import EMULATE, MASKS, LaunchSpec
 from autotune.worker.folder import NodeFolder
 from autotune.worker.orphans import environment_of
 from autotune.worker.placement import HCCL_PORTS, Placement
@@ -46,37 +46,37 @@ def inherited(place: Placement) -> dict[str, str]:
     }
 
 
-def placeholders(spec: TrialSpec, place: Placement, port: int) -> dict[str, object]:
-    folder = NodeFolder(spec.folder)
+def placeholders(launch: LaunchSpec, place: Placement, port: int) -> dict[str, object]:
+    folder = NodeFolder(launch.folder)
     return {
-        "config": spec.folder / (spec.config_name or ""),
+        "config": launch.folder / (launch.config_name or ""),
         "dir": folder.path,
         "out": folder.out,
-        "devices": max(1, int(spec.request.resources.get(spec.request.device, 1))),
+        "devices": max(1, int(launch.request.resources.get(launch.request.device, 1))),
         "port": port,
-        "seed": spec.plan.seed or 0,
+        "seed": launch.seed,
         "node_rank": place.node_rank,
         "master_addr": place.master_addr,
     }
 
 
-def variables(spec: TrialSpec, place: Placement, port: int, base: Mapping[str, str]) -> dict[str, str]:
+def variables(launch: LaunchSpec, place: Placement, port: int, base: Mapping[str, str]) -> dict[str, str]:
     """What we set on top of `base`. The target's own variables win, except over the cards that were granted."""
-    folder = NodeFolder(spec.folder, place.node_rank)
+    folder = NodeFolder(launch.folder, place.node_rank)
     env = {"PYTHONUNBUFFERED": "1", "HCCL_IF_BASE_PORT": str(port - HCCL_PORTS)}
     if base.get("HCCL_HOST_SOCKET_PORT_RANGE", "auto") != "auto":  # it would override the base port
         env["HCCL_HOST_SOCKET_PORT_RANGE"] = f"{port - HCCL_PORTS}-{port - 1}"
     env |= cache_variables(folder)
-    if spec.request.device == "CPU":
+    if launch.request.device == "CPU":
         env.update(dict.fromkeys(MASKS.values(), ""))
-    values = placeholders(spec, place, port)
-    env.update({name: fill(value, values) for name, value in spec.env.items()})
-    if place.cards and spec.request.device in MASKS:
-        env[MASKS[spec.request.device]] = ",".join(place.ascending_cards)
-    if spec.request.device == "NPU" and values["devices"] == 1:  # on several cards, the launcher numbers its ranks
+    values = placeholders(launch, place, port)
+    env.update({name: fill(value, values) for name, value in launch.env.items()})
+    if place.cards and launch.request.device in MASKS:
+        env[MASKS[launch.request.device]] = ",".join(place.ascending_cards)
+    if launch.request.device == "NPU" and values["devices"] == 1:  # on several cards, the launcher numbers its ranks
         env["DEVICE_ID"] = "0"
     paths = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), base.get("PYTHONPATH"))))
-    request = spec.replay if spec.attach is None else {"knobs": spec.attach.to_json()}
+    request = launch.replay if launch.attach is None else {"knobs": launch.attach.to_json()}
     return env | kit_variables({**env, "PYTHONPATH": paths}, request, folder.events)
 
 

@@ -17,7 +17,7 @@ from autotune.core.trial import Ending, Fault, Outcome
 from autotune.worker import failures, outcomes
 from autotune.worker.failures import Cause
 from autotune.worker.folder import dated_matches, newest
-from autotune.worker.supervised import Command, Supervised
+from autotune.worker.supervised import Invocation, Supervised
 from autotune.worker.tails import end_of
 from autotune.worker.training import LINGER_SECONDS, cause_of_abort, poll_seconds
 from autotune.worker.watchdog import Watchdog
@@ -33,14 +33,14 @@ def evaluate(
     trained: Outcome,
     values: Mapping[str, object],
     stale: set[tuple[int, Path]],
-    command_for: Callable[[list[str]], Command],
+    command_for: Callable[[list[str]], Invocation],
     cancelled: Callable[[], bool],
 ) -> Outcome:
     """Training again would not mend a failed evaluation, so it is retried here and then counts as a broken set-up.
 
     `stale` are the checkpoints from before the training, which are some other recipe's.
     """
-    evaluation = spec.evaluation
+    evaluation = spec.launch.evaluation
     assert evaluation
     problem = ""
     for attempt in range(ATTEMPTS):
@@ -70,13 +70,13 @@ def evaluate(
 
 def take_over(spec: TrialSpec, values: Mapping[str, object]) -> Outcome | None:
     """The training of an earlier attempt whose evaluation failed, if its checkpoints are on this node."""
-    if not spec.unevaluated or not spec.evaluation or spec.request.nodes > 1:
+    if not spec.unevaluated or not spec.launch.evaluation or spec.launch.request.nodes > 1:
         return None
-    earlier, own, outcome = TrialFolder(spec.unevaluated[0]), TrialFolder(spec.folder), spec.unevaluated[1]
+    earlier, own, outcome = TrialFolder(spec.unevaluated[0]), TrialFolder(spec.launch.folder), spec.unevaluated[1]
     if not earlier.log.exists() or not any(earlier.out.glob("*")):
         return None
     earlier.out.replace(own.out)
-    if spec.evaluation.checkpoint and not _are_inside(checkpoints(spec, values), own.out):
+    if spec.launch.evaluation.checkpoint and not _are_inside(checkpoints(spec, values), own.out):
         own.out.replace(earlier.out)
         own.out.mkdir()
         return None
@@ -90,19 +90,23 @@ def _are_inside(found: set[tuple[int, Path]], out: Path) -> bool:
 
 
 def checkpoints(spec: TrialSpec, values: Mapping[str, object]) -> set[tuple[int, Path]]:
-    glob = spec.evaluation and spec.evaluation.checkpoint
-    return dated_matches(glob, values, spec.workdir) if glob else set()
+    glob = spec.launch.evaluation and spec.launch.evaluation.checkpoint
+    return dated_matches(glob, values, spec.launch.workdir) if glob else set()
 
 
 def _attempt(
-    spec: TrialSpec, evaluation: Evaluation, command: Command, cancelled: Callable[[], bool]
+    spec: TrialSpec, evaluation: Evaluation, command: Invocation, cancelled: Callable[[], bool]
 ) -> tuple[float, tuple[Rival, ...]] | str:
     """Returns the score with the other series that could be it, or else what went wrong."""
     start = command.log.stat().st_size if command.log.exists() else 0
     began = time.monotonic()
-    watchdog = Watchdog(began, hang_minutes=spec.hang_minutes, alone=True)
+    watchdog = Watchdog(began, hang_minutes=spec.stop.hang_minutes, alone=True)
     with Supervised(command) as supervised:
-        while not supervised.gone and not supervised.exit_code and (supervised.exit_code is None or spec.wait_for_all):
+        while (
+            not supervised.gone
+            and not supervised.exit_code
+            and (supervised.exit_code is None or spec.stop.wait_for_all)
+        ):
             if supervised.wait(poll_seconds(time.monotonic() - began)):
                 watchdog.hear(time.monotonic(), 0)
             if cancelled() or watchdog.hangs(time.monotonic(), supervised.cpu_seconds):

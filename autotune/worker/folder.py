@@ -13,7 +13,7 @@ from pathlib import Path
 from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
 from autotune.core.secrets import shell_word
-from autotune.core.spec import TrialSpec
+from autotune.core.spec import LaunchSpec, TrialSpec
 from autotune.core.trial import Ending, Fault, Outcome
 from autotune.worker.orphans import TRIAL_MARKER
 
@@ -62,14 +62,14 @@ class NodeFolder:
         return path.with_stem(f"{path.stem}.node{self.node_rank}") if self.node_rank else path
 
 
-def prepare(spec: TrialSpec, folder: NodeFolder) -> None:
+def prepare(launch: LaunchSpec, folder: NodeFolder) -> None:
     """Nothing of an earlier trial with this number may be read as this one's."""
-    if spec.request.nodes == 1:  # else another node may be writing there already
+    if launch.request.nodes == 1:  # else another node may be writing there already
         shutil.rmtree(folder.out, ignore_errors=True)
     for made in (folder.out, folder.cache):
         made.mkdir(parents=True, exist_ok=True)
-    if spec.closed_to:  # this node's run folder may not be the driver's, which is private already
-        folder.path.chmod(folder.path.stat().st_mode & ~spec.closed_to)
+    if launch.closed_to:  # this node's run folder may not be the driver's, which is private already
+        folder.path.chmod(folder.path.stat().st_mode & ~launch.closed_to)
     for stale in (
         folder.log,
         folder.events,
@@ -78,11 +78,11 @@ def prepare(spec: TrialSpec, folder: NodeFolder) -> None:
         TrialFolder(folder.path).outcome,
     ):
         stale.unlink(missing_ok=True)
-    write_files(spec, folder)
+    write_files(launch, folder)
 
 
-def write_files(spec: TrialSpec, folder: NodeFolder) -> None:
-    for name, text in spec.files.items():
+def write_files(launch: LaunchSpec, folder: NodeFolder) -> None:
+    for name, text in launch.files.items():
         path = folder.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.node{folder.node_rank}")  # another node's trainer may be reading it
@@ -133,7 +133,7 @@ def clean_up(spec: TrialSpec, outcome: Outcome) -> None:
         return  # after a broken evaluation or pattern, the checkpoint is all that is left of the run
     if spec.keeps_checkpoints and outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
         return
-    out = TrialFolder(spec.folder.resolve()).out  # itself unresolved: a trainer may have made it a link
+    out = TrialFolder(spec.launch.folder.resolve()).out  # itself unresolved: a trainer may have made it a link
     for pattern in spec.cleanup:
         for path in matches(pattern, {"dir": out.parent, "out": out}, out):
             if path.name == ".." or not path.parent.resolve().is_relative_to(out):

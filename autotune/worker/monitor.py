@@ -35,7 +35,7 @@ class TrialMonitor:
         """`earlier` is the curve of the interrupted attempt that this one goes on from."""
         self._spec, self._is_continued = spec, earlier is not None
         self.probe: Probe | None = None
-        self.attach = None if spec.attach is None else AttachReport()
+        self.attach = None if spec.launch.attach is None else AttachReport()
         self.logged_losses = 0
         self.stages = 1
         self._forecast: Finding | None = None
@@ -68,8 +68,8 @@ class TrialMonitor:
     def feed(self, source: Hashable, text: str) -> None:
         """Any chunk of the console's text, or of one log file's."""
         if source not in self._readers:
-            spec = self._spec
-            self._readers[source] = logs.LogReader(spec.patterns, format=spec.log_format, metric=spec.reference.metric)
+            read, metric = self._spec.read, self._spec.reference.metric
+            self._readers[source] = logs.LogReader(read.patterns, format=read.log_format, metric=metric)
         for part in text.splitlines(keepends=True) if self._last_line else (text,):
             self._take_logged(source, self._readers[source].feed(part))
             if self._last_line:
@@ -181,7 +181,7 @@ class TrialMonitor:
 
     @property
     def unmatched(self) -> tuple[str, ...]:
-        given = [key for key, pattern in dataclasses.asdict(self._spec.patterns).items() if pattern]
+        given = [key for key, pattern in dataclasses.asdict(self._spec.read.patterns).items() if pattern]
         missing = [key for key in given if all(key in reader.unmatched for reader in self._readers.values())]
         return tuple(key for key in missing if self._leader is self._log or (key == "metric" and self.metric is None))
 
@@ -228,7 +228,7 @@ class TrialMonitor:
         """The process's account gets the results and the complaints that only the log can tell."""
         log, process = self._log, self._process
         log.counts_steps = any(reader.has_steps for reader in self._readers.values())
-        has_metric = bool(self._spec.patterns.metric or self.attach)
+        has_metric = bool(self._spec.read.patterns.metric or self.attach)
         attach_counts = self.attach and self.attach.observed and not self.attach.detached
         for event in events:
             self.logged_losses += isinstance(event, Loss)
@@ -259,7 +259,7 @@ class TrialMonitor:
             if not math.isfinite(event.value):
                 return True
             # The earlier stages of a pipeline have no loss, and print 0.
-            apart = bool(self._spec.log_files) or self._spec.request.nodes > 1
+            apart = bool(self._spec.read.log_files) or self._spec.launch.request.nodes > 1
             if apart and event.value == 0 and self._latest.get((Loss, ""), (0, ()))[1] != source:
                 return False
         kind = (type(event), event.name if isinstance(event, Metric) else "")

@@ -17,7 +17,7 @@ from autotune.core.attach import AttachReport
 from autotune.core.errors import BadInputError, BrokenSetupError
 from autotune.worker import attach, emulation, environment, failures, protection
 from autotune.worker.folder import NodeFolder
-from autotune.worker.supervised import Command, Supervised
+from autotune.worker.supervised import Invocation, Supervised
 from autotune.worker.tails import Tail, end_of
 from autotune.worker.training import cause_of_abort
 
@@ -45,7 +45,7 @@ def run_attached(
     is_done: Callable[[AttachedRun], bool] = has_ended,
     *,
     may_fail_later: bool = False,
-    like: Command | None = None,
+    like: Invocation | None = None,
     cancelled: Callable[[], bool] = lambda: False,
     quiet: bool = False,
 ) -> AttachedRun:
@@ -59,12 +59,12 @@ def run_attached(
     with ExitStack() as stack:
         folder = NodeFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-"))))
         backups, lock = stack.enter_context(protection.undoing_changes(quiet=quiet))
-        like = like or Command(argv, Path.cwd(), os.environ, folder.log, backups)
+        like = like or Invocation(argv, Path.cwd(), os.environ, folder.log, backups)
         folder.cache.mkdir()
         env = {**like.env, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
         env |= environment.cache_variables(folder) | environment.kit_variables(env, request, folder.events)
         follower = _Follower(argv, folder, quiet)
-        command = Command(
+        command = Invocation(
             argv, like.workdir, env, folder.log, backups, [*like.leases, lock], like.known_secrets, is_in_study=False
         )
         with Supervised(command) as supervised:

@@ -58,7 +58,7 @@ def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, lines: Sequence[str
         return replace(seen, ending=Ending.CANCELLED)
     seen = replace(seen, unmatched=monitor.unmatched, counts_steps=monitor.counts_steps)
     trained = monitor.first_step is not None
-    known = failures.signature(lines, refusals=spec.refusals, trained=trained)
+    known = failures.signature(lines, refusals=spec.read.refusals, trained=trained)
     if how.cause:
         return failed(known if known and how.cause.fault is Fault.HANG else how.cause, seen)
 
@@ -69,9 +69,9 @@ def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, lines: Sequence[str
     if not known and (finding := _non_finite_ending(monitor, lines if code or short else ())):
         return replace(seen, ending=Ending.DIVERGED, findings=(finding, *seen.findings), unmatched=())
     if code:
-        return failed(failures.classify_exit(code, lines, refusals=spec.refusals, trained=trained), seen)
+        return failed(failures.classify_exit(code, lines, refusals=spec.read.refusals, trained=trained), seen)
     if how.left_running and (short or not trained):
-        for_combine = spec.request.nodes > 1 and not trained  # this node may never print: the others will tell
+        for_combine = spec.launch.request.nodes > 1 and not trained  # this node may never print: the others will tell
         return replace(seen, detail=RETURNED_EARLY.line) if for_combine else failed(RETURNED_EARLY, seen)
     return _judge_clean_exit(spec, monitor, seen, lines, known) if short or not trained else seen
 
@@ -96,7 +96,11 @@ def _judge_clean_exit(
 
 def _stopped_by_design(spec: TrialSpec, monitor: TrialMonitor, lines: Sequence[str]) -> bool:
     """Early stopping follows an evaluation. A length that the user stated holds, and so does a curve's."""
-    if spec.steps or spec.reference.take == "curve" or not (spec.evaluation or monitor.curve.ends_with_evaluation):
+    if (
+        spec.steps
+        or spec.reference.take == "curve"
+        or not (spec.launch.evaluation or monitor.curve.ends_with_evaluation)
+    ):
         return False
     scores = monitor.curve.metric
     # Stopping by patience always ends on a plateau, whatever language the trainer says it in.
@@ -133,7 +137,7 @@ def with_attach_checked(spec: TrialSpec, outcome: Outcome) -> Outcome:
         return failed(cause, outcome)
     if trained or report.detached:
         return replace(outcome, attach=attach.with_unreached_knobs(report))
-    if outcome.fault is Fault.CRASH and spec.needs_hooks and not (report.saw_training or attach.changes_in(spec)):
+    if outcome.fault is Fault.CRASH and spec.stop.needs_hooks and not (report.saw_training or attach.changes_in(spec)):
         return failed(Cause(Fault.SETUP, f"before any training step, {outcome.detail}"), outcome)  # no knob acts there
     return outcome
 
@@ -143,7 +147,7 @@ def scored(spec: TrialSpec, outcome: Outcome) -> Outcome:
         return outcome
     if spec.plan.from_checkpoint:  # it did not train from the start, so it can only reject
         return replace(outcome, ending=Ending.CUT_SHORT, metric=None)
-    return scoring.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.evaluation))
+    return scoring.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.launch.evaluation))
 
 
 def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
@@ -164,7 +168,9 @@ def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
         checkpoint=reporter.checkpoint,
         findings=tuple(dict.fromkeys((*decisive.findings, *reporter.findings))),
         cost=replace(
-            reporter.cost, seconds=max(outcome.cost.seconds for outcome in outcomes), devices=spec.request.devices
+            reporter.cost,
+            seconds=max(each.cost.seconds for each in outcomes),
+            devices=spec.launch.request.devices,
         ),
         unmatched=tuple(key for key in decisive.unmatched if all(key in other.unmatched for other in outcomes)),
         probe=next((outcome.probe for outcome in outcomes if outcome.probe), None),

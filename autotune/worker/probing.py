@@ -14,11 +14,11 @@ from autotune.core.layout import TrialFolder
 from autotune.core.probe import Probe
 from autotune.core.recipe import AMP_LEVEL, CPU_OPS, FP32_OPS, LOSS_SCALE, Recipe
 from autotune.core.space import names_in
-from autotune.core.spec import TrialSpec
+from autotune.core.spec import LaunchSpec
 from autotune.core.trial import Ending, Outcome
 from autotune.logs.probe import probe_of
 from autotune.worker.one_off import run_attached
-from autotune.worker.supervised import Command
+from autotune.worker.supervised import Invocation
 
 STEPS = 4
 _MOST_PROBES = 8  # in which pins are added; as many again may drop them
@@ -90,10 +90,10 @@ def with_smallest_fix(found: Probe, probe_with: ProbeWith) -> Probe:
     return replace(found, fix=fix, fixed_error=latest.gradient_error)
 
 
-def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Callable[[], bool]) -> Outcome:
+def with_fix(launch: LaunchSpec, outcome: Outcome, training: Invocation, cancelled: Callable[[], bool]) -> Outcome:
     """Completes a trial's probe, on the trial's own cards. A late fault gets no fix, as a few steps cannot show it."""
     found, began, steps = outcome.probe, time.monotonic(), 0
-    if not found or spec.attach is None or spec.request.nodes > 1 or outcome.ending is Ending.CANCELLED:
+    if not found or launch.attach is None or launch.request.nodes > 1 or outcome.ending is Ending.CANCELLED:
         return outcome
 
     def probe_with(changes: Recipe, first: int = 1, last: int = STEPS) -> Probe | None:
@@ -102,7 +102,7 @@ def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Ca
             return None
         steps += last
         how = {"predicts": False, "like": training, "cancelled": cancelled}
-        return prober(training.argv, last, spec.attach or Recipe({}), first, **how)(changes)
+        return prober(training.argv, last, launch.attach or Recipe({}), first, **how)(changes)
 
     overflows = (each.step for each in outcome.findings if each.kind == NON_FINITE and not found.has_fault)
     missed = found.missed_step or next(overflows, None)  # the trial may have been stopped before the probe could tell
@@ -112,7 +112,7 @@ def with_fix(spec: TrialSpec, outcome: Outcome, training: Command, cancelled: Ca
         again = probe_with(Recipe({}), max(1, missed * 9 // 10 - STEPS), missed * 11 // 10 + STEPS)
         found = again if again and again.has_fault else found
     # A trainer that goes on from the trial's checkpoint may not meet the fault, and any pin would then seem to cure it.
-    may_resume = any(path.is_file() for path in TrialFolder(spec.folder).out.rglob("*"))
+    may_resume = any(path.is_file() for path in TrialFolder(launch.folder).out.rglob("*"))
     is_early = found.has_fault and found.step <= STEPS
     if is_early and (not may_resume or ((again := probe_with(Recipe({}))) and again.has_fault)):
         found = with_smallest_fix(found, probe_with)

@@ -49,13 +49,13 @@ def continued(spec: TrialSpec, folder: NodeFolder, values: Mapping[str, object])
             earlier.out.replace(folder.out)
         name = {"checkpoint": found}
         resumed = replace(
-            spec,
+            spec.launch,
             argv=tuple(fill(word, name) for word in resume.argv),
             env={key: fill(text, name) for key, text in resume.env.items()},
             files={key: fill(text, name) for key, text in resume.files.items()},
         )
         write_files(resumed, folder)
-        return Continued(resumed, found, curve, resume.cost)
+        return Continued(replace(spec, launch=resumed), found, curve, resume.cost)
     return None
 
 

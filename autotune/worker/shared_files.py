@@ -43,14 +43,15 @@ class FileWatcher:
     """Make it before the trainer starts. Writes come from the backups' journal, and reads from inotify."""
 
     def __init__(self, spec: TrialSpec, log: Path) -> None:
-        self._spec, self._log = spec, log
-        self._journal = Backups(str(spec.backups))
+        launch = spec.launch
+        self._spec, self._launch, self._log = spec, launch, log
+        self._journal = Backups(str(launch.backups))
         self._journal.new_changes()
         self._inotify: INotify | None = None
         self._folders: dict[int, Path] = {}
         self._watched: set[Path] = set()
-        text = "\n".join([" ".join(spec.argv), *map("=".join, spec.env.items()), *spec.files.values()])
-        self._settings = [(name, os.path.realpath(spec.workdir / value)) for name, value in _SETTING.findall(text)]
+        text = "\n".join([" ".join(launch.argv), *map("=".join, launch.env.items()), *launch.files.values()])
+        self._settings = [(name, os.path.realpath(launch.workdir / value)) for name, value in _SETTING.findall(text)]
         self._older = set(self._weights_and_results()).difference(spec.written_before)
         self._written: dict[str, bool] = {}  # whether it was replaced after training began
         self._modified: set[str] = set()
@@ -69,7 +70,7 @@ class FileWatcher:
             if change.copy and not self._is_linked(change.copy, change.before[0]):  # making that copy read the file
                 self._reads[change.path] -= 1
                 self._first_reads[change.path] -= 1
-            if change.owner.startswith(f"{self._spec.folder}/"):
+            if change.owner.startswith(f"{self._launch.folder}/"):
                 self._written[change.path] = self._written.get(change.path) or (change.how != APPEND and self._step > 0)
             if change.how != INPUT:
                 self._watch([change.path])
@@ -87,8 +88,8 @@ class FileWatcher:
     def file_use(self) -> FileUse:
         self.poll(self._step)
         written = sorted(filter(os.path.isfile, self._written), key=lambda path: not is_checkpoint(path))
-        changes = (change for change in Backups(str(self._spec.backups)).new_changes() if change.how != APPEND)
-        others = {change.path for change in changes if not change.owner.startswith(f"{self._spec.folder}/")}
+        changes = (change for change in Backups(str(self._launch.backups)).new_changes() if change.how != APPEND)
+        others = {change.path for change in changes if not change.owner.startswith(f"{self._launch.folder}/")}
         read, first = +self._reads, +self._first_reads
         shared = [path for path in read if path in others and (is_checkpoint(path) or self._written.get(path))]
         older = [path for path in first if path in self._older and path not in others and not self._is_given(path)]
@@ -107,7 +108,7 @@ class FileWatcher:
 
     def _is_linked(self, copy: str, inode: int) -> bool:
         with suppress(OSError):
-            return (self._spec.backups / copy).lstat().st_ino == inode
+            return (self._launch.backups / copy).lstat().st_ino == inode
         return False
 
     def _watch(self, paths: Iterable[str]) -> None:
@@ -119,7 +120,7 @@ class FileWatcher:
                 self._watched.add(folder)
 
     def _names_of_folders_above(self, path: str) -> list[str]:
-        workdir = self._spec.workdir.resolve()
+        workdir = self._launch.workdir.resolve()
         above = ((name, value) for name, value in self._settings if Path(path).is_relative_to(value))
         return [name for name, value in above if not workdir.is_relative_to(value)]
 
@@ -134,18 +135,18 @@ class FileWatcher:
         is_one_of_a_series = without_numbers(path) in map(without_numbers, written)  # as epoch-3.pt is of epoch-9.pt
         if is_one_of_a_series or path in self._written or any(map(_OUTPUT.search, self._names_of_folders_above(path))):
             return True
-        if _INPUT.search(os.path.relpath(path, self._spec.workdir)):
+        if _INPUT.search(os.path.relpath(path, self._launch.workdir)):
             return False
-        saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._spec.folder).out.glob("*"))
+        saved_nothing = not any(map(is_checkpoint, written)) and not any(TrialFolder(self._launch.folder).out.glob("*"))
         is_read_last = self._read_at[path] >= self._step > 0
         return is_resumable(path) or (is_read_last and saved_nothing)
 
     def _skipped_training(self) -> str | None:
         """The line in which the job says that it resumes or skips some training, because of a file that it found."""
         for line in filter(_SKIPS_TRAINING.search, start_of(self._log).splitlines()):
-            paths = (Path(os.path.realpath(self._spec.workdir / word)) for word in _PATH.findall(line[:1000]))
+            paths = (Path(os.path.realpath(self._launch.workdir / word)) for word in _PATH.findall(line[:1000]))
             found = [
-                str(path) for path in paths if os.access(path, os.F_OK) and not path.is_relative_to(self._spec.folder)
+                str(path) for path in paths if os.access(path, os.F_OK) and not path.is_relative_to(self._launch.folder)
             ]
             if _SKIPS_TRAINING.search(_PATH.sub("", line[:1000])) and any(not self._is_given(path) for path in found):
                 return line[:1000].strip()
@@ -153,8 +154,14 @@ class FileWatcher:
 
     def _weights_and_results(self) -> Iterator[str]:
         """Those below the working directory, and below each folder that the job's settings name."""
-        pending, seen = deque([os.path.realpath(self._spec.workdir), *(value for _, value in self._settings)]), set()
-        ours, entries_left = (str(self._spec.folder.parent.resolve()), str(self._spec.backups)), _MOST_ENTRIES
+        pending, seen = (
+            deque([os.path.realpath(self._launch.workdir), *(value for _, value in self._settings)]),
+            set(),
+        )
+        ours, entries_left = (
+            (str(self._launch.folder.parent.resolve()), str(self._launch.backups)),
+            _MOST_ENTRIES,
+        )
         while pending and entries_left > 0:
             folder = pending.popleft()
             if folder in seen or folder in ("/", *ours) or os.access(f"{folder}/pyvenv.cfg", os.F_OK):
@@ -171,11 +178,14 @@ class FileWatcher:
 
 def saved_checkpoints(spec: TrialSpec, files: FileUse) -> tuple[str, ...]:
     """The trial's checkpoints, newest first. Those outside `{out}` are copied there, before another trial runs."""
-    out = TrialFolder(spec.folder).out
-    owners = {change.path: change.owner for change in Backups(str(spec.backups)).new_changes()}
-    own = (path for path in files.written if is_checkpoint(path) and owners.get(path, "").startswith(f"{spec.folder}/"))
+    launch = spec.launch
+    out = TrialFolder(launch.folder).out
+    owners = {change.path: change.owner for change in Backups(str(launch.backups)).new_changes()}
+    own = (
+        path for path in files.written if is_checkpoint(path) and owners.get(path, "").startswith(f"{launch.folder}/")
+    )
     for path in map(Path, own):
-        inside = path.is_relative_to(workdir := spec.workdir.resolve())
+        inside = path.is_relative_to(workdir := launch.workdir.resolve())
         copy = out / path.relative_to(workdir if inside else path.anchor)
         with suppress(OSError):
             copy.parent.mkdir(parents=True, exist_ok=True)

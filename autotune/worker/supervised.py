@@ -22,7 +22,7 @@ _START = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import s
 
 
 @dataclass(frozen=True)
-class Command:
+class Invocation:
     argv: Sequence[str]
     workdir: Path
     env: Mapping[str, str]  # all of it
@@ -40,7 +40,7 @@ class Command:
 class Supervised:
     """A context manager: leaving it ends every process of the command, and waits for that."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Invocation) -> None:
         self.pid: int | None = None  # the supervisor's
         self.exit_code: int | None = None  # the launcher's, if it ended by itself; negative for a signal
         self.failed_ranks: list[int] = []  # exit codes of processes that the launcher left behind

@@ -22,7 +22,7 @@ from autotune.worker.folder import NodeFolder, matches
 from autotune.worker.monitor import TrialMonitor
 from autotune.worker.outcomes import Exit
 from autotune.worker.shared_files import FileWatcher
-from autotune.worker.supervised import Command, Supervised
+from autotune.worker.supervised import Invocation, Supervised
 from autotune.worker.tails import LogFiles, Tail, end_of
 from autotune.worker.watchdog import Watchdog
 
@@ -63,7 +63,7 @@ class TrainingWatch:
         self,
         spec: TrialSpec,
         folder: NodeFolder,
-        command: Command,
+        command: Invocation,
         values: Mapping[str, object],
         emit: Callable[[Progress], None],
         earlier: Curve | None = None,
@@ -72,7 +72,8 @@ class TrainingWatch:
         self._began = self._emitted = self._looked = time.monotonic()
         self._monitor = TrialMonitor(spec, earlier)
         self._is_resumed = earlier is not None
-        self._watchdog = Watchdog(self._began, hang_minutes=spec.hang_minutes, alone=spec.request.nodes == 1)
+        alone = spec.launch.request.nodes == 1
+        self._watchdog = Watchdog(self._began, hang_minutes=spec.stop.hang_minutes, alone=alone)
         self._console, self._events = Tail(folder.log), Tail(folder.events)
         self._files = LogFiles(self._find_logs, folder.log, command.secrets)
         self._returned: tuple[float, int] | None = None  # when the launcher did, and at which step
@@ -130,7 +131,7 @@ class TrainingWatch:
         report = self._monitor.attach
         if report and (cause := attach.cause_while_running(self._spec, report, self._monitor.logged_losses)):
             return Exit(cause=cause)
-        if supervised.exit_code == 0 and not self._spec.wait_for_all:
+        if supervised.exit_code == 0 and not self._spec.stop.wait_for_all:
             if not behind:
                 self._returned = self._returned or (now, self._monitor.step)
             if self._returned and now - self._returned[0] > LINGER_SECONDS:
@@ -153,7 +154,7 @@ class TrainingWatch:
         window, monitor = self._spec.reference.window, self._monitor
         why = (
             window
-            and self._spec.must_continue
+            and self._spec.stop.must_continue
             and audit.why_not_continued(window, monitor.first_losses, monitor.attach)
         )
         return Cause(Fault.SETUP, why) if why else None
@@ -189,7 +190,7 @@ class TrainingWatch:
         return bool(events or texts)
 
     def _read_logs(self, *, final: bool) -> list[tuple[Hashable, str]]:
-        if not self._spec.log_files:
+        if not self._spec.read.log_files:
             data = self._console.read()
             return [("console", self._console.decode(data))] if data else []
         now = time.monotonic()
@@ -200,7 +201,7 @@ class TrainingWatch:
 
     def _read_the_rest(self, how: Exit) -> Exit:
         # A flood that we have fallen behind must not hold the cards of a trial that is already decided.
-        may_skip = (how.cancelled or self._monitor.stop) and not self._spec.log_files
+        may_skip = (how.cancelled or self._monitor.stop) and not self._spec.read.log_files
         deadline = time.monotonic() + LINGER_SECONDS if may_skip else math.inf
         try:
             while self._read(final=True) and time.monotonic() < deadline:
@@ -212,7 +213,8 @@ class TrainingWatch:
         return how
 
     def _find_logs(self) -> list[Path]:
-        return [path for glob in self._spec.log_files for path in matches(glob, self._values, self._spec.workdir)]
+        globs, workdir = self._spec.read.log_files, self._spec.launch.workdir
+        return [path for glob in globs for path in matches(glob, self._values, workdir)]
 
     def _last_lines(self) -> list[str]:
         """The ends of every rank's log: ours, those that the target names, and any other in `{out}`."""

@@ -31,7 +31,7 @@ def write(folder, output, **trial):
 
 
 def run_copy(target, folder):
-    spec = render_trial(target, 0, Plan(target.start, 7, Purpose.BASELINE, ""), TrialFolder(folder))
+    spec = render_trial(target, 0, Plan(target.start, 7, Purpose.BASELINE, ""), TrialFolder(folder)).launch
     (folder / "out").mkdir(parents=True)
     (folder / spec.config_name).write_text(spec.files[spec.config_name])
     place = {"port": 7001, "node_rank": 1, "master_addr": "n1"}

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import psutil
 
-from autotune.core.events import LogPatterns
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
-from autotune.core.spec import Ended, Request, TrialSpec
+from autotune.core.spec import Ended, LaunchSpec, ReadSpec, Request, TrialSpec
 from autotune.core.trial import Plan, Purpose
 from tests.support.project import wait_until
+from tests.worker.support import PATTERNS
 
 _numbers = itertools.count()
 
@@ -37,18 +37,16 @@ class Bench:
     def spec(self, *habits, nodes=1, lr=None, **resources):
         number = next(_numbers)
         trainer = (sys.executable, "-S", str(Path(__file__).with_name("trainer.py")), str(self.notes), str(number))
-        return TrialSpec(
-            number,
-            Plan(Recipe({"lr": lr or number}), None, Purpose.BASELINE, "a test"),
+        launch = LaunchSpec(
             self.run_folder / "trials" / str(number),
             (*trainer, "{node_rank}", "{master_addr}", "{port}", "{config}", "{out}", *habits),
             self.notes,
-            Reference("accuracy", "max", (0.9,), 0.01),
             Request(resources or {"CPU": 1}, nodes),
             files={"config.yaml": f"trial: {number}  # 学习率\n"},
             config_name="config.yaml",
-            patterns=LogPatterns(step=r"step (\d+)", loss=r"loss (\S+)", metric=r"accuracy (\S+)"),
         )
+        plan = Plan(Recipe({"lr": lr or number}), None, Purpose.BASELINE, "a test")
+        return TrialSpec(number, plan, Reference("accuracy", "max", (0.9,), 0.01), launch, ReadSpec(PATTERNS))
 
     def start(self, *habits, **options):
         return self.submit(self.spec(*habits, **options))

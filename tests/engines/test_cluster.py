@@ -62,7 +62,7 @@ def node_of(bench, number, rank=0):
 
 def test_configs_go_out_and_logs_come_back(bench, cluster):
     spec = bench.spec("held", "chatty", NPU=4)
-    folder = TrialFolder(spec.folder)
+    folder = TrialFolder(spec.launch.folder)
     for name in "ab":
         cluster.nodes[name].sees(folder.out).mkdir(parents=True)
         cluster.nodes[name].sees(folder.out / "of-an-earlier-study.ckpt").touch()
@@ -73,10 +73,10 @@ def test_configs_go_out_and_logs_come_back(bench, cluster):
 
     there = cluster.nodes[node_of(bench, spec.number)].sees
     assert (outcome.metric, outcome.nodes) == (0.9, (node_of(bench, spec.number),))
-    assert (seen["config"], seen["found_in_out"]) == (spec.files["config.yaml"], [])
+    assert (seen["config"], seen["found_in_out"]) == (spec.launch.files["config.yaml"], [])
     assert bench.npus(spec.number) == [8, 9, 10, 11]
     assert "ONLY_THE_DRIVERS" not in seen["env"]
-    for path in (folder.log, folder.command, folder.outcome, spec.folder / "config.yaml"):
+    for path in (folder.log, folder.command, folder.outcome, spec.launch.folder / "config.yaml"):
         assert path.read_bytes() == there(path).read_bytes()
     assert there(folder.out / "weights.ckpt").exists()
     assert not (folder.out / "weights.ckpt").exists()
@@ -85,7 +85,7 @@ def test_configs_go_out_and_logs_come_back(bench, cluster):
 def test_each_node_is_inspected_and_one_that_lacks_the_command_is_left_out(bench, cluster, run_folder):
     cluster.nodes["b"].sees(run_folder / "repo").mkdir()
 
-    facts = bench.engine.inspect(replace(bench.spec(NPU=4), workdir=run_folder / "repo"))
+    facts = bench.engine.inspect(replace(bench.spec(NPU=4).launch, workdir=run_folder / "repo"))
 
     assert [(node.name, node.resources.get("NPU"), bool(node.problems)) for node in facts] == [
         ("a", 4, True),
@@ -93,7 +93,7 @@ def test_each_node_is_inspected_and_one_that_lacks_the_command_is_left_out(bench
         ("head", None, False),  # too small for the trial, so it need not have the command
     ]
     assert bench.engine.capacity(WHOLE_NODE) == 1
-    assert not any(node.problems for node in bench.engine.inspect(bench.spec(NPU=4)))
+    assert not any(node.problems for node in bench.engine.inspect(bench.spec(NPU=4).launch))
 
 
 def test_a_trial_of_two_nodes_starts_on_both_or_neither_and_is_scored_from_the_one_that_prints(bench):
@@ -106,7 +106,7 @@ def test_a_trial_of_two_nodes_starts_on_both_or_neither_and_is_scored_from_the_o
 
     bench.release(blocker)
 
-    outcome, folder = bench.outcome(number), TrialFolder(bench.specs[number].folder)
+    outcome, folder = bench.outcome(number), TrialFolder(bench.specs[number].launch.folder)
     first, second = bench.seen(number, 0), bench.seen(number, 1)
     assert (outcome.ending, outcome.metric, outcome.cost.devices) == (Ending.FINISHED, 0.9, 8)
     assert sorted(outcome.nodes) == ["a", "b"]

@@ -1,7 +1,6 @@
 """What the driver may expect of any engine."""
 
 import os
-from dataclasses import replace
 
 import pytest
 
@@ -13,6 +12,7 @@ from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import open_engine
 from tests.engines.bench import Bench
 from tests.support.project import is_alive, wait_until
+from tests.worker.support import changed
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -44,9 +44,9 @@ def test_a_trial_reports_while_it_runs_then_ends_with_its_score_and_its_files(be
 
     [outcome] = bench.release(number)
 
-    folder = TrialFolder(bench.specs[number].folder)
+    folder = TrialFolder(bench.specs[number].launch.folder)
     assert (outcome.ending, outcome.metric, outcome.curve.last_step) == (Ending.FINISHED, 0.9, 5)
-    assert bench.seen(number)["config"] == bench.specs[number].files["config.yaml"]
+    assert bench.seen(number)["config"] == bench.specs[number].launch.files["config.yaml"]
     assert "accuracy 0.9" in folder.log.read_text()
     assert from_json(Outcome, folder.outcome.read_text()) == outcome
 
@@ -89,7 +89,7 @@ def test_a_request_that_no_node_can_meet_fails_at_once_listing_what_there_is(ben
     with pytest.raises(BrokenSetupError, match="2 CPU, 8 NPU, 2 GPU"):
         bench.engine.capacity(request_)
 
-    outcome = bench.outcome(bench.submit(replace(bench.spec(), request=request_)))
+    outcome = bench.outcome(bench.submit(changed(bench.spec(), request=request_)))
     assert (outcome.ending, outcome.fault) == (Ending.INFRASTRUCTURE, Fault.SETUP)
     assert "8 NPU" in outcome.detail
 
@@ -135,9 +135,9 @@ def test_a_diverging_trial_ends_by_itself_with_no_process_left(bench):
 
 
 def test_a_command_that_cannot_start_is_a_broken_setup(bench):
-    spec = replace(bench.spec(), argv=("no-such-trainer",))
+    spec = changed(bench.spec(), argv=("no-such-trainer",))
 
-    [facts] = bench.engine.inspect(spec)
+    [facts] = bench.engine.inspect(spec.launch)
     assert facts.resources == RESOURCES
     assert any("no-such-trainer" in problem for problem in facts.problems)
     assert bench.outcome(bench.submit(spec)).fault is Fault.SETUP

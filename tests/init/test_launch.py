@@ -179,7 +179,7 @@ def test_an_override_is_changed_in_place(tmp_path, command, sent):
     target = load_target(Path("target.yaml"))
     spec = render_trial(target, 0, Plan(target.start | {"lr": 0.05}, 1, Purpose.TRIED, ""), TrialFolder(tmp_path / "t"))
     assert target.start["lr"] == 0.1
-    assert " ".join(spec.argv).endswith(sent)
+    assert " ".join(spec.launch.argv).endswith(sent)
 
 
 @pytest.mark.parametrize(

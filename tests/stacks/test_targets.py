@@ -29,7 +29,7 @@ def test_a_shipped_target_passes_check_and_renders(tmp_path, name):
 
     target = load_target(path)
     plan = Plan(target.start | {"loss_scale": 8192}, 5, Purpose.TRIED, "a test")
-    spec = render_trial(target, 0, plan, TrialFolder(tmp_path / "trial"))
+    spec = render_trial(target, 0, plan, TrialFolder(tmp_path / "trial")).launch
 
     assert not check.compare(target)
     assert "8192" in spec.files[spec.config_name]

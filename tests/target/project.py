@@ -61,7 +61,11 @@ def on_mindcv(folder, *, knobs="", top="", command="python train.py --config {co
     return load_target(path)
 
 
-def render(target, changes=None, *, seed=None, folder="7", **plan):
+def render(target, changes=None, **options):
+    return spec_of(target, changes, **options).launch
+
+
+def spec_of(target, changes=None, *, seed=None, folder="7", **plan):
     plan = Plan(target.start | (changes or {}), seed, Purpose.REMEDY, "a test", **plan)
     return render_trial(target, 7, plan, TrialFolder(target.path.parent / folder))
 

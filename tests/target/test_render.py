@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from autotune.core.spec import Evaluation
-from tests.target.project import CONFIG, MINDCV, load, on_mindcv, render
+from tests.target.project import CONFIG, MINDCV, load, on_mindcv, render, spec_of
 
 PRECISION = """precision:
   values:
@@ -87,11 +87,11 @@ def test_a_knob_can_send_output_to_the_trials_folder(tmp_path):
 
 
 def test_a_stack_isolates_the_trial_and_yields_to_the_users_own_knob(tmp_path):
-    spec = render(on_mindcv(tmp_path, knobs="lr: {env: LR}"), {"lr": 0.01, "loss_scale": 128}, seed=3)
+    spec = spec_of(on_mindcv(tmp_path, knobs="lr: {env: LR}"), {"lr": 0.01, "loss_scale": 128}, seed=3)
     changes = {"loss_scale": 128, "seed": 3, "ckpt_save_dir": str(tmp_path / "7/out")}
-    assert yaml.safe_load(config_of(spec)) == yaml.safe_load(MINDCV) | changes
-    assert (spec.env["LR"], spec.log_format) == ("0.01", "mindcv")
-    assert spec.refusals
+    assert yaml.safe_load(config_of(spec.launch)) == yaml.safe_load(MINDCV) | changes
+    assert (spec.launch.env["LR"], spec.read.log_format) == ("0.01", "mindcv")
+    assert spec.read.refusals
 
 
 def test_the_keys_of_real_jobs_reach_the_worker(tmp_path):
@@ -102,11 +102,11 @@ evaluate: {command: 'python eval.py {checkpoint}', checkpoint: '{out}/*.ckpt', m
 from_checkpoint: {args: --resume 'my run/a.ckpt', until: 500}"""
     edits = {"log: {": "log: {files: '{out}/worker_*.log', "}
     target = load(tmp_path, edits, trial=trial, top="budget: {min_free_gb: 200}")
-    spec = render(target)
-    assert (spec.wait_for_all, spec.hang_minutes, spec.min_free_gb) == (True, 45, 200)
-    assert (spec.cleanup, spec.log_files) == (("{out}/*.ckpt", "{out}/logs/**"), ("{out}/worker_*.log",))
-    assert spec.evaluation == Evaluation(("python", "eval.py", "{checkpoint}"), r"top1 (\S+)", "{out}/*.ckpt")
-    assert render(target, from_checkpoint=True).argv == (*spec.argv, "--resume", "my run/a.ckpt")
+    spec = spec_of(target)
+    assert (spec.stop.wait_for_all, spec.stop.hang_minutes, spec.launch.min_free_gb) == (True, 45, 200)
+    assert (spec.cleanup, spec.read.log_files) == (("{out}/*.ckpt", "{out}/logs/**"), ("{out}/worker_*.log",))
+    assert spec.launch.evaluation == Evaluation(("python", "eval.py", "{checkpoint}"), r"top1 (\S+)", "{out}/*.ckpt")
+    assert render(target, from_checkpoint=True).argv == (*spec.launch.argv, "--resume", "my run/a.ckpt")
 
 
 def test_the_seed_placeholder_falls_back_to_the_users_seed(tmp_path):
@@ -136,7 +136,7 @@ def test_a_path_stays_one_word_inside_the_users_own_shell(tmp_path):
 
 def test_a_stacks_whole_way_to_resume_reaches_the_worker(tmp_path):
     target = on_mindcv(tmp_path)
-    resume, preset = render(target, {"loss_scale": 128}).resume, target.stack.resume
+    resume, preset = spec_of(target, {"loss_scale": 128}).resume, target.stack.resume
     config = yaml.safe_load(resume.files["config.yaml"])
     assert (config["loss_scale"], config["ckpt_path"]) == (128, str(tmp_path / "7/out/{checkpoint}"))
     assert preset.shared_state and preset.last_line

@@ -11,7 +11,7 @@ import psutil
 from autotune.core.events import LogPatterns
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
-from autotune.core.spec import TrialSpec
+from autotune.core.spec import LaunchSpec, ReadSpec, TrialSpec
 from autotune.core.trial import Plan, Purpose
 from autotune.worker import Placement, run_trial
 from tests.support.project import is_alive
@@ -56,21 +56,22 @@ def spec_for(folder, *code, args=(), number=0, **fields):
     folder.mkdir(parents=True, exist_ok=True)
     script = folder / f"train{number}.py"
     script.write_text(PRELUDE + "\n".join(map(textwrap.dedent, code)))
-    spec = TrialSpec(
-        number,
-        PLAN,
-        folder / "run" / "trials" / str(number),
-        (sys.executable, "-S", str(script), *args),
-        folder,
-        Reference("accuracy", "max", (0.9,), 0.01),
-        steps=20,
-        patterns=PATTERNS,
-    )
+    argv = (sys.executable, "-S", str(script), *args)
+    launch = LaunchSpec(folder / "run" / "trials" / str(number), argv, folder, seed=7)
+    spec = TrialSpec(number, PLAN, Reference("accuracy", "max", (0.9,), 0.01), launch, ReadSpec(PATTERNS), steps=20)
+    return changed(spec, **fields)
+
+
+def changed(spec, **fields):
+    """The spec with these fields replaced, in whichever of its parts they are."""
+    for name in ("launch", "read", "stop"):
+        part = getattr(spec, name)
+        fields[name] = replace(part, **{key: fields.pop(key) for key in vars(part) if key in fields})
     return replace(spec, **fields)
 
 
 def run(spec, cancelled=lambda: False, news=None, **place):
-    place.setdefault("node", str(spec.workdir))  # so that tests which run at once do not wait for each other's cards
+    place.setdefault("node", str(spec.launch.workdir))  # so that no test waits for the cards of another
     return run_trial(spec, ([] if news is None else news).append, cancelled, Placement(**place))
 
 
@@ -90,7 +91,7 @@ def supervisor_of(spec):
     (process,) = [
         process
         for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("AUTOTUNE_SUPERVISOR") == str(spec.folder / "train.log")
+        if (process.info["environ"] or {}).get("AUTOTUNE_SUPERVISOR") == str(spec.launch.folder / "train.log")
     ]
     return process
 

@@ -11,7 +11,7 @@ from autotune.core.spec import Request
 from autotune.core.trial import Ending, Outcome
 from autotune.worker import combine
 from tests.support.attached import scripted
-from tests.worker.support import PATTERNS, run, spec_for
+from tests.worker.support import PATTERNS, changed, run, spec_for
 
 PINNED = Recipe({"fp32_ops": ["attention"]})
 REFERENCE = Reference("acc", "max", (0.9,), 0.01)
@@ -55,7 +55,7 @@ def test_a_log_with_no_loss_leaves_the_curve_to_the_process(tmp_path):
 )
 def test_the_length_that_the_log_announces_holds_in_updates(tmp_path, options, ending, length):
     spec = trial(tmp_path, prints=1, **options)
-    outcome = run(replace(spec, steps=None, patterns=LogPatterns()))
+    outcome = run(changed(spec, steps=None, patterns=LogPatterns()))
     assert (outcome.ending, outcome.curve.steps) == (ending, length)
 
 
@@ -77,7 +77,7 @@ def test_a_detached_run_counts_only_if_it_changes_nothing(tmp_path):
 )
 def test_every_node_must_be_attached_though_one_reports(tmp_path, other, ending):
     reporting = AttachReport(True, "torch", Observed("torch", Recipe({})), InForce(step=2))
-    spec = replace(trial(tmp_path), request=Request(nodes=2))
+    spec = changed(trial(tmp_path), request=Request(nodes=2))
     assert combine(spec, [Outcome(Ending.FINISHED, attach=report) for report in (other, reporting)]).ending is ending
 
 
@@ -87,4 +87,4 @@ def test_a_card_is_numbered_as_its_mask_leaves_it(tmp_path):
     for cards, seen in (((5,), "0 None None\n"), ((4, 5), "None None None\n")):
         spec = spec_for(tmp_path, code, request=Request({"NPU": len(cards)}))
         run(spec, cards=cards, environ=outer)
-        assert (spec.folder / "train.log").read_text() == seen
+        assert (spec.launch.folder / "train.log").read_text() == seen

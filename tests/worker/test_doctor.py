@@ -39,10 +39,10 @@ def test_the_chip_and_cann_are_read_from_their_own_tools(tmp_path, chip):
 
 def test_frameworks_are_those_of_the_trainers_interpreter(tmp_path):
     ours = next((found.version for found in importlib.metadata.distributions(name="torch")), None)
-    assert inspect_node(spec_for(tmp_path)).versions.get("torch") == ours
+    assert inspect_node(spec_for(tmp_path).launch).versions.get("torch") == ours
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "old"], check=True)
     (next(tmp_path.glob("old/lib/*/site-packages")) / "mindspore_ascend-1.10.1.dist-info").mkdir()
-    versions = inspect_node(spec_for(tmp_path, argv=("old/bin/msrun", "train0.py"))).versions
+    versions = inspect_node(spec_for(tmp_path, argv=("old/bin/msrun", "train0.py")).launch).versions
     assert (versions.get("torch"), versions["mindspore_ascend"]) == (None, "1.10.1")
 
 
@@ -52,9 +52,9 @@ def test_the_trainers_revision_shows_edits(tmp_path):
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         subprocess.run([*git, *words], check=True)
     revision = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)[:12]
-    assert inspect_node(spec).versions["git"] == revision
+    assert inspect_node(spec.launch).versions["git"] == revision
     spec_for(tmp_path, "train()")
-    assert inspect_node(spec).versions["git"] == f"{revision}-dirty"
+    assert inspect_node(spec.launch).versions["git"] == f"{revision}-dirty"
 
 
 @pytest.mark.parametrize(
@@ -80,15 +80,15 @@ def test_the_trainers_revision_shows_edits(tmp_path):
     ],
 )
 def test_what_is_missing_is_named(tmp_path, fields, problem, warning):
-    facts = inspect_node(spec_for(tmp_path, **fields))
+    facts = inspect_node(spec_for(tmp_path, **fields).launch)
     for expected, found in ((problem, facts.problems), (warning, facts.warnings)):
         assert [expected in text for text in found] == ([True] if expected else [])
 
 
 def test_a_script_that_is_the_trials_own_config_need_not_exist_yet(tmp_path):
-    folder = spec_for(tmp_path).folder
+    folder = spec_for(tmp_path).launch.folder
     spec = spec_for(tmp_path, argv=("bash", str(folder / "pretrain.sh")), files={"pretrain.sh": "true"})
-    assert inspect_node(spec).problems == ()
+    assert inspect_node(spec.launch).problems == ()
 
 
 def test_doctor_says_whether_a_target_can_run_and_writes_nothing(tmp_path):

@@ -29,7 +29,7 @@ json.dump(seen, open(sys.argv[0] + ".json", "w"))
 
 
 def seen_by(spec):
-    return json.loads((spec.workdir / f"train{spec.number}.py.json").read_text())
+    return json.loads((spec.launch.workdir / f"train{spec.number}.py.json").read_text())
 
 
 def test_placeholders_files_and_variables_arrive_and_the_script_repeats_them(tmp_path):
@@ -45,13 +45,13 @@ def test_placeholders_files_and_variables_arrive_and_the_script_repeats_them(tmp
     )
     run(spec, cards=(10, 9, 11, 8))
     seen = seen_by(spec)
-    config, out = spec.folder / "net.yaml", spec.folder / "out"
+    config, out = spec.launch.folder / "net.yaml", spec.launch.folder / "out"
     assert seen["args"] == [f"--config={config}", str(out), "4", "7", "0@127.0.0.1", "$(id); *", ""]
-    assert (seen["cwd"], seen["env"]["SAVE"]) == (str(folder), f"{spec.folder}/x")
+    assert (seen["cwd"], seen["env"]["SAVE"]) == (str(folder), f"{spec.launch.folder}/x")
     assert seen["env"]["ASCEND_RT_VISIBLE_DEVICES"] == "8,9,10,11"
     assert (config.read_bytes(), list(out.iterdir())) == ("\ufefflr: 1\r\n".encode(), [])
 
-    subprocess.run([spec.folder / "command.sh"], stdin=subprocess.DEVNULL, check=True)
+    subprocess.run([spec.launch.folder / "command.sh"], stdin=subprocess.DEVNULL, check=True)
     again = seen_by(spec)
     assert (again["args"], again["cwd"]) == (seen["args"], seen["cwd"])
     differing = {name for name, value in seen["env"].items() if again["env"].get(name) != value}
@@ -125,11 +125,11 @@ def test_no_secret_reaches_a_file_or_the_outcome_and_the_script_still_passes_it(
     spec = spec_for(tmp_path, SHOW, code, args=["--token=hf_inherited123"], env=env, log_files=("rank.log",))
     outcome = run(spec)
     assert "--token=*** *** postgresql://me:***@db/x" in outcome.detail
-    written = "".join(path.read_text() for path in spec.folder.glob("*.*"))
+    written = "".join(path.read_text() for path in spec.launch.folder.glob("*.*"))
     assert "rank.log <==" in written
     assert [text for text in ("hf_inh", "ssword9", "from-the-target") if text in written + repr(outcome)] == []
 
-    subprocess.run([spec.folder / "command.sh"], env=os.environ | env, input=b"", capture_output=True)
+    subprocess.run([spec.launch.folder / "command.sh"], env=os.environ | env, input=b"", capture_output=True)
     assert seen_by(spec)["args"] == ["--token=hf_inherited123"]
 
 
@@ -177,7 +177,7 @@ def test_an_evaluation_that_keeps_failing_is_a_broken_setup_and_keeps_the_checkp
     outcome = run(spec)
     assert (outcome.fault, outcome.metric) == (Fault.EVALUATION, None)
     assert words in outcome.detail
-    assert len(list(spec.folder.glob("out/*.ckpt"))) == 2
+    assert len(list(spec.launch.folder.glob("out/*.ckpt"))) == 2
 
 
 def test_another_trials_checkpoint_is_never_scored(tmp_path):
@@ -195,7 +195,7 @@ def test_another_trials_checkpoint_is_never_scored(tmp_path):
 def test_a_short_run_is_not_evaluated(tmp_path):
     spec = spec_for(tmp_path, "train(3)", evaluation=evaluation("print('top1=1')", None))
     assert run(spec).metric is None
-    assert not (spec.folder / "evaluate.log").exists()
+    assert not (spec.launch.folder / "evaluate.log").exists()
 
 
 @pytest.mark.parametrize(
@@ -215,8 +215,8 @@ def test_cleanup_touches_losers_only_and_stays_inside_out(tmp_path, accuracy, le
     globs = ("**/*.ckpt", "link/*", "../*.log", "..", "deep/..", "{dir}/*", f"{tmp_path}/mine/*", "{out}/deep")
     spec = spec_for(tmp_path, code, args=["{out}"], cleanup=globs)
     run(spec)
-    assert sorted(os.listdir(spec.folder / "out")) == left  # noqa: PTH208
-    assert (tmp_path / "mine" / "best.ckpt").exists() and (spec.folder / "train.log").exists()
+    assert sorted(os.listdir(spec.launch.folder / "out")) == left  # noqa: PTH208
+    assert (tmp_path / "mine" / "best.ckpt").exists() and (spec.launch.folder / "train.log").exists()
 
 
 def test_cleanup_does_not_follow_an_out_that_became_a_link(tmp_path):

@@ -1,13 +1,12 @@
 """The real msrun, torchrun and mpirun, with two ranks on CPU. Each listens in a network of its own."""
 
 import sys
-from dataclasses import replace
 
 import pytest
 
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Fault
-from tests.worker.support import living, path_with_our_python, ranks, run, spec_for, working_in
+from tests.worker.support import changed, living, path_with_our_python, ranks, run, spec_for, working_in
 
 pytestmark = pytest.mark.xdist_group("launchers")
 
@@ -41,7 +40,7 @@ while len(os.listdir("pids")) < 2:
 
 def launch(folder, launcher, code, **fields):
     spec = spec_for(folder, RANK, code, request=Request({"NPU": 2}), env={"PATH": path_with_our_python()}, **fields)
-    outcome = run(replace(spec, argv=(*OWN_NETWORK, *launcher, spec.argv[-1])), cards=(5, 4))
+    outcome = run(changed(spec, argv=(*OWN_NETWORK, *launcher, spec.launch.argv[-1])), cards=(5, 4))
     assert len(ranks(folder)) == 2, outcome.log_tail
     assert living(ranks(folder)) == working_in(folder) == []
     return outcome

@@ -1,19 +1,18 @@
 """Which of a trial's two accounts counts: the log's or the process's."""
 
 import json
-from dataclasses import replace
 
 from autotune.core.events import LogPatterns
 from autotune.core.recipe import Recipe
 from autotune.core.trial import Ending
 from autotune.worker.monitor import TrialMonitor
-from tests.worker.support import spec_for
+from tests.worker.support import changed, spec_for
 
 EXPLODING = [2.0] * 10 + [10.0**power for power in range(2, 12)]
 
 
 def monitor_of(tmp_path):
-    return TrialMonitor(replace(spec_for(tmp_path, "", attach=Recipe({})), patterns=LogPatterns(), steps=None))
+    return TrialMonitor(changed(spec_for(tmp_path, "", attach=Recipe({})), patterns=LogPatterns(), steps=None))
 
 
 def look(monitor, losses, log=""):

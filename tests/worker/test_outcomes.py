@@ -13,7 +13,7 @@ from autotune.core.serialize import from_json
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Fault, Outcome
 from autotune.worker import combine, watchdog
-from tests.worker.support import PATTERNS, PLAN, run, spec_for, working_in
+from tests.worker.support import PATTERNS, PLAN, changed, run, spec_for, working_in
 
 BACKGROUND = "if os.fork(): sys.exit(0)"
 
@@ -26,7 +26,7 @@ def test_a_finished_trial_is_scored_costed_and_recorded(tmp_path):
     assert outcome.cost.seconds >= 0.2
     assert [point for progress in news for point in progress.loss] == list(outcome.curve.loss)
     assert len(outcome.curve.loss) == 20
-    assert from_json(Outcome, (spec.folder / "outcome.json").read_text()) == outcome
+    assert from_json(Outcome, (spec.launch.folder / "outcome.json").read_text()) == outcome
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_steps_that_count_from_zero_are_not_short(tmp_path):
 
 def test_a_crash_that_a_pipe_hides_is_caught_but_noise_at_shutdown_is_none(tmp_path):
     crashing = spec_for(tmp_path, "train(5); raise KeyError('x')", steps=None)
-    outcome = run(replace(crashing, argv=("sh", "-c", '"$@" 2>&1 | cat', "sh", *crashing.argv)))
+    outcome = run(changed(crashing, argv=("sh", "-c", '"$@" 2>&1 | cat', "sh", *crashing.launch.argv)))
     assert (outcome.fault, outcome.metric) == (Fault.CRASH, None)
     noisy = "train()\nclass Loader:\n    def __del__(self): raise KeyError\nloader = Loader()"
     assert run(spec_for(tmp_path, noisy, steps=None)).metric == 0.9
@@ -180,7 +180,7 @@ def test_ranks_in_the_background_are_awaited_and_read_from_their_files(tmp_path)
     outcome = run(spec)
     assert (outcome.ending, outcome.metric) == (Ending.FINISHED, 0.9)
     assert outcome.curve.loss == tuple((step, round(2 / step**0.5, 4)) for step in range(1, 21))
-    assert "step 20 loss 0.4472" in (spec.folder / "train.log").read_text()
+    assert "step 20 loss 0.4472" in (spec.launch.folder / "train.log").read_text()
 
 
 def test_the_peers_of_a_dead_background_rank_are_not_left_waiting(tmp_path, monkeypatch):
@@ -222,7 +222,7 @@ def test_two_nodes_make_one_outcome_when_only_the_last_prints_the_loss(tmp_path,
     spec = spec_for(tmp_path, code, args=["{node_rank}"], request=Request({"NPU": 8}, nodes=2))
     outcome = combine(spec, [run(spec, node=f"{tmp_path}{rank}", node_rank=rank, port=20032) for rank in (0, 1)])
     assert (outcome.ending, outcome.fault, outcome.metric, outcome.cost.devices) == (ending, fault, metric, 16)
-    assert sorted(path.name for path in spec.folder.glob("*.*")) == [
+    assert sorted(path.name for path in spec.launch.folder.glob("*.*")) == [
         "command.node1.sh",
         "command.sh",
         "train.log",
@@ -232,11 +232,11 @@ def test_two_nodes_make_one_outcome_when_only_the_last_prints_the_loss(tmp_path,
 
 def test_a_full_disk_is_no_fault_of_the_recipe(tmp_path):
     code = """
-import dataclasses, pathlib, sys
-from tests.worker.support import run, spec_for
+import pathlib, sys
+from tests.worker.support import changed, run, spec_for
 spec = spec_for(pathlib.Path(sys.argv[1]).parent, "while True: print('x' * 999)")
 for name in ("fills the disk", "finds it full"):
-    print(run(dataclasses.replace(spec, folder=pathlib.Path(sys.argv[1], name))).fault.value)
+    print(run(changed(spec, folder=pathlib.Path(sys.argv[1], name))).fault.value)
 """
     small = tmp_path / "small"
     small.mkdir()

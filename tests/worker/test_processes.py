@@ -23,7 +23,7 @@ DRIVER = """
 import pickle, sys
 from autotune.worker import Placement, run_trial
 spec = pickle.load(sys.stdin.buffer)
-run_trial(spec, lambda news: None, lambda: False, Placement(str(spec.workdir), (3,)))
+run_trial(spec, lambda news: None, lambda: False, Placement(str(spec.launch.workdir), (3,)))
 """
 
 
@@ -37,7 +37,7 @@ def start_driver(spec, **env):
     )
     with driver.stdin:
         pickle.dump(spec, driver.stdin)
-    wait_until((spec.workdir / "ready").exists)
+    wait_until((spec.launch.workdir / "ready").exists)
     return driver
 
 
@@ -81,7 +81,7 @@ def test_a_dead_raylet_that_nobody_reaps_ends_the_trial(tmp_path):
         driver = start_driver(spec, RAY_RAYLET_PID=str(raylet.pid))
         raylet.kill()
         assert driver.wait(120) == 0
-    assert '"fault":"lost"' in (spec.folder / "outcome.json").read_text()
+    assert '"fault":"lost"' in (spec.launch.folder / "outcome.json").read_text()
 
 
 def test_a_killed_supervisors_ranks_are_found_by_their_marker_and_ended_to_the_last_thread(tmp_path):
@@ -115,10 +115,10 @@ def test_the_sweep_ends_its_own_runs_leftovers_and_no_others(tmp_path):
             supervisor_of(ours).kill()
             driver.kill()
             driver.wait()
-            assert len(living(ranks(ours.workdir))) == 5
-            wait_until((theirs.workdir / "ready").exists)
+            assert len(living(ranks(ours.launch.workdir))) == 5
+            wait_until((theirs.launch.workdir / "ready").exists)
             sweep(tmp_path / "a")
-            assert living(ranks(ours.workdir)) == []
+            assert living(ranks(ours.launch.workdir)) == []
         finally:
             done.set()
         assert neighbour.result().ending is Ending.CANCELLED
@@ -129,7 +129,7 @@ def test_a_trainer_hears_sigterm_first_and_its_last_message_are_kept(tmp_path):
     spec = spec_for(tmp_path, goodbye, "train(20)", FOREVER)
     outcome = run(spec, (tmp_path / "ready").exists)
     assert (outcome.ending, outcome.metric) == (Ending.CANCELLED, None)
-    assert (spec.folder / "train.log").read_text().endswith("saving\n")
+    assert (spec.launch.folder / "train.log").read_text().endswith("saving\n")
 
 
 def test_a_failing_listener_leaves_no_process(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autotune.worker import protection
-from autotune.worker.supervised import Command, Supervised
+from autotune.worker.supervised import Invocation, Supervised
 from autotune.worker.supervisor.backups import REMOVE, TRUNCATE, Backups
 from tests.support.project import autotune, wait_until
 
@@ -64,7 +64,7 @@ def state(folder):
 
 def supervise(project, script, backups, lock, **env):
     (log := project.parent / "ours" / "log").parent.mkdir(exist_ok=True)
-    command = Command(["sh", "-c", script], project, {**os.environ, **env}, log, backups, [lock])
+    command = Invocation(["sh", "-c", script], project, {**os.environ, **env}, log, backups, [lock])
     with Supervised(command) as supervised:
         while not supervised.gone:
             supervised.wait(1)

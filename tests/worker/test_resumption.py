@@ -21,7 +21,7 @@ def resumed(folder, code, saved, **fields):
         (attempt / "out" / name).touch()
         os.utime(attempt / "out" / name, (second, second))
     curve = Curve(loss=tuple((step, 2 / step**0.5) for step in range(1, 11)))
-    resume = Resumption("{out}/*.ckpt", (*spec.argv, "{checkpoint}"), {}, {}, ((attempt, curve),), **fields)
+    resume = Resumption("{out}/*.ckpt", (*spec.launch.argv, "{checkpoint}"), {}, {}, ((attempt, curve),), **fields)
     return run(replace(spec, resume=resume))
 
 
@@ -46,13 +46,13 @@ def test_a_resumed_trainer_that_would_go_on_past_the_end_is_scored_there(tmp_pat
 @pytest.mark.parametrize("ranks", [(0, 1), (1, 0)])
 def test_nodes_that_share_a_folder_go_on_from_one_attempt_whatever_a_later_one_left(tmp_path, left, ranks):
     spec = spec_for(tmp_path, number=2, request=Request({"CPU": 1}, nodes=2))
-    saved, later = (NodeFolder(spec.folder.with_name(number)) for number in "01")
+    saved, later = (NodeFolder(spec.launch.folder.with_name(number)) for number in "01")
     for path in (saved.out / "10.ckpt", *(later.path / name for name in left)):
         path.mkdir(parents=True)
     saved.log.touch()
     curve = Curve(loss=((10, 0.5),))
-    resume = Resumption("{out}/*.ckpt", spec.argv, {}, {}, ((later.path, Curve()), (saved.path, curve)))
-    for folder in (NodeFolder(spec.folder, rank) for rank in ranks):
-        prepare(spec, folder)
+    resume = Resumption("{out}/*.ckpt", spec.launch.argv, {}, {}, ((later.path, Curve()), (saved.path, curve)))
+    for folder in (NodeFolder(spec.launch.folder, rank) for rank in ranks):
+        prepare(spec.launch, folder)
         found = continued(replace(spec, resume=resume), folder, {})
         assert (found.checkpoint, found.curve) == ("10.ckpt", curve)

@@ -59,7 +59,7 @@ class Allocator:
     @contextmanager
     def parts(self) -> Iterator[list[Part]]:
         """In order of node rank. Raises BrokenSetupError as soon as the live nodes are too few or too small."""
-        request = self.spec.request
+        request = self.spec.launch.request
         avoid, spare = self.pool.failed_on(self.spec.plan), 0
         misaligned: set[str] = set()
         while True:
@@ -91,7 +91,7 @@ class Allocator:
 
     def _ask(self, held: ExitStack, avoid: set[str], spare: int) -> list[Part]:
         """Nothing if the nodes change meanwhile, or if a wish (`avoid`, `spare`) is not met soon."""
-        request = self.spec.request
+        request = self.spec.launch.request
         members = self._usable()
         wanted = [member.id for member in members.values() if member.node.name not in avoid]
         if len(wanted) < request.nodes:
@@ -132,7 +132,7 @@ class Allocator:
         if self.cancelled.is_set():
             raise CancelledError
         members = self.pool.members()
-        names = {node.name for node in usable([member.node for member in members], self.spec.request)}
+        names = {node.name for node in usable([member.node for member in members], self.spec.launch.request)}
         return {member.id: member for member in members if member.node.name in names}
 
 

@@ -109,7 +109,7 @@ class Broker:
             threading.Thread(target=self._run_to_end, args=(order.number,), daemon=True).start()
         elif isinstance(order, Inspect):
             inspect = self._pool.inspect
-            threading.Thread(target=lambda: self._outbox.put(Inspected(inspect(order.spec))), daemon=True).start()
+            threading.Thread(target=lambda: self._outbox.put(Inspected(inspect(order.launch))), daemon=True).start()
         elif isinstance(order, Cancel) and (trial := self._trials.get(order.number)):
             trial.cancel()
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from autotune.core.errors import BadInputError, BrokenSetupError
-from autotune.core.spec import Ended, NodeFacts, Request, TrialSpec
+from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Request, TrialSpec
 from autotune.core.trial import Fault
 from autotune.engines import nodes
 from autotune.engines.endings import broken
@@ -47,11 +47,11 @@ class RayEngine(Engine):
             self._checked = True
         return nodes.capacity(self._nodes, request)
 
-    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
+    def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
         if isinstance(self._opening.where, Node):
-            return (facts_of(self._opening.where, spec),)
+            return (facts_of(self._opening.where, launch),)
         self._reconnect()
-        self._broker.send(Inspect(spec))
+        self._broker.send(Inspect(launch))
         answer = self._answer()
         assert isinstance(answer, Inspected)
         return answer.facts
@@ -139,7 +139,7 @@ class RayEngine(Engine):
         for spec in lost.values():
             outcome = broken(Fault.LOST, failure.reason)
             try:
-                sweep(spec.folder)
+                sweep(spec.launch.folder)
             except BrokenSetupError as error:
                 outcome = broken(Fault.SETUP, str(error))
             self._messages.put(Ended(spec.number, outcome))

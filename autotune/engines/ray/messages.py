@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from autotune.core.spec import Ended, NodeFacts, Progress, TrialSpec
+from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Progress, TrialSpec
 from autotune.engines.nodes import Node
 
 
@@ -23,7 +23,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Inspect:
-    spec: TrialSpec | None
+    launch: LaunchSpec | None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import autotune
-from autotune.core.spec import MASKS, NodeFacts, TrialSpec
+from autotune.core.spec import MASKS, LaunchSpec, NodeFacts
 from autotune.core.trial import Outcome, Plan
 from autotune.engines.devices import visible
 from autotune.engines.local import facts_of
@@ -80,9 +80,9 @@ class NodePool:
             self._publish()
             return aside if len(self._members) > 1 else []
 
-    def inspect(self, spec: TrialSpec | None) -> tuple[NodeFacts, ...]:
+    def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
         members = self.members()
-        asked = {m.id: _run_on(m.id, facts_of, m.node, spec) for m in members if not m.node.problem}
+        asked = {m.id: _run_on(m.id, facts_of, m.node, launch) for m in members if not m.node.problem}
         deadline = time.monotonic() + _INSPECT_SECONDS
 
         def answer(member: Member) -> NodeFacts:

@@ -87,7 +87,7 @@ class RemoteTrial:
             self._allocator.answer_of(part, start)
 
     def _find_who_shares_folder(self, parts: list[Part]) -> None:
-        mark = self._spec.folder / f".driver-{uuid.uuid4().hex}"
+        mark = self._spec.launch.folder / f".driver-{uuid.uuid4().hex}"
         mark.mkdir(parents=True)
         try:
             self._allocator.ask_each(parts, lambda actor: actor.prepare.remote(mark))
@@ -121,7 +121,7 @@ class RemoteTrial:
             next_update: Update = self._allocator.answer_of(part, answer)
         except LostError as error:
             return self._lost(error)
-        write_chunks(self._spec.folder, next_update.chunks)
+        write_chunks(self._spec.launch.folder, next_update.chunks)
         for progress in next_update.progress:
             if self._reporter is None and progress.loss:
                 self._reporter, self._steps_before = rank, max(0, progress.loss[0][0] - 1)
@@ -133,7 +133,7 @@ class RemoteTrial:
     def _conclude(self, parts: list[Part], outcomes: list[Outcome]) -> Outcome:
         outcome = worker.combine(self._spec, outcomes)
         with suppress(OSError):  # the driver still gets it
-            write_atomically(TrialFolder(self._spec.folder).outcome, to_json(outcome))
+            write_atomically(TrialFolder(self._spec.launch.folder).outcome, to_json(outcome))
         reachable = [part for part, own in zip(parts, outcomes, strict=True) if own.fault is not Fault.LOST]
         with suppress(LostError):
             self._allocator.ask_each(reachable, lambda actor: actor.clean_up.remote(self._spec, outcome))
@@ -141,9 +141,9 @@ class RemoteTrial:
 
     def _lost(self, error: LostError) -> Outcome:
         seconds = max(0.0, time.monotonic() - self._began)
-        cost = Cost(self._step - self._steps_before, seconds, self._spec.request.devices)
+        cost = Cost(self._step - self._steps_before, seconds, self._spec.launch.request.devices)
         if isinstance(self._opening.where, Node):  # elsewhere its supervisor keeps the cards until they are free
-            worker.sweep(self._spec.folder)
+            worker.sweep(self._spec.launch.folder)
         return replace(broken(Fault.LOST, str(error), (error.node,)), cost=cost)
 
     def _recorded(self, outcome: Outcome, names: list[str]) -> Outcome:
