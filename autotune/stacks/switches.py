@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from autotune.core.problem import Diagnostic
+from autotune.stacks.job import Job
 from autotune.stacks.resolved_args import ResolvedArgs
 from autotune.stacks.stack import Stack
 
-# Each entry's settings, by the last part of their names, with the value that turns each off.
+# Each entry has settings, known by the last part of their names, and the value that turns each of them off.
 SETTINGS: Mapping[str, Mapping[str, object]] = {
     "no-flash-attention": {"use_flash_attn": False, "use_flash_attention": False, "attn_implementation": "eager"},
     "no-fused-rmsnorm": {"use_fused_rmsnorm": False},
@@ -19,7 +21,12 @@ SETTINGS: Mapping[str, Mapping[str, object]] = {
     "no-graph-kernel": {"enable_graph_kernel": False},
 }
 IN_PROCESS = ("no-hf32", "no-private-formats")  # Attach applies these.
-_VARIABLES = {"no-matmul-k-shift": "CLOSE_MATMUL_K_SHIFT", "compatible-kernels": "TORCH_NPU_USE_COMPATIBLE_IMPL"}
+_VARIABLES = {
+    "no-matmul-k-shift": "CLOSE_MATMUL_K_SHIFT",
+    "compatible-kernels": "TORCH_NPU_USE_COMPATIBLE_IMPL",
+    "launch-blocking": "ASCEND_LAUNCH_BLOCKING",
+}
+_LAUNCH_BLOCKING = Diagnostic("launch-blocking", "ASCEND_LAUNCH_BLOCKING=1", "the NPU's streams race on memory")
 
 
 def _still_on(args: ResolvedArgs, entry: str) -> dict[str, object]:
@@ -28,22 +35,35 @@ def _still_on(args: ResolvedArgs, entry: str) -> dict[str, object]:
     return {name: off for name, off in offs.items() if args.is_on(name) and args.text(name) != off}
 
 
+def _uses_torch_npu(job: Job, stack: Stack | None) -> bool:
+    """A repo's framework is known. Any other script may use torch_npu unless its nodes were seen to lack it."""
+    if stack and not stack.in_trainer:
+        return stack.launcher == "torchrun"
+    return "torch_npu" in job.versions or not job.versions
+
+
+def _acts_on_npu(job: Job, entry: str) -> bool:
+    return job.device == "NPU" and _VARIABLES.get(entry) not in job.training.variables
+
+
 def available(args: ResolvedArgs, stack: Stack | None, *, attach: bool) -> tuple[str, ...]:
     """The entries that would change this job. Until its nodes are known, an NPU may be any chip."""
     job, is_repo = args.job, stack is not None and not stack.in_trainer
     needed = {"no-flash-attention"} if args.count("context_parallel_size") > 1 else set()
     entries = [entry for entry in SETTINGS if is_repo and entry not in needed and _still_on(args, entry)]
-    may_be_torch = stack is None or stack.in_trainer or stack.launcher == "torchrun"
-    has_torch_npu = may_be_torch and ("torch_npu" in job.versions or not job.versions)
-    is_later = not job.on_first_generation
+    is_later, has_torch_npu = not job.on_first_generation, _uses_torch_npu(job, stack)
     of_npu = {
         "no-matmul-k-shift": is_later,
         "compatible-kernels": is_later and has_torch_npu,
         "no-hf32": is_later and has_torch_npu and attach,
         "no-private-formats": (job.on_first_generation or "chip" not in job.versions) and has_torch_npu and attach,
     }
-    unset = (entry for entry in of_npu if _VARIABLES.get(entry) not in job.training.variables)
-    return (*entries, *(entry for entry in unset if job.device == "NPU" and of_npu[entry]))
+    return (*entries, *(entry for entry, applies in of_npu.items() if applies and _acts_on_npu(job, entry)))
+
+
+def diagnostics(job: Job, stack: Stack | None) -> tuple[Diagnostic, ...]:
+    """The entries that are too slow to keep, and only point at a cause."""
+    return (_LAUNCH_BLOCKING,) if _uses_torch_npu(job, stack) and _acts_on_npu(job, "launch-blocking") else ()
 
 
 def apply(args: ResolvedArgs, entry: str) -> None:

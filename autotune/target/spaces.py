@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from autotune.configs.tree import Steps
 from autotune.core.layout import bundled
-from autotune.core.recipe import FP32_OPS, LR, LR_FACTOR, SEED, SWITCHES, Value, number, show_value
+from autotune.core.recipe import FP32_OPS, LR, LR_FACTOR, OVERFLOW_MODE, SEED, SWITCHES, Value, number, show_value
 from autotune.core.space import Choices, Dimension, Range, Subset
 from autotune.core.spec import NodeFacts
 from autotune.stacks import Stack
@@ -122,6 +122,8 @@ def on_nodes(target: Target, nodes: Sequence[NodeFacts]) -> Target:
 def _why_left_out(wiring: Wiring, knob: str, section: DimensionSection, start: Value) -> str | None:
     if not wiring.reaches(knob):
         return why_unreachable(wiring, knob)
+    if knob == OVERFLOW_MODE and wiring.job.device != "NPU" and knob not in wiring.bindings:
+        return "only an NPU has one"
     if section.relative and not _is_positive(start):
         return "its values are multiples of a starting value, which neither the config nor trial.start gives"
     return None

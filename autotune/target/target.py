@@ -20,7 +20,7 @@ from autotune.core.secrets import secrets_in, secrets_in_text
 from autotune.core.space import Space, Subset
 from autotune.core.spec import Evaluation, Request
 from autotune.core.trial import History
-from autotune.stacks import Job, Stack
+from autotune.stacks import Job, Stack, switches
 from autotune.target.bindings import Wiring
 from autotune.target.references import LogSpec
 from autotune.target.schema import TargetSection
@@ -143,6 +143,7 @@ class Target:
             attached=self.wiring.attached,
             awaits_start=self.awaits_start,
             cures=self.cures,
+            diagnostics=switches.diagnostics(self.job, self.stack) if self.wiring.switches else (),
             dtype=self.wiring.dtype,
             forbids=self.forbids,
         )

@@ -75,6 +75,24 @@ def test_a_switch_changes_its_flags_keys_or_variable_and_nothing_else(load, tmp_
     assert "false" in render(zero, {"switches": ("no-overlap-grad-reduce",)}).files["ds.json"]
 
 
+def test_launch_blocking_is_a_control_of_torch_npu_and_never_a_candidate(load):
+    target = load("python t.py --fp16", stack="huggingface", search={"lr": [0.1]})
+    assert len(target.problem().diagnostics) == 1
+    assert not target.forbids(target.start | {"switches": ("launch-blocking",)})
+    assert render(target, {"switches": ("launch-blocking",)}).env["ASCEND_LAUNCH_BLOCKING"] == "1"
+    assert not load("ASCEND_LAUNCH_BLOCKING=1 python t.py", attach=True).problem().diagnostics
+    assert not load("python t.py", stack="mindcv").problem().diagnostics
+    assert not load(f"python t.py {MINDSPEED}", "GPU", stack="megatron").problem().diagnostics
+
+
+def test_a_named_space_has_an_overflow_mode_only_on_an_npu(load):
+    assert "overflow_mode" in load("python t.py", stack="mindcv").space
+    assert "overflow_mode" not in load("python t.py", "GPU", stack="mindcv").space
+    assert (
+        "overflow_mode" in load("python t.py", "CPU", stack="mindcv", search={"overflow_mode": ["INFNAN_MODE"]}).space
+    )
+
+
 def test_a_space_of_ones_own_names_its_switches(load):
     assert offered(load("python t.py", search={"switches": "auto"})) == VARIABLES
     with pytest.raises(BadInputError, match="no-matmul-k-shift"):
