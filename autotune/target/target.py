@@ -62,6 +62,10 @@ class Target:
         return self.log_spec.reference
 
     @property
+    def record(self) -> Path | None:
+        return self.reference_setup.record
+
+    @property
     def reference_logs(self) -> list[Path]:
         return [self.path.parent / Path(log).expanduser() for log in self.file.reference.log]
 
