@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from typing import Annotated
+from uuid import uuid4
 
 import typer
 
@@ -25,12 +28,13 @@ def probe(
     from autotune.worker import probing
 
     start_emulating(emulate)
-    found = probing.probe_command(command, steps, Recipe({}))
+    folder = Path(tempfile.gettempdir(), f"autotune-kernels-{uuid4().hex[:8]}")  # It is made only for a wrong kernel.
+    found = probing.probe_command(command, steps, Recipe({}), {"folder": str(folder)})
     if not as_json:
         print(report.findings_text(found), flush=True)
     if fix and found.has_fault:
         typer.echo("autotune: probing again, to find the smallest fix.", err=True)
-        again = probing.prober(command, steps, Recipe({}), predicts=found.is_prediction, quiet=True)
+        again = probing.prober(command, steps, Recipe({}), {"predicts": found.is_prediction}, quiet=True)
         found = probing.with_smallest_fix(found, again)
     print(report.as_json(found) if as_json else report.advice_text(found, command, fix, emulate))
     raise typer.Exit(1 if found.has_fault or found.unchecked else 0)

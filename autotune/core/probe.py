@@ -23,6 +23,8 @@ class Suspect:
     called_from: str | None = None  # the user's own line, if `line` is in a library
     cause: str = ""  # a sentence about `rounded_at`
     pins: tuple[str, ...] = ()  # the entries of `fp32_ops` that may cure it, the likeliest first
+    error: float | None = None  # of a wrong kernel, relative to the CPU's result
+    inputs: str | None = None  # the file that holds a wrong kernel's operands
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Probe:
     scale_evidence: str | None = None
     fixed_error: float | None = None  # the gradient error under `fix`
     updates: int = 0  # how many were probed
+    kernels: int = 0  # how many calls were checked against the CPU
     covered: tuple[str, ...] = ()  # the parts of the job that ran while it was probed
     half: str | None = None  # fp16 or bf16
     half_products: bool = False  # the device multiplies in fp16 even within an fp32 pin, as a first-generation 910 does

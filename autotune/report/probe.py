@@ -21,7 +21,7 @@ def as_json(probe: Probe) -> str:
         "remarks": [_fields(remark) for remark in probe.remarks],
         "unchecked": _unchecked(probe),
         "steps": probe.updates,
-        **{key: getattr(probe, key) for key in ("covered", "gradient_error", "fixed_error", "lost_updates")},
+        **{key: getattr(probe, key) for key in ("covered", "kernels", "gradient_error", "fixed_error", "lost_updates")},
     }
     return json.dumps(answer, indent=2, ensure_ascii=False)
 
@@ -38,7 +38,8 @@ def findings_text(probe: Probe) -> str:
         lines += [f"  {_place(remark)}: {remark.evidence}" for remark in probe.remarks[:3]]
     if probe.covered and not probe.has_fault:
         error = "" if probe.gradient_error is None else f" The gradients are within {_share(probe.gradient_error)}."
-        lines += ["", f"It covered {', '.join(probe.covered)}.{error}"]
+        kernels = f" It checked {count(probe.kernels, 'kernel call')} against the CPU." if probe.kernels else ""
+        lines += ["", f"It covered {', '.join(probe.covered)}.{error}{kernels}"]
     if unchecked := _unchecked(probe):
         lines += ["", "Not checked:", *(f"  {each}" for each in unchecked)]
     return "\n".join(lines)
@@ -84,7 +85,8 @@ def _headline(probe: Probe) -> str:
 
 def _described(suspect: Suspect) -> list[str]:
     caller = suspect.called_from and f"It is reached from {suspect.called_from}."
-    details = (suspect.source and f"  {suspect.source}", suspect.evidence, suspect.cause, caller)
+    saved = suspect.inputs and f"Its inputs are saved in {suspect.inputs}, for a bug report."
+    details = (suspect.source and f"  {suspect.source}", suspect.evidence, suspect.cause, caller, saved)
     return [_place(suspect), *(f"  {detail}" for detail in details if detail)]
 
 

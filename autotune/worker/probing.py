@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,13 +29,14 @@ ProbeWith = Callable[[Recipe], Probe | None]  # None if the command failed with 
 
 
 def probe_command(
-    argv: Sequence[str], steps: int, knobs: Recipe, first: int = 1, predicts: bool = True, **how: Any
+    argv: Sequence[str], steps: int, knobs: Recipe, options: Mapping[str, object] | None = None, **how: Any
 ) -> Probe:
-    """Probes updates `first` to `steps`. A probe that was cut off is an error, unless it has found a fault.
+    """Probes the updates up to `steps`. A probe that was cut off is an error, unless it has found a fault.
 
-    With `predicts`, a job in fp32 is asked what fp16 would do. That is wrong for one that a fix has made fp32.
+    The options are the `first` update to probe, the `folder` that keeps a wrong kernel's inputs, and `predicts`, with
+    which a job in fp32 is asked what fp16 would do. That is the default, and wrong for one that a fix has made fp32.
     """
-    request = {"mode": "probe", "updates": steps, "first": first, "predicts": predicts, "knobs": knobs.to_json()}
+    request = {"mode": "probe", "updates": steps, "knobs": knobs.to_json(), **(options or {})}
     run = run_attached(argv, request, may_fail_later=True, **how)
     lines = [record["probe"] for record in run.records if "probe" in record]
     probe = probe_of(lines[-1]) if lines else Probe(())
@@ -49,13 +50,13 @@ def probe_command(
     raise BrokenSetupError(f"the model could not be probed: {reason}")
 
 
-def prober(argv: Sequence[str], steps: int, base: Recipe, first: int = 1, **how: Any) -> ProbeWith:
+def prober(argv: Sequence[str], steps: int, base: Recipe, options: Mapping[str, object], **how: Any) -> ProbeWith:
     """Returns a function that probes the command with some changes laid over `base`."""
 
     def probe_with(changes: Recipe) -> Probe | None:
         pins = {knob: (*names_in(base.get(knob)), *names_in(changes[knob])) for knob in _PIN_KNOBS if knob in changes}
         try:
-            return probe_command(argv, steps, base | changes | pins, first, **how)
+            return probe_command(argv, steps, base | changes | pins, options, **how)
         except (BadInputError, BrokenSetupError):  # a pin may not apply, or may mix types that an operator refuses
             return None
 
@@ -101,8 +102,9 @@ def with_fix(launch: LaunchSpec, outcome: Outcome, training: Invocation, cancell
         if cancelled():
             return None
         steps += last
-        how = {"predicts": False, "like": training, "cancelled": cancelled}
-        return prober(training.argv, last, launch.attach or Recipe({}), first, **how)(changes)
+        options = {"first": first, "predicts": False, "folder": None if changes else str(launch.folder)}
+        base = launch.attach or Recipe({})
+        return prober(training.argv, last, base, options, like=training, cancelled=cancelled)(changes)
 
     overflows = (each.step for each in outcome.findings if each.kind == NON_FINITE and not found.has_fault)
     missed = found.missed_step or next(overflows, None)  # the trial may have been stopped before the probe could tell

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from tests.probe import jobs
 from tests.probe.jobs import BF16, FP16, mlp, through, train
+from tests.probe.running import probe_job
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -99,7 +100,7 @@ def test_a_late_overflow_has_the_next_updates_probed(probed):
     def loss_of(model, x):
         step = next(steps)
         loss = jobs.squared_error(model, x) + (model(x).abs() + 12 * (step in (19, 23))).exp().mean()  # late
-        probed.probe.see_loss(step, loss.item())
+        probe_job.probe.see_loss(step, loss.item())
         return loss
 
     probe, _ = probed(lambda: train(mlp(), loss_of, amp=FP16, steps=30, scaler=torch.amp.GradScaler("cpu", 64)))
@@ -112,7 +113,7 @@ def test_weights_that_are_ruined_unseen_name_the_update_to_probe(probed):
     def loss_of(model, x):
         step = next(steps)
         loss = jobs.squared_error(model, x) * (math.nan if step == 20 else 1)
-        probed.probe.see_loss(step, loss.item())
+        probe_job.probe.see_loss(step, loss.item())
         return loss
 
     probe, _ = probed(lambda: train(mlp(), loss_of, steps=30))
@@ -238,7 +239,7 @@ def on_chip(monkeypatch):
 def test_when_the_card_is_full_the_shadows_move_to_the_host(probed, on_chip):
     on_chip(FullCard())
     job, is_on_host = through(jobs.variance), []
-    probe, _ = probed(lambda: (job(), is_on_host.append(probed.probe._tracer.shadows.is_on_host)))
+    probe, _ = probed(lambda: (job(), is_on_host.append(probe_job.probe._tracer.shadows.is_on_host)))
     assert (names(probe, "variance"), probe.unchecked, is_on_host) == (True, (), [True])
 
 

@@ -32,6 +32,7 @@ FEW_ELEMENTS = 16  # an error in fewer may be large by chance
 MANY_INDICES = 200  # and in this many it cannot
 SCALE_HEADROOM = 64  # gradients grow in training
 LITTLE_HEADROOM = 8
+_REPORTED = ("loss_scale", "scale_evidence", "gradient_error", "lost_updates", "updates", "kernels", "half_products")
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Findings:
     covered: list[str] = field(default_factory=list)
     casts: list[CallSite] = field(default_factory=list)  # that made weights half
     updates: int = 0
+    kernels: int = 0  # calls that were checked against the CPU
     step: int = 0
     gradient_error: float | None = None
     lost_updates: float | None = None
@@ -233,17 +235,7 @@ class Findings:
             "step": min((each.step for each in faults), default=self.step),
             "half": self.half and self.half.name,
             **{name: list(dict.fromkeys(getattr(self, name))) for name in ("unchecked", "covered")},
-            **{
-                name: getattr(self, name)
-                for name in (
-                    "loss_scale",
-                    "scale_evidence",
-                    "gradient_error",
-                    "lost_updates",
-                    "updates",
-                    "half_products",
-                )
-            },
+            **{name: getattr(self, name) for name in _REPORTED},
             **facts,
         }
 

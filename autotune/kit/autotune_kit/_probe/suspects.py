@@ -22,6 +22,8 @@ class Symptom:
     is_certain: bool = False  # or else it must show in two updates
     pins: Sequence[str] = ()  # to try, where the lines of `sources` would not be the right ones
     step: int = 0
+    error: float | None = None  # of a wrong kernel, beside the CPU
+    inputs: str | None = None  # the file that holds its operands
 
 
 def percent(share: float) -> str:
@@ -55,9 +57,10 @@ def what_happened(origin: ErrorOrigin, victim: str, error: float, half: Half | N
 def ranking(findings: Sequence[Symptom], modules: Mapping[str, Any], casts: Sequence[CallSite]) -> list[dict[str, Any]]:
     """The suspects, worst first, and then every other module that could be pinned."""
     paths = {id(module): path for path, module in modules.items()}
+    wrong_kernels = [each.site.op for each in findings if each.error is not None]
     suspects: dict[str, dict[str, Any]] = {}
     for finding in sorted(findings, key=lambda each: -each.score):
-        suspect = _suspect(finding, paths, casts)
+        suspect = _suspect(finding, paths, casts, wrong_kernels.count(finding.site.op))
         is_new = all(suspect["line"] != other["line"] or not suspect["line"] for other in suspects.values())
         if finding.score >= LEAST_SCORE and is_new:
             suspects.setdefault(suspect["name"], suspect)
@@ -69,7 +72,8 @@ def ranking(findings: Sequence[Symptom], modules: Mapping[str, Any], casts: Sequ
     return list(suspects.values())
 
 
-def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSite]) -> dict[str, Any]:
+def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSite], wrong_lines: int) -> dict[str, Any]:
+    """`wrong_lines` counts those on which the kernel of this operator is wrong."""
     site, source = finding.site, next(iter(finding.sources), None)
     module = paths.get(id(site.module()))
     if finding.kind == "state" or site.op == "accumulate":  # these are cured where the tensors became half
@@ -89,16 +93,18 @@ def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSit
             else ""
         )
     candidates = list(dict.fromkeys(filter(None, finding.pins or pins)))
+    name = next(iter(candidates), site.line or f"op:{site.op}")
+    if finding.error is not None:
+        candidates.insert(0 if wrong_lines > 1 else 1, f"op:{site.op}")
     return {
-        "name": next(iter(candidates), site.line or f"op:{site.op}"),
+        "name": name,
         "score": round(finding.score, 3),
-        "evidence": finding.evidence,
         "module": module,
         "rounded_at": source and source.line,
-        "kind": finding.kind,
         "cause": cause,
         "pins": candidates,
-        **{name: getattr(site, name) for name in ("line", "source", "op", "function", "called_from")},
+        **{field: getattr(finding, field) for field in ("evidence", "kind", "error", "inputs")},
+        **{field: getattr(site, field) for field in ("line", "source", "op", "function", "called_from")},
     }
 
 

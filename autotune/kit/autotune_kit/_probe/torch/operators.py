@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import re
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Callable, Iterator
 
 import torch
 
+from autotune_kit._apply.torch.fp32 import map_operands, tensors_among
+from autotune_kit._apply.torch.fused import FUSED_EQUIVALENTS
 from autotune_kit._probe.blame import HALVES, Half
-from autotune_kit._probe.torch.shadows import HALF_TYPES, Shadows, is_float, widened
+from autotune_kit._probe.sites import CallSite
+from autotune_kit._probe.torch.equivalents import CARD_ATTENTION, attention, cuda_equivalent
+from autotune_kit._probe.torch.shadows import HALF_TYPES, Shadows, is_float, strided_copy, widened
 
 TF32 = Half("tf32", 3.39e38, 2.0**-136, 2.0**-10)
 _PRODUCTS = r"b?mm|addb?mm|baddbmm|matmul|linear|convolution(_backward)?"
 _SHAPE_ONLY = r"\w+_like|new_\w+"
 _COPIES = r"(_foreach_)?(copy|zero)_|clone|_to_copy|cat|stack|\w+_copy|embedding|index(_select)?|(zeros|ones)(_like)?"
 _BRANCHES = r"(threshold|hardtanh|hardswish|hardsigmoid|leaky_relu)_backward"  # their slope jumps with `self`
+# These add in the tensor's own type, and on a card in any order.
+_SUMS_IN_PLACE = r"_?(index_(add|put|reduce)|scatter_(add|reduce)|put|col2im|cum(sum|prod))\w*"
+_SUMS_IN_PLACE += r"|\w*(embedding|pool|upsample|pad|unfold)\w*_backward"
+# These compute nothing, draw random numbers, or read the chip's overflow flag.
+_UNCHECKED = rf"{_SHAPE_ONLY}|\w*dropout\w*|_amp_\w+|\w+_float_status|_?npu_(dtype|format)_cast\w*|\w+_flatten_weight"
 _PLAIN_NAMES = {"_to_copy": "cast", "to": "cast", "rsub": "sub", "mm": "matmul", "bmm": "matmul", "addmm": "linear"}
 
 
@@ -47,10 +56,30 @@ class Operator:
         self.is_product = self._is(_PRODUCTS)
         self.is_layer = self.is_product or self._is(r"\w*attention\w*|topk|sort")
         self.is_sum = self._is(r"(_foreach_)?(add|sub)_?|rsub|cat|stack|where")
-        self.is_paired = self._is(
-            r"_(amp_)?foreach_\w+|_fused_(adam|sgd|adagrad)\w*"
-        )  # it works on lists, item by item
+        self.is_paired = self._is(r"_(amp_)?foreach_\w+|_fused_(adam|sgd|adagrad)\w*")  # It works item by item.
         self.picks_index = self._is("argm(ax|in)|m(ax|in)|_to_copy")
+        self.is_card_attention = self._is(CARD_ATTENTION)
+
+        # The rest serves the check of kernels.
+        self.equivalent = FUSED_EQUIVALENTS.get(self.name) if func.namespace == "npu" else None
+        self.is_unknown = self.is_foreign and not self.equivalent
+        self.is_stock = not self.is_foreign and f"aten/{func.name()[6:]}/CPU" not in torch.library._impls
+        results = [str(each.type) for each in func._schema.returns]
+        is_drawn = is_seeded and not (self.equivalent or {"dropout_p", "dropout"} & set(self.arguments))
+        self.is_checked = bool(self.written or any("Tensor" in each for each in results))
+        self.is_checked &= not (is_drawn or self.is_collective or self.may_alias or self._is(_UNCHECKED))
+        self.has_ties = "Tensor" in results and self._is("arg(max|min|sort)|sort|topk|kthvalue")
+        self.has_ties |= len(results) == 2 and self._is("(cum)?m(ax|in)|(nan)?median|mode")
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+        has_further_results = len(results) > 1 and not (self.has_ties or "backward" in self.name)
+        self.has_own_backward = self.is_foreign or is_composite or has_further_results or "cudnn" in self.name
+        self.has_own_backward &= all(name.startswith("running_") for name in self.written)
+        self.holds_products = self.is_product or self._is(r"\w*(mm|mv|dot|dist|linear|attention|rnn|lstm|gru)(_\w*)?")
+        self.is_row_wise = torch.Tag.pointwise in func.tags or self._is(r"(add|badd)?b?mm|_to_copy|(copy|zero|fill)_")
+        self.is_row_wise &= self.name != "addbmm"
+        self.has_free_signs = self._is("_?linalg_(svd|eigh?|qr)|geqrf")  # Either sign of each vector is right.
+        self.sums_in_place = self._is(_SUMS_IN_PLACE)
+        self.may_collide = self._is(r"_?(scatter|index_put(_impl)?|index_copy|put)_?")
 
     def _is(self, pattern: str) -> bool:
         return bool(re.fullmatch(pattern, self.name))
@@ -59,18 +88,13 @@ class Operator:
 operator_of = lru_cache(maxsize=None)(Operator)
 
 
-def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
 class OperatorCall:
     def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any], shadows: Shadows) -> None:
         self.operator, self._shadows = operator, shadows
         self._positions = len(args)
+        self.site: CallSite | None = None  # once it has been looked for
         self.given = {**dict(zip(operator.arguments, args)), **kwargs}
-        by_name = {name: tensors_in(value) for name, value in self.given.items()}
+        by_name = {name: tensors_among(value) for name, value in self.given.items()}
         self.tensors = [x for tensors in by_name.values() for x in tensors]
         self.read = [x for name in by_name if name not in operator.unread for x in by_name[name] if is_float(x)]
         targets = [(name, x) for name in dict.fromkeys(operator.written) for x in by_name.get(name, ())]
@@ -102,13 +126,8 @@ class OperatorCall:
         for x in self.written if has_shadow else ():
             self._shadows.materialize(x)
         if self.operator.is_random and has_shadow and self.tensors:
-            device, generator = self.tensors[0].device, self.given.get("generator")
-            accessors: list[Any] = [(torch.set_rng_state, torch.get_rng_state)]
-            accessors += [(generator.set_state, generator.get_state)] if generator else []
-            if device.type != "cpu":
-                card = getattr(torch, device.type)
-                accessors.append((lambda state: card.set_rng_state(state, device), lambda: card.get_rng_state(device)))
-            self._random_state = [(put, get, get()) for put, get in accessors]
+            generators = random_generators(self.tensors[0].device, self.given.get("generator"))
+            self._random_state = [(put, get, get()) for get, put in generators]
 
     def inputs_of(self, index: int, result: Any) -> list[Any]:
         """Returns the tensors from which the `index`th result is made."""
@@ -123,36 +142,53 @@ class OperatorCall:
 
     def in_fp32(self) -> Any:
         """Runs the operator on the shadows."""
-        given = {name: _mapped(self._widened, value) for name, value in self.given.items()}
+        if self.operator.draws_by_type or (self.operator.is_card_attention and self.given.get("dropout_p")):
+            return self.narrowed()
+        given = map_operands(self._widened, self.given)
+        if self.operator.is_card_attention:
+            return attention(given)
         if self.operator.has_branches:
             given["self"] = widened(self.given["self"]).to(given["self"].device)
         if "half_to_float" in given:
             given["half_to_float"] = False
-        if "dtype" in self.operator.arguments and not (self.tensors or given.get("dtype")):  # the default is half
+        if "dtype" in self.operator.arguments and not (self.tensors or given.get("dtype")):  # The default is half.
             given["dtype"] = torch.float32
-        if self.product_type and not self.written:  # in this chip's fp32 the shadow would round as the real one does
-            home = tensors_in(list(given.values()))[0].device
-            device = home if home.type == "cuda" else "cpu"
-            wide = {name: _mapped(lambda x: _double(x, device), value) for name, value in given.items()}
-            return _mapped(lambda x: x.to(home, torch.float32) if is_float(x) else x, self._run(wide))
+        if self.product_type and not self.written:  # In this chip's fp32 the shadow would round as the real one does.
+            home = tensors_among(given)[0].device
+            wide = map_operands(partial(_double, device=home if home.type == "cuda" else "cpu"), given)
+            return map_operands(lambda x: x.to(home, torch.float32) if is_float(x) else x, self._run(wide))
         with _exact_convolutions(self.operator.is_product and self.tensors[0].device.type != "cpu"):
             return self._run(given)
 
     def narrowed(self) -> Any:
         """Passes the shadows' error through an operator that cannot be done in fp32. Its own rounding stays unseen."""
-        exact = self._shadows.exact
-        given = {
-            name: _mapped(lambda x: exact(x).to(x, copy=True) if is_float(x) else self._scratch.get(id(x), x), value)
-            for name, value in self.given.items()
-        }
-        return _mapped(lambda x: widened(x) if is_float(x) else x, self._run(given))
 
-    def on_real_inputs(self) -> Any:
-        return self._run({name: _mapped(_in_fp32, value) for name, value in self.given.items()})
+        def narrow(x: Any) -> Any:
+            if not is_float(x):
+                return self._scratch.get(id(x), x)
+            return strided_copy(self._shadows.exact(x) if self._shadows.has_values(x) else x, x)
+
+        return map_operands(lambda x: widened(x) if is_float(x) else x, self._run(map_operands(narrow, self.given)))
+
+    def on_cpu(self, given: dict[str, Any]) -> Any:
+        """Runs the CPU's kernel, or what stands in for it. Raises NotImplementedError if there is neither."""
+        operator, by_name = self.operator, cuda_equivalent(self.operator.name)
+        if by_name or operator.is_card_attention:
+            return (by_name or attention)(given)
+        if operator.has_free_signs or (operator.is_unknown and operator.func.namespace == "npu"):
+            raise NotImplementedError
+        plain = None if operator.is_stock else torch._decomp.decomposition_table.get(operator.func)
+        return self.invoke(operator.equivalent or plain or operator.func, given)
+
+    def invoke(self, function: Callable[..., Any], given: dict[str, Any]) -> Any:
+        names = self.operator.arguments[: self._positions]
+        return function(*map(given.get, names), **{name: given[name] for name in given if name not in names})
 
     def _widened(self, x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
-            return torch.device("cpu") if isinstance(x, torch.device) and self._shadows.is_on_host else _in_fp32(x)
+            if isinstance(x, torch.device) and self._shadows.is_on_host:
+                return torch.device("cpu")
+            return torch.float32 if isinstance(x, torch.dtype) and x in HALF_TYPES else x
         if "rnn" in self.operator.name and x.dtype == torch.uint8 and x.numel():
             return self._shadows.workspaces[x.untyped_storage()]
         if is_float(x) and id(x) not in self._scratch:
@@ -162,22 +198,20 @@ class OperatorCall:
         return x.cpu() if self._shadows.is_on_host else x
 
     def _run(self, given: dict[str, Any]) -> Any:
-        args = [given.pop(name) for name in self.operator.arguments[: self._positions]]
         with ExitStack() as undo:
             for put, get, before in self._random_state:
                 undo.callback(put, get())
                 put(before)
-            return self.operator.func(*args, **given)
+            return self.invoke(self.operator.func, given)
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    return [_mapped(change, item) for item in value] if isinstance(value, (list, tuple)) else change(value)
-
-
-def _in_fp32(x: Any) -> Any:
-    if isinstance(x, torch.Tensor):
-        return widened(x)
-    return torch.float32 if isinstance(x, torch.dtype) and x in HALF_TYPES else x
+def random_generators(device: Any, generator: Any = None) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """Returns the functions that get and set the state of each generator from which an operator may draw."""
+    found: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
+    if device.type != "cpu":
+        card = getattr(torch, device.type)
+        found.append((partial(card.get_rng_state, device), lambda state: card.set_rng_state(state, device)))
+    return found + ([(generator.get_state, generator.set_state)] if generator else [])
 
 
 def _double(x: Any, device: Any) -> Any:

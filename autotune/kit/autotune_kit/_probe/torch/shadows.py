@@ -50,6 +50,12 @@ def widened(x: Any) -> Any:
     return x.float() if x.dtype in HALF_TYPES else x
 
 
+def strided_copy(x: Any, like: Any = None) -> Any:
+    """A copy with the very same strides, on which a kernel's path depends. It has the type and device of `like`."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.as_strided((extent,), (1,)).to(x if like is None else like, copy=True).as_strided(x.shape, x.stride())
+
+
 def sample(x: Any) -> Any:
     """Returns a flat copy on the host. Tensors with equally many elements are sampled at the same places."""
     x = x.take(_places(x.numel(), x.device)) if x.numel() > SAMPLE else x

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import weakref
-from pathlib import Path
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from autotune_kit._apply.torch.fp32 import tensors_among
 from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, derive
 from autotune_kit._probe.findings import FEW_ELEMENTS, Findings, Gradient
 from autotune_kit._probe.sites import CallSite, Sites
 from autotune_kit._probe.state import StateChange
 from autotune_kit._probe.torch.changes import Changes
-from autotune_kit._probe.torch.operators import OperatorCall, tensors_in
+from autotune_kit._probe.torch.kernels import KernelChecks
+from autotune_kit._probe.torch.operators import OperatorCall
 from autotune_kit._probe.torch.shadows import HALF_TYPES, Phase, Shadows, compare, is_float, sample, widened
 
 LARGE_WEIGHT, LARGE_TENSOR = 2**16, 2**24  # elements; what start-up does to these is not shadowed, to save memory
-WRONG_KERNEL = 8  # units in the last place, by which a result may differ from fp32's for the same inputs
 KEPT_SITES = 200_000  # a generator's graph is made before the discriminator's update, and differentiated after it
 _ENGINE = getattr(torch.autograd.graph, "_engine_run_backward", torch.autograd.backward).__code__
 
@@ -29,13 +30,14 @@ def is_in_backward() -> bool:
 
 
 class ShadowTracer:
-    def __init__(self, findings: Findings) -> None:
-        self.shadows, self._findings = Shadows(), findings
+    def __init__(self, findings: Findings, kernels: KernelChecks) -> None:
+        self.shadows, self._findings, self._kernels = Shadows(), findings, kernels
         self.changes = Changes(self.shadows)
         self.gradients: dict[int, tuple[Any, Gradient]] = {}  # with a weak reference to each one's weight
         self.has_trained = False
-        folder = str(Path(torch.__file__).parent)
-        self._sites = Sites([folder, f"{folder}_npu"], torch.nn.Module._call_impl.__code__)
+        plugin = PathFinder.find_spec("torch_npu")
+        folders = [*torch.__path__, *((plugin and plugin.submodule_search_locations) or ())]
+        self._sites = Sites(folders, torch.nn.Module._call_impl.__code__)
         self._forward_sites: dict[int, CallSite] = {}  # by the sequence number of each node of the autograd graph
         self._latest = CallSite(None)
         self._leaf: int | None = None
@@ -48,6 +50,7 @@ class ShadowTracer:
     def before(self, call: OperatorCall) -> bool:
         """Returns whether the operator is to be done on the shadows too."""
         operator, is_backward = call.operator, is_in_backward()
+        self._check_kernel(call)
         is_startup = not (self.has_trained or call.is_tracked or is_backward)
         is_large = is_startup and any(map(_is_large, call.written or call.read[: operator.is_copy]))
         has_shadow = (call.has_values or call.rounds) and not (
@@ -66,7 +69,7 @@ class ShadowTracer:
         is_seed = operator.name == "ones_like" and call.tensors[0].requires_grad and is_float(result)
         is_involved = has_shadow or call.has_values or any(x.dtype in HALF_TYPES for x in call.read + call.written)
         is_training = call.is_tracked or is_seed or is_in_backward()
-        if not (is_involved or is_training or any(x.dtype in HALF_TYPES for x in tensors_in(result))):
+        if not (is_involved or is_training or any(x.dtype in HALF_TYPES for x in tensors_among(result))):
             return
         site = self._site(call)
         if operator.is_collective:
@@ -99,7 +102,15 @@ class ShadowTracer:
         exact = sample(self.shadows.exact(x)) if self.shadows.has_values(x) else real
         return Gradient(shadow.lineage if shadow else Lineage(), real, exact, key)
 
+    def _check_kernel(self, call: OperatorCall, is_suspected: bool = False) -> None:
+        if self._kernels.applies(call):
+            self._kernels.check(call, self._site(call), self.shadows.update, is_suspected)
+
     def _site(self, call: OperatorCall) -> CallSite:
+        call.site = call.site or self._find_site(call)
+        return call.site
+
+    def _find_site(self, call: OperatorCall) -> CallSite:
         name, node = call.operator.plain_name, torch._C._current_autograd_node()
         if hasattr(node, "variable"):
             return self._sites.here("accumulate").in_backward()
@@ -127,9 +138,8 @@ class ShadowTracer:
             seen, real, exact = compare(x, self.shadows.exact(x), half or call.product_type)
             arriving = [lineages.get(id(source)) for source in sources]
             lineage = derive(site, seen, arriving, operator.is_sum)
-            if not index and lineage.origin and lineage.origin.measurement is seen and _is_kernel_wrong(call, x, seen):
-                seen.kind = "kernel"
-                lineage = derive(site, seen, arriving, operator.is_sum)
+            if lineage.origin and lineage.origin.measurement is seen and not call.written:
+                self._check_kernel(call, is_suspected=True)
             if first and is_new and not (operator.is_paired or site.is_backward or lineage.is_broken):
                 lineage = first  # a further result, such as a norm's mean, serves only the backward pass
             else:
@@ -149,7 +159,7 @@ class ShadowTracer:
         """Updates the shadows. Returns each result that has one, and whether it is a new tensor."""
         shadows, results = self.shadows, []
         try:
-            exact = call.narrowed() if call.operator.draws_by_type else call.in_fp32()
+            exact = call.in_fp32()
         except (RuntimeError, KeyError, TypeError) as error:
             if shadows.make_room(error):
                 return self._shadowed_results(call, site, result)
@@ -183,11 +193,12 @@ class ShadowTracer:
     def _take_for_exact(self, call: OperatorCall, site: CallSite, result: Any) -> None:
         """For an operator that rounds nothing, or whose results are taken as they are. Only NaN is looked for."""
         lineages = [shadow.lineage for shadow in map(self.shadows.get, call.read) if shadow]
-        for index, x in enumerate(filter(is_float, call.written or tensors_in(result))):
+        for index, x in enumerate(filter(is_float, call.written or tensors_among(result))):
             lineage = Lineage(is_gradient=any(each.is_gradient for each in lineages))
             if (call.is_tracked or site.is_backward) and x.numel() and not x.is_complex() and math.isnan(x.amax()):
                 seen = Measurement(1.0, 0.0, 0.0, "kernel", is_broken=True)
                 lineage = derive(site, seen, lineages)
+                self._check_kernel(call, is_suspected=not call.written)
                 self._findings.note_result(site, lineage, seen, is_scalar=x.numel() == 1)
             lineage.cast_at = self._cast_site(call.inputs_of(index, x), x, site)
             if self.shadows.has_values(x):
@@ -228,14 +239,3 @@ class ShadowTracer:
 
 def _is_large(x: Any) -> bool:
     return bool(x.numel() > (LARGE_WEIGHT if isinstance(x, torch.nn.Parameter) else LARGE_TENSOR))
-
-
-def _is_kernel_wrong(call: OperatorCall, x: Any, seen: Measurement) -> bool:
-    """Whether the error is the operator's own, and not that of its inputs."""
-    if seen.kind != "rounding" or x.dtype not in HALF_TYPES or call.written or call.operator.draws_by_type:
-        return False
-    try:
-        own = compare(x, next(filter(is_float, tensors_in(call.on_real_inputs()))), seen.half)[0]
-    except RuntimeError:
-        return False
-    return own.error > max(WRONG_KERNEL * HALF_TYPES[x.dtype].epsilon, seen.error / 2)

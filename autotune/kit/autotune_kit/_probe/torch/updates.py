@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autotune_kit import _events
 from autotune_kit._probe.findings import Findings, Gradient
 from autotune_kit._probe.schedule import ProbeSchedule
+from autotune_kit._probe.torch.kernels import KernelChecks
 from autotune_kit._probe.torch.modes import (
     ProbeMode,
     before_compiled_code,
@@ -52,7 +53,10 @@ class TorchProbe:
         self._may_predict = bool(updates and options.get("predicts", True))
         self._findings = Findings()
         self._facts: dict[str, Any] = {}
-        self._tracer, self._mode, self._undo = ShadowTracer(self._findings), ProbeMode(self._dispatch), ExitStack()
+        folder = options.get("folder") or Path(os.environ.get("AUTOTUNE_EVENTS", "")).parent
+        self._kernels = KernelChecks(self._findings, Path(folder))
+        self._tracer = ShadowTracer(self._findings, self._kernels)
+        self._mode, self._undo = ProbeMode(self._dispatch), ExitStack()
         self._is_on = self._is_closed = self._was_in_backward = False
         self._step = self._skipped = self._operators = 0
         self._operator_limit = math.inf
@@ -112,7 +116,7 @@ class TorchProbe:
     def _abandon(self) -> None:
         if not self._is_closed:
             self._is_on, self._is_closed = False, True
-            self._tracer = ShadowTracer(self._findings)  # which frees the shadows
+            self._tracer = ShadowTracer(self._findings, self._kernels)  # which frees the shadows
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -149,13 +153,14 @@ class TorchProbe:
         call, has_shadow = None, False
         try:
             call = self._begin(func, args, kwargs) if self._is_on else None
-            has_shadow = bool(call and self._tracer.shadows.with_room(self._tracer.before, call))
+            with _events.clock.stopped():  # A trial's step time is to be that of the user's own job.
+                has_shadow = bool(call and self._tracer.shadows.with_room(self._tracer.before, call))
         except Exception as error:
             self._fail(error)
         result = self._tracer.shadows.with_room(func, *args, **kwargs)
         try:
             if call and self._is_on:
-                with _events.clock.stopped():  # so that a trial's step time is that of the user's own job
+                with _events.clock.stopped():
                     self._tracer.after(call, result, has_shadow)
             if self._was_in_backward and self._is_on and hasattr(func, "overloadpacket"):
                 self._tracer.note_gradient(operator_of(func).name, result)

@@ -1,21 +1,68 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
-from torch_npu.npu import amp  # noqa: F401
+import torch
 
-conv, matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=False)
-config, runtime = SimpleNamespace(allow_internal_format=True), SimpleNamespace(is_up=True, seed=None)
+from torch_npu import device as card
+from torch_npu.npu import amp, utils  # noqa: F401
+
+
+class _Convolutions:
+    """The switch is the chip's own, if there is one."""
+
+    _idle = SimpleNamespace(allow_hf32=True)
+    allow_hf32 = property(
+        lambda self: (card.chip or self._idle).allow_hf32,
+        lambda self, value: setattr(card.chip or self._idle, "allow_hf32", value),
+    )
+
+
+conv, matmul = _Convolutions(), SimpleNamespace(allow_hf32=False)
+config, runtime = SimpleNamespace(allow_internal_format=True), SimpleNamespace(is_up=True, options={})
+set_option, device = runtime.options.update, nullcontext
 
 
 def is_available():
+    return bool(card.NAME)
+
+
+is_initialized = is_available
+
+
+def device_count():
+    return int(is_available())
+
+
+def current_device():
+    return 0
+
+
+def get_amp_supported_dtype():
+    return [torch.float16] if card.NAME == "910A" else [torch.float16, torch.bfloat16]
+
+
+def _is_in_bad_fork():
     return False
 
 
 def manual_seed(seed):
-    runtime.seed = seed
+    card.generator.manual_seed(seed)
 
 
 def manual_seed_all(seed):
-    runtime.seed = seed
+    card.generator.manual_seed(seed)
+
+
+def get_rng_state(device="npu"):
+    return card.generator.get_state()
+
+
+def set_rng_state(state, device="npu"):
+    card.generator.set_state(state)
+
+
+def current_stream(device=None):
+    return SimpleNamespace(record_event=Event)
 
 
 def shut_down():
