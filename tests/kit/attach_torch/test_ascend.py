@@ -165,15 +165,18 @@ def test_the_fp32_control_turns_hf32_off(attached, torch_npu):
         assert not chip.allow_hf32
 
 
-def test_the_last_readings_are_taken_before_torch_npu_shuts_down(trial):
-    run = worker.run_attached([*PORT, "npu", "lagging"], {}, lambda run: False)
-    assert (sum("loss" in record for record in run.records), run.failure) == (12, None)
+def test_the_last_readings_are_taken_before_torch_npu_shuts_down(trial, monkeypatch):
+    """The run also shows that a supplied scale clears the flag which the forward pass has set on a 910A."""
+    monkeypatch.setenv("STAND_IN_CHIP", "910A")
+    run = worker.run_attached([*PORT, "npu", "masked"], {"knobs": {"loss_scale": 128}}, lambda run: False)
+    readings = [(record["loss_scale"], record["overflows"]) for record in run.records if "loss" in record]
+    assert (readings, run.failure) == ([(128, 0)] * 12, None)
 
 
 def test_compare_is_sharp_on_a_fused_port_and_keeps_its_checkpoint(trial, tmp_path, monkeypatch):
     compare.record(tmp_path / "reference.npz", PORT)
     (tmp_path / "best.pt").write_text("the user's")
-    monkeypatch.setenv("AUTOTUNE_EMULATE", "ascend910b")
+    monkeypatch.setenv("STAND_IN_CHIP", "910B")
     assert compare.compare(tmp_path / "reference.npz", [*PORT, "npu"]).findings == ()
     assert compare.compare(tmp_path / "reference.npz", [*PORT, "npu", "slightly-off"]).findings
     assert (tmp_path / "best.pt").read_text() == "the user's"

@@ -7,12 +7,12 @@ from torch import nn
 from torch.nn import functional
 
 WORDS = sys.argv[1:]
-if "npu" in WORDS:
+DEVICE = "npu" if "npu" in WORDS else "cpu"
+if DEVICE == "npu":
     import torch_npu
-if "lagging" in WORDS:  # On a card, each reading waits for an event.
-    from autotune_kit._watch.torch import readings
+    from torch_npu.kernels import WRONG
 
-    readings._on_host = lambda value, events: events.append(torch_npu.npu.Event()) or value
+    torch_npu.device.planted.update(WRONG[word] for word in WORDS if word in WRONG)
 
 
 class Model(nn.Module):
@@ -22,19 +22,24 @@ class Model(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.stem(x)).chunk(3, -1)
-        if "npu" not in WORDS:
+        if DEVICE == "cpu":
             x = functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
             return self.out(functional.gelu(x, approximate="tanh"))
         x = torch_npu.npu_fusion_attention(q, k, v, 1, "BSH", scale=8**-0.5, keep_prob=0.9)[0]
-        return self.out(torch_npu.npu_gelu(x) * (1.003 if "slightly-off" in WORDS else 1))
+        x = torch_npu.npu_gelu(x, approximate="tanh")
+        return self.out(x * (1.003 if "slightly-off" in WORDS else 1))
 
 
 torch.manual_seed(0)
-model = Model()
-optimizer = (torch_npu.optim.NpuFusedAdamW if "npu" in WORDS else torch.optim.AdamW)(model.parameters(), lr=0.01)
+model = Model().to(DEVICE)
+optimizer = (torch_npu.optim.NpuFusedAdamW if DEVICE == "npu" else torch.optim.AdamW)(model.parameters(), lr=0.01)
 for _ in range(12):
     torch.save(model.state_dict(), "best.pt")
-    x = torch.randn(32, 6, 8)
+    x = torch.randn(32, 6, 8).to(DEVICE)
     optimizer.zero_grad()
-    functional.mse_loss(model(x), x[..., :1]).backward()
+    loss = functional.mse_loss(model(x), x[..., :1])
+    if "masked" in WORDS:  # On a first-generation 910 this saturates, and does no harm.
+        loss = loss + (x.new_full((2,), torch.finfo(x.dtype).min) * 2).exp().sum()
+    loss.backward()
     optimizer.step()
+print(f"loss {loss.item():.6f}")

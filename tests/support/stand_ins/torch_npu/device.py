@@ -69,7 +69,10 @@ def _aten_kernel(name, *args, **kwargs):
         others = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_cpu and x.ndim and x.numel()]
         assert not others, f"Expected all tensors to be on the same device, in {name}"
     with _own_stream(torch.Tag.nondeterministic_seeded in operator.tags):
-        return launch(name.partition(".")[0], operator, *args, **kwargs)
+        # A number that stood for a tensor arrives unwrapped, and may fit only another overload.
+        pairs = zip(operator._schema.arguments, args, strict=False)
+        is_unwrapped = any(str(each.type) == "Tensor" and isinstance(x, int | float) for each, x in pairs)
+        return launch(name.partition(".")[0], operator.overloadpacket if is_unwrapped else operator, *args, **kwargs)
 
 
 def launch(name, kernel, /, *args, **kwargs):

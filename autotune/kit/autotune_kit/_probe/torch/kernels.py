@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Iterator
+from uuid import uuid4
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -107,7 +107,7 @@ class KernelChecks:
 
     def _blame(self, rerun: Rerun, site: CallSite, evidence: str, error: float) -> None:
         self._faults += 1
-        path, described = self._folder / f"{rerun.operator.name}-{os.getpid()}-{self._faults}.pt", _described(rerun)
+        path, described = self._folder / f"{rerun.operator.name}-{uuid4().hex[:8]}.pt", _described(rerun)
         symptom = Symptom(site, 2 * CERTAIN, "kernel", f"{evidence} {described}", is_certain=True, error=error)
         with suppress(OSError, RuntimeError):
             if self._faults <= SAVED_FAULTS:

@@ -40,9 +40,7 @@ class Rerun:
         # Within a derivative that is written in Python, grad mode is off although the operator is tracked.
         may_be_tracked = call.is_tracked or (self.operator.is_foreign and not torch.is_inference_mode_enabled())
         operands = tensors_among([value for name, value in self.given.items() if name not in _MASKS])
-        is_differentiated = (
-            may_be_tracked and self.operator.has_own_backward
-        )
+        is_differentiated = may_be_tracked and self.operator.has_own_backward
         self.leaves = list({id(x): x for x in operands if x.requires_grad and is_differentiated}.values())
         self.cotangent: Any = None
         self._axis, self._row_count, self._rows = self._choose_rows()

@@ -1,12 +1,14 @@
 import torch
 from torch.amp.grad_scaler import OptState
 
+from torch_npu import device
+
 
 class GradScaler(torch.amp.GradScaler):
     """It overrides these methods without calling its base. With `dynamic=False` it looks for no overflow."""
 
     def __init__(self, init_scale=2.0**16, dynamic=True):
-        super().__init__("cpu", init_scale)
+        super().__init__("npu" if device.NAME else "cpu", init_scale)
         self._dynamic, self._has_overflow, self._clear_overflow_flag = dynamic, False, False
 
     def scale(self, outputs):
@@ -40,5 +42,4 @@ class GradScaler(torch.amp.GradScaler):
 
 
 def _overflowed(gradients):
-    chip = getattr(torch, "emulated_chip", None)
-    return bool(chip and chip.check_overflow()) or not all(x.isfinite().all() for x in gradients)
+    return device.chip.check_overflow() if device.NAME == "910A" else not all(x.isfinite().all() for x in gradients)
