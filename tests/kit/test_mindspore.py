@@ -5,6 +5,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from autotune_kit import RecipeError
+from autotune_kit._events import number
 from autotune_kit._probe.mindspore.tracer import sample_of, sample_on_device
 from autotune_kit.mindspore import configure_ascend, prepare
 from mindspore import nn, ops
@@ -176,6 +177,17 @@ def test_the_real_weight_change_under_each_policy(mode, knobs, change):
 def test_an_overflow_halves_the_scale_and_is_no_warm_up_step(mode, trial):
     assert moved([100.0, 1.0, 1.0], loss_scale="dynamic", loss_scale_start=1024, warmup=2) == pytest.approx(0.15)
     assert (trial.values("overflows"), trial.values("loss_scale")) == ([1, 0, 0], [512] * 3)
+
+
+def test_the_device_is_read_only_at_the_interval_and_no_overflow_is_lost(trial, monkeypatch):
+    readings = []
+    monkeypatch.setattr("autotune_kit.mindspore.number", lambda value: readings.append(value) or number(value))
+    network = Line()
+    training = prepare(network, sgd(network), amp_level="O2", loss_scale=1024, steps=25)
+    for _ in range(25):
+        training.step(ms.Tensor([100.0]))
+    assert (trial.values("step"), trial.values("overflows")) == ([1, 10, 20, 25], [1, 9, 10, 5])
+    assert len(readings) == 2 * 4  # of the loss and the overflows
 
 
 def test_a_fixed_scale_skips_only_if_the_policy_says_so(trial):

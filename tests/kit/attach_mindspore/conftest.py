@@ -8,7 +8,7 @@ import mindspore as ms
 import pytest
 from autotune_kit._watch import mindspore as hooks
 from autotune_kit._watch.request import parse_request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 
 from autotune.core.attach import Observed
 from autotune.core.recipe import Recipe
@@ -22,7 +22,7 @@ def attached(trial, monkeypatch):
     def call(script, probe=False, may_detach=False, updates=None, **knobs):
         trial.set(probe=probe)
         trial.path.write_text("")
-        run = Run(
+        run = AttachedProcess(
             parse_request(json.dumps({"knobs": knobs, "updates": updates, "mode": "probe" if updates else "train"}))
         )
         hooks.install(run)

@@ -192,7 +192,7 @@ def test_gradients_that_are_asked_for_inside_a_graph_leave_the_other_knobs(attac
         return -network.weight.asnumpy()[0]
 
     assert attached(script, loss_scale=128, lr_factor=2) == pytest.approx(0.4)
-    assert refused(trial) == ["fp32_ops", "loss_scale", "drop_overflow"]
+    assert refused(trial) == ["fp32_ops", "cpu_ops", "loss_scale", "drop_overflow"]
     assert list(trial.values("in_force")[-1]["not_applied"]) == ["loss_scale"]
     assert trial.values("step") == [1, 2]
 
@@ -288,7 +288,7 @@ def test_a_failure_of_ours_in_a_graph_detaches_and_training_goes_on(attached, tr
     def broken(self, optimizer):
         return lambda gradients: gradients.no_such_attribute
 
-    monkeypatch.setattr("autotune_kit._watch.mindspore.optimizers.Optimizers._noting_rates", broken)
+    monkeypatch.setattr("autotune_kit._watch.mindspore.training.TrainingWatcher._noting_rates", broken)
     assert attached(partial(moved, model, 1.0, 1.0), may_detach=True) == pytest.approx(0.2)
     assert "no_such_attribute" in trial.values("detached")[0]["reason"]
 

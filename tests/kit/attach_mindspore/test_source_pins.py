@@ -74,7 +74,38 @@ def test_the_edit_of_the_users_own_source_gives_the_same(script_file, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     text = edited(FORMS.replace("MODE", str(ms.GRAPH_MODE)), PINS)
     assert script_file(f"from fp32_pins import {HELPER_NAME}\n{text}")()["results"] == RIGHT
-    assert "        square = as_fp32(x) * as_fp32(x)  # region\n" in text
+    assert "        square = as_fp32(x) * as_fp32(x)  # region\n" in text  # Later lines need `x` as it was.
+
+
+def test_the_edit_only_adds_lines_where_no_later_line_needs_the_operands_and_is_made_once():
+    text = (ZOO / "bearings.py").read_text()
+    once = edited(text, ["a.py:21", "a.py:22"])[:-1]
+    assert [line.strip() for line in once.splitlines() if line not in text.splitlines()] == [
+        "outer_dtype = begin_fp32(load, mean)",
+        "load = as_fp32(load)",
+        "rms = ops.sqrt(ops.relu(power - as_fp32(mean) * as_fp32(mean)))",
+        "rms = end_fp32(rms, outer_dtype)",
+    ]
+    assert edited(once, ["a.py:23"])[:-1] == once
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = x * 2\nreturn x, y",
+        "for _ in range(2):\n    z = x\n    y = x * 2",
+        "later = lambda: x\ny = x * 2",
+        "x[0] = x * 2",
+        "ops.assign(x, x * 2)",
+        "y = shared * x.shape[0] * 2",
+    ],
+)
+def test_a_variable_that_other_code_still_sees_is_not_replaced(body):
+    text = "import ops\ndef f(x):\n" + "".join(f"    {line}\n" for line in body.splitlines())
+    (number,) = (number for number, line in enumerate(text.splitlines(), 1) if "* 2" in line)
+    after = edited(text, [f"a.py:{number}"])
+    assert "as_fp32(" in after
+    assert not re.search(r"(x|shared) = as_fp32\(\1\)\n", after)
 
 
 def test_a_pinned_cast_gives_an_fp32_buffer_and_an_update_in_place_is_not_lost(attached, script_file):

@@ -6,10 +6,10 @@ are compiled. The code that runs in a step therefore keeps to the Python that Mi
 
 # The loss scale wraps the script's loss function, so it comes before the pins, which then see the function unwrapped.
 FILES = {
+    "cpu": ("cpu_ops",),
     "precision": ("amp_level", "amp_dtype"),
     "loss_scale": ("loss_scale", "drop_overflow"),
-    "operator_pins": ("operator_pins",),
-    "module_pins": ("module_pins",),
+    "pins": ("module_pins", "operator_pins"),
     "source_pins": ("source_pins",),
     "rate": ("lr_factor", "warmup", "optimizer_scale"),
 }

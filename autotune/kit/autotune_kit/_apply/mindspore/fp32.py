@@ -12,7 +12,7 @@ from mindspore._c_expression import MixedPrecisionType
 from mindspore.common.dtype import bfloat16, float16, float32
 from mindspore.train.amp import AmpLevel, create_amp_strategy
 
-eager_executor = sys.modules[ms.jit.__module__]._pynative_executor  # Its module has moved between releases.
+eager_executor = sys.modules[ms.jit_class.__module__]._pynative_executor  # Its module has moved between releases.
 HALF_TYPES = (float16, bfloat16)
 _CAST_METHODS = {"half": float16, "bfloat16": bfloat16, "float": float32}
 
@@ -36,8 +36,8 @@ def end_fp32(results: Any = None, dtype: Any = None) -> Any:
 
 
 def in_fp32(__function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls a layer or an operator, which the level `auto` then leaves alone, and gives its result in fp32."""
-    return as_fp32(__function(*args, **kwargs))
+    """Calls a layer or an operator, which the level `auto` then leaves alone, with operands and a result in fp32."""
+    return as_fp32(__function(*[as_fp32(each) for each in args], **kwargs))
 
 
 in_fp32.amp_strategy = create_amp_strategy(AmpLevel.AmpO0, float16, [], [])  # type: ignore[attr-defined]
@@ -57,7 +57,7 @@ def as_fp32(value: Any) -> Any:
 
 
 def half_type_of(*operands: Any) -> Any:
-    """The half dtype that an expression of these operands would have, or None if it would have fp32.
+    """Returns the half dtype that an expression of these operands would have, or None if it would have fp32.
 
     The last dtype that is named decides, also by the name of a method that casts.
     Without one, a single fp32 tensor promotes all the others.

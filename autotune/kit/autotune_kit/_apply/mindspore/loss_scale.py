@@ -12,21 +12,24 @@ import mindspore as ms
 from mindspore import amp, nn, ops
 
 from autotune_kit._apply.knobs import Knobs, Scaling
-from autotune_kit._apply.mindspore.attributes import on_optimizer, put, put_update, variable
-from autotune_kit._apply.mindspore.gradients import (
+from autotune_kit._apply.mindspore.hooks import (
     SHARDED,
     is_sharded,
+    on_cell_attribute,
     on_gradient_function,
-    on_gradient_operation,
+    on_optimizer,
     own_scaler,
+    put,
+    put_update,
+    variable,
 )
 from autotune_kit._apply.patcher import Patcher
 
 
 def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
     @lru_cache(maxsize=1)  # No variable may be made before the script has chosen its device.
-    def scaler() -> LossScale:
-        return LossScale(knobs.scaling(), is_own=knobs.loss_scale is None)
+    def scaler() -> DeviceLossScale:
+        return DeviceLossScale(knobs.scaling(), is_own=knobs.loss_scale is None)
 
     def can_apply() -> bool:
         if is_sharded():
@@ -44,7 +47,7 @@ def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
         )
 
     def scale_operation(cell: Any, name: str, operation: Any) -> None:
-        if not can_apply():
+        if not (operation and can_apply()):
             return
         put(patcher, cell, name, _scaled_operation(vars(cell)[name], operation.sens_param, scaler()))
         if knobs.drop_overflow is False and hasattr(cell, "process_loss_scale"):
@@ -62,13 +65,13 @@ def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
 
     patcher.patch(nn.TrainOneStepCell, "__init__", _feed_sens)
     on_gradient_function(patcher, scale_function)
-    on_gradient_operation(patcher, scale_operation)
+    on_cell_attribute(patcher, scale_operation)
     if knobs.scaling().drops:
         on_optimizer(patcher, skip_overflows)
 
 
 @ms.jit_class
-class LossScale:
+class DeviceLossScale:
     """Its whole state is on the device, so it works in a graph too. `own` is the scale that the script applies."""
 
     def __init__(self, scaling: Scaling, is_own: bool = False) -> None:
@@ -135,7 +138,7 @@ def _zeroed(overflowed: Any, gradient: Any) -> Any:
 
 
 def _scaled_gradient(
-    differentiate: Callable[[Any], Any], options: Any, function: Any, scaler: LossScale, own: Any
+    differentiate: Callable[[Any], Any], options: Any, function: Any, scaler: DeviceLossScale, own: Any
 ) -> Any:
     has_value, has_aux = options.get_value, options.has_aux
 
@@ -153,7 +156,7 @@ def _scaled_gradient(
     return unscaled
 
 
-def _scaled_operation(grad: Any, has_sens: bool, scaler: LossScale) -> Callable[..., Any]:
+def _scaled_operation(grad: Any, has_sens: bool, scaler: DeviceLossScale) -> Callable[..., Any]:
     """Stands in for a `GradOperation`."""
 
     def gradient_of(network: Any, weights: Any) -> Any:

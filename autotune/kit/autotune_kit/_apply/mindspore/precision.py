@@ -12,8 +12,8 @@ from mindspore import nn, ops
 from mindspore.common.dtype import bfloat16, float16, float32
 
 from autotune_kit._apply.knobs import Knobs, RecipeError
-from autotune_kit._apply.mindspore.attributes import put
 from autotune_kit._apply.mindspore.cells import level_of
+from autotune_kit._apply.mindspore.hooks import put
 from autotune_kit._apply.patcher import Patcher
 
 LEVELS = ("O0", "O1", "O2", "O3", "auto")
@@ -27,9 +27,7 @@ def apply_precision(patcher: Patcher, knobs: Knobs) -> None:
     converted: list[str] = []
 
     def convert(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature(original).bind(*args, **kwargs)
-        name = level_argument(call)
-        network, own = call.arguments["network"], call.arguments.get(name, "O0")
+        call, name, network, own = bound_call(original, args, kwargs)
         if not isinstance(network, nn.Cell):  # A function can be converted only at the level `auto`.
             level = "O0" if knobs.amp_level == "O0" else own
         elif level_of({"": network}) != "O0" or (own == "O0" and converted):  # as for `Model` after a conversion
@@ -61,8 +59,11 @@ def patch_converters(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
                 patcher.patch(module, name, wrapper)
 
 
-def level_argument(call: Any) -> str:
-    return "level" if "optimizer" in call.arguments else "amp_level"
+def bound_call(converter: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str, Any, str]:
+    """Returns a converter's bound arguments, the name of its level's parameter, the network and the level."""
+    call = signature(converter).bind(*args, **kwargs)
+    name = "level" if "optimizer" in call.arguments else "amp_level"
+    return call, name, call.arguments["network"], call.arguments.get(name, "O0")
 
 
 def _replace_half_types(patcher: Patcher, dtype: Any) -> None:

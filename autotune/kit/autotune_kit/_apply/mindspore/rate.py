@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore import nn, ops
 
 from autotune_kit._apply.knobs import Knobs
-from autotune_kit._apply.mindspore.attributes import on_optimizer, put, put_update, variable
+from autotune_kit._apply.mindspore.hooks import on_optimizer, put, put_update, variable
 from autotune_kit._apply.patcher import Patcher
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import random
+import re
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,32 +19,33 @@ from mindspore._c_expression import MixedPrecisionType
 from mindspore.common.dtype import bfloat16, float16, float32
 
 from autotune_kit._apply.mindspore.cells import Networks
-from autotune_kit._apply.mindspore.fp32 import HALF_TYPES, as_fp32
-from autotune_kit._apply.mindspore.fp32 import eager_executor as executor
+from autotune_kit._apply.mindspore.cpu import HAS_DISPATCH, DispatchMode, OnCpu, multiplies_in_fp16
+from autotune_kit._apply.mindspore.fp32 import HALF_TYPES, as_fp32, eager_executor
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import leaves_of, loss_in, map_leaves, replaced
 from autotune_kit._probe.mindspore.tracer import (
     MINDSPORE_FOLDER,
     O1_FOLDER,
     LineTracer,
-    Value,
+    TracedTensor,
     half_of,
     is_float,
     sample_of,
 )
-from autotune_kit._probe.sites import Site, Sites
+from autotune_kit._probe.sites import CallSite, Sites
 
 _DTYPE_OF_TYPE = {MixedPrecisionType.FP16: float16, MixedPrecisionType.BF16: bfloat16}
+_CPU_PRODUCTS = re.compile(r"(Batch)?MatMul(Ext)?|Dense|Conv[23]D(Transpose)?")  # Each has a kernel for the CPU.
 
 
-class Pass:
+class TracedPass:
     """What one pass has shown. `weights` are the values of the trained weights, by name."""
 
     def __init__(self, tracer: LineTracer, scale: float) -> None:
         self.tracer, self.scale = tracer, scale
-        self.loss: list[Value] = []
-        self.weights: dict[str, Value] = {}
-        self.operators: dict[Any, Value] = {}
+        self.loss: list[TracedTensor] = []
+        self.weights: dict[str, TracedTensor] = {}
+        self.operators: dict[Any, TracedTensor] = {}
         self.half: Any = None  # the type that the script casts to, as the pass in fp32 sees it
 
     @property
@@ -55,48 +57,46 @@ class Pass:
         return all(np.isfinite(value.gradient).all() for value in self.weights.values())
 
 
-class Passes:
+class PassRunner:
     """`loss(batch)` calls the networks. With `as_graph`, half cells round where a graph would."""
 
     def __init__(self, networks: Networks, loss: Callable[[Any], Any], as_graph: bool) -> None:
         self.networks, self.as_graph = networks, as_graph
         self.predicts = False  # whether the networks are tried in fp16, as at O2
+        self.half_products = multiplies_in_fp16()
         self._loss, self._sites = loss, Sites([MINDSPORE_FOLDER, str(Path.cwd() / O1_FOLDER)])
-        self._drawn: list[Any] = []  # by the random operators, in the first pass over this batch
+        self.drawn: list[Any] = []  # by the random operators, in the first pass over a batch
 
-    def new_batch(self) -> None:
-        self._drawn = []
-
-    def run(self, batch: Any, scale: float, *, exact: bool, detailed: Container[Site] = ()) -> Pass:
+    def run(self, batch: Any, scale: float, *, exact: bool, detailed: Container[CallSite] = ()) -> TracedPass:
         """At the `detailed` sites each operator's result is sampled too."""
         enter = _round_as_graph if self.as_graph and not exact else lambda *_: None
-        tracer = LineTracer(self._sites, Passes._traced_loss.__code__, enter)
-        seen, patcher = Pass(tracer, scale), Patcher()
+        tracer = LineTracer(self._sites, PassRunner._traced_loss.__code__, enter)
+        seen, patcher = TracedPass(tracer, scale), Patcher()
         owned = {id(each): each for network in self.networks.values() for each in network.trainable_params()}
         weights = [weight for weight in owned.values() if is_float(weight)]
-        with rehearsal(self.networks), patcher.undo:
-            patcher.patch(executor, "run_op_async", partial(self._draw_alike, iter(list(self._drawn))))
-            _restore_precision_afterwards(patcher)
+        with without_effects(self.networks), patcher.undo:
+            patcher.patch(eager_executor, "run_op_async", partial(self._draw_alike, iter(list(self.drawn))))
             if exact:
                 _remove_casts(patcher, seen)
+                batch = map_leaves(partial(_unrounded, seen), batch)
+                if self.half_products and HAS_DISPATCH:
+                    patcher.undo.enter_context(OnCpu(_CPU_PRODUCTS))
             elif self.predicts:
                 self._predict(patcher.undo)
-            loss = partial(
-                self._traced_loss, seen, map_leaves(partial(_unrounded, seen), batch) if exact else batch, detailed
-            )
+            loss = partial(self._traced_loss, seen, batch, detailed)
             gradients = ops.GradOperation(get_by_list=True)(lambda: loss(), ms.ParameterTuple(weights))()
             for weight, gradient in zip(weights, gradients):
                 (value,) = tracer.see(tracer.calls[0], "weight", [weight])
                 value.gradient, seen.weights[weight.name] = sample_of(gradient), value
-            if ms.get_context("device_target") == "Ascend":
+            if self.half_products or ms.get_context("device_target") == "Ascend":
                 amp.all_finite(gradients)  # This clears the chip's flag, which the next step would take for its own.
         return seen
 
-    def _traced_loss(self, seen: Pass, batch: Any, detailed: Container[Site]) -> Any:
+    def _traced_loss(self, seen: TracedPass, batch: Any, detailed: Container[CallSite]) -> Any:
         seen.tracer.see(seen.tracer.calls[0], "batch", [batch])
         with ExitStack() as undo:
             if detailed:
-                undo.enter_context(_operator_recorder(seen, detailed))
+                undo.enter_context(_OperatorRecorder(seen, detailed))
             undo.callback(sys.settrace, sys.gettrace())
             sys.settrace(seen.tracer.on_call)
             loss = loss_in(self._loss(batch))
@@ -110,12 +110,11 @@ class Passes:
             return operands[0], ops.ones_like(operands[0])
         if "seed2" not in operator.attrs and "Seed1" not in operator.attrs:
             return run(*call)
-        own = copy.deepcopy(operator).add_prim_attr(
-            "seed2", len(self._drawn) + 7919
-        )  # a kernel apart from the training's
+        # Another seed gives it another kernel, so that the training's own keeps its state.
+        own = copy.deepcopy(operator).add_prim_attr("seed2", len(self.drawn) + 7919)
         result, earlier = run(own, name, operands), next(drawn, None)
         if earlier is None:
-            self._drawn.append(result)
+            self.drawn.append(result)
             return result
         return ops.cast(earlier, result.dtype) if is_float(result) else earlier
 
@@ -129,9 +128,11 @@ class Passes:
 
 
 @contextmanager
-def rehearsal(networks: Networks) -> Iterator[None]:
+def without_effects(networks: Networks) -> Iterator[None]:
     """Runs code uncompiled, and then puts back the random state and the networks' running statistics."""
-    with ExitStack() as undo:
+    patcher = Patcher()
+    with patcher.undo as undo:
+        _restore_precision_afterwards(patcher)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.enter_context(replaced(cast("dict[str, Any]", os.environ), "MS_JIT", "0"))
@@ -140,15 +141,14 @@ def rehearsal(networks: Networks) -> Iterator[None]:
             ms.set_context(mode=ms.PYNATIVE_MODE)
         seeding = vars(sys.modules["mindspore.common.seed"])  # Each new random operator takes its seed from here.
         undo.enter_context(replaced(seeding, "_KERNEL_SEED", dict(seeding["_KERNEL_SEED"])))
-        if hasattr(ms, "get_rng_state"):
-            undo.callback(ms.set_rng_state, ms.get_rng_state())
+        undo.callback(ms.set_rng_state, ms.get_rng_state())
         for network in networks.values():
             for statistic in network.untrainable_params():
                 undo.callback(ops.assign, statistic, statistic.value().copy())
         yield
 
 
-def _unrounded(seen: Pass, value: Any) -> Any:
+def _unrounded(seen: TracedPass, value: Any) -> Any:
     """Noise stands in for what a half batch has lost, which is unknown. Small integers have lost nothing."""
     half = half_of(value.dtype) if is_float(value) else None
     if not half:
@@ -174,15 +174,15 @@ def _restore_precision_afterwards(patcher: Patcher) -> None:
 
     def restore(failure: Any, *details: Any) -> None:
         for _ in range(depth):
-            executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
+            eager_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
         if failure:
-            executor.clear_res()
+            eager_executor.clear_res()
 
-    patcher.patch(executor, "set_mixed_precision_type", count)
+    patcher.patch(eager_executor, "set_mixed_precision_type", count)
     patcher.undo.push(restore)
 
 
-def _remove_casts(patcher: Patcher, seen: Pass) -> None:
+def _remove_casts(patcher: Patcher, seen: TracedPass) -> None:
     """Every operator then widens its operands, and a cast to half does nothing."""
 
     def set_type(original: Callable[..., None], kind: Any, is_push: bool = True) -> None:
@@ -190,13 +190,8 @@ def _remove_casts(patcher: Patcher, seen: Pass) -> None:
         original(MixedPrecisionType.FP32 if is_push else kind, is_push)
 
     def widened(operand: Any) -> Any:
-        dtype = (
-            ms.dtype.pytype_to_dtype(operand)
-            if operand is np.float16
-            else getattr(ms, operand, None)
-            if isinstance(operand, str)
-            else operand
-        )
+        name = operand.__name__ if operand is np.float16 else operand
+        dtype = getattr(ms, name, None) if isinstance(name, str) else name
         if not (isinstance(dtype, ms.Type) and dtype in HALF_TYPES):
             return operand
         seen.half = seen.half or (None if seen.tracer.calls[-1].site.is_nested else dtype)
@@ -205,8 +200,8 @@ def _remove_casts(patcher: Patcher, seen: Pass) -> None:
     def convert(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
 
-    patcher.patch(executor, "set_mixed_precision_type", set_type)
-    executor.set_mixed_precision_type(MixedPrecisionType.FP32)
+    patcher.patch(eager_executor, "set_mixed_precision_type", set_type)
+    eager_executor.set_mixed_precision_type(MixedPrecisionType.FP32)
     patcher.patch(ops.Cast, "__call__", convert)
     for name in ("astype", "to", "type"):
         patcher.patch(ms.Tensor, name, convert)
@@ -229,20 +224,19 @@ def _round_as_graph(cell: Any, arguments: dict[str, Any]) -> Callable[[], None] 
     for name, value in {**cell._params, **vars(cell)}.items():
         if is_float(value) and value.dtype != dtype:
             undo.enter_context(replaced(vars(cell), name, rounded(value)))
-    executor.set_mixed_precision_type(MixedPrecisionType.NOTSET)
-    undo.callback(executor.set_mixed_precision_type, MixedPrecisionType.NOTSET, False)
+    eager_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET)
+    undo.callback(eager_executor.set_mixed_precision_type, MixedPrecisionType.NOTSET, False)
     return undo.close
 
 
-def _operator_recorder(seen: Pass, detailed: Container[Site]) -> Any:
-    class Recorder(ms.MsDispatchMode):  # type: ignore[misc]
-        def __ms_dispatch__(self, operator: Any, args: Any, kwargs: Any = None) -> Any:
-            result, site = operator(*args), seen.tracer.calls[-1].site
-            tensor = next(filter(is_float, leaves_of(result)), None)
-            if site in detailed and tensor is not None and operator.name != "Cast":
-                turn = sum(key[:2] == (site, operator.name) for key in seen.operators)
-                key = (site, operator.name, turn)
-                seen.operators[key] = Value(key, site, [], sample_of(tensor), half_of(tensor.dtype))
-            return result
+class _OperatorRecorder(DispatchMode):
+    def __init__(self, seen: TracedPass, detailed: Container[CallSite]) -> None:
+        self._seen, self._detailed = seen, detailed
 
-    return Recorder()
+    def __ms_dispatch__(self, operator: Any, args: Any, kwargs: Any = None) -> Any:
+        result, site, known = operator(*args), self._seen.tracer.calls[-1].site, self._seen.operators
+        tensor = next(filter(is_float, leaves_of(result)), None)
+        if site in self._detailed and tensor is not None and operator.name != "Cast":
+            key = (site, operator.name, sum(key[:2] == (site, operator.name) for key in known))
+            known[key] = TracedTensor(key, site, [], sample_of(tensor), half_of(tensor.dtype))
+        return result

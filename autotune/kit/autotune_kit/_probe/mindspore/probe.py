@@ -7,77 +7,71 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Any, Callable, Dict
 
 import mindspore as ms
 import numpy as np
 
 from autotune_kit import _events
 from autotune_kit._apply.mindspore.cells import Networks, cells_of, level_of, unwrapped
-from autotune_kit._probe.blame import JUMP, NOISE, Lineage, Measurement, Origin, derive, measure
+from autotune_kit._apply.mindspore.cpu import HAS_DISPATCH
+from autotune_kit._probe.blame import HALVES, JUMP, NOISE, ErrorOrigin, Half, Lineage, Measurement, derive, measure
 from autotune_kit._probe.findings import FEW_ELEMENTS, SPOILED_OPERAND, SPOILED_RESULT, Findings, Gradient
-from autotune_kit._probe.mindspore.passes import Pass, Passes
-from autotune_kit._probe.mindspore.tracer import Value, half_of
-from autotune_kit._probe.sites import Site
-from autotune_kit._probe.suspects import Finding
-from autotune_kit._settings import HALVES, Half
+from autotune_kit._probe.mindspore.passes import PassRunner, TracedPass
+from autotune_kit._probe.mindspore.tracer import TracedTensor, half_of
+from autotune_kit._probe.sites import CallSite
+from autotune_kit._probe.suspects import Symptom
 
 EXACT_PEAK = 16.0  # of the weights' gradients in the fp32 pass, which leaves room for those inside the network
 SCALE_STRIDE = 16.0
 CLEAR_JUMP = 10  # A norm alone may multiply an error by less.
 LOOP_LENGTH = 16
-REMARK = 0.5
+REMARK = 0.5  # the score of an error that is no fault yet
+
+Lineages = Dict[TracedTensor, Lineage]
 
 
 class MindSporeProbe(Findings):
-    """`scale()` gives the loss scale in force. With `predicts`, a script in fp32 is asked what fp16 would do."""
+    """With `predicts`, a script in fp32 is asked what fp16 would do."""
 
-    def __init__(
-        self,
-        networks: Networks,
-        loss: Callable[[Any], Any],
-        scale: Callable[[], float],
-        is_dynamic: bool,
-        as_graph: bool,
-        predicts: bool = False,
-    ) -> None:
+    def __init__(self, networks: Networks, loss: Callable[[Any], Any], as_graph: bool, predicts: bool = False) -> None:
         super().__init__()
         self.is_prediction = self._is_ruined = False
         self.own_half: Half | None = None  # that the script was seen to compute in
         self._missed_step: int | None = None
-        self._passes = Passes(networks, loss, as_graph)
-        self._scale, self._is_dynamic, self._predicts = scale, is_dynamic, predicts
+        self._passes, self._predicts = PassRunner(networks, loss, as_graph), predicts
+        self.half_products = self._passes.half_products
         cells = {path: unwrapped(cell) for path, cell in cells_of(networks).items()}
-        self._cells = {
-            path or type(cell).__name__: cell for path, cell in cells.items() if type(cell).__name__ != "OperatorCell"
-        }
+        cells = {path: cell for path, cell in cells.items() if type(cell).__name__ != "OperatorCell"}  # as at O1
+        self._cells = {path or type(cell).__name__: cell for path, cell in cells.items()}
         self._paths = {id(cell): path for path, cell in reversed(list(cells.items()))}
         self._exact_scale = 1.0
-        self._results: Counter[Site] = Counter()  # how many tensors each line has made in the latest pass
-        self._operators: dict[Site, tuple[str, Measurement] | None] = {}  # where the error starts on a suspect's line
+        self._results: Counter[CallSite] = Counter()  # how many tensors each line has made in the latest pass
+        self._operators: dict[
+            CallSite, tuple[str, Measurement] | None
+        ] = {}  # where the error starts on a suspect's line
         self._failure: str | None = None
 
-    def examine(self, step: int, batch: Any) -> None:
+    def examine(self, step: int, batch: Any, scale: float, is_dynamic: bool) -> None:
         if self._failure:
             return
         try:
             with _events.clock.stopped():
-                self._compare(step, batch)
+                self._compare(step, batch, scale, is_dynamic)
         except Exception as error:  # It must not cost the user a trial.
             self._failure = repr(error)
             warnings.warn(f"autotune_kit: the probe stops, and training goes on: {self._failure}", stacklevel=2)
-        event = self.event(
-            self._cells, failure=self._failure, is_prediction=self.is_prediction, missed_step=self._missed_step
-        )
+        facts = {"failure": self._failure, "is_prediction": self.is_prediction, "missed_step": self._missed_step}
+        event = self.event(self._cells, **facts)
         for suspect in (each for each in event["ranking"] if "module_class" in each):
             suspect["module_class"] = re.sub(r"Opt(_\d+)?$", "", suspect["module_class"])  # as O1 names its subclasses
         _events.write({"probe": event})
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Symptom) -> None:
         """Orders the pins to try. A fault that several lines share gets their function, and a layer its cell."""
         site = finding.site
 
-        def is_beside(source: Site) -> bool:  # Rounding further up reaches both terms of a difference alike.
+        def is_beside(source: CallSite) -> bool:  # Rounding further up reaches both terms of a difference alike.
             return source.function == site.function and not (source.is_nested or source.source.startswith("def "))
 
         finding.sources = sources = sorted(finding.sources, key=lambda source: not is_beside(source))
@@ -87,8 +81,8 @@ class MindSporeProbe(Findings):
         finding.pins = list(filter(None, [*first, *places[1:3], self._paths.get(id(site.module()))]))
         super().add(finding)
 
-    def _compare(self, step: int, batch: Any) -> None:
-        self._passes.new_batch()
+    def _compare(self, step: int, batch: Any, scale: float, is_dynamic: bool) -> None:
+        self._passes.drawn = []
         exact = self._exact_pass(batch)
         if self.updates and not exact.has_finite_loss:
             self._missed_step = self._missed_step or (None if self._is_ruined else self.explain_ruin(step - 1))
@@ -96,42 +90,43 @@ class MindSporeProbe(Findings):
             return
         if not self.half:
             self._choose_half(exact)
-        real = given = self._real_pass(batch, self._scale())
+        real = given = self._real_pass(batch, scale)
         while real.has_finite_loss and not real.has_finite_gradients and real.scale > 1:
             real = self._real_pass(batch, max(1.0, real.scale / SCALE_STRIDE))  # as a dynamic scale would come down
         self._judge_pass(batch, real if real.has_finite_gradients else given, exact)
-        if real.has_finite_gradients and real is not given and not self._is_dynamic:
+        if real.has_finite_gradients and real is not given and not is_dynamic:
             self.loss_scale = min(real.scale, self.loss_scale or math.inf)
             self.scale_evidence = self.scale_evidence or f"the gradients overflow at a loss scale of {given.scale:.0f}"
         self.end_step(step)
 
-    def _choose_half(self, exact: Pass) -> None:
+    def _choose_half(self, exact: TracedPass) -> None:
         stored = next((value.half for value in exact.tracer.made.values() if value.half), None)
         self.own_half = half_of(exact.half) or stored
         is_fp32 = not self.own_half and level_of(self._passes.networks) == "O0"
-        self.is_prediction = self._passes.predicts = is_fp32 and self._predicts
+        self.is_prediction = self._passes.predicts = is_fp32 and self._predicts and not self.half_products
         self.half = self.own_half or HALVES["fp16"]  # A first-generation 910 multiplies even fp32 in fp16.
         if any(value.half for value in exact.weights.values()):
-            self.unchecked.append(
-                "the optimizer's update, which may be rounded away as the weights are in half precision"
-            )
+            self.unchecked.append("the optimizer's update, which may be rounded away in half-precision weights")
+        if ms.get_context("device_target") != "CPU":
+            self.unchecked.append("the card's kernels, which are not compared with the CPU's in MindSpore")
+        if self.half_products and not HAS_DISPATCH:
+            self.unchecked.append("this chip's fp16 products, as this MindSpore has no MsDispatchMode to spare them")
 
-    def _exact_pass(self, batch: Any) -> Pass:
-        """A first-generation 910 multiplies in fp16 whatever it is given, so this pass needs a loss scale too."""
+    def _exact_pass(self, batch: Any) -> TracedPass:
+        """A first-generation 910 does a convolution's backward pass in fp16, so this pass needs a loss scale too."""
         for _ in range(4):
             exact = self._passes.run(batch, self._exact_scale, exact=True)
             peak = max((np.abs(value.gradient).max() for value in exact.weights.values()), default=EXACT_PEAK)
             is_finite = exact.has_finite_gradients
             change = (EXACT_PEAK / peak if peak else SCALE_STRIDE**4) if is_finite else 0.0
             better = 2.0 ** round(math.log2(min(max(1.0, self._exact_scale * change), 2.0**40)))
-            if 1 / SCALE_STRIDE < better / self._exact_scale < SCALE_STRIDE and (
-                is_finite or better == self._exact_scale
-            ):
+            is_near = 1 / SCALE_STRIDE < better / self._exact_scale < SCALE_STRIDE
+            if better == self._exact_scale or (is_near and is_finite):
                 break
             self._exact_scale = better
         return exact
 
-    def _real_pass(self, batch: Any, scale: float) -> Pass:
+    def _real_pass(self, batch: Any, scale: float) -> TracedPass:
         try:
             return self._passes.run(batch, scale, exact=False)
         except Exception:
@@ -140,15 +135,12 @@ class MindSporeProbe(Findings):
         self._passes.as_graph = False  # A cell that reads another's weights gets operands of mixed types that way.
         return self._real_pass(batch, scale)
 
-    def _judge_pass(self, batch: Any, real: Pass, exact: Pass) -> None:
-        forward: dict[Value, Lineage] = {}
-        readers: dict[Value, list[Value]] = {}
+    def _judge_pass(self, batch: Any, real: TracedPass, exact: TracedPass) -> None:
+        forward: Lineages = {}
         self._results = Counter(value.site for value in real.tracer.made.values())
         for value in real.tracer.made.values():
             inputs, twin = [forward[each] for each in value.inputs], exact.tracer.values.get(value.key)
             forward[value] = self._lineage(value.site, value.sample, twin and twin.sample, value.half, inputs)
-            for each in value.inputs:
-                readers.setdefault(each, []).append(value)
         self._name_operators(batch, [each.origin for each in forward.values() if each.origin])
         for value, lineage in forward.items():
             if value.is_layer_input:
@@ -158,7 +150,7 @@ class MindSporeProbe(Findings):
         losses = [forward[value] for value in real.loss]
         self.failed_losses = [each.origin for each in losses if each.is_broken and each.origin]
         self.blame_failed_loss()
-        backward = self._backward_lineages(real, exact, forward, readers)
+        backward = self._backward_lineages(real, exact, forward)
         ratio = real.scale / exact.scale
         gradients = [
             Gradient(backward[value], value.gradient, exact.weights[name].gradient * ratio, name)
@@ -166,13 +158,15 @@ class MindSporeProbe(Findings):
         ]
         self.add_gradients(gradients, real.scale)
 
-    def _backward_lineages(
-        self, real: Pass, exact: Pass, forward: dict[Value, Lineage], readers: dict[Value, list[Value]]
-    ) -> dict[Value, Lineage]:
+    def _backward_lineages(self, real: TracedPass, exact: TracedPass, forward: Lineages) -> Lineages:
         """A tensor's gradient comes of the gradients of the tensors that were made from it, and of their operands."""
-        backward: dict[Value, Lineage] = {}
+        readers: dict[TracedTensor, list[TracedTensor]] = {}
+        for value in (value for value in forward if value.gradient is not None):
+            for operand in value.inputs:
+                readers.setdefault(operand, []).append(value)
+        backward: Lineages = {}
         for value in reversed(list(forward)):
-            later = [each for each in readers.get(value, ()) if each.gradient is not None]
+            later = readers.get(value, [])
             inputs = [Lineage(is_gradient=True), *(backward[each] for each in later)]
             operands = [forward[operand] for each in later for operand in (each, *each.inputs)]
             site = next((each.site for each in later if each.site.line), value.site).in_backward()
@@ -185,24 +179,20 @@ class MindSporeProbe(Findings):
             has_vanished = is_small and np.count_nonzero(value.gradient) < np.count_nonzero(wanted)
             is_weight = not value.inputs and (is_small or any(each.half for each in later))
             half = value.half or (self.half if has_vanished or is_weight else None)
-            backward[value] = self._lineage(
-                site, value.gradient, wanted, half, inputs + operands * (wanted is not None)
-            )
+            inputs += operands if wanted is not None else []
+            backward[value] = self._lineage(site, value.gradient, wanted, half, inputs)
             backward[value].is_gradient = True
         return backward
 
-    def _lineage(self, site: Site, real: Any, exact: Any, half: Any, inputs: list[Lineage]) -> Lineage:
+    def _lineage(self, site: CallSite, real: Any, exact: Any, half: Any, inputs: list[Lineage]) -> Lineage:
         """What cannot be compared is as wrong as its worst input."""
         if real is None or exact is None or real.shape != exact.shape:
             return replace(max(inputs, key=lambda each: (each.is_broken, each.error), default=Lineage()))
         is_index = real.dtype.kind == "i"  # Its error is the share of its elements that differ.
         measurement = Measurement(float((real != exact).mean()), 1.0, 1.0) if is_index else measure(real, exact, half)
         lineage = derive(site, measurement, list({id(each): each for each in inputs}.values()))
-        if (
-            lineage.origin
-            and lineage.origin.measurement is measurement
-            and not self._is_credible(lineage.origin, real, exact)
-        ):
+        origin = lineage.origin
+        if origin and origin.measurement is measurement and not self._is_credible(origin, real, exact):
             lineage.origin = None
         # A variance that has cancelled breaks what divides by it, and is the line to name.
         spoiled = [each for each in inputs if each.error > SPOILED_RESULT and not each.is_gradient]
@@ -213,7 +203,7 @@ class MindSporeProbe(Findings):
             self.note_peak(site, lineage, measurement.peak)
         return lineage
 
-    def _is_credible(self, origin: Origin, real: Any, exact: Any) -> bool:
+    def _is_credible(self, origin: ErrorOrigin, real: Any, exact: Any) -> bool:
         """The two passes take different branches of each ReLU, so in a deep network they drift apart with no fault."""
         seen = origin.measurement
         if seen.is_broken or seen.kind != "rounding":
@@ -224,22 +214,17 @@ class MindSporeProbe(Findings):
             return self._results[origin.site] >= LOOP_LENGTH and not origin.site.is_nested
         return origin.jump >= CLEAR_JUMP or seen.error >= SPOILED_RESULT
 
-    def _name_operators(self, batch: Any, origins: list[Origin]) -> None:
+    def _name_operators(self, batch: Any, origins: list[ErrorOrigin]) -> None:
         """Finds the operator at which a line goes wrong. An overflow there may not show in the line's result."""
         new = {origin.site for origin in origins} - set(self._operators)
-        if new and hasattr(ms, "MsDispatchMode"):
-            real, exact = (self._passes.run(batch, 1.0, exact=is_exact, detailed=new) for is_exact in (False, True))
+        if new and HAS_DISPATCH:
+            real, exact = (self._passes.run(batch, 1.0, exact=each, detailed=new).operators for each in (False, True))
             for site in new:
-                pairs = [
-                    (key, value) for key, value in real.operators.items() if key[0] is site and key in exact.operators
-                ]
-                seen = [
-                    (key[1], measure(value.sample, exact.operators[key].sample, value.half)) for key, value in pairs
-                ]
-                least = max([JUMP * NOISE, *(each.error for _, each in seen)]) / JUMP
-                self._operators[site] = next(
-                    (each for each in seen if each[1].is_broken or each[1].error > min(least, 0.3)), None
-                )
+                keys = [key for key in real if key[0] is site and key in exact]
+                seen = [(key[1], measure(real[key].sample, exact[key].sample, real[key].half)) for key in keys]
+                least = min(0.3, max([JUMP * NOISE, *(each.error for _, each in seen)]) / JUMP)
+                wrong = (each for each in seen if each[1].is_broken or each[1].error > least)
+                self._operators[site] = next(wrong, None)
         for origin in origins:
             name, measurement = self._operators.get(origin.site) or (None, origin.measurement)
             origin.site.op = name and re.sub(r"Ext$", "", name).lower()

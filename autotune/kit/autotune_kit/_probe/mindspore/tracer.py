@@ -21,8 +21,8 @@ from autotune_kit._apply.mindspore.cells import unwrapped
 from autotune_kit._apply.mindspore.edit import dotted_name
 from autotune_kit._apply.mindspore.fp32 import begin_fp32, end_fp32
 from autotune_kit._nested import leaves_of
-from autotune_kit._probe.sites import Site, Sites
-from autotune_kit._settings import HALVES, Half
+from autotune_kit._probe.blame import HALVES, Half
+from autotune_kit._probe.sites import CallSite, Sites
 
 SAMPLE_SIZE = 2048
 MINDSPORE_FOLDER = str(Path(ms.__file__).parent)
@@ -31,12 +31,12 @@ _UNTRACED = (MINDSPORE_FOLDER, str(Path(__file__).parents[2]), str(Path(np.__fil
 
 
 @dataclass(eq=False)
-class Value:
+class TracedTensor:
     """A tensor of one pass. Its `key` finds the same tensor in another pass."""
 
     key: Any
-    site: Site
-    inputs: list[Value]
+    site: CallSite
+    inputs: list[TracedTensor]
     sample: Any
     half: Half | None
     gradient: Any = None
@@ -47,12 +47,12 @@ class Value:
 
 
 @dataclass
-class _Call:
+class _TracedFrame:
     """A frame that is being traced, and the statement that it has reached."""
 
     cell: Any
-    site: Site
-    inputs: list[Value] = field(default_factory=list)
+    site: CallSite
+    inputs: list[TracedTensor] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     leave: Callable[[], None] | None = None
 
@@ -70,7 +70,7 @@ def half_of(dtype: Any) -> Half | None:
 
 
 def sample_of(tensor: Any) -> Any:
-    """Some elements, and then the least and the greatest, since one element out of range breaks a whole tensor."""
+    """Returns some elements, then the least and the greatest, since one element out of range breaks a whole tensor."""
     if _is_index(tensor):
         return tensor.asnumpy().reshape(-1)[_places(tensor.size)]
     if ms.get_context("device_target") == "CPU" and tensor.dtype != bfloat16:
@@ -91,9 +91,9 @@ class LineTracer:
     """Give `on_call` to `sys.settrace`. `enter` gets each of the script's own cells, and its method's arguments."""
 
     def __init__(self, sites: Sites, outermost: CodeType, enter: Callable[[Any, Any], Any]) -> None:
-        self.values: dict[Any, Value] = {}  # A tensor has a key for each time that it was named.
-        self.made: dict[int, Value] = {}  # by the tensor's id, in the order of their making
-        self.calls = [_Call(None, Site(None))]
+        self.values: dict[Any, TracedTensor] = {}  # A tensor has a key for each time that it was named.
+        self.made: dict[int, TracedTensor] = {}  # by the tensor's id, in the order of their making
+        self.calls = [_TracedFrame(None, CallSite(None))]
         self._sites, self._outermost, self._enter = sites, outermost, enter
         self._tensors: list[Any] = []  # Their ids must not be used again.
         self._tables: dict[str, dict[int, list[str]]] = {}
@@ -110,7 +110,7 @@ class LineTracer:
             return None
         cell = unwrapped(owner) if isinstance(owner, nn.Cell) else caller.cell
         given = self.see(caller, "argument", list(arguments.values()))
-        call = _Call(cell, self._site(cell, frame), given)
+        call = _TracedFrame(cell, self._site(cell, frame), given)
         if is_own and isinstance(owner, nn.Cell):
             call.leave = self._enter(owner, arguments)
             self.see(call, "entry", list(arguments.values()))
@@ -119,18 +119,18 @@ class LineTracer:
             weights = list(owner.get_parameters(expand=False))
             for value in given if any(weight.ndim > 1 for weight in weights) else ():
                 value.is_layer_input = True
-            call.inputs += self.see(_Call(cell, call.site), "weight", weights)
+            call.inputs += self.see(_TracedFrame(cell, call.site), "weight", weights)
         self.calls.append(call)
         return self._on_event
 
-    def see(self, call: _Call, role: str, holders: Iterable[Any]) -> list[Value]:
+    def see(self, call: _TracedFrame, role: str, holders: Iterable[Any]) -> list[TracedTensor]:
         """A tensor that has not been seen yet was made by the statement that `call` is in."""
         seen = []
         for tensor in (leaf for holder in holders for leaf in leaves_of(holder) if is_float(leaf) or _is_index(leaf)):
             self._turns[call.site, role] += 1
             key = (call.site, role, self._turns[call.site, role])
             if id(tensor) not in self.made:
-                value = Value(key, call.site, list(call.inputs), sample_of(tensor), half_of(tensor.dtype))
+                value = TracedTensor(key, call.site, list(call.inputs), sample_of(tensor), half_of(tensor.dtype))
                 self.made[id(tensor)] = value
                 self._tensors.append(tensor)
                 if value.inputs and not isinstance(tensor, ms.Parameter) and getattr(tensor, "_requires_grad", False):
@@ -159,7 +159,7 @@ class LineTracer:
             self._tables[path] = _names_by_line("".join(linecache.getlines(path)))
         return self._tables[path].get(frame.f_lineno, [])
 
-    def _site(self, cell: Any, frame: FrameType) -> Site:
+    def _site(self, cell: Any, frame: FrameType) -> CallSite:
         return self._sites.here(None, cell, frame, self._outermost)
 
 

@@ -12,13 +12,12 @@ import mindspore as ms
 
 from autotune_kit._apply import apply_knobs
 from autotune_kit._watch.mindspore.reporter import StepReporter
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.run import AttachedProcess
 
 
-def install(run: Run) -> None:
+def install(run: AttachedProcess) -> None:
     for module in (ms, ms.common, sys.modules[ms.set_seed.__module__], ms.dataset.config):
         run.shift_seed(module, "set_seed")
-    if hasattr(ms, "manual_seed"):
-        run.shift_seed(ms, "manual_seed")
+    run.shift_seed(ms, "manual_seed")
     apply_knobs("mindspore", run, run.request.knobs)
     StepReporter(run)  # Its patches lie outside those of the knobs, and so see what the script itself passes.

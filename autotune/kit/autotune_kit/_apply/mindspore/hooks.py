@@ -1,19 +1,55 @@
-"""Where a script asks for its weights' gradients, and which networks and loss scaler it uses there."""
+"""Finds a script's optimizers, gradient functions and networks, and puts our own code into them."""
 
 from __future__ import annotations
 
 import inspect
 from functools import partial
+from itertools import count
+from types import MethodType
 from typing import Any, Callable, Mapping
 
 import mindspore as ms
 from mindspore import amp, nn, ops
+from mindspore.experimental import optim
 from mindspore.ops.composite.base import _Grad
 
 from autotune_kit._apply.mindspore.cells import Networks, half_dtype, is_with_loss
 from autotune_kit._apply.patcher import Patcher
 
 SHARDED = "the network is sharded or split into stages"
+
+_variable_numbers = count()
+
+
+def variable(name: str, value: float, dtype: Any = ms.float32) -> Any:
+    """Returns a scalar that a graph can assign to. It is numbered, as a graph refuses two of the same name."""
+    return ms.Parameter(ms.Tensor(value, dtype), name=f"fix_{name}_{next(_variable_numbers)}", requires_grad=False)
+
+
+def put(patcher: Patcher, owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute until the patches are undone. A cell does not register it, so its checkpoints stay the same."""
+    assign = object.__setattr__ if isinstance(owner, nn.Cell) else setattr
+    if name in vars(owner):
+        patcher.undo.callback(assign, owner, name, vars(owner)[name])
+    else:
+        patcher.undo.callback(object.__delattr__ if isinstance(owner, nn.Cell) else delattr, owner, name)
+    assign(owner, name, value)
+
+
+def put_update(patcher: Patcher, optimizer: Any, construct: Callable[..., Any]) -> None:
+    """Replaces the update. `jit` finds a method by its name, so an optimizer that compiles its own compiles this."""
+    put(patcher, optimizer, "construct", MethodType(construct, optimizer))
+
+
+def on_optimizer(patcher: Patcher, callback: Callable[[Any], None]) -> None:
+    """Calls back with each optimizer, once its base class has set it up."""
+
+    def initialize(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        callback(optimizer)
+
+    for base in (nn.Optimizer, optim.Optimizer):
+        patcher.patch(base, "__init__", initialize)
 
 
 def on_gradient_function(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
@@ -29,13 +65,12 @@ def on_gradient_function(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
     patcher.patch(_Grad, "__call__", differentiate)
 
 
-def on_gradient_operation(patcher: Patcher, callback: Callable[[Any, str, Any], None]) -> None:
-    """Calls back with each cell that is given a `GradOperation` over weights, that attribute's name, and its value."""
+def on_cell_attribute(patcher: Patcher, callback: Callable[[Any, str, Any], None]) -> None:
+    """Calls back with each cell that is given an attribute, the name, and the value if it takes weights' gradients."""
 
     def set_attribute(original: Callable[..., None], cell: Any, name: str, value: Any) -> None:
         original(cell, name, value)
-        if isinstance(value, ops.GradOperation) and value.get_by_list:
-            callback(cell, name, value)
+        callback(cell, name, value if isinstance(value, ops.GradOperation) and value.get_by_list else None)
 
     patcher.patch(nn.Cell, "__setattr__", set_attribute)
 
@@ -44,32 +79,26 @@ def on_training_cell(patcher: Patcher, callback: Callable[[Any, str], None]) -> 
     """Calls back with each cell that takes gradients and the name of its network, as soon as it has both."""
     waiting: dict[int, Any] = {}
 
-    def check(cell: Any) -> None:
-        sizes = {name: _weight_count(child) for name, child in cell._cells.items() if _is_network(child)}
-        if any(sizes.values()):
-            del waiting[id(cell)]
-            callback(cell, max(sizes, key=sizes.__getitem__))
-
-    def set_attribute(original: Callable[..., None], cell: Any, name: str, value: Any) -> None:
-        original(cell, name, value)
-        if isinstance(value, ops.GradOperation) and value.get_by_list and _is_used(cell, name):
+    def check(cell: Any, attribute: str, operation: Any) -> None:
+        if id(cell) in waiting or (operation and _is_used(cell, attribute)):
             waiting[id(cell)] = cell
-        if id(cell) in waiting:
-            check(cell)
+            sizes = {name: _weight_count(child) for name, child in cell._cells.items() if _is_network(child)}
+            if any(sizes.values()):
+                callback(waiting.pop(id(cell)), max(sizes, key=sizes.__getitem__))
 
-    patcher.patch(nn.Cell, "__setattr__", set_attribute)
+    on_cell_attribute(patcher, check)
 
 
 def on_first_networks(patcher: Patcher, callback: Callable[[Networks], None]) -> None:
     """Calls back with the networks of the first thing that the script differentiates, before any graph holds them."""
     waiting = [callback]
 
-    def found(source: Any) -> None:
+    def found(named: Mapping[str, Any]) -> None:
         if waiting:
-            waiting.pop()(networks_among(source if isinstance(source, dict) else references(source)))
+            waiting.pop()(networks_among(named))
 
     def differentiated(differentiate: Callable[[Any], Any], _: Any, function: Any, __: Any) -> Any:
-        found(function)
+        found(references(function) if waiting else {})
         return differentiate(function)
 
     on_gradient_function(patcher, differentiated)
@@ -77,7 +106,7 @@ def on_first_networks(patcher: Patcher, callback: Callable[[Networks], None]) ->
 
 
 def references(fn: Any, depth: int = 2) -> dict[str, Any]:
-    """What a function names, by that name, and what the script's functions among those name in turn."""
+    """Returns the objects that a function refers to, by name, also through other functions of the script."""
     if isinstance(fn, nn.Cell):
         is_training_cell = any(map(is_optimizer, fn.cells()))  # The loss is then one of its methods.
         return {**vars(fn), **(fn.name_cells() if is_training_cell else {"network": fn})}
@@ -89,12 +118,11 @@ def references(fn: Any, depth: int = 2) -> dict[str, Any]:
         return references(fn.__wrapped__, depth)
     if not inspect.isfunction(getattr(fn, "__func__", fn)):
         return dict(getattr(fn, "__dict__", {}))
-    names = inspect.getclosurevars(fn)
     nested = _global_names(fn.__code__)  # `getclosurevars` misses those that only a lambda reads.
     found = {
         **getattr(getattr(fn, "__self__", None), "__dict__", {}),
         **{name: fn.__globals__[name] for name in nested if name in fn.__globals__},
-        **names.nonlocals,
+        **inspect.getclosurevars(fn).nonlocals,
     }
     for value in list(found.values()) if depth else ():
         if inspect.isfunction(value) and not str(value.__module__).startswith("mindspore."):
@@ -103,7 +131,7 @@ def references(fn: Any, depth: int = 2) -> dict[str, Any]:
 
 
 def networks_among(named: Mapping[str, Any]) -> Networks:
-    """Gives them by the prefix of their paths. A lone network has none, and any others go by their names."""
+    """Returns the outermost cells by their names, which prefix their paths. A lone trained network has no prefix."""
     cells = {id(value): (name, value) for name, value in named.items() if _is_network(value)}
     within = {id(inner) for _, cell in cells.values() for path, inner in cell.cells_and_names() if path}
     networks = {name: _without_loss(cell) for key, (name, cell) in cells.items() if key not in within}
@@ -117,7 +145,7 @@ def own_scaler(function: Any) -> Any:
 
 
 def is_optimizer(cell: Any) -> bool:
-    """MindSpore has unrelated base classes of this name."""
+    """It goes by the name, as MindSpore has several unrelated base classes for optimizers."""
     return any(base.__name__ == "Optimizer" for base in type(cell).__mro__)
 
 
