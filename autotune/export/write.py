@@ -18,7 +18,8 @@ from autotune.export.hook import hook_source
 from autotune.export.source import FileEdit, own_pins, source_edits, trainer_knobs
 
 _KIT_PACKAGE = KIT / "autotune_kit"
-_NOT_EXPORTED = ("_watch", "_compare", "_emulate", "_self_test.py")  # Only autotune starts these, from its own copy.
+# Only autotune starts these parts of the kit, from its own copy.
+_NOT_EXPORTED = ("_watch", "_compare", "_step", "_emulate", "_self_test.py")
 
 
 def is_applied(export: Export) -> bool:

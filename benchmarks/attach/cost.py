@@ -1,8 +1,11 @@
-"""What a pinned line costs, against the same edit made by hand: `python -m benchmarks.attach.cost`
+"""What a pinned line costs, against the same edit made by hand: `python -m benchmarks.attach.cost [--device cuda]`
 
-Each figure is CPU time. Both sides train one model in turn, and the pinned side has all of attach on.
+Both sides train one model in turn, and the pinned side has all of attach on. On the CPU each figure is CPU time. On a
+card it is the wall time of a run of steps, which waits for the card only at its start and its end.
 """
 
+import argparse
+import json
 import os
 import tempfile
 import time
@@ -14,7 +17,11 @@ from autotune_kit._watch.request import parse_request
 from autotune_kit._watch.run import AttachedProcess
 from torch import nn
 
-LAYERS, TOKENS = 14, 2
+LAYERS, ROUNDS = 14, 5
+CASES = {  # the width, the batch's sequences and their length, and the steps that are timed in each round
+    "cpu": ((8, 1, 2, 20), (768, 1, 2, 1)),
+    "cuda": ((768, 1, 128, 30), (768, 8, 1024, 20), (768, 16, 1024, 20)),
+}
 
 
 class Block(nn.Module):
@@ -22,6 +29,7 @@ class Block(nn.Module):
 
     def __init__(self, width):
         super().__init__()
+        self.heads = max(1, width // 64)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
@@ -34,46 +42,57 @@ class Block(nn.Module):
 
     def forward(self, x):
         norm = self.edited_norm if self.is_edited else self.norm
-        x = x + self.out(nn.functional.scaled_dot_product_attention(*self.qkv(norm(x)).chunk(3, -1)))
+        heads = self.qkv(norm(x)).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        attended = nn.functional.scaled_dot_product_attention(*heads.chunk(3, -1))
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(norm(x))
 
 
-def step_times(model, x, steps):
-    optimizer, times = torch.optim.SGD(model.parameters(), 1e-4), []
-    for _ in range(steps + 1):
-        start = time.process_time()
+def now(device):
+    if device.type == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def step_seconds(model, x, steps):
+    """The first steps are left out, since attach looks at the script in them."""
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for step in range(-2, steps):
+        if step == 0:
+            start = now(x.device)
         optimizer.zero_grad()
         model(x).float().square().mean().backward()
         optimizer.step()
-        times.append(time.process_time() - start)
-    return times[1:]
+    return (now(x.device) - start) / steps
 
 
-def pinned_times(model, x, steps):
-    line = Block.norm.__code__.co_firstlineno + 1
-    run = AttachedProcess(parse_request(f'{{"knobs": {{"fp32_ops": ["benchmarks/attach/cost.py:{line}"]}}}}'))
+def pinned_seconds(model, x, steps):
+    pin = f"benchmarks/attach/cost.py:{Block.norm.__code__.co_firstlineno + 1}"
+    run = AttachedProcess(parse_request(json.dumps({"knobs": {"fp32_ops": [pin]}})))
     hooks.install(run)
     Block.is_edited = False
-    times = step_times(model, x, steps)
-    assert Block.norm(None, x).dtype == torch.float32
+    seconds = step_seconds(model, x, steps)
+    assert (Block.norm(None, x).dtype, run.active) == (torch.float32, True)
     run.remove_hooks()
     Block.is_edited = True
-    return times
+    return seconds
 
 
-def main():
-    print("| Parameters | By hand | Pinned | Added |\n| --- | --- | --- | --- |")
-    for width, steps, rounds in ((8, 10, 2), (768, 2, 2)):
-        model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).bfloat16()
-        x, pinned, by_hand = torch.randn(1, TOKENS, width).bfloat16(), [], []
-        for _ in range(rounds):
-            pinned += pinned_times(model, x, steps)
-            by_hand += step_times(model, x, steps)
-        count, ours, theirs = sum(weight.numel() for weight in model.parameters()), median(pinned), median(by_hand)
-        print(f"| {count:,} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {ours / theirs - 1:+.1%} |", flush=True)
+def main(device):
+    print("| Parameters | Tokens | By hand | Pinned | Added |\n| --- | --- | --- | --- | --- |")
+    for width, sequences, length, steps in CASES[device]:
+        model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).to(device, torch.bfloat16)
+        x = torch.randn(sequences, length, width).to(device, torch.bfloat16)
+        rounds = [(pinned_seconds(model, x, steps), step_seconds(model, x, steps)) for _ in range(ROUNDS)]
+        ours, theirs = (1e3 * median(side) for side in zip(*rounds, strict=True))
+        size = f"{sum(weight.numel() for weight in model.parameters()):,} | {sequences * length:,}"
+        print(f"| {size} | {theirs:.1f} ms | {ours:.1f} ms | {ours / theirs - 1:+.1%} |", flush=True)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", choices=CASES, default="cpu")
     with tempfile.NamedTemporaryFile() as events:
         os.environ["AUTOTUNE_EVENTS"] = events.name
-        main()
+        main(parser.parse_args().device)

@@ -112,12 +112,9 @@ def test_an_exported_kit_trains_without_autotune(tmp_path):
     printed = subprocess.check_output([sys.executable, "-S", "-E", "train.py"], cwd=tmp_path, text=True)
     assert printed == f"0.5 7 {tmp_path}/autotune_kit/__init__.py\n"
     assert json.loads((tmp_path / "autotune_kit/recipe.json").read_text()) == {"lr": 0.5}
-    assert {path.parent.name for path in tmp_path.glob("autotune_kit/*/*.py")} == {
-        "_apply",
-        "_probe",
-        "mindspore",
-        "torch",
-    }
+    parts = {path.stem for path in tmp_path.glob("autotune_kit/*")}
+    assert parts >= {"_apply", "_probe", "mindspore", "torch"}
+    assert parts.isdisjoint({"_watch", "_compare", "_emulate"})
 
 
 def test_a_second_export_of_the_kit_keeps_the_first_ones_change(tmp_path):

@@ -106,6 +106,21 @@ def test_fp32_carries_on_from_a_pin_up_to_the_next_product(pinned):
     assert found["carried"].isfinite().all()
 
 
+def test_an_activation_is_widened_once_until_it_is_written_to():
+    x = torch.ones(1, dtype=HALF, requires_grad=True) * 3
+    with keep_fp32():
+        with torch.no_grad():
+            detached = x * x
+        squares, cast = x * x, x.to(FULL)
+        cast.add_(1)
+        sums = x + x
+        x.add_(1)
+        later = x + x
+    (first, _), (second, _) = squares.grad_fn.next_functions
+    assert first is second is not None
+    assert [each.item() for each in (detached, squares, sums, later)] == [9, 9, 6, 8]
+
+
 def test_statements_of_every_shape_are_pinned_and_keep_their_line_numbers(pinned):
     found = pinned('''
         import sys
@@ -197,7 +212,7 @@ def test_o0_leaves_no_cast_and_widens_loaded_weights(pinned):
 def test_on_the_cpu_an_operator_gets_its_operands_there_and_its_result_goes_back(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
     seen, x = [], torch.ones(2, device="meta", dtype=HALF)
-    result = run_on_cpu.run(lambda y: seen.append((y.device.type, y.dtype)) or y, (x,), {})
+    result = run_on_cpu().run(lambda y: seen.append((y.device.type, y.dtype)) or y, (x,), {})
     assert (seen, result.device.type, result.dtype) == ([("cpu", FULL)], "meta", FULL)
 
 

@@ -1,6 +1,6 @@
 """The code that applies a recipe. A trial, `autotune exec`, the kit and an exported file all run these same files.
 
-`autotune export` joins the files that a recipe needs into one, so three rules hold for each of them:
+`autotune export` joins the definitions that a recipe needs into one file, so three rules hold for each file here:
 
 - It imports only the standard library, its framework and other files of this package.
 - It imports those files at the top, as `from autotune_kit._apply.FILE import NAME`, and never renames.

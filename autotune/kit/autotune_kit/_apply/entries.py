@@ -4,24 +4,16 @@ from __future__ import annotations
 
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Iterable, Sequence
+from typing import Iterable
 
 
-def operator_pins(pins: Sequence[str]) -> list[str]:
-    return [pin for pin in pins if pin.startswith("op:")]
-
-
-def source_pins(pins: Sequence[str]) -> list[str]:
-    """Those of lines and functions."""
-    return [pin for pin in pins if pin.rpartition(":")[0].endswith(".py")]
-
-
-def module_pins(pins: Sequence[str]) -> list[str]:
-    return [pin for pin in pins if pin not in (*operator_pins(pins), *source_pins(pins))]
+def pin_kind(pin: str) -> str:
+    """A pin of the kind `source` names a line or a function."""
+    return "operator" if pin.startswith("op:") else "source" if pin.rpartition(":")[0].endswith(".py") else "module"
 
 
 def matches_module(pin: str, path: str, module: object) -> bool:
-    """By path, by pattern or by class. The whole network's path is empty."""
+    """A pin matches by path, by pattern or by class. The whole network's path is empty."""
     is_class = any(kind.__name__ == pin for kind in type(module).__mro__)
     return is_class or path == pin or (path != "" and fnmatchcase(path, pin))
 

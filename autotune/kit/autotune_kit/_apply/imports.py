@@ -22,7 +22,7 @@ def on_import(patcher: Patcher, name: str, callback: Callable[[Any], object]) ->
 
 
 class ImportWatcher:
-    """A finder that finds nothing by itself: it asks the others, and waits for the module to have run."""
+    """An import hook that asks the other finders for a module, and calls its callbacks once the module has run."""
 
     def __init__(self) -> None:
         self._callbacks: dict[str, list[Callable[[Any], None]]] = {}

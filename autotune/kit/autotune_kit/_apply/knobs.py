@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from autotune_kit._apply.entries import module_pins, operator_pins, source_pins
+from autotune_kit._apply.entries import pin_kind
 
 DYNAMIC = "dynamic"
 DYNAMIC_START = 2.0**16  # as in GradScaler
@@ -45,18 +45,18 @@ class Knobs(NamedTuple):
 
     @property
     def module_pins(self) -> list[str]:
-        return module_pins([*self.fp32_ops, *self.cpu_ops])
+        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "module"]
 
     @property
     def source_pins(self) -> list[str]:
-        return source_pins([*self.fp32_ops, *self.cpu_ops])
+        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "source"]
 
     @property
     def operator_pins(self) -> list[str]:
-        return operator_pins([*self.fp32_ops, *self.cpu_ops])
+        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "operator"]
 
     def lr_multiplier(self, update: int) -> float:
-        """The factor on the script's learning rate in this update, counting from 1."""
+        """Returns the factor on the script's learning rate in this update, counting from 1."""
         return self.lr_factor * (update / self.warmup if update < self.warmup else 1.0)
 
     def scaling(self, dynamic_start: float = DYNAMIC_START) -> Scaling:
@@ -69,5 +69,5 @@ class Knobs(NamedTuple):
         return getattr(self, knob) not in (self._field_defaults.get(knob), [])
 
     def files_among(self, files: Mapping[str, Sequence[str]]) -> list[str]:
-        """Those that apply a knob which is set."""
+        """Returns the names of the files that apply a knob which is set."""
         return [name for name, knobs in files.items() if any(map(self.is_set, knobs))]

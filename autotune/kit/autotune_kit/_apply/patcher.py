@@ -15,7 +15,7 @@ class Patcher:
         self._groups: set[str] = set()
 
     def is_first(self, group: str) -> bool:
-        """True once for each group of patches that several knobs share."""
+        """Returns True once for each group of patches that several knobs share."""
         if group in self._groups:
             return False
         self._groups.add(group)
@@ -57,3 +57,19 @@ class Patcher:
 
     def unsupported(self, knobs: Sequence[str], reason: str) -> None:
         print(f"{' and '.join(knobs)} cannot be applied: {reason}", file=sys.stderr)
+
+
+class Outermost:
+    """A wrapper for `Patcher.patch` that leaves alone each call which is made within another."""
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        self._wrapper, self.is_running = wrapper, False
+
+    def __call__(__self, __original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if __self.is_running:
+            return __original(*args, **kwargs)
+        __self.is_running = True
+        try:
+            return __self._wrapper(__original, *args, **kwargs)
+        finally:
+            __self.is_running = False

@@ -28,6 +28,10 @@ class Site(NamedTuple):
     def is_function(self) -> bool:
         return isinstance(self.node, FUNCTION_NODES)
 
+    @property
+    def is_top_level(self) -> bool:
+        return not (self.in_function or self.is_function)
+
 
 class SourceFile:
     def __init__(self, text: str) -> None:
@@ -51,12 +55,12 @@ class SourceFile:
         return [site._replace(pin=pin) for site, pin in found]
 
     def anchor(self, site: Site) -> str:
-        """The site's scope, a digest of its code, and its place among the statements there that have the same code."""
+        """Returns the site's scope, a digest of its code, and its place among the equal statements in that scope."""
         twins = [twin.first for twin in self._with_code(site.scope, self._digest(site))]
         return f"{site.scope or '<module>'} {self._digest(site)} {twins.index(site.first) + 1}/{len(twins)}"
 
     def statements_in(self, site: Site) -> list[Site]:
-        """Those directly inside a function or a compound statement, without a docstring."""
+        """Returns the statements directly inside a function or a compound statement, without a docstring."""
         inner: list[Site] = []
         for each in self.sites:
             is_text = isinstance(each.node, ast.Expr) and type(each.node.value).__name__ in ("Constant", "Str")
@@ -89,7 +93,7 @@ class SourceFile:
         return [site for site in self.sites if site.scope == scope and self._digest(site) == digest]
 
     def _digest(self, site: Site) -> str:
-        """Comments, spacing and the kind of quotes do not count."""
+        """Comments, spacing and the kind of quotes do not change a site's digest."""
         own = (token for token in self.tokens if site.first <= token.start[0] <= site.last)
         code = "".join("".join(token.string for token in own if token.type not in LAYOUT_TOKENS).split())
         return hashlib.sha256(code.replace("'", '"').encode()).hexdigest()[:12]

@@ -11,31 +11,32 @@ from torch.overrides import TorchFunctionMode
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 CASTS = ("to", "type", "type_as", "half", "bfloat16")
+CONTAINERS = (list, tuple, dict)
 # Code that stores tensors or sends them between ranks needs the dtypes that it asks for.
 TRANSPORT_MODULES = (
     *("torch._utils", "torch.serialization", "torch.storage", "torch.multiprocessing", "torch.distributed"),
     *("safetensors", "deepspeed.", "megatron.core.distributed", "megatron.core.tensor_parallel.mappings"),
 )
-FORWARDING_MODULES = ("torch._tensor", "torch.overrides", "torch.utils._device")
+# These only pass a call on. The last is this package, or the one file that it was joined into.
+FORWARDING_MODULES = ("torch._tensor.", "torch.overrides.", "torch.utils._device.", f"{__name__.split('._apply')[0]}.")
 
-pin_listeners: list[Callable[[str], None]] = []  # Each is told the name of a pin whenever its code runs.
+pin_listeners: list[Callable[[str], None]] = []
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
+is_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _arithmetic: dict[str, bool] = {}
 
 
 class keep_fp32(TorchFunctionMode):
     """A context manager, or a function's decorator."""
 
-    def __init__(self, *names: str) -> None:
-        super().__init__()
-        self.names = names
+    _widened: tuple[Any, int, Any] = (None, 0, None)  # the latest half activation, its version, and its fp32 copy
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        kind, names = type(self), self.names
+        kind = type(self)
 
         @wraps(function)
         def pinned(*args: Any, **kwargs: Any) -> Any:
-            with kind(*tell_listeners(names)):
+            with kind():
                 return function(*args, **kwargs)
 
         return pinned
@@ -44,41 +45,49 @@ class keep_fp32(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if name in ("checkpoint", "tag_activation_checkpoint"):  # The compiler shows it as one operator.
             return function(self(args[0]), *args[1:], **kwargs)
-        if writes(kwargs) or not (name in CASTS or is_arithmetic(name)) or is_transport():
-            return function(*args, **kwargs)
-        return self.run(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)
+        if name in CASTS and not is_transport():
+            return call_in_fp32(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)
+        return self.run(function, args, kwargs) if is_arithmetic(name) else function(*args, **kwargs)
 
-    @staticmethod
-    def run(function: Any, args: Any, kwargs: Any) -> Any:
-        return call_in_fp32(function, args, kwargs)
+    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if (is_autocast_on() or has_half((*args, *kwargs.values()))) and is_pinnable(kwargs):
+            return call_in_fp32(function, args, kwargs, self._widen_once)
+        return function(*args, **kwargs)
+
+    def _widen_once(self, value: Any) -> Any:
+        """An activation that a line uses several times is copied once, as an edit by hand would do it."""
+        is_half = isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES
+        if not is_half or is_compiling() or value.grad_fn is None or not torch.is_grad_enabled():
+            return widen(value)
+        if self._widened[0] is not value or self._widened[1] != value._version:
+            self._widened = value, value._version, value.float()
+        return self._widened[2]
 
 
 class run_on_cpu(keep_fp32):
     """As `keep_fp32`, but each operator is computed by the CPU's kernel, and its result goes back to the device."""
 
-    @staticmethod
-    def run(function: Any, args: Any, kwargs: Any) -> Any:
-        device = next((each.device for each in tensors_among((args, kwargs)) if each.device.type != "cpu"), None)
-        chip = getattr(torch, "emulated_chip", None)
-        if not (device or chip) or function.__name__ in (*CASTS, "float") or "device" in kwargs:
-            return call_in_fp32(function, args, kwargs)
+    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        tensors, chip = tensors_among((args, kwargs)), getattr(torch, "emulated_chip", None)
+        device = next((each.device for each in tensors if each.device.type != "cpu"), None)
+        if not (device or chip) or "device" in kwargs or not is_pinnable(kwargs):
+            return super().run(function, args, kwargs)
         if chip and not device:
-            return chip.on_host(partial(call_in_fp32, function, args, kwargs), tensors_among((args, kwargs)))
-        result = call_in_fp32(function, args, kwargs, lambda each: each.cpu())
-        return map_operands(lambda each: each.to(device) if isinstance(each, torch.Tensor) else each, result)
+            return chip.on_host(partial(call_in_fp32, function, args, kwargs), tensors)
+        result = call_in_fp32(function, args, kwargs, lambda each: widen(each.cpu() if torch.is_tensor(each) else each))
+        return map_operands(lambda each: each.to(device) if torch.is_tensor(each) else each, result)
 
 
-def call_in_fp32(function: Any, args: Any, kwargs: Any, move: Callable[[Any], Any] | None = None) -> Any:
-    def widen(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
-        value = move(value) if move else value
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
         return value.float() if value.dtype in HALF_DTYPES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_DTYPES else value
 
-    wide_args, wide_kwargs = map_operands(widen, (args, kwargs))
+
+def call_in_fp32(function: Any, args: Any, kwargs: Any, convert: Callable[[Any], Any] = widen) -> Any:
+    wide_args, wide_kwargs = map_operands(convert, args), kwargs and map_operands(convert, kwargs)
     if is_autocast_on():
-        devices = [each.device.type for each in tensors_among((wide_args, wide_kwargs))]
-        with torch.autocast(next((kind for kind in devices if kind not in ("cpu", "meta")), "cpu"), enabled=False):
+        with _autocast_off((wide_args, wide_kwargs)):
             result = function(*wide_args, **wide_kwargs)
     else:
         result = function(*wide_args, **wide_kwargs)
@@ -89,29 +98,38 @@ def call_in_fp32(function: Any, args: Any, kwargs: Any, move: Callable[[Any], An
     return result
 
 
-def writes(kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+def _autocast_off(operands: Any) -> Any:
+    if not is_compiling():
+        return torch._C._DisableAutocast()  # It is much quicker than the public call, but cannot be compiled.
+    devices = [each.device.type for each in tensors_among(operands)]
+    return torch.autocast(next((kind for kind in devices if kind not in ("cpu", "meta")), "cpu"), enabled=False)
+
+
+def has_half(values: Any) -> bool:
+    """Whether any of these is a half tensor or a half dtype, or a list that holds one."""
+    for value in values:
+        dtype = value.dtype if isinstance(value, torch.Tensor) else value
+        if dtype is torch.float16 or dtype is torch.bfloat16 or (type(value) in (list, tuple) and has_half(value)):
+            return True
+    return False
 
 
 def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([map_operands(change, item) for item in value])
     if type(value) is dict:
         return {key: map_operands(change, item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "n_fields"):  # such as the values and indices of `torch.max`
-        return type(value)([change(item) for item in value])
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "n_fields")):  # as from `torch.max`
+        return type(value)([map_operands(change, x) if isinstance(x, CONTAINERS) else change(x) for x in value])
     return change(value)
 
 
 def tensors_among(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_among(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def is_autocast_on() -> bool:
-    return bool(getattr(torch._C, "_is_any_autocast_enabled", lambda: True)())
+    tensors = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else [value]:
+        if isinstance(item, torch.Tensor):
+            tensors.append(item)
+        elif isinstance(item, CONTAINERS):
+            tensors += tensors_among(item)
+    return tensors
 
 
 def active_pins() -> list[keep_fp32]:
@@ -126,11 +144,10 @@ def while_tracing(function: Any) -> Any:
 
 
 @while_tracing
-def tell_listeners(names: tuple[str, ...]) -> tuple[str, ...]:
+def note_pin(name: str) -> None:
+    """Tells a study that the code of this pin is running."""
     for listener in pin_listeners:
-        for name in names:
-            listener(name)
-    return names
+        listener(name)
 
 
 @while_tracing
@@ -151,15 +168,16 @@ def is_arithmetic(name: str) -> bool:
     return _arithmetic[name]
 
 
+def is_pinnable(kwargs: dict[str, Any]) -> bool:
+    return not (kwargs.get("inplace") or kwargs.get("out") is not None or is_transport())
+
+
 def is_transport() -> bool:
     """Whether the operator that is being called was called by one of TRANSPORT_MODULES."""
-    if is_compiling():
-        return False
-    frame: Any = sys._getframe(1)
-    own = __name__.partition("._apply")[0] + "."  # the package, or the one file that it was joined into
+    frame: Any = None if is_compiling() else sys._getframe(1)
     while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module not in FORWARDING_MODULES and not f"{module}.".startswith(own):
-            return bool(module.startswith(TRANSPORT_MODULES) and not module.endswith(".zero.linear"))
+        module = f"{frame.f_globals.get('__name__')}."
+        if not module.startswith(FORWARDING_MODULES):
+            return module.startswith(TRANSPORT_MODULES) and not module.endswith(".zero.linear.")
         frame = frame.f_back
     return False

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
 from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import DYNAMIC, Knobs
-from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.patcher import Outermost, Patcher
 from autotune_kit._apply.torch.engines import on_apex, on_deepspeed, on_scaling_engine
 from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, weights_of
 from autotune_kit._apply.torch.scaler import Scaler, gradients_of, multiply
@@ -30,7 +29,7 @@ def on_grad_scalers(patcher: Patcher, callback: Callable[[type], Any]) -> None:
 
 
 def losses_among(tensors: Any) -> Sequence[Any]:
-    """The tensors that a backward pass starts from, or none if PyTorch is going to refuse them."""
+    """Returns the tensors that a backward pass starts from, or none if PyTorch is going to refuse them."""
     outputs = tensors if isinstance(tensors, (tuple, list)) else [tensors]
     return outputs if all(torch.is_tensor(output) and output.requires_grad for output in outputs) else ()
 
@@ -45,8 +44,8 @@ class TorchLossScale:
         scaling = knobs.scaling()
         self._supplied = Scaler(scaling) if scaling.drops or scaling.start > 1 else None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_in_backward = False
-        patcher.patch(torch.autograd, "backward", self._backward)  # `Tensor.backward` calls it.
+        self._pass = Outermost(self._backward)  # Reentrant checkpointing runs one backward pass inside another.
+        patcher.patch(torch.autograd, "backward", never_compiled(self._pass))  # `Tensor.backward` calls it.
         on_optimizer(patcher, self._optimizers.add)
         around_updates(patcher, self._step)
         on_grad_scalers(patcher, self._patch_scaler)
@@ -101,40 +100,31 @@ class TorchLossScale:
         found = unscale(*args, **kwargs)
         return {device: torch.zeros_like(flag) for device, flag in found.items()} if self._drops is False else found
 
-    @never_compiled
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_backward or not self._supplied or not losses_among(tensors):
-            return backward(tensors, *args, **kwargs)  # Reentrant checkpointing runs one pass inside another.
-        keeps_graph = bool(args[2] if args[2:] else kwargs.get("create_graph"))
-        self._patcher.note("loss_scale", self._supplied.scale)
-        self._is_in_backward = True
-        try:
-            with self._scaled(losses_among(tensors), self._supplied, keeps_graph) as scaled:
-                return backward(scaled, *args, **kwargs)
-        finally:
-            self._is_in_backward = False
-
-    @contextmanager
-    def _scaled(self, outputs: Sequence[Any], scaler: Scaler, keeps_graph: bool) -> Iterator[list[Any]]:
         """Gradients are scaled only during the pass, so the script accumulates, clips and logs true ones."""
+        outputs, scaler = losses_among(tensors), self._supplied
+        if not (scaler and outputs):
+            return backward(tensors, *args, **kwargs)
         leaves, scale = _leaves_under(outputs), scaler.scale
+        self._patcher.note("loss_scale", scale)
         for optimizer in self._optimizers:  # Reentrant checkpointing and sharding hide weights from the graph.
             leaves.update(weights_of(optimizer))
         # Dividing all at once afterwards is quicker, but too late for the script's hooks, and for a second derivative.
+        keeps_graph = bool(args[2] if args[2:] else kwargs.get("create_graph"))
         early = {leaf for leaf in leaves if leaf.requires_grad and (keeps_graph or _has_hooks(leaf))}
         hooks, late = [_divide_on_arrival(leaf, scale) for leaf in early], leaves - early
         multiply(gradients_of(late), scale)
         try:
             with torch.enable_grad():
                 scaled = [scaler.scaled(output) for output in outputs]
-            yield scaled
+            return backward(scaled, *args, **kwargs)
         finally:
             multiply(gradients_of(late), 1 / scale)
             for hook in hooks:
                 hook.remove()
 
     def _step(__self, __step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if __self._is_in_backward:
+        if __self._supplied and __self._pass.is_running:
             __self._give_up(SCALE_KNOBS, "the optimizer steps during the backward pass")
         if not __self._supplied:
             return __step(__optimizer, *args, **kwargs)

@@ -57,7 +57,7 @@ def operator_owners(name: str) -> list[Any]:
 
 
 def patch_operator(patcher: Patcher, name: str, wrapper: Callable[..., Any]) -> None:
-    """Under each of its public names. TorchScript goes on compiling the original."""
+    """Patches an operator under each of its public names. TorchScript goes on compiling the original."""
     scripting: Any = torch.jit._builtins
     for owner in operator_owners(name):
         original = getattr(owner, name)
@@ -78,26 +78,30 @@ def use_as_master(patcher: Patcher, weight: Any, dtype: torch.dtype) -> None:
 
 
 def _mixed_half(operands: Any) -> torch.dtype | None:
-    """The half dtype among operands that are not all of one dtype."""
-    dtypes = [each.dtype for each in tensors_among(operands)]
-    if torch.float32 not in dtypes:
-        return None
-    return torch.float16 if torch.float16 in dtypes else torch.bfloat16 if torch.bfloat16 in dtypes else None
+    """Returns the half dtype among these operands, if fp32 is among them too."""
+    half, has_fp32 = None, False
+    for tensor in tensors_among(operands):
+        if tensor.dtype is torch.float32:
+            has_fp32 = True
+        elif tensor.dtype in HALF_DTYPES:
+            half = half or tensor.dtype
+    return half if has_fp32 else None
 
 
 def _cast_floats(operands: Any, dtype: torch.dtype) -> Any:
     def cast(value: Any) -> Any:
-        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+        return value.to(dtype=dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
     return map_operands(cast, operands)
 
 
 def _product(__call: Any, *args: Any, **kwargs: Any) -> Any:
-    is_attention = __call.__name__ == "scaled_dot_product_attention"  # Its mask may be fp32 in any case.
-    factors = (args[:3], [kwargs.get(key) for key in ("query", "key", "value")]) if is_attention else (args, kwargs)
+    factors = (*args, *kwargs.values())
+    if __call.__name__ == "scaled_dot_product_attention":  # Its mask may be fp32 in any case.
+        factors = (*args[:3], kwargs.get("query"), kwargs.get("key"), kwargs.get("value"))
     half = None if is_autocast_on() else _mixed_half(factors)
-    if half:
-        args, kwargs = _cast_floats((args, kwargs), half)  # Within a pin this cast gives fp32.
+    if half:  # Within a pin, and at O0, these casts give fp32.
+        args, kwargs = _cast_floats(args, half), kwargs and _cast_floats(kwargs, half)
     return __call(*args, **kwargs)
 
 

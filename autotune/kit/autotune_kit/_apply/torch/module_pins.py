@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, Sequence
 
 import torch
@@ -9,16 +10,25 @@ import torch
 from autotune_kit._apply.entries import matches_module, nearest_names
 from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, run_on_cpu, tell_listeners
+from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, note_pin, run_on_cpu
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes
 from autotune_kit._apply.torch.names import ModuleNames, modules_in
-from autotune_kit._apply.torch.optimizers import at_second_update
+from autotune_kit._apply.torch.optimizers import around_updates, update_key
 
 
 def apply_module_pins(patcher: Patcher, knobs: Knobs) -> None:
+    updates: Counter[int] = Counter()
     pins = ModulePins(patcher, knobs)
     names = ModuleNames(patcher, pins.mark)
-    at_second_update(patcher, lambda: pins.check(names.modules()))
+
+    def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = __step(__optimizer, *args, **kwargs)
+        updates[update_key(__optimizer)] += 1
+        if updates[update_key(__optimizer)] == 2:  # By now every model has had its turn, also in a GAN.
+            pins.check(names.modules())
+        return result
+
+    around_updates(patcher, step)
 
 
 class ModulePins:
@@ -57,7 +67,9 @@ class ModulePins:
 def _pinned_forward(__forward: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
     name, is_on_cpu = getattr(__module, "pinned_as", (None, False))
     kind = run_on_cpu if is_on_cpu else keep_fp32
-    if name is None or any(type(pin) is kind and pin.names == (name,) for pin in active_pins()):
+    if name is not None:
+        note_pin(name)
+    if name is None or any(type(pin) is kind for pin in active_pins()):
         return __forward(__module, *args, **kwargs)
-    with kind(*tell_listeners((name,))):
+    with kind():
         return __forward(__module, *args, **kwargs)

@@ -15,7 +15,7 @@ WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modul
 
 
 def modules_in(module: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The module and all its parts, with their paths. PyTorch's own walk fails on a module that cannot be hashed."""
+    """Yields the module and its parts, with their paths. PyTorch's own walk fails on an unhashable module."""
     yield ".".join(path), module
     for name, child in module._modules.items():
         if child is not None:
@@ -23,7 +23,7 @@ def modules_in(module: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, A
 
 
 def named_modules(model: Any) -> list[tuple[str, Any]]:
-    """Paths are the same on one card as on eight, and compiled or not. The whole model's is empty."""
+    """Returns paths that are the same on one card as on eight, and compiled or not. The whole model's is empty."""
     while list(model._modules.keys()) in [[name] for name in ("module", *WRAPPER_NAMES)]:  # as in DDP or an engine
         model = next(iter(model._modules.values()))
     return list(modules_in(model))
@@ -35,7 +35,7 @@ class ModuleNames:
     Modules are known by their `id`, as some cannot be hashed.
     """
 
-    def __init__(self, patcher: Patcher, on_named: Callable[[list[tuple[str, Any]]], None] | None = None) -> None:
+    def __init__(self, patcher: Patcher, on_named: Callable[[list[tuple[str, Any]]], None] = lambda _: None) -> None:
         self._patcher, self._on_named = patcher, on_named
         self._named: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._paths: dict[int, str | None] = {}  # None for a wrapper
@@ -47,12 +47,11 @@ class ModuleNames:
         patcher.patch(torch, "compile", self._compile)
 
     def modules(self) -> dict[str, Any]:
-        """Every module that has been named. A whole model goes by its class, and of equal paths the first counts."""
-        paths = [(self._paths[key], module) for key, module in self._named.items()]
+        """Returns the named modules by path. A whole model goes by its class, and of equal paths the first counts."""
         named: dict[str, Any] = {}
-        for path, module in paths:
-            if path is not None:
-                named.setdefault(path or type(module).__name__, module)
+        for key, module in list(self._named.items()):
+            if self._paths[key] is not None:
+                named.setdefault(self._paths[key] or type(module).__name__, module)
         return named
 
     def _register(self, parent: Any, name: str, child: Any) -> None:
@@ -93,8 +92,7 @@ class ModuleNames:
         for path, each in [*new, *((None, each) for _, each in modules_in(model))]:
             if id(each) not in self._named:
                 self._named[id(each)], self._paths[id(each)] = each, path
-        if self._on_named:
-            self._on_named(new)
+        self._on_named(new)
 
     def _outermost(self, module: Any) -> Any:
         for key in reversed(self._parents_of.get(id(module), ())):

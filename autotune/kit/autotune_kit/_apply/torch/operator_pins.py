@@ -10,7 +10,7 @@ import torch
 from autotune_kit._apply.entries import nearest_names
 from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.fp32 import is_arithmetic, is_transport, keep_fp32, run_on_cpu, tell_listeners, writes
+from autotune_kit._apply.torch.fp32 import is_arithmetic, is_pinnable, keep_fp32, note_pin, run_on_cpu
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes, operator_owners, patch_operator
 
 
@@ -21,13 +21,12 @@ def apply_operator_pins(patcher: Patcher, knobs: Knobs) -> None:
         if not (operator_owners(name) and is_arithmetic(name)):
             near = nearest_names(name, [*dir(torch.Tensor), *dir(torch.nn.functional)])
             raise PinError(f"fp32_ops: {pin!r} names no operator that computes a tensor. The nearest are: {near}")
-        symbol = "truediv" if name == "div" else name
+        symbol, kind = "truediv" if name == "div" else name, run_on_cpu if pin in knobs.cpu_ops else keep_fp32
         for each in (name, f"__{symbol}__", f"__r{symbol}__"):
-            patch_operator(patcher, each, partial(_pinned_operator, pin, pin in knobs.cpu_ops))
+            patch_operator(patcher, each, partial(_pinned_operator, pin, kind))
 
 
-def _pinned_operator(__pin: str, __on_cpu: bool, __call: Any, *args: Any, **kwargs: Any) -> Any:
-    if writes(kwargs) or is_transport():
-        return __call(*args, **kwargs)
-    tell_listeners((__pin,))
-    return (run_on_cpu if __on_cpu else keep_fp32).run(__call, args, kwargs)
+def _pinned_operator(__pin: str, __kind: Any, __call: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_pinnable(kwargs):
+        note_pin(__pin)
+    return __kind().run(__call, args, kwargs)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, Callable, TypeVar
 
 import torch
 
-from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.patcher import Outermost, Patcher
 
 Function = TypeVar("Function")
 # The public decorator would import the compiler at once.
@@ -31,18 +30,7 @@ def around_updates(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
     PyTorch's own hooks could skip a step only by removing the gradients, which a fused optimizer keeps elsewhere.
     """
     classes: set[type] = set()
-    is_stepping = False
-
-    @never_compiled
-    def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_stepping
-        if is_stepping:
-            return __step(__optimizer, *args, **kwargs)
-        is_stepping = True
-        try:
-            return wrapper(__step, __optimizer, *args, **kwargs)
-        finally:
-            is_stepping = False
+    step = never_compiled(Outermost(wrapper))
 
     def patch_class(optimizer: Any) -> None:
         if type(optimizer) not in classes:
@@ -50,20 +38,6 @@ def around_updates(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
             patcher.patch(type(optimizer), "step", step)
 
     on_optimizer(patcher, patch_class)
-
-
-def at_second_update(patcher: Patcher, callback: Callable[[], None]) -> None:
-    """By then every model has had its turn, also in a GAN."""
-    calls: Counter[int] = Counter()
-
-    def step(__step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = __step(__optimizer, *args, **kwargs)
-        calls[update_key(__optimizer)] += 1
-        if calls[update_key(__optimizer)] == 2:
-            callback()
-        return result
-
-    around_updates(patcher, step)
 
 
 def weights_of(optimizer: Any) -> list[Any]:
@@ -80,7 +54,7 @@ def update_key(optimizer: Any) -> int:
 
 
 def loaded_updates(optimizer: Any) -> int | None:
-    """The updates that its state has seen. None if it has state but no count, as SGD with momentum does."""
+    """Returns the optimizer's count of updates, or None if it has state but no count, as SGD with momentum does."""
     state = getattr(optimizer, "state", {})
     states = [state[weight] for weight in weights_of(optimizer) if state.get(weight)]
     groups = [group for group in optimizer.param_groups if group["params"]]  # MindSpeed and apex count there.

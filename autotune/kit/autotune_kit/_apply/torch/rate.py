@@ -36,7 +36,7 @@ def apply_rate(patcher: Patcher, knobs: Knobs) -> None:
 
 @contextmanager
 def lr_multiplied(optimizer: Any, factor: float) -> Iterator[list[bool]]:
-    """Afterwards the list tells, for each group, whether the multiplied rate was there and was left alone."""
+    """Multiplies the rates for a while. Afterwards the list tells, for each group, whether its rate held."""
     groups = list(optimizer.param_groups)
     own = [group.get("lr") for group in groups]
     given = [rate if rate is None or factor == 1 else rate * factor for rate in own]

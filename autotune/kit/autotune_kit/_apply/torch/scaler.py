@@ -10,7 +10,7 @@ from autotune_kit._apply.knobs import Scaling
 
 
 def gradients_of(weights: Iterable[Any]) -> list[Any]:
-    """The stored values of each gradient: those of a sparse one, and this rank's shard of a sharded one."""
+    """Returns the stored values of each gradient: those of a sparse one, and this rank's shard of a sharded one."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     return [each._values() if each.is_sparse else getattr(each, "_local_tensor", each) for each in gradients]
 
@@ -22,10 +22,11 @@ def multiply(gradients: list[Any], factor: float) -> None:
 
 
 def overflow_in(gradients: list[Any]) -> Any:
-    """1 or 0, on the device."""
-    device = gradients[0].device
-    sums = [each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).to(device) for each in gradients]
-    return (~torch.stack(sums).isfinite().all()).int()
+    """Returns 1 if a gradient is not finite and else 0, on the device."""
+    wide = [each for each in gradients if each.dtype != torch.float16]  # One kernel takes all of their norms.
+    totals = [each.sum(dtype=torch.float32) for each in gradients if each.dtype == torch.float16]
+    totals += torch._foreach_norm(wide, 1) if wide else ()
+    return (~torch.stack([total.to(gradients[0].device) for total in totals]).isfinite().all()).int()
 
 
 def chip_overflowed(tensors: list[Any]) -> bool:
@@ -55,7 +56,7 @@ class Scaler:
         return loss * self.scale
 
     def accepts(self, gradients: list[Any]) -> bool:
-        """Whether the update is to be taken. It adjusts the scale, so divide the gradients first."""
+        """Decides whether the update is taken, and adjusts the scale. The gradients must have been unscaled."""
         if not gradients:
             return True
         overflow, self._is_flag_cleared = overflow_in(gradients) | chip_overflowed(gradients), False
