@@ -48,20 +48,25 @@ def export(
     if apply:
         export.require_own_config(stored, files)
     answer = export.open_export(stored, files)
-    if export.has_placeholders(answer):
-        say("Your config has changed since the study, so its secrets are left as <secret N>.")
-    whole_patch = answer.patch + (export.source_patch(answer) if patch or as_json else "")
+    whole_patch = export.config_patch(answer) + export.source_patch(answer) if patch or as_json else ""
+    prints_best = not (output or apply or hook or kit or patch or command)
+    best = export.best_text(answer) if prints_best or output or as_json else ""
+    if "<secret " in best:
+        say("The study stores no secret, so put yours in the place of each <secret N>.")
     _write(answer, output, apply, hook, kit)
     if as_json:
-        print(json.dumps(_as_json(answer, verdict) | {"patch": whole_patch}))
+        forms = {"best": best, "patch": whole_patch, "command": export.command_line(answer)}
+        facts = {"elsewhere": answer.elsewhere, "config": answer.config_path, "workdir": answer.workdir}
+        head = {"verdict": verdict.kind if verdict else None, "recipe": answer.recipe.to_json()}
+        print(json.dumps(head | forms | facts | {"window": answer.window}))
     elif command:
-        _print_command(answer, export.command_for(answer, output, files.best))
+        _print_command(answer, export.command_for(answer, output, files.best), export.command_line(answer))
     elif patch:
         _print(whole_patch)
         if not whole_patch:
             say("No config value or line of your source changes, so the patch is empty.")
-    elif not (output or apply or hook or kit):
-        _print(answer.best)
+    elif prints_best:
+        _print(best)
     if not (command or as_json):
         is_whole = (apply or patch) and export.holds_all(answer)
         _say_what_is_left(
@@ -70,7 +75,7 @@ def export(
 
 
 def passing_export(export: Export | None, verdict: Verdict | None) -> Export | None:
-    """Warns if it is not confirmed, or not on the whole run."""
+    """Returns the export if its recipe has passed, and warns if it is not confirmed, or not on the whole run."""
     kind = verdict.kind if verdict else "unfinished"
     if export is None or kind == "not-recovered":
         return None
@@ -116,30 +121,17 @@ def _say_what_is_left(answer: Export, *, has_hook: bool, has_kit: bool, has_conf
         say("\n  ".join(("The recipe also changes how training is started (see --command):", *left)))
 
 
-def _print_command(answer: Export, line: str | None) -> None:
+def _print_command(answer: Export, line: str | None, after_applying: str) -> None:
     say(f"Run it in {answer.workdir}" + ("." if line else ", after `autotune export --apply` or `git apply`."))
     if answer.secret_names:
         say(f"It takes these secrets from your shell: {', '.join(answer.secret_names)}.")
     if answer.uses_kit:
         say("Your script imports autotune_kit, from PYTHONPATH or from the copy that `autotune export --kit` makes.")
-    _print(f"{line or answer.command}\n")
-
-
-def _as_json(answer: Export, verdict: Verdict | None) -> dict[str, object]:
-    return {
-        "verdict": verdict.kind if verdict else None,
-        "recipe": answer.recipe.to_json(),
-        "best": answer.best,
-        "command": answer.command,
-        "elsewhere": answer.elsewhere,
-        "config": answer.config_path,
-        "workdir": answer.workdir,
-        "window": answer.window,
-    }
+    _print(f"{line or after_applying}\n")
 
 
 def _print(text: str) -> None:
-    """As bytes: a BOM, CRLF and Chinese must not depend on the locale."""
+    """Writes bytes, since a BOM, CRLF and Chinese must not depend on the locale."""
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.buffer.flush()
 

@@ -3,18 +3,19 @@
 An `Export` is stored with its study, so it holds no secret, and may be read after its project has moved.
 """
 
-from autotune.export.command import command_for, in_process, kit_variables
-from autotune.export.recipe import build_export
-from autotune.export.secrets import has_placeholders, with_secrets
+from autotune.export.command import command_for, command_line, in_process, kit_variables
+from autotune.export.config import best_text, config_patch, with_secrets
+from autotune.export.recipe import build_export, open_export, require_own_config
 from autotune.export.source import holds_all, own_pins, source_patch, trainer_knobs
-from autotune.export.stored import open_export, require_own_config
 from autotune.export.write import apply, put_kit, write_best, write_hook
 
 __all__ = [
     "apply",
+    "best_text",
     "build_export",
     "command_for",
-    "has_placeholders",
+    "command_line",
+    "config_patch",
     "holds_all",
     "in_process",
     "kit_variables",

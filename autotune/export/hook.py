@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from autotune.core.attach import Observed
 from autotune.export.joining import joined, load
 
-_SUMMARY = "Changes that bring this training back to its reference. Make this file the script's first import."
+_SUMMARY = """Changes that bring this training back to its reference. Make this file the script's first import.
+
+RECIPE holds the changes. The rest is the code that applied them when they were confirmed, and needs no editing.
+"""
 
 
 def hook_source(knobs: Mapping[str, object], observed: Observed, remark: str | None = None) -> str:
@@ -16,10 +19,10 @@ def hook_source(knobs: Mapping[str, object], observed: Observed, remark: str | N
     table = load(f"{observed.framework}.__init__")["FILES"]
     names = load("knobs")["Knobs"](**knobs).files_among(table)
     values = "".join(f"    {json.dumps(knob)}: {_literal(value)},\n" for knob, value in knobs.items())
-    calls = "".join(f"apply_{name}(PATCHER, Knobs(**RECIPE))\n" for name in names)
+    calls = "PATCHER = Patcher()\n" + "".join(f"apply_{name}(PATCHER, Knobs(**RECIPE))\n" for name in names)
     files = ["knobs", "patcher", *(f"{observed.framework}.{name}" for name in names)]
-    docstring = f"{_SUMMARY}\n\n{remark}\n" if remark else _SUMMARY
-    return joined(files, docstring, f"RECIPE = {{\n{values}}}\n", f"PATCHER = Patcher()\n{calls}")
+    docstring = f"{_SUMMARY}{remark}\n" if remark else _SUMMARY
+    return joined(files, docstring, f"RECIPE = {{\n{values}}}\n", calls, used=calls)
 
 
 def _literal(value: object) -> str:

@@ -1,55 +1,105 @@
-"""Joins the files of `autotune_kit._apply` that a recipe needs into one plain Python file."""
+"""Joins files of `autotune_kit._apply` into one plain Python file, and leaves out the definitions that nothing uses."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.layout import KIT
 
 _PACKAGE = "autotune_kit._apply"
-_FOLDER = KIT.joinpath(*_PACKAGE.split("."))
+_SHARED_CLASSES = ("Knobs", "Patcher")  # Only our own code calls their methods, so the unused ones can be left out.
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A statement's text, with the comments and blank lines above it."""
+
+    text: str
+    needed_by: frozenset[str]  # It is kept if all of these names are used.
+    uses: frozenset[str]
 
 
 def load(*files: str) -> dict[str, Any]:
-    """The names of files that need no framework, for use in this process."""
+    """Returns the names of files that need no framework, for use in this process."""
     names: dict[str, Any] = {"__name__": __name__}
     exec(joined(files, ""), names)
     return names
 
 
-def joined(files: Sequence[str], docstring: str, first: str = "", last: str = "") -> str:
-    """Each file comes after those that it imports, and their other imports are gathered at the top."""
-    sections: dict[str, str] = {}
-    imports: dict[str, set[str]] = {"from __future__": {"annotations"}}
+def joined(files: Sequence[str], docstring: str, first: str = "", last: str = "", used: str | None = None) -> str:
+    """Each file comes after those that it imports. With `used`, only the code that those names need is kept."""
+    sections: dict[str, list[_Part]] = {}
+    imports: set[tuple[str, str]] = set()  # the module after `from`, if any, and what is imported
     for name in files:
         _add(name, sections, imports)
-    groups: dict[int, str] = {}
-    for start in sorted(imports, key=lambda start: (start.startswith("from"), start)):
-        root = start.split()[1].split(".")[0]
-        group = 0 if root == "__future__" else 2 if root in ("torch", "mindspore", "numpy") else 1
-        line = f"{start} import {', '.join(sorted(imports[start]))}" if imports[start] else start
-        groups[group] = f"{groups.get(group, '')}{line}\n"
-    head = "\n".join([f'"""{docstring}"""\n', *(groups[group] for group in sorted(groups)), *filter(None, [first])])
-    return "\n\n".join(filter(None, [head, *sections.values(), last]))
+    parts = [part for section in sections.values() for part in section]
+    names = set(re.findall(r"\w+", used or ""))
+    if used is None:
+        names = names.union(*(part.needed_by for part in parts))
+    while more := set[str]().union(*(part.uses for part in parts if part.needed_by <= names)) - names:
+        names |= more
+    bodies = {name: "".join(part.text for part in own if part.needed_by <= names) for name, own in sections.items()}
+    titled = [_titled(name, body.strip()) for name, body in bodies.items() if body]
+    head = "\n".join(filter(None, [f'"""{docstring}"""\n', *_import_blocks(imports, names), first]))
+    return "\n\n".join(filter(None, [head, *titled, last]))
 
 
-def _add(name: str, sections: dict[str, str], imports: dict[str, set[str]]) -> None:
+def _text_of(name: str) -> str:
+    return KIT.joinpath(*f"{_PACKAGE}.{name}".split(".")).with_suffix(".py").read_text(encoding="utf-8")
+
+
+def _titled(name: str, body: str) -> str:
+    """A file's docstring becomes the comment above its part."""
+    title = textwrap.indent(str(ast.get_docstring(ast.parse(_text_of(name)))), "# ").replace("\n\n", "\n#\n")
+    gap = "\n" if body.startswith(("def ", "class ", "@")) else ""
+    return f"# {'-' * 118}\n{title}\n\n{gap}{body}\n"
+
+
+def _add(name: str, sections: dict[str, list[_Part]], imports: set[tuple[str, str]]) -> None:
     if name in sections:
         return
-    text = _FOLDER.joinpath(*name.split(".")).with_suffix(".py").read_text(encoding="utf-8")
-    tree = ast.parse(text)
-    end = tree.body[0].end_lineno
-    for node in tree.body[1:]:
+    text = _text_of(name)
+    above, *body = ast.parse(text).body
+    while body and isinstance(body[0], ast.Import | ast.ImportFrom):
+        node = above = body.pop(0)
         if isinstance(node, ast.ImportFrom) and str(node.module).startswith(f"{_PACKAGE}."):
             _add(str(node.module).removeprefix(f"{_PACKAGE}."), sections, imports)
-        elif isinstance(node, ast.ImportFrom):
-            imports.setdefault(f"from {node.module}", set()).update(map(ast.unparse, node.names))
-        elif isinstance(node, ast.Import):
-            imports[ast.unparse(node)] = set()
         else:
-            break
-        end = node.end_lineno
-    title = "".join(f"# {line}".rstrip() + "\n" for line in str(ast.get_docstring(tree)).splitlines())
-    sections[name] = f"# {'-' * 118}\n{title}" + "".join(text.splitlines(keepends=True)[end:])
+            imports.update((getattr(node, "module", ""), ast.unparse(each)) for each in getattr(node, "names", ()))
+    sections[name] = list(_parts(body, text.splitlines(keepends=True), above.end_lineno, frozenset()))
+
+
+def _parts(body: list[Any], lines: list[str], start: int | None, within: frozenset[str]) -> Iterator[_Part]:
+    for node in body:
+        targets = getattr(node, "targets", [getattr(node, "target", node)])
+        name = getattr(targets[0], "name", None) or getattr(targets[0], "id", "")
+        needed_by, methods = within | ({name} - {"", "__init__"}), []
+        if name in _SHARED_CLASSES:
+            methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+            node.body = node.body[: -len(methods)]
+        end = node.body[-1].end_lineno if methods else node.end_lineno
+        code = re.sub(
+            r'(?ms)^\s*""".*?"""$', "", ast.unparse(node)
+        )  # A name in a string counts, but not in a docstring.
+        yield _Part("".join(lines[start:end]), needed_by, frozenset(re.findall(r"\w+", code)))
+        yield from _parts(methods, lines, end, needed_by)
+        start = node.end_lineno
+
+
+def _import_blocks(imports: set[tuple[str, str]], names: set[str]) -> list[str]:
+    """Returns those from `__future__`, the standard library and the framework, each in a block."""
+    lines: dict[tuple[int, str, str], list[str]] = {}
+    for module, name in sorted(imports):
+        root = (module or name).split()[0].split(".")[0]
+        if root == "__future__" or name.split()[-1].split(".")[0] in names:
+            block = 0 if root == "__future__" else 2 if root in ("torch", "mindspore", "numpy") else 1
+            lines.setdefault((block, f"from {module} " if module else "", "" if module else name), []).append(name)
+    blocks = ["", "", ""]
+    for (block, start, _), imported in sorted(lines.items()):
+        blocks[block] += f"{start}import {', '.join(imported)}\n"
+    return blocks

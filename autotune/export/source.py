@@ -30,7 +30,7 @@ class FileEdit:
 
 
 def own_pins(export: Export) -> dict[str, Path]:
-    """The pins that `--apply` writes, each with its file. The others lie in a library, or name no line or function."""
+    """Returns the pins that `--apply` writes, each with its file. The others lie in a library, or name no line."""
     pins, sites = export.attached.get(FP32_OPS), export.observed.sites if export.observed else {}
     workdir = Path(export.workdir).resolve()
     roots = [repo_top(workdir, workdir), *([Path(export.script).resolve().parent] if export.script else [])]
@@ -50,14 +50,14 @@ def holds_all(export: Export) -> bool:
 
 
 def source_edits(export: Export) -> list[FileEdit]:
-    """What is still to be written, the helper file first. Raises if pinned code has changed since the study."""
+    """Returns what is still to be written, the helper file first. Raises if pinned code has changed since."""
     pins = own_pins(export)
     if not (pins and export.observed):
         return []
     framework = export.observed.framework
     editor = load(f"{framework}.edit")
     helper, module = _helper_place(export, list(pins.values()))
-    text = joined([f"{framework}.{name}" for name in editor["HELPER"].split()], _HELPER_DOCSTRING).encode()
+    text = joined([f"{framework}.{editor['HELPER']}"], _HELPER_DOCSTRING, used=editor["HELPER_NAME"]).encode()
     edits = [FileEdit(helper, helper.read_bytes() if helper.is_file() else b"", text)]
     if edits[0].before and _HELPER_DOCSTRING.encode() not in edits[0].before:
         raise BadInputError(f"--apply: {helper} exists already, and is not autotune's. Rename it, or use --hook.")
@@ -72,14 +72,14 @@ def source_edits(export: Export) -> list[FileEdit]:
 
 
 def source_patch(export: Export) -> str:
-    """The same edits for `git apply`."""
+    """Returns the edits that are still to be written, as a patch for `git apply`."""
     decode = partial(bytes.decode, errors="surrogateescape")
     edits = source_edits(export)
     return "".join(patch_of(decode(edit.before), decode(edit.after), edit.path, Path(export.workdir)) for edit in edits)
 
 
 def trainer_knobs(export: Export) -> dict[str, object]:
-    """What a hook file or `exec` applies: the knobs and their anchors, less the pins that the source holds."""
+    """Returns what a hook file or `exec` applies: the knobs and their anchors, less the pins that the source holds."""
     knobs: dict[str, Any] = export.attached.to_json()
     with suppress(BadInputError):  # The anchors then make the trainer say what has changed.
         if (written := own_pins(export)) and not source_edits(export):
@@ -91,7 +91,7 @@ def trainer_knobs(export: Export) -> dict[str, object]:
 
 
 def _helper_place(export: Export, files: list[Path]) -> tuple[Path, str]:
-    """The helper's path and module name. A package gets its own, so that it can be imported from anywhere."""
+    """Returns the helper's path and module name. A package gets its own, so that it can be imported anywhere."""
     folder = (Path(export.script).parent if export.script else Path(export.workdir)).resolve()
     for file in files:
         package = None
@@ -150,7 +150,7 @@ def _is_pinned(source: Any, site: Any, names: list[str]) -> bool:
 
 
 def _import_line(source: Any, first_pinned: int) -> int:
-    """The number of lines that stay above the helper's import: up to the last import before the first pin."""
+    """Returns the number of lines above the helper's import, which follows the last import before the first pin."""
     body = [node for node in source.tree.body if node.end_lineno < first_pinned]
     imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
     if above := imports or (body[:1] if ast.get_docstring(source.tree) is not None else []):

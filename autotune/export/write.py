@@ -14,18 +14,14 @@ from autotune.core.errors import BadInputError
 from autotune.core.files import write_user_file, writing
 from autotune.core.layout import KIT
 from autotune.core.snapshot import Export
+from autotune.export.config import best_text, config_texts, is_applied
 from autotune.export.hook import hook_source
+from autotune.export.patch import PLACEHOLDER
 from autotune.export.source import FileEdit, own_pins, source_edits, trainer_knobs
 
 _KIT_PACKAGE = KIT / "autotune_kit"
 # Only autotune starts these parts of the kit, from its own copy.
 _NOT_EXPORTED = ("_watch", "_compare", "_step", "_emulate", "_self_test.py")
-
-
-def is_applied(export: Export) -> bool:
-    """Whether the user's config holds the recipe now."""
-    path = Path(export.config_path) if export.config_path else None
-    return not export.patch or (path is not None and path.is_file() and read_text(path) == export.config_after)
 
 
 def apply(export: Export) -> list[Path]:
@@ -40,10 +36,14 @@ def apply(export: Export) -> list[Path]:
         )
     edits = source_edits(export)
     if not is_applied(export):
-        path = Path(str(export.config_path))
-        if read_text(path) != export.config_before:
+        path, (before, after) = Path(str(export.config_path)), config_texts(export)
+        if read_text(path) != before:
             raise BadInputError(f"{path} has changed since the study, so it was left alone. Merge --patch into it.")
-        edits.append(FileEdit(path, path.read_bytes(), export.config_after.encode(errors="surrogateescape")))
+        if len(PLACEHOLDER.findall(after)) > len(PLACEHOLDER.findall(before)):
+            raise BadInputError(
+                f"The recipe puts a secret into {path}, and no secret is stored. Merge --patch by hand."
+            )
+        edits.append(FileEdit(path, path.read_bytes(), after.encode(errors="surrogateescape")))
     with ExitStack() as undo:
         for edit in edits:
             write_user_file(edit.path, edit.after)
@@ -53,25 +53,16 @@ def apply(export: Export) -> list[Path]:
 
 
 def write_best(export: Export, path: Path) -> None:
-    """In another folder than the user's config, it names its bases by absolute path."""
-    text = export.best
-    if export.config_path:
-        original = Path(export.config_path)
-        if path.exists() and original.exists() and path.samefile(original):
-            raise BadInputError(f"{path} is your own config. To change it in place, use --apply.")
-        if path.resolve().parent != original.resolve().parent:
-            text = relocated_best(export)
-        if original.exists() and (path.is_file() or not path.exists()):
-            with writing(path):  # The copy holds the config's secrets, so no more users may read it.
-                path.touch(mode=0o666 & original.stat().st_mode | 0o600)
-                path.chmod(path.stat().st_mode & (original.stat().st_mode | 0o600))
+    """In another folder than the user's config, the copy names its bases by absolute path."""
+    original = Path(export.config_path or "")
+    if original.is_file() and path.exists() and path.samefile(original):
+        raise BadInputError(f"{path} is your own config. To change it in place, use --apply.")
+    text = best_text(export, relocated=path.resolve().parent != original.resolve().parent)
+    if original.is_file() and (path.is_file() or not path.exists()):
+        with writing(path):  # The copy holds the config's secrets, so no more users may read it.
+            path.touch(mode=0o666 & original.stat().st_mode | 0o600)
+            path.chmod(path.stat().st_mode & (original.stat().st_mode | 0o600))
     write_user_file(path, text)
-
-
-def relocated_best(export: Export) -> str:
-    if export.config_path is None:
-        return export.best
-    return configs.parse(export.best, Path(export.config_path)).rewrite({}, relocated=True)
 
 
 def write_hook(export: Export, path: Path) -> None:
@@ -105,6 +96,7 @@ def put_kit(export: Export, folder: Path) -> Path:
             path = copy / name
             with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
+                (path.with_suffix("") / "__init__.py").unlink(missing_ok=True)  # An older copy's package would hide it.
             write_user_file(path, source.read_bytes())
     path = copy / "recipe.json"
     # The study began from an earlier export's values, so the script's own are not those that it confirmed.

@@ -7,7 +7,7 @@ import pytest
 
 from autotune.core.recipe import Recipe
 from autotune.core.snapshot import Export
-from autotune.export import command_for
+from autotune.export import best_text, command_for
 from tests.export.support import export
 from tests.target.project import load, render
 from tests.worker.support import run
@@ -41,11 +41,11 @@ def test_run_by_hand_it_gives_the_trials_metric(tmp_path, way):
     assert run(render(target, {"gain": 7})).metric == 7
 
     answer, best = export(target, {"gain": 7}), tmp_path / "my best.yaml"
-    best.write_text(answer.best)
+    best.write_text(best_text(answer))
     line = command_for(answer, None, best)
     assert subprocess.check_output(line, shell=True, cwd=tmp_path, env={"PATH": os.defpath}) == b"acc 7\n"
 
 
 def test_an_older_kit_studys_command_carries_its_recipe(tmp_path):
-    stored = Export(Recipe({"gain": 7}), "", "python train.py", uses_kit=True, argv=("python", "train.py"))
+    stored = Export(Recipe({"gain": 7}), uses_kit=True, argv=("python", "train.py"))
     assert shlex.split(command_for(stored, None, tmp_path))[0] == 'AUTOTUNE_RECIPE={"gain": 7}'

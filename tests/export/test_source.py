@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import export
+from autotune import export, worker
 from autotune.core.attach import AttachReport
 from autotune.core.errors import BadInputError
 from autotune.core.recipe import Recipe
@@ -76,7 +76,7 @@ def confirmed(tmp_path_factory):
 def answer(tmp_path, confirmed):
     write_project(tmp_path)
     recipe, places = Recipe({"fp32_ops": PINS}), {"workdir": str(tmp_path), "script": str(tmp_path / "train.py")}
-    return Export(recipe, "", "", attached=recipe, observed=confirmed[1], **places)
+    return Export(recipe, attached=recipe, observed=confirmed[1], **places)
 
 
 def edit(path, old, new):
@@ -115,6 +115,20 @@ def test_apply_changes_nothing_if_one_pinned_line_has_changed(tmp_path, answer):
         export.apply(answer)
     assert (tmp_path / "nets/layers.py").read_text() == LAYERS
     assert not list(tmp_path.rglob("fp32_pins.py"))
+
+
+def test_exec_says_which_changes_did_not_act(tmp_path, monkeypatch, capfd):
+    write_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    edit(tmp_path / "train.py", "model.half()", "model.spare = torch.nn.Tanh(); model.half()")
+    (tmp_path / "nets/layers.py").write_text(f"{LAYERS}\n\ndef unused(x):\n    return x * x\n")
+    knobs = Recipe({"fp32_ops": ["nets/layers.py:norm", "nets/layers.py:unused", "spare"], "amp_level": "O2"})
+    assert worker.run_in_foreground([sys.executable, "train.py"], knobs, {}) == 0
+    assert sorted(line for line in capfd.readouterr().err.splitlines() if line.startswith("autotune")) == [
+        "autotune: amp_level cannot be applied: this script can run at O0 or O1 or O3, not at O2",
+        "autotune: fp32_ops cannot be applied: nothing that spare names has run in a training step",
+        "autotune: nets/layers.py:unused never ran, so it had no effect",
+    ]
 
 
 def test_apply_leaves_a_library_alone(tmp_path, answer):

@@ -10,7 +10,7 @@ import pytest
 from autotune import configs
 from autotune.core.errors import BadInputError
 from autotune.core.layout import RunFolder
-from autotune.export import command_for, open_export, require_own_config, write
+from autotune.export import best_text, command_for, command_line, config_patch, open_export, require_own_config, write
 from tests.export.support import export
 from tests.support.attached import invoke
 from tests.support.project import Project
@@ -33,7 +33,7 @@ def test_apply_keeps_the_configs_mode_and_the_link_to_it(tmp_path):
     link.rename(real).chmod(0o640)
     link.symlink_to(real)
     write.apply(answer)
-    assert (link.is_symlink(), real.stat().st_mode & 0o777, real.read_text()) == (True, 0o640, answer.config_after)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, real.read_text()) == (True, 0o640, best_text(answer))
 
 
 def test_a_copy_of_the_config_is_no_more_readable_than_the_config(tmp_path):
@@ -62,7 +62,7 @@ def test_a_copied_or_moved_project_edits_its_own_config(tmp_path, carry):
     carry(tmp_path / "first", second)
     answer = open_export(stored, RunFolder(second / "run"))
     assert (write.apply(answer), answer.workdir) == ([second / "config.yaml"], str(second))
-    assert answer.command == stored.command
+    assert command_line(answer) == command_line(stored)
     assert all(path.read_text() == CONFIG for path in tmp_path.glob("first/config.yaml"))
 
 
@@ -88,6 +88,21 @@ def test_nothing_overwrites_a_config_that_has_changed_since(tmp_path):
     assert config.read_text() == "mine: 1\n"
 
 
+def test_once_the_config_has_changed_the_run_folder_still_gives_what_was_confirmed(tmp_path):
+    answer = export(load(tmp_path, knobs="mode: {env: MODE}", config=f"# mine\n{CONFIG}"), {"lr": 0.5, "mode": "A"})
+    best, patch, config = best_text(answer), config_patch(answer), tmp_path / "config.yaml"
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/best.yaml").write_text(best)
+    config.write_text(changed := config.read_text() + "\n" * 9 + "epochs: 3\n")
+    assert (best_text(answer), config_patch(answer)) == (best, patch)
+    with pytest.raises(BadInputError, match="has changed since the study, so it was left alone"):
+        write.apply(answer)
+    assert config.read_text() == changed
+    (tmp_path / "run/best.yaml").write_text(f"{best}epochs: 3\n")
+    with pytest.raises(BadInputError, match=r"(?s)edits by hand.*lr: 0\.5"):
+        best_text(answer)
+
+
 def test_a_copy_inherits_wherever_it_is_written(tmp_path):
     (tmp_path / "base.yaml").write_text("epochs: 90\n")
     answer = answer_for(tmp_path / "repo", "__BASE__: [../base.yaml]\n" + CONFIG)
@@ -95,19 +110,22 @@ def test_a_copy_inherits_wherever_it_is_written(tmp_path):
     for path in (beside, elsewhere):
         write.write_best(answer, path)
         assert (configs.load(path).get("epochs"), configs.load(path).get("optimizer.lr")) == (90, 0.5)
-    assert beside.read_text() == answer.best
+    assert beside.read_text() == best_text(answer)
 
 
 def test_the_command_names_a_config_that_holds_the_recipe(tmp_path):
     answer, best = answer_for(tmp_path), tmp_path / "my best.yaml"
-    best.write_text(answer.best)
+    best.write_text(best_text(answer))
     assert shlex.split(command_for(answer, None, best))[-1] == str(best)
     write.apply(answer)
     assert command_for(answer, None, best) == "python train.py --config config.yaml"
 
 
 def test_an_exported_kit_trains_without_autotune(tmp_path):
+    (older := tmp_path / "autotune_kit/torch/__init__.py").parent.mkdir(parents=True)
+    older.touch()
     write.put_kit(answer_for(tmp_path), tmp_path)
+    assert not older.exists()
     (tmp_path / "train.py").write_text("import autotune_kit as k; print(k.get('lr', 1), k.get('seed', 7), k.__file__)")
     printed = subprocess.check_output([sys.executable, "-S", "-E", "train.py"], cwd=tmp_path, text=True)
     assert printed == f"0.5 7 {tmp_path}/autotune_kit/__init__.py\n"

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from autotune_kit import RecipeError
-from autotune_kit.torch import configure_ascend, prepare
-from autotune_kit.torch._precision import PATCHER
+from autotune_kit.torch import _PATCHER, configure_ascend, prepare
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,7 +18,7 @@ HALF, BF16, FULL = torch.float16, torch.bfloat16, torch.float32
 
 @pytest.fixture(autouse=True)
 def unpatched():
-    with PATCHER.undo:
+    with _PATCHER.undo:
         yield
 
 
@@ -146,6 +145,14 @@ def test_an_overflow_is_skipped_only_if_the_policy_says_so(trial):
     assert moved([100.0], loss_scale=1024) == 0
     assert moved([100.0], loss_scale=1024, drop_overflow=False) == torch.inf
     assert trial.values("overflows") == [1, 1]
+
+
+def test_only_the_first_the_last_and_each_tenth_step_are_reported_and_no_overflow_is_lost(trial):
+    model = Line()
+    training = prepare(model, sgd(model), amp_level="O2", loss_scale=1024, steps=25)
+    for _ in range(25):
+        training.step(torch.tensor([100.0]))
+    assert (trial.values("step"), trial.values("overflows")) == ([1, 10, 20, 25], [1, 9, 10, 5])
 
 
 def test_micro_batches_are_averaged_and_a_resumed_run_goes_on(trial):

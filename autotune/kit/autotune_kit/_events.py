@@ -59,7 +59,7 @@ def report(
 
 
 def number(value: Any) -> float:
-    """Waits for the device if `value` is on one."""
+    """Reads a number or a one-element tensor, which waits for its device."""
     if hasattr(value, "asnumpy"):  # older MindSpore tensors have no usable `item`
         value = value.asnumpy()
     return float(value.item() if hasattr(value, "item") else value)
@@ -79,7 +79,7 @@ def write_to(file: int | None, record: dict[str, Any]) -> None:
 
 
 def announce(record: dict[str, Any]) -> None:
-    """From any process, since a launcher must not become the one that reports, and any rank may fail."""
+    """Writes from any process, since any rank may fail, and a launcher must not become the one that reports."""
     path = os.environ.get("AUTOTUNE_EVENTS")
     if path:
         with Path(path).open("ab", buffering=0) as file:
@@ -87,7 +87,7 @@ def announce(record: dict[str, Any]) -> None:
 
 
 def descriptor() -> int | None:
-    """Of the events file, in the one process that reports."""
+    """Returns the events file's descriptor in the one process that reports, and None in the others."""
     path = os.environ.get("AUTOTUNE_EVENTS")
     return _claim(path, os.getpid()) if path and _is_reporting_rank() else None
 

@@ -60,7 +60,7 @@ def replaced(holder: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 
 
 def loss_in(output: Any) -> Any:
-    """The loss of a network that computes its own: alone, under the name `loss`, or a tuple's first scalar.
+    """Returns the loss of a network that computes its own: alone, under the name `loss`, or a tuple's first scalar.
 
     A tuple with no scalar is taken to begin with a loss for each sample.
     """

@@ -60,13 +60,13 @@ def checked_knobs(values: dict[str, Any]) -> Knobs:
 
 
 def ascend_options(**script: Any) -> dict[str, Any]:
-    """Those that the recipe or the script sets; the chip's defaults hold for the rest."""
+    """Returns the options that the recipe or the script sets. The chip's defaults hold for the rest."""
     options = {name: get(name, value) for name, value in script.items()}
     return {name: value for name, value in options.items() if value is not None}
 
 
 def wants_probe() -> bool:
-    """On every rank alike, since a forward pass may hold collective operations."""
+    """Every rank probes or none does, since a forward pass may hold collective operations."""
     return os.environ.get("AUTOTUNE_PROBE") == "1"
 
 

@@ -2,9 +2,12 @@
 
 import ast
 import inspect
+import re
+import subprocess
 import sys
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -23,7 +26,7 @@ RECIPES = [
     {"amp_level": "O0"},
     {"amp_level": "O1"},
     {"amp_dtype": "bf16"},
-    {"fp32_ops": ["Block", "*stem"]},
+    {"fp32_ops": ["Block"], "cpu_ops": ["*stem"]},
     {"fp32_ops": [f"tests/kit/attach_torch/scripts.py:{LINE}", "tests/kit/attach_torch/scripts.py:Block.forward"]},
     {"fp32_ops": ["op:linear"], "loss_scale": 8, "drop_overflow": False},
     {"loss_scale": "dynamic", "lr_factor": 0.3, "warmup": 3},
@@ -89,5 +92,16 @@ def test_the_whole_file_is_plain_python_for_its_framework_alone():
 
 def test_the_file_holds_only_the_code_of_its_knobs():
     text = partial(hook_source, observed=Observed("torch", {}))
-    assert "autocast" not in text({"lr_factor": 0.5})
+    assert not re.search("autocast|PinError|def scaling|def guard|fnmatch", text({"lr_factor": 0.5}))
     assert "Rewriter" not in text({"fp32_ops": ["head"]})
+    assert not re.search("around_updates|matches_module|lr_multiplier", text({"fp32_ops": ["a.py:1"]}))
+
+
+def test_whatever_is_left_out_the_file_defines_every_name_and_method_that_it_uses(tmp_path):
+    recipes = [*RECIPES, {"fp32_ops": ["a.py:1"]}, {"cpu_ops": ["op:exp"]}, {"drop_overflow": True}, {"warmup": 2}]
+    for number, (framework, knobs) in enumerate(product(("torch", "mindspore"), recipes)):
+        (tmp_path / f"fix{number}.py").write_text(text := hook_source(knobs, Observed(framework, {})))
+        for name in set(re.findall(r"\b_?(?:knobs|patcher)\.(\w+)", text)) - {"undo", "_replace"}:
+            assert re.search(rf"\n    (def )?{name}[(:]", text), (framework, knobs, name)
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821", tmp_path]
+    assert (done := subprocess.run(lint, capture_output=True, text=True)).returncode == 0, done.stdout + done.stderr

@@ -209,6 +209,17 @@ def test_o0_leaves_no_cast_and_widens_loaded_weights(pinned):
     assert ([value.item() for value in found["values"]], found["model"].weight.dtype) == ([2049] * 3, FULL)
 
 
+def test_o0_widens_data_that_is_stored_in_half_precision(pinned):
+    text = "output = nn.Linear(1, 1).half()(torch.ones(1, dtype=torch.int16).view(torch.float16))"
+    assert pinned(text, amp_level="O0")["output"].dtype == FULL
+
+
+def test_a_failure_in_editing_a_file_detaches_and_the_file_runs_as_it_is(pinned, trial, monkeypatch):
+    monkeypatch.setattr("autotune_kit._apply.torch.source_pins.edit_source", lambda *_, **__: 1 / 0)
+    assert pinned("x = torch.ones(1).half()  # pin")["x"].dtype == HALF
+    assert "ZeroDivisionError" in trial.values("detached")[0]["reason"]
+
+
 def test_on_the_cpu_an_operator_gets_its_operands_there_and_its_result_goes_back(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
     seen, x = [], torch.ones(2, device="meta", dtype=HALF)

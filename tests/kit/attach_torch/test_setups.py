@@ -7,7 +7,6 @@ import pytest
 import torch
 from autotune_kit._apply.torch import scaler
 from autotune_kit._watch.torch import readings
-from autotune_kit.torch import _ascend
 from torch import nn
 
 from tests.kit.attach_torch import scripts
@@ -106,6 +105,13 @@ def test_a_harmless_saturation_in_the_forward_pass_skips_no_update(attached, tri
     assert trial.values("overflows") == [0] * 4
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("value", "expected"), [(60000, 0), (torch.inf, 1), (-torch.inf, 1), (torch.nan, 1)])
+def test_an_overflow_is_found_in_any_dtype_and_a_large_sum_is_none(dtype, value, expected):
+    gradients = [torch.ones(2), torch.tensor([60000, value], dtype=dtype), torch.ones(0), torch.ones(2).half()]
+    assert scaler.overflow_in(gradients) == expected
+
+
 def test_apex_gets_the_level_and_the_scale_as_its_own_arguments(attached, trial, monkeypatch):
     given, amp = {}, ModuleType("apex.amp")
     amp.initialize = lambda model, optimizer, **options: given.update(options)
@@ -162,19 +168,6 @@ def test_an_optimizer_that_keeps_its_own_gradient_buffer_is_really_skipped(attac
         return len(steps)
 
     assert [attached(partial(script, gradient), loss_scale=8) for gradient in (torch.inf, 1.0)] == [0, 1]
-
-
-def test_the_probe_leaves_a_saturating_chips_flag_as_it_was(monkeypatch):
-    def ask(tensors):
-        was_set, chip.flag, chip.sample = chip.flag, False, tensors[0]
-        return was_set
-
-    monkeypatch.setattr(_ascend, "chip_overflowed", ask)
-    for before in (False, True):
-        chip = SimpleNamespace(flag=before)
-        with _ascend.chip_flag_kept(torch.device("cpu")):
-            chip.flag = True
-        assert (chip.flag, bool(chip.sample.isinf())) == (False, before)
 
 
 def test_a_reading_waits_for_nothing_and_comes_in_order(monkeypatch):

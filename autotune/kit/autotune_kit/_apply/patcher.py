@@ -10,6 +10,8 @@ from typing import Any, Callable, ContextManager, Sequence
 
 
 class Patcher:
+    """Closing `undo` removes all of its patches."""
+
     def __init__(self) -> None:
         self.undo = ExitStack()
         self._groups: set[str] = set()

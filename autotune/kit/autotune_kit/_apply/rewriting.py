@@ -36,7 +36,7 @@ class Rewriter:
         self._script_trace = sys.gettrace()
         patcher.patch(SourceFileLoader, "get_code", self._get_code)
         patcher.patch(runpy, "_run_code", self._run_code)
-        patcher.undo.callback(lambda: [self._stop_waiting(frame) for frame in list(self._waiting)])
+        patcher.undo.callback(lambda: self._stop_waiting(*self._waiting))
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         self._follow_renamed_script(frames)
         self._change_running_code(frames)
@@ -171,7 +171,9 @@ class Rewriter:
         # An imported module has to return, so its frame skips to its last statement, and runs that as it was.
         last, outside = tops[-1], [site for site in sites if site.is_top_level]
         self._waiting[frame] = last.last
-        is_guard = any(getattr(node, "id", "") == "__name__" for node in ast.walk(getattr(last.node, "test", last.node)))
+        is_guard = any(
+            getattr(node, "id", "") == "__name__" for node in ast.walk(getattr(last.node, "test", last.node))
+        )
         for site in outside:
             if site.first >= last.first and not is_guard:
                 raise PinError(f"fp32_ops: {site.pin!r} ends a module that was being imported, and cannot be pinned.")
@@ -180,9 +182,10 @@ class Rewriter:
         starts = (line for _, line in dis.findlinestarts(frame.f_code) if line and line > tops[-2].last)
         return self._compiled(path, range(done + 1, tops[-2].last + 1)), next(starts)
 
-    def _stop_waiting(self, frame: FrameType) -> None:
-        del self._waiting[frame]
-        if not self._waiting:
+    def _stop_waiting(self, *frames: FrameType) -> None:
+        for frame in frames:
+            del self._waiting[frame]
+        if frames and not self._waiting:
             sys.settrace(self._script_trace)
 
 

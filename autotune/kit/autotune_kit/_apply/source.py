@@ -83,9 +83,9 @@ class SourceFile:
 
     def _anchored(self, pin: str, anchor: str) -> Site:
         scope, digest, place = anchor.split()
-        number, count = map(int, place.split("/"))
+        number, total = map(int, place.split("/"))
         twins = self._with_code(scope.replace("<module>", ""), digest)
-        if len(twins) != count:
+        if len(twins) != total:
             raise PinError(f"The code that {pin} pinned, in {scope}, has changed since the fix was confirmed.")
         return twins[number - 1]
 

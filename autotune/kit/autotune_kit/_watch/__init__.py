@@ -17,22 +17,22 @@ from autotune_kit import _events
 from autotune_kit._frameworks import FRAMEWORKS
 from autotune_kit._recipe import RecipeError
 from autotune_kit._watch.request import REPLAY_MODES, parse_request
-from autotune_kit._watch.run import AttachedProcess
+from autotune_kit._watch.run import AttachedProcess, announce_error
 
 _run: AttachedProcess | None = None
 
 
 def start() -> None:
     global _run
-    if _run:  # another copy of our sitecustomize is further down the path
+    if _run:  # Another copy of our sitecustomize is further down the path.
         return
     _announce(None)
     try:
         _run = run = AttachedProcess(parse_request(os.environ["AUTOTUNE_ATTACH"]))
     except RecipeError as error:
-        _events.announce({"error": {"knob": None, "message": str(error)}})
+        announce_error(error)
         print(f"autotune: {error}", file=sys.stderr, flush=True)
-        os._exit(2)  # Python would go on after an exception, and train without the recipe
+        os._exit(2)  # Python would go on after an exception, and train without the recipe.
     for name in FRAMEWORKS:
         run.on_import(name, partial(_install, run))
     with run.guard():
@@ -44,7 +44,7 @@ def start() -> None:
 
 
 def stand_down() -> None:
-    """The script has called `prepare`, which applies the recipe and reports by itself."""
+    """Detaches, because the script has called `prepare`, which applies the recipe and reports by itself."""
     if _run and _run.active and _run.request.mode not in REPLAY_MODES:
         _run.stand_down("the script calls autotune_kit's prepare, so its target needs `stack: kit`")
 

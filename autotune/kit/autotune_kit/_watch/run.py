@@ -10,16 +10,18 @@ import sys
 import traceback
 from contextlib import contextmanager, suppress
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NoReturn, Sequence
 
 from autotune_kit import _events
 from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
-from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.patcher import Outermost, Patcher
 from autotune_kit._nested import replaced
 from autotune_kit._watch.request import KNOBS, AttachRequest
-from autotune_kit._watch.seeds import Seeds
+
+SEED_STRIDE = 1_000_003  # Scripts add their rank or epoch to a seed, so a shift of 1 would repeat another's numbers.
 
 
 def digest(arrays: Iterable[Any]) -> str:
@@ -61,14 +63,13 @@ class AttachedProcess(Patcher):
         self.active = True
         self.steps = 0
         self.last_update = request.updates  # after which the process is ended
-        self._seeds = Seeds(request.knobs.seed)
-        self._listeners: dict[str, list[Callable[..., None]]] = {"error": [_announce_error], "found": [_announce_site]}
-        self.listen("acted", self._see_pin)
+        self._seeding = Outermost(self._seed)  # `torch.manual_seed` goes on to seed each device.
+        self._seed_calls = 0
+        self._listeners: dict[str, list[Callable[..., None]]] = {"found": [_announce_site], "acted": [self._see_pin]}
         self._acted: dict[str, str] = {}  # the pins of lines and functions that have run in this process
-        self._refused: dict[str, str] = {}  # before the first update
+        self._unsupported: dict[str, str] = {}  # why each of these knobs cannot be applied
         self._warned: set[str] = set()
-        self._start: dict[str, Any] = {}
-        self._unsupported: dict[str, str] = {}
+        self._start: dict[str, Any] = {}  # the script's own knobs, once its first update has been seen
         self._file: int | None = None
 
     @contextmanager
@@ -77,7 +78,7 @@ class AttachedProcess(Patcher):
         try:
             yield
         except RecipeError as error:
-            _announce_error(error)
+            announce_error(error)
             raise
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -133,7 +134,17 @@ class AttachedProcess(Patcher):
 
     def shift_seed(self, owner: Any, name: str) -> None:
         if self.request.knobs.seed:
-            self.patch(owner, name, self._seeds.call)
+            self.patch(owner, name, self._seeding)
+
+    def _seed(self, seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def shifted(value: Any) -> Any:
+            if not isinstance(value, Integral):
+                return value
+            self._seed_calls += 1
+            return (int(value) + SEED_STRIDE * self.request.knobs.seed) % 2**31
+
+        keywords = {name: shifted(value) if name in ("seed", "a") else value for name, value in kwargs.items()}
+        return seed(*map(shifted, args[:1]), *args[1:], **keywords)
 
     def observed(
         self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any
@@ -147,30 +158,33 @@ class AttachedProcess(Patcher):
         self._start.update((knob, value) for knob, value in optional.items() if value is not None)
         write = _events.announce if os.environ.get("AUTOTUNE_REPORTING_RANK") == "none" else _events.write
         write({"observed": {**facts, "start": self._start}})
-        for knob, reason in self._refused.items():
-            self.unsupported([knob], reason)
+        for knob in self._unsupported:
+            self._write_unsupported([knob])
         atexit.register(self._report_idle_pins)
-        self.on_detach(partial(atexit.unregister, self._report_idle_pins))
+        self.undo.callback(atexit.unregister, self._report_idle_pins)
 
     def unsupported(self, knobs: Sequence[str], reason: str) -> None:
-        """Before the first update it only takes note, as a launcher must not become the process that reports."""
+        """Nothing is written before the first update, as a launcher must not become the process that reports."""
         new = [knob for knob in knobs if knob not in self._unsupported]
-        if not self._start:
-            self._refused = {**dict.fromkeys(new, reason), **self._refused}
-        elif new:
-            self._unsupported.update(dict.fromkeys(new, reason))
-            _events.write({"unsupported": {"knobs": new, "reason": reason}})
-            self._warn(dict.fromkeys(filter(self._is_changed, new), reason))
+        self._unsupported.update(dict.fromkeys(new, reason))
+        if new and self._start:
+            self._write_unsupported(new)
+
+    def _write_unsupported(self, knobs: list[str]) -> None:
+        reason = self._unsupported[knobs[0]]
+        _events.write({"unsupported": {"knobs": knobs, "reason": reason}})
+        self._warn(dict.fromkeys(filter(self._is_changed, knobs), reason))
 
     def stand_down(self, reason: str) -> None:
         _events.write({"unsupported": {"knobs": KNOBS, "reason": reason}})
-        self.in_force(not_applied={knob: reason for knob in KNOBS if knob != "seed" and self._is_changed(knob)})
+        self._unsupported = dict.fromkeys(KNOBS, reason)
+        self.in_force()
         self.remove_hooks()
 
     def in_force(self, *, not_applied: Mapping[str, str] | None = None, **facts: Any) -> None:
         """Writes which settings were really applied in the update that is about to be reported."""
         refused = {knob: why for knob, why in self._unsupported.items() if knob != "seed" and self._is_changed(knob)}
-        proof = {"step": self.steps + 1, "seed_calls": self._seeds.shifted_calls, **facts}
+        proof = {"step": self.steps + 1, "seed_calls": self._seed_calls, **facts}
         proof["pins"] = {**self._acted, **facts.get("pins", {})}
         _events.write({"in_force": {**proof, "not_applied": {**(not_applied or {}), **refused}}})
         if proof["step"] > 1:  # A pinned module may have its first turn after the first update.
@@ -182,7 +196,7 @@ class AttachedProcess(Patcher):
             print(f"autotune: {knob} cannot be applied: {reasons[knob]}", file=sys.stderr)
 
     def _see_pin(self, pin: str) -> None:
-        """A line may run at start-up, in the last evaluation or in a loader's worker, so every process tells."""
+        """A line may run at start-up, in the last evaluation or in a loader's worker, so every process reports it."""
         if pin not in self._acted:
             self._acted[pin] = "float32"
             _events.announce({"acted": pin})
@@ -197,7 +211,7 @@ class AttachedProcess(Patcher):
             print(f"autotune: {', '.join(sorted(idle))} never ran, so it had no effect", file=sys.stderr)
 
     def step(self, *, step: int | None = None, time: float | None = None, **values: Any) -> None:
-        """`values` are loss, overflows, loss_scale and lr. Reading one that is on a device waits for it."""
+        """Writes an update's loss, overflows, loss_scale and lr. Reading a value that is on a device waits for it."""
         if not self.steps:
             self._file = _events.descriptor()  # Finding the rank costs more than writing a line.
         self.steps = self.steps + 1 if step is None else step
@@ -217,7 +231,7 @@ class AttachedProcess(Patcher):
         return self.request.knobs.is_set(knob) and getattr(self.request.knobs, knob) != self._start.get(knob)
 
 
-def _announce_error(error: RecipeError) -> None:
+def announce_error(error: RecipeError) -> None:
     _events.announce({"error": {"knob": "fp32_ops" if isinstance(error, PinError) else None, "message": str(error)}})
 
 

@@ -44,10 +44,6 @@ class Scaler:
         self._scaling = scaling
         self._is_flag_cleared = False
 
-    def resume(self, scale: float, clean_steps: int) -> None:
-        if self._scaling.window:  # A fixed scale is the recipe's, whatever the checkpoint had.
-            self.scale, self.clean_steps = scale, clean_steps
-
     def scaled(self, loss: Any) -> Any:
         """A forward pass may saturate harmlessly, as on a mask, so the chip's flag is cleared once it has run."""
         if not self._is_flag_cleared:

@@ -35,7 +35,7 @@ class TorchReporter:
         run.listen("covers", lambda pin, name: self._covered.setdefault(pin, set()).add(name))
         run.listen("switched", partial(setattr, self, "_has_switched", True))
         pin_listeners.append(self._see_pin)
-        run.on_detach(partial(pin_listeners.remove, self._see_pin))
+        run.undo.callback(pin_listeners.remove, self._see_pin)
 
     def see_optimizer(self, optimizer: Any) -> None:
         """Takes the state that training starts from, before the first update."""
@@ -63,15 +63,18 @@ class TorchReporter:
             self.flush()
 
     def _see_pin(self, name: str) -> None:
-        """An evaluation proves nothing of a module or an operator. A teacher runs without gradients in every step."""
-        if name in self._source_pins:
-            self._run.note("acted", name)
-        if name in self._source_pins or torch.is_grad_enabled() or self._steps == 1:
+        """A module or an operator counts only in a training step, which is known by its gradients.
+
+        A teacher runs without them in every step, so any call between the first two updates counts too.
+        """
+        if name not in self._acted and (name in self._source_pins or torch.is_grad_enabled() or self._steps == 1):
             self._acted.add(name)
+            if name in self._source_pins:
+                self._run.note("acted", name)
 
     def _observe(self, script: Script, weights: list[Any], script_lr: Any) -> None:
         atexit.register(self._flush_at_exit)  # Registered this late, it runs before torch_npu's own handler.
-        self._run.on_detach(partial(atexit.unregister, self._flush_at_exit))
+        self._run.undo.callback(atexit.unregister, self._flush_at_exit)
         self.wants_curve = _events.listening()
         self._level, half_type, self._levels = script.precision(weights)
         self._has_half_weights = any(weight.dtype in HALF_DTYPES for weight in weights)
@@ -125,7 +128,7 @@ class TorchReporter:
 
 
 def _multiplies_in_fp16(device: Any) -> bool:
-    """A first-generation 910 does so whatever it is given, so a pin there is not wholly fp32."""
+    """A first-generation 910 multiplies in fp16 whatever it is given, so a pin there is not wholly fp32."""
     if device.type != "npu" and "emulated_chip" not in vars(torch):
         return False
     with torch.autocast(device.type, enabled=False):

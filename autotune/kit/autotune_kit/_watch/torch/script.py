@@ -43,7 +43,7 @@ class Script:
         on_apex(run, self._see_apex)
 
     def precision(self, weights: list[Any]) -> tuple[str, str | None, list[str]]:
-        """The script's own level and half type, and the levels that it can take. Asked once, at the first update."""
+        """Returns the script's own level and half type, and the levels that it can take. Call it once, at an update."""
         self._is_settled = True
         compiler = sys.modules.get("torch._dynamo.utils")
         has_compiled = compiler and compiler.counters["frames"]  # Undoing a patch would have its graphs compiled again.
@@ -112,7 +112,7 @@ class Script:
 
 
 def digest_of(values: list[Any]) -> str | None:
-    """Of a sample of each dense tensor, or of this rank's shard of it."""
+    """Returns a digest of a sample of each dense tensor, or of this rank's shard of it."""
     tensors = (getattr(value, "_local_tensor", value) for value in values)
     samples = [
         tensor.detach().flatten()[:: tensor.numel() // DIGEST_VALUES + 1].cpu().double().numpy()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import weakref
 from functools import partial
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 
 from autotune_kit._apply.knobs import DYNAMIC
+from autotune_kit._apply.patcher import Outermost
 from autotune_kit._apply.torch.engines import patch_on_import
 from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, losses_among, on_grad_scalers
 from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, update_key, weights_of
@@ -26,12 +27,13 @@ class Updates:
         self._round: set[int] = set()  # the optimizers that have had their turn in this update
         self._attempts = 0  # of all optimizers, skipped or not
         self._scaler: Any = None  # the script's own
-        self._is_next_loss_scaled = self._is_in_backward = self._has_seen_backward = self._awaits_step = False
-        self._values: dict[str, Any] = {}  # since the last step. They may be on the device.
+        self._is_next_loss_scaled = self._has_seen_backward = self._awaits_step = False
+        self._values: dict[str, Any] = {}  # the readings since the last step, which may be on the device
         self._probe = self._start_probe() if script.names else None
         for fact in ("loss_scale", "overflows", "lr_factor"):
             run.listen(fact, partial(self._values.__setitem__, fact))
-        run.patch(torch.autograd, "backward", self._backward)
+        self._pass = Outermost(self._backward)  # Reentrant checkpointing runs one backward pass inside another.
+        run.patch(torch.autograd, "backward", never_compiled(self._pass))
         on_grad_scalers(run, self._patch_scaler)
         patch_on_import(run, "deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step", self._engine_step)
         on_optimizer(run, self._optimizers.add)
@@ -51,7 +53,7 @@ class Updates:
             updates=updates, options=request.options, end=self._end, modules=names.modules if names else dict
         )
         self._run.listen("loss", probe.see_loss)
-        self._run.on_detach(probe.close)
+        self._run.undo.callback(probe.close)
         return probe
 
     def _end(self) -> None:
@@ -72,26 +74,16 @@ class Updates:
             self._scaler, self._is_next_loss_scaled = scaler, True
         return scale(scaler, *args, **kwargs)
 
-    @never_compiled
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_backward:  # Reentrant checkpointing runs one pass inside another.
-            return backward(tensors, *args, **kwargs)
-        self._see_losses(losses_among(tensors))
-        self._is_in_backward = True
-        try:
-            return backward(tensors, *args, **kwargs)
-        finally:
-            self._is_in_backward = False
-
-    def _see_losses(self, outputs: Sequence[Any]) -> None:
         scale = self._scaler._scale.clone() if self._is_next_loss_scaled else None
         self._is_next_loss_scaled, self._has_seen_backward, self._awaits_step = False, True, True
         self._values["loss_scale"] = 1.0 if scale is None else scale
-        for output in outputs if self._reporter.wants_curve else ():
+        for output in losses_among(tensors) if self._reporter.wants_curve else ():
             if output.numel() == 1:
                 loss = getattr(output, "_local_tensor", output).detach().to(torch.float32, copy=True)
                 loss, before = loss if scale is None else loss / scale.to(loss.device), self._values.get("loss")
                 self._values["loss"] = loss if before is None else before + loss.to(before.device)
+        return backward(tensors, *args, **kwargs)
 
     def _step(__self, __step: Any, __optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         has_closure = any(map(callable, (*args, *kwargs.values())))
@@ -154,7 +146,7 @@ class Updates:
             self._probe.after_update(optimizer, values.get("loss_scale", 1.0), is_dynamic)
 
     def _report(self, optimizer: Any, values: dict[str, Any]) -> None:
-        if self._is_in_backward:
+        if self._pass.is_running:
             self._run.unsupported(SCALE_KNOBS, "the optimizer steps during the backward pass")
         elif not self._has_seen_backward:
             self._run.unsupported(SCALE_KNOBS, "the script gets its gradients without calling backward")
