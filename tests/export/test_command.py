@@ -9,7 +9,7 @@ from autotune.core.recipe import Recipe
 from autotune.core.snapshot import Export
 from autotune.export import best_text, command_for
 from tests.export.support import export
-from tests.target.project import load, render
+from tests.target.project import load, spec_of
 from tests.worker.support import run
 
 TRAINER = """\
@@ -38,7 +38,7 @@ def test_run_by_hand_it_gives_the_trials_metric(tmp_path, way):
     config = "gain: 1\namp_level: O2\noptimizer: {lr: 0.001}\nseed: 1\n"
     edits = {"python": f"{shlex.quote(sys.executable)} -S"}
     target = load(tmp_path, edits, knobs=knobs, trial=trial, search="gain: [7]", config=config)
-    assert run(render(target, {"gain": 7})).metric == 7
+    assert run(spec_of(target, {"gain": 7})).metric == 7
 
     answer, best = export(target, {"gain": 7}), tmp_path / "my best.yaml"
     best.write_text(best_text(answer))

@@ -79,7 +79,7 @@ WORDS = st.sampled_from([*SECRETS, "\n", "\r\n", "\n" * 8, "***", "é:", "\n\\",
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(WORDS, max_size=16), st.sampled_from(["2", "\nmore\n", ""]), st.sampled_from(["", "\n", "lr"]))
 def test_a_masked_patch_gives_any_text_its_secrets_back_in_both_directions(words, value, end):
-    before = " ".join(words) + end
+    before = " ".join([*words, end])
     after = before.replace("lr", value)
     patch = patch_of(masked(before, SECRETS), masked(after, SECRETS), Path("c.yaml"), Path())
     assert "alpha" not in patch

@@ -136,7 +136,7 @@ class AttachedProcess(Patcher):
         if self.request.knobs.seed:
             self.patch(owner, name, self._seeding)
 
-    def _seed(self, seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _seed(self, __seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def shifted(value: Any) -> Any:
             if not isinstance(value, Integral):
                 return value
@@ -144,7 +144,7 @@ class AttachedProcess(Patcher):
             return (int(value) + SEED_STRIDE * self.request.knobs.seed) % 2**31
 
         keywords = {name: shifted(value) if name in ("seed", "a") else value for name, value in kwargs.items()}
-        return seed(*map(shifted, args[:1]), *args[1:], **keywords)
+        return __seed(*map(shifted, args[:1]), *args[1:], **keywords)
 
     def observed(
         self, *, amp_level: str, loss_scale: float | str, drop_overflow: bool | None = None, **facts: Any
