@@ -51,7 +51,7 @@ def checked_knobs(values: dict[str, Any]) -> Knobs:
             given[name] = at_least(least, name, given[name])
     if given.get("loss_scale", DYNAMIC) != DYNAMIC:
         given["loss_scale"] = at_least(1, 'loss_scale, unless "dynamic",', given["loss_scale"])
-    one_of("amp_dtype", given.get("amp_dtype", "fp16"), list(HALVES))
+    one_of("amp_dtype", given.get("amp_dtype", "fp16"), ["fp16", "bf16"])
     one_of("drop_overflow", given.get("drop_overflow", True), [True, False])
     given.update((name, pin_names(given.get(name))) for name in ("fp32_ops", "cpu_ops", "switches"))
     for switch in given["switches"]:

@@ -94,7 +94,7 @@ def test_the_file_holds_only_the_code_of_its_knobs():
     text = partial(hook_source, observed=Observed("torch", {}))
     assert not re.search("autocast|PinError|def scaling|def guard|fnmatch", text({"lr_factor": 0.5}))
     assert "Rewriter" not in text({"fp32_ops": ["head"]})
-    assert not re.search("around_updates|matches_module|lr_multiplier", text({"fp32_ops": ["a.py:1"]}))
+    assert not re.search("around_updates|run_on_cpu|matches_module|lr_multiplier", text({"fp32_ops": ["a.py:1"]}))
 
 
 def test_whatever_is_left_out_the_file_defines_every_name_and_method_that_it_uses(tmp_path):

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 from autotune_kit import RecipeError
-from autotune_kit._apply.torch.fp32 import keep_fp32, run_on_cpu
+from autotune_kit._apply.torch.cpu import run_on_cpu
+from autotune_kit._apply.torch.fp32 import keep_fp32
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -8,6 +8,7 @@ FILES = {
     "rate": ("lr_factor", "warmup"),
     "loss_scale": ("loss_scale", "drop_overflow"),
     "precision": ("amp_level", "amp_dtype", "switches"),
+    "cpu": ("cpu_ops",),
     "operator_pins": ("operator_pins",),
     "module_pins": ("module_pins",),
     "source_pins": ("source_pins",),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, Callable
 
 import torch
@@ -20,10 +20,11 @@ TRANSPORT_MODULES = (
 # These only pass a call on. The last is this package, or the one file that it was joined into.
 FORWARDING_MODULES = ("torch._tensor.", "torch.overrides.", "torch.utils._device.", f"{__name__.split('._apply')[0]}.")
 
-pin_listeners: list[Callable[[str], None]] = []
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
 is_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _arithmetic: dict[str, bool] = {}
+pin_listeners: list[Callable[[str], None]] = []
+pin_classes: dict[str, type[keep_fp32]] = {}  # for the pins that need a subclass of `keep_fp32`
 
 
 class keep_fp32(TorchFunctionMode):
@@ -62,20 +63,6 @@ class keep_fp32(TorchFunctionMode):
         if self._widened[0] is not value or self._widened[1] != value._version:
             self._widened = value, value._version, value.float()
         return self._widened[2]
-
-
-class run_on_cpu(keep_fp32):
-    """As `keep_fp32`, but each operator is computed by the CPU's kernel, and its result goes back to the device."""
-
-    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        tensors, chip = tensors_among((args, kwargs)), getattr(torch, "emulated_chip", None)
-        device = next((each.device for each in tensors if each.device.type != "cpu"), None)
-        if not (device or chip) or "device" in kwargs or not is_pinnable(kwargs):
-            return super().run(function, args, kwargs)
-        if chip and not device:
-            return chip.on_host(partial(call_in_fp32, function, args, kwargs), tensors)
-        result = call_in_fp32(function, args, kwargs, lambda each: widen(each.cpu() if torch.is_tensor(each) else each))
-        return map_operands(lambda each: each.to(device) if torch.is_tensor(each) else each, result)
 
 
 def widen(value: Any) -> Any:

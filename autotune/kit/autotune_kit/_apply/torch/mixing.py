@@ -6,6 +6,7 @@ destination, and the others promote. Weights that a pin has kept from being cast
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any, Callable
@@ -51,9 +52,10 @@ def allow_mixed_dtypes(patcher: Patcher) -> None:
 
 
 def operator_owners(name: str) -> list[Any]:
-    owners = (torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft)
-    found: list[Any] = [owner for owner in owners if callable(getattr(owner, name, None))]
-    return [*found, torch._VF] if name.startswith(("lstm", "gru", "rnn_")) else found
+    owners: list[Any] = [torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft]
+    owners += [torch._VF] if name.startswith(("lstm", "gru", "rnn_")) else []
+    owners += [sys.modules.get("torch_npu")] if name.startswith("npu_") else []
+    return [owner for owner in owners if callable(getattr(owner, name, None))]
 
 
 def patch_operator(patcher: Patcher, name: str, wrapper: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 from autotune_kit._apply.entries import matches_module, nearest_names
 from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, note_pin, run_on_cpu
+from autotune_kit._apply.torch.fp32 import active_pins, keep_fp32, note_pin, pin_classes
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes
 from autotune_kit._apply.torch.names import ModuleNames, modules_in
 from autotune_kit._apply.torch.optimizers import around_updates, update_key
@@ -33,7 +33,7 @@ def apply_module_pins(patcher: Patcher, knobs: Knobs) -> None:
 
 class ModulePins:
     def __init__(self, patcher: Patcher, knobs: Knobs) -> None:
-        self._patcher, self._pins, self._on_cpu = patcher, knobs.module_pins, knobs.cpu_ops
+        self._patcher, self._pins = patcher, knobs.module_pins
         self._matched: set[str] = set()
         self._classes: set[type] = set()
         allow_mixed_dtypes(patcher)
@@ -58,18 +58,18 @@ class ModulePins:
         if type(module) not in self._classes and not isinstance(module, torch.jit.ScriptModule):
             self._classes.add(type(module))
             self._patcher.patch(type(module), "forward", _pinned_forward, guarded=False)
-        outermost, is_on_cpu = vars(module).get("pinned_as", (name, False))
-        vars(module)["pinned_as"] = outermost, is_on_cpu or pin in self._on_cpu
+        outermost, earlier = vars(module).get("pinned_as", (name, pin))
+        vars(module)["pinned_as"] = outermost, pin if pin in pin_classes else earlier
         self._matched.add(pin)
         self._patcher.note("covers", pin, outermost)
 
 
 def _pinned_forward(__forward: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
-    name, is_on_cpu = getattr(__module, "pinned_as", (None, False))
-    kind = run_on_cpu if is_on_cpu else keep_fp32
+    name, pin = getattr(__module, "pinned_as", (None, ""))
+    kind = pin_classes.get(pin, keep_fp32)
     if name is not None:
         note_pin(name)
-    if name is None or any(type(pin) is kind for pin in active_pins()):
+    if name is None or any(type(active) is kind for active in active_pins()):
         return __forward(__module, *args, **kwargs)
     with kind():
         return __forward(__module, *args, **kwargs)

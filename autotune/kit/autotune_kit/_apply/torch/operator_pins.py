@@ -8,25 +8,29 @@ from typing import Any
 import torch
 
 from autotune_kit._apply.entries import nearest_names
+from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import Knobs, PinError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.fp32 import is_arithmetic, is_pinnable, keep_fp32, note_pin, run_on_cpu
+from autotune_kit._apply.torch.fp32 import is_arithmetic, is_pinnable, keep_fp32, note_pin, pin_classes
 from autotune_kit._apply.torch.mixing import allow_mixed_dtypes, operator_owners, patch_operator
 
 
 def apply_operator_pins(patcher: Patcher, knobs: Knobs) -> None:
     allow_mixed_dtypes(patcher)
     for pin in knobs.operator_pins:
-        name = pin.partition(":")[2]
-        if not (operator_owners(name) and is_arithmetic(name)):
-            near = nearest_names(name, [*dir(torch.Tensor), *dir(torch.nn.functional)])
-            raise PinError(f"fp32_ops: {pin!r} names no operator that computes a tensor. The nearest are: {near}")
-        symbol, kind = "truediv" if name == "div" else name, run_on_cpu if pin in knobs.cpu_ops else keep_fp32
-        for each in (name, f"__{symbol}__", f"__r{symbol}__"):
-            patch_operator(patcher, each, partial(_pinned_operator, pin, kind))
+        on_import(patcher, "torch_npu" if pin.startswith("op:npu_") else "torch", partial(_pin_operator, patcher, pin))
 
 
-def _pinned_operator(__pin: str, __kind: Any, __call: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_pinnable(kwargs):
-        note_pin(__pin)
-    return __kind().run(__call, args, kwargs)
+def _pin_operator(patcher: Patcher, pin: str, package: Any) -> None:
+    def pinned(__call: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_pinnable(kwargs):
+            note_pin(pin)
+        return pin_classes.get(pin, keep_fp32)().run(__call, args, kwargs)
+
+    name = pin.partition(":")[2]
+    if not (operator_owners(name) and is_arithmetic(name)):
+        near = nearest_names(name, [*dir(package if "npu_" in name else torch.Tensor), *dir(torch.nn.functional)])
+        raise PinError(f"fp32_ops: {pin!r} names no operator that computes a tensor. The nearest are: {near}")
+    symbol = "truediv" if name == "div" else name
+    for each in (name, f"__{symbol}__", f"__r{symbol}__"):
+        patch_operator(patcher, each, pinned)
