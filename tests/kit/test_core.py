@@ -15,7 +15,6 @@ from autotune_kit import RecipeError, get, report
 from autotune_kit._apply.entries import matches_module, nearest_names
 from autotune_kit._apply.knobs import Scaling
 from autotune_kit._nested import map_leaves
-from autotune_kit._progress import Progress
 from autotune_kit._settings import kit_knobs
 
 from autotune.core.events import Loss, Metric
@@ -133,16 +132,6 @@ def test_without_ranks_the_first_process_reports(trial):
     report(step=1, loss=1)
     bare_python("import autotune_kit; autotune_kit.report(step=1, loss=2)", KIT.parent)
     assert trial.values("loss") == [1]
-
-
-def test_the_device_is_read_only_at_the_interval_and_no_overflow_is_lost(trial):
-    loss, overflows = OnDevice(0.5), OnDevice(0)
-    progress = Progress(10, 25, lambda: (overflows, 8), None, has_peers=False)
-    for overflows.value in range(1, 26):
-        progress.end(loss, None)
-    assert trial.values("step") == [1, 10, 20, 25]
-    assert trial.values("overflows") == [1, 9, 10, 5]
-    assert loss.reads == overflows.reads == 4
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Sequence
 
 from autotune_kit._apply.knobs import DYNAMIC, Knobs, RecipeError
-from autotune_kit._apply.knobs import DYNAMIC_START as DYNAMIC_START
-from autotune_kit._apply.knobs import Scaling as Scaling
 from autotune_kit._recipe import get
-
-FIRST_STEPS = 4  # that are always probed
 
 
 @dataclass(frozen=True)
@@ -68,11 +64,6 @@ def ascend_options(**script: Any) -> dict[str, Any]:
 def wants_probe() -> bool:
     """Every rank probes or none does, since a forward pass may hold collective operations."""
     return os.environ.get("AUTOTUNE_PROBE") == "1"
-
-
-def is_probed_step(step: int) -> bool:
-    """The first steps, then each power of two: some faults appear only as the weights grow."""
-    return step <= FIRST_STEPS or step & (step - 1) == 0
 
 
 def pin_names(value: Any) -> tuple[str, ...]:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Iterable
+from typing import Iterable, Sequence
 
 
-def pin_kind(pin: str) -> str:
-    """A pin of the kind `source` names a line or a function."""
-    return "operator" if pin.startswith("op:") else "source" if pin.rpartition(":")[0].endswith(".py") else "module"
+def operator_pins(pins: Sequence[str]) -> list[str]:
+    return [pin for pin in pins if pin.startswith("op:")]
+
+
+def source_pins(pins: Sequence[str]) -> list[str]:
+    """Returns the pins of lines and functions."""
+    return [pin for pin in pins if pin.rpartition(":")[0].endswith(".py")]
+
+
+def module_pins(pins: Sequence[str]) -> list[str]:
+    return [pin for pin in pins if pin not in (*operator_pins(pins), *source_pins(pins))]
 
 
 def matches_module(pin: str, path: str, module: object) -> bool:

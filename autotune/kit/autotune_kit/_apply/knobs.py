@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple, Sequence
 
-from autotune_kit._apply.entries import pin_kind
+from autotune_kit._apply.entries import module_pins, operator_pins, source_pins
 
 DYNAMIC = "dynamic"
 DYNAMIC_START = 2.0**16  # as in GradScaler
@@ -45,15 +45,15 @@ class Knobs(NamedTuple):
 
     @property
     def module_pins(self) -> list[str]:
-        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "module"]
+        return module_pins([*self.fp32_ops, *self.cpu_ops])
 
     @property
     def source_pins(self) -> list[str]:
-        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "source"]
+        return source_pins([*self.fp32_ops, *self.cpu_ops])
 
     @property
     def operator_pins(self) -> list[str]:
-        return [pin for pin in (*self.fp32_ops, *self.cpu_ops) if pin_kind(pin) == "operator"]
+        return operator_pins([*self.fp32_ops, *self.cpu_ops])
 
     def lr_multiplier(self, update: int) -> float:
         """Returns the factor on the script's learning rate in this update, counting from 1."""

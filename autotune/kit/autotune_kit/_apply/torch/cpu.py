@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +34,10 @@ class run_on_cpu(keep_fp32):
         device = next((each.device for each in tensors if each.device.type != "cpu"), None)
         if not (device or chip) or "device" in kwargs or not is_pinnable(kwargs):
             return super().run(function, args, kwargs)
+
+        def call(move: Any) -> Any:
+            return call_in_fp32(function, args, kwargs, lambda x: widen(move(x) if torch.is_tensor(x) else x))
+
         if chip and not device:
-            return chip.on_host(partial(call_in_fp32, function, args, kwargs), tensors)
-        result = call_in_fp32(function, args, kwargs, lambda each: widen(each.cpu() if torch.is_tensor(each) else each))
-        return map_operands(lambda each: each.to(device) if torch.is_tensor(each) else each, result)
+            return chip.on_host(call, tensors)
+        return map_operands(lambda x: x.to(device) if torch.is_tensor(x) else x, call(lambda x: x.cpu()))
