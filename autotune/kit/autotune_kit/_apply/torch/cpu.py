@@ -35,7 +35,7 @@ class run_on_cpu(keep_fp32):
         if not (device or chip) or "device" in kwargs or not is_pinnable(kwargs):
             return super().run(function, args, kwargs)
 
-        def call(move: Any) -> Any:
+        def call(move: Any = lambda x: x) -> Any:
             return call_in_fp32(function, args, kwargs, lambda x: widen(move(x) if torch.is_tensor(x) else x))
 
         if chip and not device:
