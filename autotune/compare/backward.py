@@ -8,10 +8,11 @@ import statistics
 from collections.abc import Iterator
 from itertools import product
 
+from autotune_kit._step.schema import FACTORS, Difference, Group, Side, Weight
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, differ, percent, times
 from autotune.compare.forward import SETTINGS, differing_setting, lead_for
-from autotune.compare.schema import FACTORS, Difference, Group, Side, Weight
 from autotune.compare.structure import frozen_model, untied
 
 GRADIENT_TOLERANCE = 0.02, 0.15  # the least and the most; between them it grows with the rounding noise
@@ -19,7 +20,7 @@ NEGLIGIBLE = 1e-3  # of the largest gradient. That of a bias before a norm is on
 LEAST_LOSS_SCALE = 128
 
 
-class Gradients:
+class GradientGaps:
     def __init__(self, sides: Sides) -> None:
         shares = {tuple(sides.replay.sources[number]) for number in untied(sides)}  # each has a part of the sum
         found = {n: each for n, each in sides.replay.gradients.items() if tuple(sides.replay.sources[n]) not in shares}
@@ -47,7 +48,7 @@ class Gradients:
         return self.ratio is not None and abs(self.ratio - 1) <= self.tolerance and not self.others()
 
     def others(self) -> dict[int, float]:
-        """The error of each weight's gradient, where the common ratio does not explain it."""
+        """Returns the error of each weight's gradient, where the common ratio does not explain it."""
         ratio, errors = self.common or 1.0, {}
         for number, (ours, theirs, dot) in self._found.items():
             gap = max(ours / ratio**2 - 2 * dot / ratio + theirs, 0.0)
@@ -98,7 +99,7 @@ def loss_and_gradients(sides: Sides) -> Iterator[Lead]:
         yield Lead("update", last.path or last.name, what, explain("gradient", "nan"), "nan", last.position)
     if loss_gap(sides):
         return
-    gradients, ratio = Gradients(sides), _loss_ratio(sides)
+    gradients, ratio = GradientGaps(sides), _loss_ratio(sides)
     if not loss_differs(sides):
         is_counted = (sides.port.label_count or sides.reference.label_count) and not _is_loss_scale(ratio)
         explained = ratio * sides.port.accumulation / sides.reference.accumulation if is_counted else 1.0
@@ -113,7 +114,7 @@ def loss_and_gradients(sides: Sides) -> Iterator[Lead]:
 
 
 def _is_inside_other_loss(sides: Sides, difference: Difference) -> bool:
-    """One side calls a softmax or sigmoid that the other side's loss function applies by itself."""
+    """Whether one side calls a softmax or sigmoid that the other side's loss function applies by itself."""
     if difference.kind != "structure":
         return False
     side, other = (sides.reference, sides.port) if difference.port is None else (sides.port, sides.reference)
@@ -131,7 +132,7 @@ def _loss_ratio(sides: Sides) -> float:
 
 
 def loss_differs(sides: Sides) -> bool:
-    gradients, ratio = Gradients(sides), _loss_ratio(sides)
+    gradients, ratio = GradientGaps(sides), _loss_ratio(sides)
     # A script may divide by the number of accumulated batches in its loss, or later.
     pair = sides.port, sides.reference
     ours, theirs = ({1, side.accumulation} for side in pair)
@@ -151,7 +152,7 @@ def loss_differs(sides: Sides) -> bool:
 
 
 def _is_count(sides: Sides, ratio: float) -> bool:
-    """Of the samples, the labels or the outputs."""
+    """Whether the ratio is the number of samples, labels or outputs."""
     reference = sides.reference
     shapes = [[reference.samples, *each.own.shape[1:]] for each in reference.inputs[1:]]
     shapes += [call.output.shape for call in [call for call in reference.calls if call.weights][-1:] if call.output]
@@ -180,7 +181,7 @@ def _loss(sides: Sides, ratio: float) -> Lead:
     return Lead("loss", None, f"{what}: {times(ratio)} it." if is_count else f"{what}.", why, line=line)
 
 
-def _size_of_gradients(sides: Sides, gradients: Gradients, explained: float) -> Iterator[Lead]:
+def _size_of_gradients(sides: Sides, gradients: GradientGaps, explained: float) -> Iterator[Lead]:
     ratio = (gradients.ratio or explained) / explained
     if abs(ratio - 1) <= gradients.tolerance:
         return
@@ -199,7 +200,7 @@ def _scaled_branch(sides: Sides, number: int, ratio: float) -> Lead:
     return Lead("wiring", weight.path or weight.name, what, explain("gradient", "branch"), "branch", weight.position)
 
 
-def _direction_of_gradients(sides: Sides, gradients: Gradients) -> Iterator[Lead]:
+def _direction_of_gradients(sides: Sides, gradients: GradientGaps) -> Iterator[Lead]:
     errors = gradients.others()
     if errors and not any(weight.gradient_norm for weight in sides.port.weights):
         what = "All of the port's gradients are zero or missing at the update, and the reference's are not."

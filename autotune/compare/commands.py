@@ -8,10 +8,12 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from autotune_kit._step.schema import Replay, Side
+from pydantic import TypeAdapter
+
 from autotune import worker
 from autotune.compare.judge import judge
 from autotune.compare.recording import MEBIBYTE, read_recording
-from autotune.compare.schema import Side, parse_replay
 from autotune.core.comparison import DEFAULT_MEBIBYTES, PortComparison
 from autotune.core.errors import BadInputError, BrokenSetupError
 from autotune.core.files import writing
@@ -47,7 +49,7 @@ def replay_request(recording: Path, result: Path) -> dict[str, object]:
 
 
 def findings_of(reference: Side, result: Path) -> PortComparison:
-    return judge(reference, parse_replay(result.read_bytes()))
+    return judge(reference, TypeAdapter(list[Replay]).validate_json(result.read_bytes()))
 
 
 def _run(argv: Sequence[str], request: Mapping[str, object]) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune.compare.schema import Call, Group, Replay, Setting, Side, Weight
+from autotune_kit._step.schema import Call, Difference, Group, Replay, Setting, Side, Weight
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,14 @@ class Sides:
             if ours.group is not None and theirs.group is not None:
                 yield ours, theirs, self.port.groups[ours.group], self.reference.groups[theirs.group]
 
+    def is_before_layers(self, difference: Difference) -> bool:
+        first = next((i for i, call in enumerate(self.port.calls) if call.weights), 0)
+        return difference.kind != "layer" and difference.seen_at == first
+
     def module_from(self, position: int) -> str | None:
         """The port's first module call from there on, for what has no path of its own."""
-        return next(
-            (call.path for call in self.port.calls[position:] if call.is_module and call.family != "loss"), None
-        )
+        modules = (call for call in self.port.calls[position:] if call.is_module and call.family != "loss")
+        return next((call.path for call in modules), None)
 
     def position_of(self, their_position: int) -> int:
         """Where a call that the reference alone makes would stand in the port."""
@@ -61,7 +64,7 @@ class Sides:
 
 
 def differ(ours: Setting | None, theirs: Setting | None) -> bool:
-    """Only where both sides tell their value."""
+    """A value that one side does not tell is no difference."""
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
         return not math.isclose(ours, theirs, rel_tol=1e-4)
     return ours is not None and theirs is not None and str(ours).lower() != str(theirs).lower()
@@ -72,7 +75,7 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def times(ratio: float) -> str:
-    """As in "9 times" or "1/1024 of"."""
+    """Words a ratio, as in "9 times" or "1/1024 of"."""
     return f"1/{1 / ratio:.4g} of" if 0 < ratio < 0.51 else f"{ratio:.4g} times"
 
 

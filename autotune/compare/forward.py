@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from autotune_kit._step.schema import Call, Difference, Setting, StoredTensor
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, differ, label, percent, shape_text, times
-from autotune.compare.schema import Call, Difference, Setting, Value
 from autotune.compare.start import is_prepared_elsewhere
 from autotune.compare.structure import block_pattern
 
@@ -28,14 +29,13 @@ DROPOUT_TOLERANCE = 0.005
 
 def layers(sides: Sides) -> Iterator[Lead]:
     differences = [each for each in sides.replay.differences if each.kind != "unchecked"]
-    first_layer = next((i for i, call in enumerate(sides.port.calls) if call.weights), 0)
     swapped: list[Difference] = []
     for first, second in pairwise(each for each in differences if each.kind == "structure"):
         if first not in swapped and (lead := _swap(sides, first, second)):
             swapped += first, second
             yield lead
     for difference in (each for each in differences if each not in swapped):
-        if not (difference.kind != "layer" and difference.seen_at == first_layer and is_prepared_elsewhere(sides)):
+        if not (sides.is_before_layers(difference) and is_prepared_elsewhere(sides)):
             yield replace(lead_for(sides, difference), is_slight=(difference.error or 1) < SLIGHT)
     measured = {each.port for each in differences if each.kind == "layer"}
     for i, ours, theirs in sides.calls():
@@ -97,7 +97,7 @@ def _layer(sides: Sides, i: int, theirs: Call, what: str, found: tuple[str, Sett
     return replace(lead, kind="wiring", module=sides.module_from(i), what=f"Its input comes from {label(ours)}. {what}")
 
 
-def _gap(difference: Difference, ours: Value | None, theirs: Value | None) -> str:
+def _gap(difference: Difference, ours: StoredTensor | None, theirs: StoredTensor | None) -> str:
     if not difference.is_finite:
         return "is not finite (NaN or inf), unlike that of the reference's"
     if difference.error is None and ours and theirs:
@@ -112,15 +112,8 @@ def _wiring(sides: Sides, difference: Difference, ours: Call, theirs: Call, i: i
     ratio, sign = difference.ratio or 1.0, "reordered" if difference.reordered else "other"
     if difference.error and abs(abs(ratio - 1) / max(ratio, 1) / difference.error - 1) < 0.01:
         what, sign = f"{what} It is {times(ratio)} the reference's.", "scaled"
-    is_loss = ours.family == "loss"
-    return Lead(
-        "wiring",
-        None if is_loss else sides.module_from(i),
-        what,
-        explain("wiring", sign),
-        block_pattern(after or ""),
-        i,
-    )
+    module = None if ours.family == "loss" else sides.module_from(i)
+    return Lead("wiring", module, what, explain("wiring", sign), block_pattern(after or ""), i)
 
 
 def _statistics(difference: Difference, ours: Call, theirs: Call, i: int) -> Lead:
@@ -139,7 +132,7 @@ def differing_setting(ours: Call, theirs: Call, names: tuple[str, ...]) -> tuple
 
 
 def _comparable(call: Call) -> dict[str, Setting]:
-    """Its settings, with one way to write what has several."""
+    """Returns its settings, with one way to write what has several."""
     settings = dict(call.settings)
     if call.family != "batchnorm":
         settings.pop("training", None)
@@ -220,8 +213,9 @@ def _has_other_share(sides: Sides, j: int | None) -> bool:
 def _dropout(sides: Sides, i: int, ours: float, theirs: float) -> Lead:
     call = next(iter(sides.port.calls[i:]), None)
     theirs, is_here = round(theirs, 3), call is not None and (call.family == "dropout" or bool(call.dropped))
-    if call and is_here and call.settings.get("training") is sides.port.is_evaluation:
-        why, sign = explain("dropout", "training", call.library, None, not sides.port.is_evaluation), "training"
+    mode = sides.port.role == "training"
+    if call and is_here and call.settings.get("training") is (not mode):
+        why, sign = explain("dropout", "training", call.library, None, mode), "training"
     else:
         sign = "complement" if abs(ours + theirs - 1) < DROPOUT_TOLERANCE else "share"
         why = explain("dropout", sign, theirs=theirs) if call and call.name.lower().startswith("dropout") else ""

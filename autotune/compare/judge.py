@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from autotune.compare import backward, forward, loop, optimizer, start, structure
+from autotune_kit._step.schema import Replay, Side
+
+from autotune.compare import backward, evaluation, forward, loop, optimizer, start, structure
+from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, listed, percent
-from autotune.compare.schema import Replay, Side
+from autotune.compare.structure import LEAST_SHARE
 from autotune.core.comparison import PortComparison, PortFinding
 
 # What is learnt comes before how fast it is learnt. The kinds of the forward pass come in the order of their layers.
 HARM = "data,checkpoint,structure layer wiring,loss,ranks,update,precision,schedule,evaluation,dropout,init,statistics"
-PARTS = ("data", "weights", "layers", "loss", "gradients", "optimizer", "schedule", "ranks", "evaluation", "precision")
-LEAST_SHARE = 0.5  # of the weights that must pair
+_UNSHARDED = "FSDP and ZeRO ran with whole weights on every rank"
+PARTS = "data weights layers loss gradients optimizer schedule ranks evaluation metric precision"
 
 
 def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
     theirs, port = [reference, *reference.later], replays[0].port
-    counts = {sum(not side.is_evaluation for side in sides) for sides in (theirs, [each.port for each in replays])}
-    is_split = len(counts) > 1 or port.has_other_losses or reference.has_other_losses
+    roles = [Counter(side.role for side in sides) for sides in (theirs, [each.port for each in replays])]
+    is_split = roles[0]["training"] != roles[1]["training"] or port.has_other_losses or reference.has_other_losses
     every = [Sides(theirs[each.partner], each, is_split) for each in replays]
-    passes, first = [sides for sides in every if not sides.port.is_evaluation], Sides(reference, replays[0])
+    passes, first = [sides for sides in every if sides.port.role == "training"], Sides(reference, replays[0])
     calls = ((a, b) for sides in passes for _, a, b in sides.calls() if a.family != "loss")
     paired, unpaired = sum(a.is_module or b.is_module for a, b in calls), _unpaired(passes[0])
     if (likeness := max(map(structure.likeness, passes))) < LEAST_SHARE and not is_split:
@@ -35,16 +39,32 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
     leads += loop.ranks(first)
     if any(lead.kind == "loss" and lead.cause is None for lead in leads):  # It changes the other passes' gradients.
         leads = [lead for lead in leads if lead.cause != "direction"]
-    for sides in (each for each in every if each.port.is_evaluation):
+    gaps = {part: why for sides in passes for part, why in _gaps(sides, first) if why}
+    left_out = {"sharding": _UNSHARDED} if port.is_unsharded or reference.is_unsharded else {}
+    for sides in (each for each in every if each.port.role != "training"):
         sides.port.shape_varies = port.shape_varies or reference.shape_varies
-        leads += _evaluation(sides, {(lead.kind, lead.cause) for lead in leads})
-    gaps = dict(item for sides in passes for item in _gaps(sides, first) if item[1])
-    gaps |= {part: why for part, why in _other_gaps(first, every) if why}
-    seen = {"ranks": port.processes > 1, "evaluation": every != passes, "precision": "activations" in reference.types}
-    names = {"evaluation": "evaluation's forward pass"}
-    checked = tuple(names.get(part, part) for part in PARTS if part not in gaps and seen.get(part, True))
-    unchecked = tuple(f"{part}: {gaps[part]}" for part in PARTS if part in gaps)
-    return PortComparison(_merged(leads), paired, unpaired, tuple(_notes(first, every != passes)), checked, unchecked)
+        harm = "evaluation" if sides.port.role == "evaluation" else "checkpoint"
+        found = [replace(_with_line(sides, lead), harm=harm) for lead in evaluation.inference(sides, leads)]
+        is_cause = found and sides.port.role == "teacher"  # of another range of its output, which is in the batch
+        leads = [lead for lead in leads if not (is_cause and str(lead.cause).startswith("range"))] + found
+        outcome, text = evaluation.metric(sides) if harm == "evaluation" else ("agrees", "")
+        if outcome == "differs":
+            leads.append(Lead("metric", None, text, explain("metric", "value"), line=sides.port.line, harm=harm))
+        elif outcome != "agrees":
+            (gaps if outcome == "unchecked" else left_out)["metric"] = text
+    gaps |= {part: why for part, why in _other_gaps(first, every, roles[0] - roles[1]) if why}
+    seen = {"ranks": port.processes > 1, "precision": bool(reference.types)}
+    seen["evaluation"] = seen["metric"] = is_evaluated = bool(roles[1]["evaluation"])
+    checked = [part for part in PARTS.split() if part not in gaps | left_out and seen.get(part, True)]
+    return PortComparison(
+        _merged(leads),
+        paired,
+        unpaired,
+        tuple(_notes(first, is_evaluated)),
+        tuple("evaluation's forward pass" if part == "evaluation" else part for part in checked),
+        tuple(f"{part}: {gaps[part]}" for part in PARTS.split() if part in gaps),
+        tuple(f"{part}: {why}" for part, why in left_out.items()),
+    )
 
 
 def _leads(sides: Sides) -> Iterator[Lead]:
@@ -60,24 +80,6 @@ def _leads(sides: Sides) -> Iterator[Lead]:
         yield from check(sides)
 
 
-def _evaluation(sides: Sides, known: set[tuple[str, Hashable]]) -> Iterator[Lead]:
-    """Yields only what training has not shown already. Each side may or may not compute a loss here."""
-    if sides.port.scores_latest != sides.reference.scores_latest:
-        says = ["the latest weights", "an average or an older copy"][:: 1 if sides.port.scores_latest else -1]
-        what = f"The port scores {says[0]}, and the reference {says[1]}."
-        yield Lead("update", None, what, "", "scored", line=sides.port.line, harm="evaluation")
-    # Other samples alone prove nothing, as a correct port may shuffle those that it scores.
-    if (sides.port.seen_share or 0) > 0.9 and sides.reference.seen_share == 0 and sides.replay.fed[:1] == [0]:
-        what = "The port's first evaluation scores samples that it has trained on, and the reference's does not."
-        yield Lead("data", None, what, "Give it the validation data.", "seen", line=sides.port.line, harm="evaluation")
-    if structure.likeness(sides) >= LEAST_SHARE and not any(kind == "structure" for kind, _ in known):
-        for lead in (*start.data(sides), *forward.layers(sides), *forward.dropout(sides)):
-            is_told = (lead.kind, lead.cause) in known or (lead.kind == "data" and any(k == "data" for k, _ in known))
-            if lead.kind != "statistics" and not is_told:
-                what = f"In evaluation: {lead.what}"
-                yield replace(_with_line(sides, lead), what=what, harm="evaluation")
-
-
 def _with_line(sides: Sides, lead: Lead) -> Lead:
     """A layer's settings are in the line that constructs it, and what it is given is in the line that calls it."""
     port, line = sides.port, None
@@ -91,11 +93,8 @@ def _with_line(sides: Sides, lead: Lead) -> Lead:
 
 def _merged(leads: Sequence[Lead]) -> tuple[PortFinding, ...]:
     def harm(lead: Lead) -> tuple[bool, int, int]:
-        return (
-            lead.is_slight,
-            next(rank for rank, kinds in enumerate(HARM.split(",")) if (lead.harm or lead.kind) in kinds),
-            lead.position,
-        )
+        rank = next(rank for rank, kinds in enumerate(HARM.split(",")) if (lead.harm or lead.kind) in kinds)
+        return lead.is_slight, rank, lead.position
 
     causes: dict[Hashable, list[Lead]] = {}
     for lead in sorted(leads, key=lambda lead: harm(lead)[1:]):
@@ -129,8 +128,7 @@ def extent(reference: Side) -> str | None:
 def _gaps(sides: Sides, first: Sides) -> Iterator[tuple[str, str]]:
     """Yields each part of one pass with the reason, if any, why a fault could hide in it. A later reason is better."""
     port, reference, replay = sides.port, sides.reference, sides.replay
-    if not any(j is not None for j in replay.fed) and not (port.first_layer_input and reference.first_layer_input):
-        yield "data", "no tensor of the port's batch has a counterpart in the reference's"
+    yield "data", start.data_gap(sides)
     loss = backward.loss_gap(sides)
     yield "layers", _layers_gap(sides)
     if reference.left_out:
@@ -145,17 +143,11 @@ def _gaps(sides: Sides, first: Sides) -> Iterator[tuple[str, str]]:
     yield "schedule", optimizer.schedule_gap(sides, first)
     for name, side in ("port", port), ("reference", reference):
         if all(weight.group is None for weight in side.weights):
-            why = (
-                f"the {name}'s optimizer holds copies of the weights"
-                if side.groups
-                else f"no optimizer's step was seen in the {name}"
-            )
-            yield from ((part, why) for part in ("gradients", "optimizer", "schedule"))
-        elif side.format > 1 and not all(group.norms[2:] for group in side.groups) and side is first.port:
-            yield (
-                "optimizer",
-                "the port ended before its third update, which shows how gradients are cleared and clipped",
-            )
+            copies = side.groups and f"the {name}'s optimizer holds copies of the weights"
+            for part in "gradients", "optimizer", "schedule":
+                yield part, copies or f"no optimizer's step was seen in the {name}"
+        elif side is first.port and not all(group.norms[2:] for group in side.groups):
+            yield "optimizer", "the port ended before its third update, which shows how it clears and clips gradients"
 
 
 def _has_gradient(sides: Sides, number: int) -> bool:
@@ -173,11 +165,15 @@ def _layers_gap(sides: Sides) -> str:
     return places and f"{places} could not be given the reference's weights and input"
 
 
-def _other_gaps(first: Sides, every: Sequence[Sides]) -> Iterator[tuple[str, str]]:
+def _other_gaps(first: Sides, every: Sequence[Sides], missing: Counter[str]) -> Iterator[tuple[str, str]]:
+    """`missing` counts, by role, the passes that only the reference made."""
     yield "ranks", loop.ranks_gap(first)
-    if first.port.was_cut and any(side.is_evaluation for side in first.reference.later):
-        yield "evaluation", "" if any(each.port.is_evaluation for each in every) else "the port's did not come in time"
-    yield from (("evaluation", _layers_gap(sides)) for sides in every if sides.port.is_evaluation)
+    if missing["evaluation"] and first.port.was_cut:
+        yield "evaluation", "the port's did not come in time"
+    if missing["teacher"]:
+        yield "data", "a model that runs beside the reference's step, such as a teacher, was not seen beside the port's"
+    for sides in (each for each in every if each.port.role != "training"):
+        yield "data" if sides.port.role == "teacher" else "evaluation", _layers_gap(sides)
     if any(sides.port.left_in_eval and sides.reference.left_in_eval is None for sides in every):
         yield "evaluation", "the port trains on in evaluation mode after it, and the recording has no such step"
     yield from (*first.reference.unchecked.items(), *first.port.unchecked.items())
@@ -193,18 +189,15 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
     yield from loop.type_notes(sides)
     if reference.varying and port.varying == reference.varying and port.numbers != reference.numbers:
         yield "The loss takes numbers that change at each step, as mixup's weight does. It was given the reference's."
-    if port.is_unsharded or reference.is_unsharded:
-        yield "FSDP and ZeRO were run with whole weights on every rank, so their own sharding was not tried."
     if any(start.is_only_zeroed(*pair) for pair in sides.weights()):
         yield "Some biases start at zero on one side and at small random values on the other, which seldom matters."
     if reference.format == 1:
         yield "Record the reference again to compare clipping, evaluation and types too: this recording has none."
     elif not is_evaluated:
-        name = "port" if any(side.is_evaluation for side in reference.later) else "reference"
+        name = "port" if any(side.role == "evaluation" for side in reference.later) else "reference"
         yield f"No evaluation was compared, as none was seen in the {name}."
     else:
-        yield "Of the evaluation, only the first batch's range, shape and forward pass were compared."
-        yield "The evaluation's metric itself and its choice of samples were not compared."
+        yield "The evaluation's choice of samples was not compared, nor its forward pass after the first batch."
         but = "" if None in (port.left_in_eval, reference.left_in_eval) else ", but for the first one's training mode"
         yield f"The training steps after an evaluation were not compared{but}."
     if port.groups and reference.groups:

@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
+from autotune_kit._step.schema import FACTORS, Group
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, label, percent
-from autotune.compare.schema import FACTORS, Group
 
 ROUNDING_MARGIN = 4  # An error in half precision counts once it is this many times what rounding explains.
 _RANKS = {
     "weights": "The ranks start from different weights.",
-    "gradients": "The ranks' optimizers get different gradients, so their weights part at the first update.",
-    "clipping": "Large gradients reach the ranks' optimizers in different sizes, so their weights part.",
     "optimizers": "The ranks' optimizers are set up differently.",
+    "gradients": "The ranks' weights differ after the first update, as their optimizers get different gradients.",
+    "clipping": "The ranks' weights differ after a later update, as if its large gradients came in different sizes.",
     "rates": "The ranks have different learning rates.",
     "outputs": "On the same weights and batch, the ranks compute different values.",
 }
@@ -50,7 +51,7 @@ def _keeps_gradients(group: Group) -> bool:
 
 
 def _limit(group: Group) -> float:
-    """The norm to which the large gradients of the third update were cut, or 0."""
+    """Returns the norm to which the large gradients of the third update were cut, or 0."""
     large = abs(group.norms[2])
     return large if large < group.norms[0] * FACTORS[2] / 2 else 0.0
 
@@ -60,10 +61,10 @@ def ranks(sides: Sides) -> Iterator[Lead]:
     line = next((group.step_line for group in port.groups), None)
     is_same_batch = sides.port.loss is not None and None not in sides.replay.fed and "weights" not in port.ranks_differ
     found = [name for name in _RANKS if name in port.ranks_differ and (name != "outputs" or is_same_batch)]
-    for name in found if not ranks_gap(sides) else ():
-        if name != "clipping" or "gradients" not in found:
-            why = explain("ranks", name, port.framework)
-            yield Lead("update", port.ranks_differ[name], _RANKS[name], why, name, line=line, harm="ranks")
+    parted = [name for name in found if name in ("optimizers", "gradients", "clipping")]  # Each explains the next.
+    for name in (each for each in found if each not in parted[1:] and not ranks_gap(sides)):
+        why = explain("ranks", name, port.framework)
+        yield Lead("update", port.ranks_differ[name], _RANKS[name], why, name, line=line, harm="ranks")
     is_shared = [side.processes > 1 and "batches" not in side.ranks_differ for side in (port, reference)]
     if is_shared == [True, False] and port.inputs and port.groups and not ranks_gap(sides):
         yield Lead("data", None, "Every rank has the same first batch.", explain("ranks", "batches"), line=port.line)

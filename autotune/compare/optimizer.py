@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from autotune_kit._step.schema import Group, Weight
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, differ, percent
-from autotune.compare.schema import Group, Weight
 
 RULE_TOLERANCE = 3e-4
 # MindSpore's `nn.Adam` adds epsilon before its bias correction, which makes it up to 32 times as large at first.
@@ -27,10 +28,8 @@ def update(sides: Sides) -> Iterator[Lead]:
     differing = [each for each in trained if _rule_differs(*each)]
     for ours, theirs, our_group, their_group in differing:
         gap = _gap(ours.moves, theirs.moves)
-        what = f"{our_group.optimizer} is not set up as the reference's {their_group.optimizer} is"
-        what += (
-            f": on the same gradients and rate, its updates differ by {percent(gap)}." if gap > RULE_TOLERANCE else "."
-        )
+        size = f": on the same gradients and rate, its updates differ by {percent(gap)}" if gap > RULE_TOLERANCE else ""
+        what = f"{our_group.optimizer} is not set up as the reference's {their_group.optimizer} is{size}."
         module = None if len(differing) == len(trained) else ours.path or ours.name
         why = _rule_cause(ours, our_group, their_group, sides.port.framework)
         if why and module:
@@ -52,16 +51,11 @@ def _rule_differs(ours: Weight, theirs: Weight, our_group: Group, their_group: G
 
 
 def _rule_cause(weight: Weight, ours: Group, theirs: Group, framework: str) -> str:
-    causes = []
-    if ours.optimizer != theirs.optimizer or ours.optimizer == "Adagrad":
-        is_coupled = (ours.optimizer, theirs.optimizer) == ("Adam", "AdamW")
-        are_one_rule = {ours.optimizer, theirs.optimizer} == {"Momentum", "SGD"}
-        if not are_one_rule and (ours.settings.get("weight_decay") or not is_coupled):
-            causes.append(
-                explain(
-                    ours.optimizer, "coupled" if is_coupled else "class", framework, ours.optimizer, theirs.optimizer
-                )
-            )
+    causes, names = [], (ours.optimizer, theirs.optimizer)
+    is_coupled = names == ("Adam", "AdamW")
+    is_one_rule = {*names} == {"Momentum", "SGD"} or (is_coupled and not ours.settings.get("weight_decay"))
+    if not is_one_rule and (ours.optimizer != theirs.optimizer or ours.optimizer == "Adagrad"):
+        causes.append(explain(ours.optimizer, "coupled" if is_coupled else "class", framework, *names))
     for name in SETTINGS:
         a, b = ours.settings.get(name), theirs.settings.get(name)
         if differ(a, b):
@@ -83,11 +77,8 @@ def schedule_gap(sides: Sides, first: Sides) -> str:
     """Says why a schedule could differ later than it was seen. `first` is the first backward pass."""
     for _, _, ours, theirs in sides.trained():
         last = common_steps(ours, theirs)[-1]
-        for name, side, group, other in (
-            ("port", first.port, ours, theirs),
-            ("reference", first.reference, theirs, ours),
-        ):
-            changes = group.has_scheduler or len({*group.rates}) > 1 or len({*other.rates}) > 1
+        for name, side, group in ("port", first.port, ours), ("reference", first.reference, theirs):
+            changes = group.has_scheduler or len({*ours.rates}) > 1 or len({*theirs.rates}) > 1
             if changes and side.was_cut and not group.read_ahead and group.steps[-1] + 1 != group.length:
                 return f"the {name}'s learning rate cannot be read ahead, and was seen only up to update {last + 1}"
     return ""

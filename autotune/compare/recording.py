@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from pydantic import ValidationError
+from autotune_kit._step.schema import FORMAT, HEADER, Side, StoredTensor, Weight
+from pydantic import TypeAdapter, ValidationError
 
-from autotune.compare.schema import FORMAT, HEADER, Side, Value, Weight, parse_side
 from autotune.core.comparison import MOST_MEBIBYTES
 from autotune.core.errors import BadInputError
 
@@ -91,14 +91,14 @@ def _side(text: bytes) -> Side:
             "Upgrade autotune here, or record again with this version."
         )
     try:
-        return parse_side(text)
+        return TypeAdapter(Side).validate_json(text, strict=True, extra="forbid")
     except ValidationError:
         raise _RefusedError(_DAMAGED if isinstance(version, int) else _NOT_OURS) from None
 
 
 def _is_consistent(side: Side, shapes: dict[str, list[int]]) -> bool:
     values = [each for call in side.calls for each in (call.input, call.output, call.labels, *call.statistics) if each]
-    arrays: list[Value | Weight] = [*values, *side.weights]
+    arrays: list[StoredTensor | Weight] = [*values, *side.weights]
     names = [*(each.array for each in side.inputs), *(weight.gradient for weight in side.weights)]
     return (
         all(shapes.get(value.array) == value.shape for value in arrays if value.array)
@@ -106,6 +106,7 @@ def _is_consistent(side: Side, shapes: dict[str, list[int]]) -> bool:
         and all(0 <= number < len(side.weights) for call in side.calls for number in call.weights)
         and all(weight.group in (None, *range(len(side.groups))) for weight in side.weights)
         and all(0 <= number < len(side.numbers) for number in side.varying)
+        and all(len(each) == 2 for each in side.moments.values())
         and min(side.processes, side.accumulation, *(n for each in side.inputs for n in each.own.shape)) > 0
         and all(0 < len(group.steps) == len(group.rates) for group in side.groups)
     )

@@ -6,12 +6,15 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
+from autotune_kit._step.schema import Side, Summary, Weight
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, shape_text
-from autotune.compare.schema import Side, Summary, Weight
 from autotune.compare.structure import block_pattern
 
 STANDARD_ERRORS = 4.5  # that two draws from one distribution do not differ by
+DOUBTFUL_ERRORS = 3
+CORRELATION_GAP = 0.2
 DATA_FACTOR = 1.4
 DATA_SHIFT = 0.4  # deviations
 INIT_FACTOR = 1.2  # a truncated normal is 1.14 times narrower than a whole one
@@ -20,16 +23,44 @@ FEWEST = 8  # values whose spread tells anything
 
 
 def data(sides: Sides) -> Iterator[Lead]:
+    leads = list(_tensors(sides))
+    errors, what = relation(sides)
+    if errors > STANDARD_ERRORS and not leads and not is_prepared_elsewhere(sides):
+        leads.append(Lead("data", None, f"The batch is made in another way: {what}.", explain("data", "relation"), 4))
+    yield from (*leads, *_label_counts(sides), *_batch_sizes(sides))
+
+
+def relation(sides: Sides) -> tuple[float, str]:
+    """Finds the moment of the batches that differs by the most standard errors, and words it."""
+    found = [(0.0, "")]
+    for key, (ours, our_error) in sides.port.moments.items():
+        i, j, *third = numbers = [int(word) for word in key.split()]
+        fed = [str(sides.replay.fed[number]) for number in numbers]
+        for their_key in {" ".join(fed), " ".join(fed[1::-1] + fed[2:])} & sides.reference.moments.keys():
+            theirs, their_error = sides.reference.moments[their_key]
+            verb = f"changes with tensor {third[0] + 1} by {ours:.2f}" if third else f"is {ours:.2f}"
+            what = f"the correlation of its tensors {i + 1} and {j + 1} {verb}, and the reference's {theirs:.2f}"
+            if abs(ours - theirs) > CORRELATION_GAP:
+                found.append((abs(ours - theirs) / (math.hypot(our_error, their_error) or 1e-9), what))
+    return max(found)
+
+
+def data_gap(sides: Sides) -> str:
+    port, reference, (errors, what) = sides.port, sides.reference, relation(sides)
+    if {*sides.replay.fed} <= {None} and not (port.first_layer_input and reference.first_layer_input):
+        return "no tensor of the port's batch has a counterpart in the reference's"
+    if errors > STANDARD_ERRORS and is_prepared_elsewhere(sides):
+        return "one side mixes the model's input within the step, and the other before it"
+    return f"{what}, on too few samples to tell" if DOUBTFUL_ERRORS < errors <= STANDARD_ERRORS else ""
+
+
+def _tensors(sides: Sides) -> Iterator[Lead]:
     port, reference = sides.port, sides.reference
-    pairs = [
-        (each.own, reference.inputs[j].own)
-        for each, j in zip(port.inputs, sides.replay.fed, strict=True)
-        if j is not None
-    ]
+    fed = zip(port.inputs, sides.replay.fed, strict=True)
+    pairs = [(each.own, reference.inputs[j].own) for each, j in fed if j is not None]
     if not pairs and port.first_layer_input and reference.first_layer_input:
         pairs = [(port.first_layer_input, reference.first_layer_input)]
-    if pairs and pairs[0][0].shape[1::-1] == pairs[0][1].shape[:2] != pairs[0][0].shape[:2]:  # one has time first
-        port = replace(port, batch_size=reference.batch_size)
+    if _is_time_first(sides):
         pairs = [(replace(ours, shape=theirs.shape), theirs) for ours, theirs in pairs]
     shape_varies = port.shape_varies or reference.shape_varies
     parts = [part for _, part in sorted((sides.replay.own_batch or {}).items())]
@@ -38,19 +69,28 @@ def data(sides: Sides) -> Iterator[Lead]:
             continue
         subject = "The first batch" if number == 0 else f"Tensor {number + 1} of the first batch"
         if _size(ours) != _size(theirs) and len(ours.shape) == len(theirs.shape) > 1 and not shape_varies:
-            shapes = shape_text(ours.shape[1:]), shape_text(theirs.shape[1:])
-            yield Lead(
-                "data", None, f"{subject} has samples of {shapes[0]}, and the reference's of {shapes[1]}.", cause=1
-            )
+            a, b = shape_text(ours.shape[1:]), shape_text(theirs.shape[1:])
+            yield Lead("data", None, f"{subject} has samples of {a}, and the reference's of {b}.", cause=1)
         elif len(ours.shape) == len(theirs.shape) and _ranges_differ(ours, theirs):
             ratio = max(ours.spread, theirs.spread) / (min(ours.spread, theirs.spread) or math.inf)
             why = explain("data", "255" if 40 < ratio < 400 else "range")
-            yield Lead("data", None, f"{subject} {_range(ours)}; the reference's {_range(theirs)}.", why, (2, number))
+            what = f"{subject} {_range(ours)}; the reference's {_range(theirs)}."
+            yield Lead("data", None, what, why, f"range {number}")
         elif parts and parts[number]:
             what = f"{subject} has the reference's samples, but {parts[number]}."
             yield Lead("data", None, what, explain("data", "part"), 3)
-    yield from _label_counts(sides)
-    if port.is_evaluation or sides.is_split:
+
+
+def _is_time_first(sides: Sides) -> bool:
+    """Whether only one side has time first, and the samples second."""
+    fed = ((each, j) for each, j in zip(sides.port.inputs, sides.replay.fed, strict=True) if j is not None)
+    return next((each.own.is_transposed(sides.reference.inputs[j].own) for each, j in fed), False)
+
+
+def _batch_sizes(sides: Sides) -> Iterator[Lead]:
+    reference = sides.reference
+    port = replace(sides.port, batch_size=reference.batch_size) if _is_time_first(sides) else sides.port
+    if port.role != "training" or sides.is_split:
         return
     if reference.groups and not port.groups and port.accumulation > 1 and _samples(port) > _samples(reference):
         yield Lead("update", None, f"The port went through {_batch(port)} and never called its optimizer.", cause=0)
@@ -73,16 +113,17 @@ def _label_counts(sides: Sides) -> Iterator[Lead]:
 
 
 def is_prepared_elsewhere(sides: Sides) -> bool:
-    """The batches differ and the first layers' inputs do not: one side's model does what the other's loader does."""
+    """Whether one side's step does what the other's loader does, so that the batches differ and the inputs do not."""
     ours, theirs = sides.port.first_layer_input, sides.reference.first_layer_input
     j = next(iter(sides.replay.fed), None)
     if not (ours and theirs) or j is None or not _is_alike(ours, theirs) or _has_other_source(sides.port):
         return False
-    return not _is_alike(sides.port.inputs[0].own, sides.reference.inputs[j].own)
+    is_mixed = relation(sides)[0] > STANDARD_ERRORS and any(map(sides.is_before_layers, sides.replay.differences))
+    return is_mixed or not _is_alike(sides.port.inputs[0].own, sides.reference.inputs[j].own)
 
 
 def _has_other_source(side: Side) -> bool:
-    """The first layer takes another tensor of the batch than the first, as a generator takes its noise."""
+    """Whether the first layer takes another tensor of the batch than the first, as a generator takes its noise."""
     return any(each.own == side.first_layer_input for each in side.inputs[1:])
 
 
@@ -106,10 +147,8 @@ def _ranges_differ(a: Summary, b: Summary) -> bool:
     return is_wider or abs(a.mean - b.mean) > max(DATA_SHIFT * wide, errors * math.hypot(a.mean_error, b.mean_error))
 
 
-def _range(summary: Summary) -> str:
-    return (
-        f"runs from {summary.low:.3g} to {summary.high:.3g} (mean {summary.mean:.3g}, deviation {summary.spread:.3g})"
-    )
+def _range(each: Summary) -> str:
+    return f"runs from {each.low:.3g} to {each.high:.3g} (mean {each.mean:.3g}, deviation {each.spread:.3g})"
 
 
 def _samples(side: Side) -> int:
@@ -143,11 +182,8 @@ def checkpoint(sides: Sides) -> Iterator[Lead]:
 def init(sides: Sides, named: Container[str | None]) -> Iterator[Lead]:
     """`named` are the modules whose weights have a finding already."""
     calls = {id(sides.port.weights[number]): call for call in reversed(sides.port.calls) for number in call.weights}
-    reshaped = {
-        call.path
-        for call in sides.port.calls
-        if any(len(sides.port.weights[n].shape) > 1 and not sides.replay.sources[n] for n in call.weights)
-    }
+    sourced = zip(sides.port.weights, sides.replay.sources, strict=True)
+    reshaped = {each.path for each, sources in sourced if len(each.shape) > 1 and not sources and id(each) in calls}
     for ours, theirs in sides.weights():
         is_told = ours.path in reshaped or (ours.path or ours.name) in named or is_only_zeroed(ours, theirs)
         if not is_told and _starts_differently(ours, theirs):
@@ -159,7 +195,7 @@ def init(sides: Sides, named: Container[str | None]) -> Iterator[Lead]:
 
 
 def is_only_zeroed(ours: Weight, theirs: Weight) -> bool:
-    """A bias that is zero on one side and small and random on the other, which training does not notice."""
+    """Whether it is a bias that is zero on one side and small and random on the other, which training ignores."""
     zero, other = sorted((ours, theirs), key=lambda weight: weight.spread + abs(weight.mean))
     is_small = 0 < other.spread + abs(other.mean) < 1 and (other.spread > 0 or other.size == 1)
     return _is_bias(ours) and zero.mean == zero.spread == 0 and is_small

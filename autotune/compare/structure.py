@@ -6,19 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from autotune_kit._step.schema import Call, Side, Weight
+
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, label, shape_text
-from autotune.compare.schema import Call, Side, Weight
+
+LEAST_SHARE = 0.5  # of the weights that must pair
 
 
 def likeness(sides: Sides) -> float:
     """The share of the weight matrices that have a partner. One that differs in some of its lengths counts half."""
     shares = []
-    halves = [
-        (ours, theirs)
-        for _, ours, theirs in sides.calls()
-        if _lengths(sides.port, ours) & _lengths(sides.reference, theirs)
-    ]
+    halves = [(a, b) for _, a, b in sides.calls() if _lengths(sides.port, a) & _lengths(sides.reference, b)]
     for which, (side, matched) in enumerate(zip((sides.port, sides.reference), _matched(sides), strict=True)):
         near = {number for pair in halves for number in pair[which].weights}
         used = {number for number, weight in enumerate(side.weights) if _is_used(side, number, weight)}
@@ -51,10 +50,7 @@ def _alone(sides: Sides) -> list[set[int]]:
 
 
 def frozen_model(sides: Sides) -> list[set[int]]:
-    """Each side's weights of a model that it does not train, such as a teacher, whose output the other has as an input.
-
-    PyTorch runs such a model under `no_grad`, and that is no part of the recorded step.
-    """
+    """Returns each side's weights of a teacher that it runs within the step, and the other side before the step."""
     fed = sides.replay.fed
     other_has_input = len(set(fed) - {None}) < len(sides.reference.inputs), None in fed
     return [
@@ -80,9 +76,8 @@ def structure(sides: Sides, is_explained_before: int) -> Iterator[Lead]:
         return
     for owner, weights in _by_owner(port, left[0]).items():
         what = f"The port has {_list(weights)} here, and the reference has nothing like it."
-        yield Lead(
-            "structure", owner or weights[0].name, what, "", ("extra", block_pattern(owner)), weights[0].position
-        )
+        name, position = owner or weights[0].name, weights[0].position
+        yield Lead("structure", name, what, "", ("extra", block_pattern(owner)), position)
     for owner, weights in _by_owner(reference, left[1]).items():
         position = sides.position_of(weights[0].position)
         call = next((call for call in reference.calls[weights[0].position :][:1] if call.path == owner), None)
@@ -100,23 +95,19 @@ def _other_weights(sides: Sides, i: int, ours: Call, theirs: Call, extra: list[W
     if extra and missing:
         sign, what = "shape", f"It has {_list(extra)}, and the reference's {label(theirs)} has {_list(missing)}."
     elif tied and any(weight.size == tied[0].size for weight in missing):
-        sign, what = (
-            "tied",
-            f"It shares a weight with `{tied[0].path}`, and the reference's {label(theirs)} has its own.",
-        )
+        sign, what = "tied", f"It shares a weight with `{tied[0].path}`, and the reference's {label(theirs)} does not."
     elif missing:
         sign, what = "no bias", f"It lacks the {_list(missing)} of the reference's {label(theirs)}."
     else:
         sign, what = "bias", f"It has {_list(extra)}, which the reference's {label(theirs)} has not."
     lengths = {each for a, b in zip(extra, missing, strict=False) for each in zip(a.shape, b.shape, strict=False)}
     cause = frozenset((a, b) for a, b in lengths if a != b) or (ours.family, sign)  # Another width is one cause.
-    return Lead(
-        "structure", ours.path or sides.module_from(i), what, explain(ours.family, sign, ours.library), cause, i
-    )
+    why = explain(ours.family, sign, ours.library)
+    return Lead("structure", ours.path or sides.module_from(i), what, why, cause, i)
 
 
 def untied(sides: Sides) -> Iterator[int]:
-    """The port's weights that stand for one of the reference's, which another stands for already."""
+    """Yields the port's weights that stand for one of the reference's, which another stands for already."""
     uses: Counter[int] = Counter()
     for number, (sources, parts) in enumerate(zip(sides.replay.sources, sides.replay.parts, strict=True)):
         uses.update(sources)
@@ -136,5 +127,5 @@ def _list(weights: Sequence[Weight]) -> str:
 
 
 def block_pattern(path: str) -> str:
-    """The same for the same layer of each repeated block."""
+    """The pattern is the same for the same layer of each repeated block."""
     return re.sub(r"\d+(?=\.)", "*", path) if re.search(r"\d\.", path) else re.sub(r"(?<=[a-z]s\.)\d+$", "*", path)

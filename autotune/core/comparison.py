@@ -38,6 +38,7 @@ class PortComparison:
     notes: tuple[str, ...]
     checked: tuple[str, ...] = ()  # the parts that were compared in full
     unchecked: tuple[str, ...] = ()  # each begins with a part in which a fault could hide, and says why
+    left_out: tuple[str, ...] = ()  # likewise, for the parts that `compare` cannot look at in such a job
 
     @property
     def is_clear(self) -> bool:
@@ -45,7 +46,7 @@ class PortComparison:
 
     @property
     def gaps(self) -> str:
-        return ", ".join(dict.fromkeys(reason.partition(":")[0] for reason in self.unchecked))
+        return _parts(self.unchecked)
 
     def lines(self) -> list[str]:
         count, extent = len(self.findings), f"between the port and the reference, in {self.paired} paired calls"
@@ -55,15 +56,20 @@ class PortComparison:
         elif self.gaps:
             lines = [f"Cannot tell whether the port matches the reference. Not compared in full: {self.gaps}."]
         else:
-            lines = [f"{found} {extent}."]
+            lines = [f"{found} {extent}{f' (not looked at: {_parts(self.left_out)})' if self.left_out else ''}."]
         lines += (f"  {number}. {finding}" for number, finding in enumerate(self.findings, 1))
         lines += [f"Compared: {', '.join(self.checked)}."] * bool(self.checked)
         lines += (f"Unchecked {reason}." for reason in self.unchecked)
+        lines += (f"Did not look at the {reason}." for reason in self.left_out)
         if self.unpaired:
             more = f" and {len(self.unpaired) - _LISTED} more" if self.unpaired[_LISTED:] else ""
             listed = ", ".join(self.unpaired[:_LISTED])
             lines.append(f"With no partner in the reference, which is no fault in itself: {listed}{more}.")
         return [*lines, *(f"Note: {note}" for note in self.notes)]
+
+
+def _parts(reasons: tuple[str, ...]) -> str:
+    return ", ".join(reason.partition(":")[0] for reason in reasons)
 
 
 def with_comparison(verdict: Verdict, found: PortComparison | None) -> Verdict:

@@ -1,4 +1,4 @@
-"""What `test_findings` runs, in a process of its own: the hooks patch both frameworks for good."""
+"""What `test_findings` runs, in a process of its own, as the adapters change both frameworks' settings."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -97,6 +97,23 @@ def mindspore_keywords():
 
 def keywords():
     return comparing().compare(comparing().record(torch_keywords), mindspore_keywords)
+
+
+def mindspore_in_half(factor):
+    class Activation(ms.nn.Cell):
+        def construct(self, x):
+            share = factor if x.dtype == ms.float16 else 1.0
+            return x.tanh() * share + ms.ops.stop_gradient(x.tanh() * (1 - share))
+
+    model = ms.nn.SequentialCell(ms.nn.Dense(8, 32), Activation(), ms.nn.Dense(32, 3)).to_float(ms.float16)
+    optimizer = ms.nn.SGD(model.trainable_params(), 0.1)
+    gradients = ms.grad(lambda x: model(x).square().mean(), None, optimizer.parameters)
+    for _ in range(10):
+        optimizer(gradients(ms.ops.randn(16, 8)))
+
+
+def half_backward(factor):
+    return comparing().compare(recorded(mindspore_in_half, 1.0), partial(mindspore_in_half, factor))
 
 
 plain_loop = cache(lambda: comparing().record(loops.train))

@@ -215,3 +215,67 @@ def epochs(*words):
             optimizer.step()
         scored = x if "scores training data" in words else held_out
         model.eval()(scored[torch.randperm(48)] if "shuffled" in words else scored)
+
+
+def mixed(x, noise, times):
+    angle = times[:, None] * torch.pi / 200
+    return angle.cos() * x + angle.sin() * noise
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.time, self.last = nn.Linear(8, 32), nn.Embedding(100, 32), nn.Linear(32, 8)
+
+    def forward(self, x, times, noise=None):
+        return self.last((self.first(x if noise is None else mixed(x, noise, times)) + self.time(times)).tanh())
+
+
+def diffusion(*words):
+    """The sample and the noise have one range, and one share of the input on average."""
+    torch.manual_seed(len(words))
+    model = Denoiser()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(20):
+        x, noise, times = torch.randn(32, 8), torch.randn(32, 8), torch.randint(100, (32,))
+        with torch.no_grad():
+            noised, target = mixed(x, noise, times), (x if "predicts the sample" in words else noise).clone()
+        output = model(x, times, target) if "mixed in the model" in words else model(noised, times)
+        optimizer.zero_grad()
+        functional.mse_loss(output, target).backward()
+        optimizer.step()
+
+
+def distillation(*words):
+    """Its teacher is untrained, and of a spread that depends on the seed."""
+    torch.manual_seed(3 * len(words))
+    activation = nn.Tanh() if "other teacher" in words else nn.ReLU()
+    teacher = nn.Sequential(nn.Linear(8, 4), activation, nn.Dropout(0.3), nn.Linear(4, 1)).train("no eval" in words)
+    student = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(student.parameters(), 0.1)
+    for _ in range(10):
+        x = torch.randn(256, 8)
+        with torch.no_grad():
+            target = teacher(x) / (4 if "temperature" in words else 1)
+        optimizer.zero_grad()
+        functional.mse_loss(student(x), target).backward()
+        optimizer.step()
+
+
+def scored(*words):
+    """It prints the accuracy on held-out samples, which it takes in batches."""
+    data = torch.Generator().manual_seed(words.count("other samples"))
+    held_out, labels = torch.randn(400, 8, generator=data), torch.randint(10, (400,), generator=data)
+    torch.manual_seed(len(words))
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for epoch in range(2):
+        for _ in range(10):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(torch.randn(16, 8)), torch.randint(10, (16,))).backward()
+            optimizer.step()
+        with torch.no_grad():
+            logits = torch.cat([model(x) for x in held_out.split(100 if "in percent" in words else 64)])
+        share = (logits.topk(5 if "top 5" in words else 1).indices == labels[:, None]).any(1).float().mean()
+        if "silent" not in words:
+            print(f"Acc@1 {100 * share:.1f}" if "in percent" in words else f"epoch {epoch} val_acc {share:.4f}")

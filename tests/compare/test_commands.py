@@ -65,6 +65,7 @@ def test_two_ranks_are_compared_with_each_other_under_ddp_fsdp_and_zero(tmp_path
     assert invoke("record", tmp_path / "ref.npz", *command)[0] == 0
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "fsdp")
     assert (status, "ranks" in json.loads(out)["checked"]) == (0, True), out + err
+    assert json.loads(out)["left_out"][0].startswith("sharding: ")
     monkeypatch.chdir(Path(__file__).parents[2])
     zero = "--", sys.executable, "-m", "tests.compare.zero_trainer"
     status, out, err = invoke("compare", tmp_path / "ref.npz", *zero)

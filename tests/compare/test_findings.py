@@ -110,7 +110,7 @@ def test_ids_and_equal_tables_in_another_order_are_no_finding(case):
 
 def test_a_teacher_that_only_one_step_runs_leaves_the_loss_unchecked(case):
     found = case("whole_script", "student")
-    assert (found.findings, found.gaps) == ((), "loss, gradients")
+    assert (found.findings, found.gaps) == ((), "data, loss, gradients")
 
 
 def test_a_softmax_that_the_other_loss_holds_is_not_blamed_for_a_wrong_loss(case):
@@ -184,6 +184,8 @@ def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
         (scripts.classification, "fused"),
         (scripts.gan, "other seeds"),
         (scripts.attention, "npu"),
+        (scripts.diffusion, "other seeds"),
+        (scripts.distillation, "other seeds"),
         (None, "unordered sum"),
     ],
 )
@@ -211,6 +213,11 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.epochs, "train once", "update", "3", "Call `train()` after each evaluation"),
         (scripts.gan, "other loss", "loss", None, "On the same outputs and labels"),
         (scripts.gan, "no zero_grad", "update", None, "zero_grad"),
+        (scripts.diffusion, "predicts the sample", "data", None, "tensors 1 and 3 changes with tensor 2 by -0."),
+        (scripts.distillation, "other teacher", "layer", "1", "In a model that runs beside the step"),
+        (scripts.distillation, "no eval", "dropout", "2", "call `train(False)`"),
+        (scripts.distillation, "temperature", "data", None, "Tensor 2 of the first batch runs from"),
+        (scripts.scored, "top 5", "metric", None, "On the same outputs for the same 400 samples"),
         (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
         (None, "token tail", "data", None, "all within [:, 10:12], and the first is 30 against 31"),
         (None, "dropout in evaluation", "dropout", "qkv", "In evaluation: The port drops 10%"),
@@ -220,6 +227,32 @@ def test_one_change_is_one_finding_with_a_line_of_the_script(case, script, chang
     (finding,) = case("changed", script, (), [change]).findings
     assert (finding.kind, finding.module, evidence in finding.evidence) == (kind, module, True), finding
     assert re.fullmatch(r".*/(scripts|silent)\.py:\d+", finding.line)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_checked", "gaps", "left_out"),
+    [
+        (["in percent"], True, "", False),
+        (["other samples"], False, "", True),
+        (["other samples", "top 5"], False, "metric", False),
+        (["silent"], False, "metric", False),
+    ],
+)
+def test_a_metric_is_compared_or_the_headline_says_that_it_was_not(case, change, is_checked, gaps, left_out):
+    found = case("changed", scripts.scored, (), change)
+    assert (found.findings, "metric" in found.checked, found.gaps) == ((), is_checked, gaps)
+    assert found.lines()[0].endswith("(not looked at: metric).") == left_out
+
+
+def test_an_input_that_only_one_side_mixes_within_the_step_is_unchecked_and_no_finding(case):
+    found = case("changed", scripts.diffusion, (), ["mixed in the model"])
+    assert (found.findings, "data" in found.gaps) == ((), True)
+
+
+def test_a_gradient_that_is_wrong_only_in_half_precision_is_found_in_mindspore(case):
+    assert case("half_backward", 1.0).is_clear
+    (finding,) = case("half_backward", 0.5).findings
+    assert (finding.kind, "In float16 the gradient" in finding.evidence) == ("update", True)
 
 
 def test_a_slight_difference_comes_last_at_its_constructor_and_stops_no_other_check(case):
@@ -252,7 +285,7 @@ def test_the_rest_of_a_long_epoch_is_skipped_to_reach_the_evaluation(case):
 def test_a_shuffled_evaluation_is_clear_and_is_not_said_to_be_compared_whole(case, setting):
     found = case("changed", scripts.epochs, setting, ["shuffled"])
     assert (found.is_clear, "evaluation" in found.checked) == (True, False)
-    assert any("metric itself and its choice of samples were not" in line for line in found.lines())
+    assert any("choice of samples was not" in line for line in found.lines())
 
 
 def test_the_mode_after_an_evaluation_is_judged_by_the_reference_or_is_said_not_to_be(case):

@@ -1,7 +1,7 @@
 import numpy as np
-from autotune_kit._compare.arrays import arranged_like
-from autotune_kit._compare.model import Call, Side, Value, Weight
 from autotune_kit._compare.pairing import pair
+from autotune_kit._step.arrays import arranged_like
+from autotune_kit._step.schema import Call, Side, StoredTensor, Weight
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +14,7 @@ def side(layers, prefix):
         numbers = [len(result.weights)] if shape else []
         if shape:
             result.weights.append(Weight(f"{prefix}{position}", "weight", shape, True, position, 0.0, 1.0))
-        values = {"input": Value([2, 8]), "output": Value([2, 8])}
+        values = {"input": StoredTensor([2, 8]), "output": StoredTensor([2, 8])}
         result.calls.append(Call(f"{prefix}{position}", family, family, True, {}, numbers, **values))
     return result
 

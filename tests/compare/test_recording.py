@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from autotune_kit._compare import model
+from autotune_kit._step import schema
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,10 +16,10 @@ from tests.support.attached import invoke, python
 
 
 def recording(arrays=(), **changes):
-    weight = model.Weight("fc", "weight", [2, 3], True, 0, 0.0, 1.0, array="0")
-    side = model.Side("torch", True, 1, calls=[model.Call("fc", "Linear", "linear", True, {}, [0])], weights=[weight])
+    weight = schema.Weight("fc", "weight", [2, 3], True, 0, 0.0, 1.0, array="0")
+    side = schema.Side("torch", True, 1, calls=[schema.Call("fc", "Linear", "linear", True, {}, [0])], weights=[weight])
     header = np.frombuffer(json.dumps(json.loads(side.to_json()) | changes).encode(), np.uint8)
-    return archive(**{model.HEADER: header, "0": np.ones((2, 3), np.float32), **dict(arrays)})
+    return archive(**{schema.HEADER: header, "0": np.ones((2, 3), np.float32), **dict(arrays)})
 
 
 def archive(**arrays):

@@ -1,30 +1,84 @@
-"""The reference's batch, in the form in which the port takes its own."""
+"""Describes a script's own batches, and puts the reference's into the form in which the port takes its own."""
 
 from __future__ import annotations
 
-from itertools import product
+from collections import defaultdict
+from itertools import combinations, product
 from typing import Any, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import size_of, squeezed, with_shape
-from autotune_kit._compare.model import Input, Summary
+from autotune_kit._step.arrays import sample_indices, squeezed, summary, with_shape
+from autotune_kit._step.framework import Framework, Function, Step
+from autotune_kit._step.schema import Call, Input, Summary, size_of
+from autotune_kit._step.tracer import CallTracer, Weights
 
 ANOTHER_SHAPE = 20  # the cost of feeding an input of another length or resolution
+MOMENT_SAMPLES = 512
+
+
+class Moments:
+    """How the tensors of a batch relate to each other, which shows how the script made them.
+
+    The key "i j" has the correlation of two tensors of one shape, as of a noised image and its target. The key "i j k"
+    has how that changes with a third, such as the time step. Each value is an estimate and its standard error.
+    """
+
+    def __init__(self) -> None:
+        self.wants_more = True
+        self._products: dict[tuple[int, int], list[float]] = defaultdict(list)  # a number for each sample
+        self._means: dict[int, list[float]] = defaultdict(list)
+
+    def add(self, framework: Framework, batch: Sequence[Any]) -> None:
+        floats = [i for i, x in enumerate(batch) if "float" in framework.type_of(x) and size_of(x.shape[1:]) > 1]
+        pairs = [(i, j) for i, j in combinations(floats, 2) if batch[i].shape == batch[j].shape and self.wants_more]
+        rows = [np.nan_to_num(framework.to_numpy(each)).reshape(len(each), -1) for each in batch if pairs]
+        rows = [each[:, sample_indices(each.shape[1])].astype(np.float64) for each in rows]
+        for i, j in pairs:
+            self._products[i, j] += (_standardised(rows[i]) * _standardised(rows[j])).mean(axis=1).tolist()
+        for k, each in enumerate(rows):
+            self._means[k] += each.mean(axis=1).tolist()
+        self.wants_more = bool(pairs) and len(self._means[0]) < MOMENT_SAMPLES
+
+    def estimates(self) -> dict[str, list[float]]:
+        terms = {f"{i} {j}": np.array(products) for (i, j), products in self._products.items()}
+        for ((i, j), products), (k, means) in product(self._products.items(), self._means.items()):
+            if k not in (i, j) and len(means) == len(products):
+                terms[f"{i} {j} {k}"] = (np.array(products) - np.mean(products)) * _standardised(np.array(means))
+        return {key: [each.mean(), each.std() / len(each) ** 0.5] for key, each in terms.items()}
+
+
+def _standardised(array: Any) -> Any:
+    return (array - array.mean()) / (array.std() or 1.0)
+
+
+class _ReachedError(Exception):
+    pass
+
+
+class _ToFirstLayer(CallTracer):
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
+        if call.weights and call.input:
+            raise _ReachedError(self.framework.to_numpy(self.framework.first_tensor((args, kwargs))))
+        return run(*args, **kwargs)
+
+
+def first_layer_input(framework: Framework, step: Step, arrays: Sequence[Any]) -> Summary | None:
+    """The pass ends at the first layer with weights, as a whole batch is slow."""
+    try:
+        _ToFirstLayer(Weights(framework)).trace(step, arrays)
+    except _ReachedError as reached:
+        return summary(reached.args[0])
+    return None
 
 
 def resized(array: Any, batch_size: int, samples: int) -> Any:
-    """Its first samples, repeated if there are too few."""
+    """Returns its first samples, repeated if there are too few."""
     return array[np.arange(len(array) * samples // batch_size) % len(array)]
 
 
-def is_transposed(ours: Summary, theirs: Summary) -> bool:
-    """One side has time first, and the samples second."""
-    return len(ours.shape) > 1 and ours.shape[1::-1] == theirs.shape[:2] != ours.shape[:2]
-
-
 def likely_matches(ours: Sequence[Input], own: Sequence[Any], theirs: Sequence[Input]) -> list[tuple[int | None, ...]]:
-    """The likeliest first. Inputs of one shape, such as user and item ids, go by their order or else by their range."""
+    """Returns the likeliest first. Inputs of one shape, such as two ids, go by their order or else by their range."""
     options = product((ANOTHER_SHAPE / 2, np.inf), (False, True))
     return list(dict.fromkeys(tuple(_match(ours, own, theirs, *each)) for each in options))
 
@@ -32,8 +86,8 @@ def likely_matches(ours: Sequence[Input], own: Sequence[Any], theirs: Sequence[I
 def _match(
     ours: Sequence[Input], own: Sequence[Any], theirs: Sequence[Input], limit: float, by_range: bool
 ) -> list[int | None]:
-    """For each of the port's inputs, the reference's that can take its place at a cost under `limit`."""
-    has_rows = ours and theirs and not is_transposed(ours[0].own, theirs[0].own)
+    """Finds for each of the port's inputs the reference's that can take its place at a cost under `limit`."""
+    has_rows = ours and theirs and not ours[0].own.is_transposed(theirs[0].own)
     sizes = (ours[0].own.shape[0], theirs[0].own.shape[0]) if has_rows else (1, 1)
     costs = [
         (_cost(our, their, sizes) + (_range_gap(our.own, their.own) if by_range else i != j) / 100, i, j)
@@ -51,7 +105,7 @@ def _match(
 
 
 def _is_thresholded(own: Any, their: Summary) -> bool:
-    """The port's labels are 0 or 1, and the reference makes its own from scores within the step."""
+    """Whether the port's labels are 0 or 1, and the reference makes its own from scores within the step."""
     return own.size == len(own) and bool(np.isin(own, (0, 1)).all()) and their.is_float and their.high % 1 != 0
 
 
@@ -83,7 +137,7 @@ def _is_one_hot_of(wide: Summary, labels: Summary) -> bool:
 
 
 def has_same_samples(own: Any, theirs: Any) -> bool:
-    """Each row is far more like the reference's row than like its next one, which padding alone cannot cause."""
+    """Whether each row is far more like the reference's row than like its next one, which padding cannot cause."""
     rows = min(len(own), len(theirs))
     if own.ndim == theirs.ndim == 2 and own.dtype.kind == "i":  # A token more or less shifts the others.
         a, b = ([set(zip(row, row[1:])) for row in each[:rows].tolist()] for each in (own, theirs))

@@ -12,23 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from autotune_kit._compare.arrays import arranged_like, broadcast_like, error, jitter, norm, sample, size_of
-from autotune_kit._compare.layers import PASSIVE
-from autotune_kit._compare.model import MARGIN, Call, Difference, Value
-from autotune_kit._compare.plan import Plan
-from autotune_kit._compare.tracer import Run, Tracer
+from autotune_kit._compare.plan import ReplayPlan
+from autotune_kit._step.arrays import arranged_like, broadcast_like, error, jitter, norm, sample
+from autotune_kit._step.framework import Function, with_leaves
+from autotune_kit._step.layers import PASSIVE
+from autotune_kit._step.schema import MARGIN, Call, Difference, StoredTensor, size_of
+from autotune_kit._step.tracer import CallTracer
 
 STATISTICS_TOLERANCE = 0.02
 SLIGHT = 0.01  # Errors that add up to less leave the gradients before them comparable.
 
 
-class Comparer(Tracer):
-    def __init__(self, plan: Plan, *, is_rehearsal: bool = False) -> None:
-        """A rehearsal draws other random values, and adds rounding noise, to show what depends on either."""
-        super().__init__(plan.survey.framework, plan.survey.weights)
+class Comparer(CallTracer):
+    def __init__(self, plan: ReplayPlan, *, is_perturbed: bool = False) -> None:
+        """A perturbed pass draws other random values, and adds rounding noise, to show what depends on either."""
+        super().__init__(plan.survey.weights)
         self.differences: list[Difference] = []
         self.samples: dict[int, list[Any]] = {}  # of each call's values: what differs between passes is random
-        self.seed = int(is_rehearsal)
+        self.seed = int(is_perturbed)
         self.compared: set[int] = set()
         self.equivalent: set[int] = set()  # calls whose weights make up for another order of their input
         self.other_labels: list[Any] = []  # that the loss took, where they are not the reference's
@@ -65,9 +66,9 @@ class Comparer(Tracer):
     def has_their_loss_inputs(self) -> bool:
         return self._has_labels and (self._is_on_track or not self._excused)
 
-    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
         pairing, i = self._plan.pairing, self._numbers.get(self.keys[-1])
-        given = self.first_tensor((args, kwargs))
+        given = self.framework.first_tensor((args, kwargs))
         if i is None or given is None:
             return run(*args, **kwargs)
         seen, j = self.framework.to_numpy(given), pairing.calls.get(i, pairing.fused.get(i))
@@ -78,7 +79,7 @@ class Comparer(Tracer):
         else:
 
             def run_on(tensor: Any = given) -> Any:
-                new_args, new_kwargs = self.framework.with_tensors((args, kwargs), [given], [tensor])
+                new_args, new_kwargs = with_leaves((args, kwargs), [given], [tensor])
                 return run(*new_args, **new_kwargs)
 
             self._pass_reference_calls(j)
@@ -94,7 +95,7 @@ class Comparer(Tracer):
                 self._theirs_alone.append(passed)
         self._their_next = max(self._their_next, j + 1)
 
-    def _paired_call(self, i: int, j: int, given: Any, seen: Any, run: Run, arguments: Any) -> Any:
+    def _paired_call(self, i: int, j: int, given: Any, seen: Any, run: Function, arguments: Any) -> Any:
         ours, theirs = self.calls[-1], self._reference.calls[j]
         is_fixed = bool(ours.weights or theirs.weights)
         expected, difference = self._compare(i, j, seen, theirs.input)
@@ -129,8 +130,8 @@ class Comparer(Tracer):
             self._agreed = i
         return output
 
-    def _compare(self, i: int, j: int, seen: Any, value: Value | None) -> tuple[Any, Difference | None]:
-        """The reference's values in the port's layout, if they are there and as many, and how they differ."""
+    def _compare(self, i: int, j: int, seen: Any, value: StoredTensor | None) -> tuple[Any, Difference | None]:
+        """Returns the reference's values in the port's layout, if they are there and as many, and how they differ."""
         difference = Difference("wiring", i, j, after=self._agreed, seen_at=i)
         expected = self._plan.array(value)
         if expected is None:
@@ -145,9 +146,7 @@ class Comparer(Tracer):
             return expected, None
         is_finite = bool(np.isfinite(seen).all() or not np.isfinite(expected).all())
         ratio = norm(seen.astype(np.float32)) / (norm(expected.astype(np.float32)) or 1.0)
-        reordered = (
-            abs(ratio - 1) < 1e-3 and error(np.sort(seen, None), np.sort(expected, None)) <= self._plan.tolerance
-        )
+        reordered = abs(ratio - 1) < 1e-3 and self._plan.is_equal(np.sort(seen, None), np.sort(expected, None))
         return expected, replace(difference, error=distance, ratio=ratio, reordered=reordered, is_finite=is_finite)
 
     def _explained(self, difference: Difference, seen: Any) -> Difference:
@@ -166,7 +165,7 @@ class Comparer(Tracer):
         return difference
 
     def _is_flattened_differently(self, j: int, seen: Any) -> bool:
-        """Channels first or last, which a dense layer's weights make up for."""
+        """Whether only one side flattens with the channels first, which a dense layer's weights make up for."""
         values = (each for call in self._reference.calls[max(j - 4, 0) : j] for each in (call.input, call.output))
         maps = (each for each in values if each and len(each.shape) > 2)
         return seen.ndim == 2 and any(self._plan.is_equal(seen, self._plan.array(each)) for each in maps)
@@ -182,7 +181,7 @@ class Comparer(Tracer):
             self._lead = difference
 
     def _count(self, difference: Difference, i: int) -> None:
-        """A difference has reached a fixed point."""
+        """Notes the cause of a difference that has reached a fixed point."""
         self._errors.append((i, difference.error or 1.0))
         if self._suspect and self._suspect[2] is not None:
             self.framework.overwrite(*self._suspect[1:])  # a skip connection may hold it
@@ -195,7 +194,7 @@ class Comparer(Tracer):
             self.differences.append(replace(cause, kind="unchecked") if self._was_random else cause)
         self._suspect, self._lead, self._was_random = None, None, False
 
-    def _layer_with_weights(self, i: int, j: int, run: Run, is_equal: bool, of_input: Difference | None) -> Any:
+    def _layer_with_weights(self, i: int, j: int, run: Function, is_equal: bool, of_input: Difference | None) -> Any:
         """`of_input` is there if the inputs have different sizes, as when one side pads in a layer of its own."""
         ours, theirs = self.calls[-1], self._reference.calls[j]
         statistics = self._load_statistics(ours, theirs)
@@ -225,8 +224,8 @@ class Comparer(Tracer):
         return self._go_on_from(expected, output, result, theirs)
 
     def _check_aside(self, i: int, j: int, output: Any) -> None:
-        """Of a call on the reference's input, as a second fault may come before the next fixed point."""
-        result, theirs = self.first_tensor(output), self._reference.calls[j]
+        """Checks a call on the reference's input, as a second fault may come before the next fixed point."""
+        result, theirs = self.framework.first_tensor(output), self._reference.calls[j]
         if result is not None and not theirs.after_random:
             _, difference = self._compare(i, j, self.framework.to_numpy(result), theirs.output)
             if difference:
@@ -251,7 +250,7 @@ class Comparer(Tracer):
         return output
 
     def _compare_output(self, i: int, j: int, output: Any) -> tuple[Any, Any, Difference | None]:
-        result = self.first_tensor(output)
+        result = self.framework.first_tensor(output)
         if result is None:
             return None, None, None
         seen = self.framework.to_numpy(result)
@@ -267,7 +266,7 @@ class Comparer(Tracer):
         whole = self._plan.array(theirs.output)
         if whole is not None and result is not None and self._plan.resizes and whole.ndim == result.ndim:
             connected = self.framework.from_numpy(whole, result) + 0 * result.sum()
-            return self.framework.with_tensors(output, [result], [connected])
+            return with_leaves(output, [result], [connected])
         self._excused, self._is_on_track = max(self._excused, 1), False
         return output
 
@@ -293,7 +292,7 @@ class Comparer(Tracer):
             ratio = norm(moved[0]) / norm(expected[0]) if norm(expected[0]) else None
             self.differences.append(Difference("statistics", i, j, error(moved, expected), ratio, seen_at=i))
 
-    def _loss_call(self, theirs: Call, run: Run, arguments: Any) -> Any:
+    def _loss_call(self, theirs: Call, run: Function, arguments: Any) -> Any:
         labels, expected = self.framework.tensors_in(arguments)[1:2], self._plan.array(theirs.labels)
         if labels and expected is not None and expected.size == size_of(labels[0].shape):
             if not self._plan.is_wholly_fed:
@@ -303,7 +302,7 @@ class Comparer(Tracer):
             if not self._plan.is_equal(seen, expected) and np.ptp(seen * 1.0):
                 self.other_labels.append(seen)
         output = run()
-        result, value = self.first_tensor(output), self._plan.array(theirs.output)
+        result, value = self.framework.first_tensor(output), self._plan.array(theirs.output)
         if result is not None and value is not None and value.size == size_of(result.shape):
             agrees = self._plan.is_equal(self.framework.to_numpy(result), value)
             self.loss_calls_agree = agrees and self.loss_calls_agree is not False

@@ -8,9 +8,9 @@ from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import size_of, squeezed, with_shape
-from autotune_kit._compare.layers import PASSIVE
-from autotune_kit._compare.model import Call, Side, Weight
+from autotune_kit._step.arrays import squeezed, with_shape
+from autotune_kit._step.layers import PASSIVE
+from autotune_kit._step.schema import Call, Side, Weight, size_of
 
 ALIKE = 20  # the least score of two calls whose main weights have one shape
 
@@ -49,7 +49,7 @@ class Pairing:
 
 
 def sibling_groups(side: Side) -> list[list[int]]:
-    """Calls with weights of one shape that take the same input, so that their order tells nothing."""
+    """Returns the calls with weights of one shape that take the same input, so that their order tells nothing."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, call in enumerate(side.calls):
         if call.weights:
@@ -128,9 +128,7 @@ def _score(a: Signature, b: Signature) -> int:
     related, sizes = a.family == b.family, (a.input == b.input) + (a.output == b.output)
     if a.weights and b.weights:
         if a.weights == b.weights or (related and a.weights[0] == b.weights[0]):
-            return (
-                ALIKE + 4 * (a.weights == b.weights) + 4 * related + 2 * sizes + 3 * (a.has_siblings == b.has_siblings)
-            )
+            return ALIKE + 4 * ((a.weights == b.weights) + related) + 2 * sizes + 3 * (a.has_siblings == b.has_siblings)
         return 0
     if a.weights or b.weights:
         return 3 if related and sizes == 2 else 0  # a norm without its scale and shift
@@ -150,7 +148,7 @@ def _score_if_related(a: Signature, b: Signature) -> int:
 def _align(
     ours: Sequence[Signature], theirs: Sequence[Signature], score: Callable[[Signature, Signature], int]
 ) -> list[tuple[int, int]]:
-    """The order-keeping pairs with the highest total. `difflib` would shift a run of equal blocks past a fault."""
+    """Finds the order-keeping pairs with the highest total. `difflib` would shift equal blocks past a fault."""
     kinds = {signature: number for number, signature in enumerate(dict.fromkeys(theirs))}
     columns = [kinds[signature] for signature in theirs]
     scores = {signature: np.array([score(signature, kind) for kind in kinds], np.int32) for signature in set(ours)}
@@ -173,7 +171,7 @@ def _align(
 
 
 def _follow_names(port: Side, reference: Side, pairing: Pairing) -> None:
-    """Only where the port kept every name: they then tell equal branches apart, and pair other shapes."""
+    """Pairs by name if the port kept every one. Names then tell equal branches apart, and pair other shapes."""
     ours, theirs = ([(call.path, call.name) for call in side.calls] for side in (port, reference))
     if ours == theirs and port.framework == reference.framework:
         pairing.calls = dict(enumerate(range(len(ours))))
@@ -190,7 +188,7 @@ def _follow_names(port: Side, reference: Side, pairing: Pairing) -> None:
 
 
 def _match_weights(port: Side, reference: Side, pairing: Pairing, order: Sequence[Sequence[int]]) -> None:
-    """Within each pair of calls, and then what is left: fused layers, and weights that no leaf holds."""
+    """Matches within each pair of calls, and then what is left: fused layers, and weights that no leaf holds."""
     held: list[set[int]] = [set(), set()]
     for i, j in pairing.calls.items():
         ours, theirs = port.calls[i].weights, reference.calls[j].weights
@@ -200,9 +198,7 @@ def _match_weights(port: Side, reference: Side, pairing: Pairing, order: Sequenc
     left = []
     for side, calls, taken in zip((port, reference), order, held):
         in_calls = dict.fromkeys(number for index in calls for number in side.calls[index].weights)
-        place = {
-            number: slot for slot, index in reversed(list(enumerate(calls))) for number in side.calls[index].weights
-        }
+        place = {n: slot for slot, index in reversed(list(enumerate(calls))) for n in side.calls[index].weights}
         numbers = [*(number for number in range(len(side.weights)) if number not in in_calls), *in_calls]
         free = (number for number in numbers if number not in taken)
         left.append(sorted(free, key=lambda number: place.get(number, side.weights[number].position)))
@@ -236,7 +232,7 @@ def _role(weight: Weight, exactly: bool) -> str:
 
 
 def _splits(fused: Side, split: Side, wholes: list[int], parts: list[int]) -> list[tuple[int, list[int]]]:
-    """Each weight that is two to four of the other side's, end to end. Takes them out of both lists."""
+    """Finds each weight that is two to four of the other side's, end to end, and takes them out of both lists."""
     found = []
     owners: dict[int, set[int]] = {}  # a bias is split only as its matrix was
     for number in sorted(wholes, key=lambda number: len(fused.weights[number].shape) < 2):

@@ -6,17 +6,17 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Iterable, Mapping
 
-from autotune_kit._compare.arrays import arranged_like, error
-from autotune_kit._compare.model import Call, Side, Value, Weight
 from autotune_kit._compare.pairing import Pairing
-from autotune_kit._compare.tracer import Tracer
+from autotune_kit._step.arrays import arranged_like, error
+from autotune_kit._step.schema import Call, Side, StoredTensor, Weight
+from autotune_kit._step.tracer import CallTracer
 
 
 @dataclass
-class Plan:
-    """What a pass needs. Calls are numbered as in `survey`."""
+class ReplayPlan:
+    """What a pass of the port needs of the recording. Calls are numbered as in `survey`."""
 
-    survey: Tracer
+    survey: CallTracer
     reference: Side
     arrays: Mapping[str, Any]
     pairing: Pairing
@@ -25,7 +25,7 @@ class Plan:
     is_wholly_fed: bool
     resizes: bool = True  # go on from the reference's output even where it has another shape
 
-    def array(self, value: Value | None) -> Any:
+    def array(self, value: StoredTensor | None) -> Any:
         return self.arrays[value.array] if value and value.array else None
 
     def can_load(self, number: int) -> bool:
@@ -33,7 +33,7 @@ class Plan:
         return source is not None and all(self.reference.weights[other].array for other in source.weights)
 
     def expected(self, number: int) -> Any:
-        """The reference's values for one of the port's weights."""
+        """Returns the reference's values for one of the port's weights."""
         source = self.pairing.sources[number]
         arrays = [self.arrays[self.reference.weights[other].array or ""] for other in source.weights]
         return source.build(arrays, self.survey.weights.tensors[number].shape)
@@ -43,7 +43,7 @@ class Plan:
             self.survey.framework.overwrite(self.survey.weights.tensors[number], self.expected(number))
 
     def transpose(self, call: Call) -> bool:
-        """A square matrix does not show which way round it is kept."""
+        """Transposes the call's square matrices, whose shape does not show which way round they are kept."""
         sources, described = self.pairing.sources, self.survey.weights.described
         square = [n for n in call.weights if n in sources and described[n].shape == described[n].shape[:1] * 2]
         for number in square:
@@ -65,14 +65,14 @@ class Plan:
         return error(seen, arranged_like(expected, seen, self.tolerance)) <= self.tolerance
 
     def unmatched(self) -> tuple[Counter[tuple[int, bool]], Counter[tuple[int, bool]]]:
-        """For the port and for the reference."""
+        """Returns `_unmatched` for the port and for the reference."""
         loaded = {other for source in self.pairing.sources.values() for other in source.weights}
         ours = _unmatched(self.survey.calls, self.survey.weights.described, set(self.pairing.sources))
         return ours, _unmatched(self.reference.calls, self.reference.weights, loaded)
 
 
 def _unmatched(calls: list[Call], weights: list[Weight], matched: set[int]) -> Counter[tuple[int, bool]]:
-    """How many differences the weights of one side alone explain, after a call and by whether it is unpaired."""
+    """Counts the differences that one side's own weights explain, by the call before and whether that is unpaired."""
     gaps: Counter[tuple[int, bool]] = Counter()
     in_leaves = {number for call in calls for number in call.weights}
     for position, call in enumerate(calls):

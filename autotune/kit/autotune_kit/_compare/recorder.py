@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import zipfile
 from collections import defaultdict
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Hashable, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import SAMPLE, sample
 from autotune_kit._compare.batch import resized
-from autotune_kit._compare.framework import Framework, Step
-from autotune_kit._compare.model import HEADER, Call, Side, Value
-from autotune_kit._compare.session import Pass, Session
-from autotune_kit._compare.tracer import Run, Tracer, Weights
+from autotune_kit._compare.session import Session, StepPass
+from autotune_kit._step.arrays import SAMPLE, sample
+from autotune_kit._step.framework import Function, Step
+from autotune_kit._step.schema import HEADER, Call, Side, StoredTensor
+from autotune_kit._step.tracer import CallTracer, Weights
 
 SLICES = (4, 2)  # samples. With fewer than two, a batch norm has nothing to work on
 SLICE_BYTES = 256 << 20  # of values. A larger slice would only make the replay slower
@@ -41,12 +41,12 @@ class Store:
         return name
 
 
-class Recorder(Tracer):
-    def __init__(self, framework: Framework, weights: Weights, store: Store, left_out: set[Hashable]) -> None:
-        super().__init__(framework, weights)
+class Recorder(CallTracer):
+    def __init__(self, weights: Weights, store: Store, left_out: set[Hashable]) -> None:
+        super().__init__(weights)
         self._store, self._left_out = store, left_out
 
-    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
         if self.keys[-1] in self._left_out:
             return run(*args, **kwargs)
         given, statistics = self.framework.tensors_in((args, kwargs)), self.statistics_of(call)
@@ -55,20 +55,20 @@ class Recorder(Tracer):
         call.statistics = [self._value(tensor) for tensor in statistics]
         output = run(*args, **kwargs)
         call.statistics += [self._value(tensor) for tensor in statistics]
-        result = self.first_tensor(output)
+        result = self.framework.first_tensor(output)
         call.output = None if result is None else self._value(result)
         return output
 
-    def _value(self, tensor: Any) -> Value:
-        return Value(list(tensor.shape), self._store.add(self.framework.to_numpy(tensor)))
+    def _value(self, tensor: Any) -> StoredTensor:
+        return StoredTensor(list(tensor.shape), self._store.add(self.framework.to_numpy(tensor)))
 
 
 class Recording(Session):
-    def __init__(self, path: str, limit: int, on_end: Callable[[Session, BaseException | None], None]) -> None:
+    def __init__(self, path: str, on_end: Function, limit: int) -> None:
         super().__init__(path, on_end)
         self._store = Store(limit)
 
-    def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+    def examine(self, current: StepPass, step: Step, own: Sequence[Any]) -> tuple[CallTracer, Sequence[Any]]:
         side = current.side
         survey, arrays = self._choose_samples(current, step, own)
         room = self._store.room = self._room(side)
@@ -77,16 +77,16 @@ class Recording(Session):
             described.array = self._store.add(array)
         self._store_weights(current, middle, room - _bytes_needed(side, middle, weights=False))
         left_out = {key for key, call in zip(survey.keys, side.calls) if _is_within(call.path, middle)}
-        recorder = Recorder(self.framework, current.weights, self._store, left_out)
-        recorder.trace(step, self.tensors(step, arrays), gradients=True)
+        recorder = Recorder(current.weights, self._store, left_out)
+        recorder.trace(step, arrays, gradients=True)
         recorder.name_paths()
         side.calls, side.loss = recorder.calls, recorder.loss if step.loss_is_whole else None
         if self.passes:
             self.side.later.append(side)
         return recorder, arrays
 
-    def _choose_samples(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
-        """The whole batch if it fits, which a slice tells more cheaply."""
+    def _choose_samples(self, current: StepPass, step: Step, own: Sequence[Any]) -> tuple[CallTracer, Sequence[Any]]:
+        """Takes the whole batch if it fits. A slice of it tells that more cheaply."""
         side, chosen = current.side, None
         for samples in (count for count in SLICES if count < side.batch_size):
             sliced = [resized(array, side.batch_size, samples) for array in own]
@@ -96,7 +96,7 @@ class Recording(Session):
             side.samples, side.calls, chosen = samples, survey.calls, (survey, sliced)
             values = _bytes_needed(side, set(), weights=False)
             spare = self._room(side) - _bytes_needed(side, set())
-            if spare >= values * (side.batch_size / samples - 1) and not side.is_evaluation:
+            if spare >= values * (side.batch_size / samples - 1) and side.role == "training":
                 chosen = None
             if spare >= 0 and (chosen is None or values <= SLICE_BYTES):
                 break
@@ -106,11 +106,11 @@ class Recording(Session):
         return chosen
 
     def _room(self, side: Side) -> int:
-        """What is left for arrays, after the header and the gradients' samples."""
+        """Returns what is left for arrays, after the header and the gradients' samples."""
         calls, weights = len(side.calls), len(side.weights)
         return self._store.room - (calls + weights) * HEADER_BYTES - weights * (4 * SAMPLE + ENTRY_BYTES)
 
-    def _store_weights(self, current: Pass, middle: set[str], room: int) -> None:
+    def _store_weights(self, current: StepPass, middle: set[str], room: int) -> None:
         """The small ones go first. They may take half of the file, as a weight is of no use without its values."""
         room = max(room, self._store.room // 2)
         for weight, tensor in sorted(zip(current.side.weights, current.weights.tensors), key=lambda w: w[0].size):
@@ -118,7 +118,7 @@ class Recording(Session):
                 room -= 4 * weight.size
                 weight.array = self._store.add(self.framework.to_numpy(tensor))
 
-    def see_gradient(self, current: Pass, number: int, gradient: Any) -> None:
+    def see_gradient(self, current: StepPass, number: int, gradient: Any) -> None:
         current.side.weights[number].gradient = self._store.add(sample(gradient), reserved=True)
 
     def write(self) -> None:
@@ -143,7 +143,7 @@ def _bytes_needed(side: Side, middle: set[str], *, weights: bool = True) -> int:
 
 
 def _middle_blocks(paths: Sequence[str]) -> set[str]:
-    """Of each list of three or more blocks with the same layers, all but the first and the last."""
+    """Returns all but the first and the last of each list of three or more blocks with the same layers."""
     layers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for path in paths:
         for number in re.finditer(r"\d+(?=\.)", path):

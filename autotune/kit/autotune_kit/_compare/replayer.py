@@ -6,59 +6,58 @@ import json
 from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
 from autotune_kit._compare import batch
-from autotune_kit._compare.arrays import error, relation, sample_indices
 from autotune_kit._compare.comparer import Comparer
-from autotune_kit._compare.framework import Step
-from autotune_kit._compare.layers import PASSIVE
-from autotune_kit._compare.model import HEADER, Difference, Replay, Side, side_from
 from autotune_kit._compare.pairing import pair, sibling_groups
-from autotune_kit._compare.plan import Plan
-from autotune_kit._compare.session import Pass, Session
-from autotune_kit._compare.tracer import Tracer
+from autotune_kit._compare.plan import ReplayPlan
+from autotune_kit._compare.session import SECONDS, Session, StepPass
+from autotune_kit._step.arrays import error, relation, sample_indices
+from autotune_kit._step.framework import Function, Step
+from autotune_kit._step.layers import PASSIVE
+from autotune_kit._step.schema import HEADER, Difference, Replay, Side, side_from
+from autotune_kit._step.tracer import CallTracer
 
 LARGEST_ROUNDING = 5e-3  # A value that changes more between two passes is random.
 
 
 class Replaying(Session):
     # These three belong to the pass that is being examined.
-    _current: Pass
+    _current: StepPass
     _reference: Side
-    _plan: Plan
+    _plan: ReplayPlan
 
-    def __init__(self, recording: str, path: str, on_end: Callable[[Session, BaseException | None], None]) -> None:
+    def __init__(self, path: str, on_end: Function, recording: str) -> None:
         super().__init__(path, on_end)
         self._recording = recording
         self._arrays: dict[str, Any] = {}
         self._references: list[Side] = []
-        self._results: dict[Pass, tuple[Replay, Plan, int]] = {}  # with the first call whose gradients count
+        self._results: dict[StepPass, tuple[Replay, ReplayPlan, int]] = {}  # with the first call whose gradients count
 
-    def examine(self, current: Pass, step: Step, own: Sequence[Any]) -> tuple[Tracer, Sequence[Any]]:
+    def examine(self, current: StepPass, step: Step, own: Sequence[Any]) -> tuple[CallTracer, Sequence[Any]]:
         side, partner = current.side, self._partner(current.side)
         self._current, self._reference = current, self._references[partner]
         if (side.framework, len(step.numbers)) == (self._reference.framework, len(self._reference.numbers)):
-            step.numbers[:] = [
-                (self._reference if n in self._reference.varying else side).numbers[n] for n in range(len(step.numbers))
-            ]
+            for n in self._reference.varying:
+                step.numbers[n] = self._reference.numbers[n]
         fed, arrays = self._choose_batch(step, own)
         replaced = {key for each in self.passes.values() for key in each.weights.numbers}
         fresh = (n for key, n in current.weights.numbers.items() if key not in replaced and self._plan.can_load(n))
         own_weights = {number: self.framework.to_numpy(current.weights.tensors[number]) for number in fresh}
-        # Whatever depends on an input that is still the port's own then differs between the rehearsal and the replay.
+        # Whatever depends on an input that is still the port's own then differs between the two passes.
         shifted = [np.roll(array, 1, axis=0) if j is None else array for array, j in zip(arrays, fed)]
-        rehearsal = self._choose_order(step, shifted) if self._has_choices() else None
+        perturbed = self._choose_order(step, shifted) if self._has_choices() else None
         replay = self._replay(step, arrays)
         if replay.other_labels and self._has_labels_from_elsewhere(step, arrays, replay):
             self._plan = replace(self._plan, is_wholly_fed=False)
-            replay, rehearsal = self._replay(step, arrays), None
+            replay, perturbed = self._replay(step, arrays), None
         is_steady = not self._faults(replay)[1]
         if replay.differences or not is_steady:  # A pass is slow, and only doubt needs a second.
-            rehearsal = rehearsal or self.required(self._rehearse(step, shifted))
-            is_steady |= error(np.array([replay.loss]), np.array([rehearsal.loss])) <= self._plan.tolerance
+            perturbed = perturbed or self.required(self._perturb(step, shifted))
+            is_steady |= error(np.array([replay.loss]), np.array([perturbed.loss])) <= self._plan.tolerance
         is_counted_alike = replay.labels or (side.label_count is None) == (self._reference.label_count is None)
         is_whole = replay.has_their_loss_inputs and step.loss_is_whole and is_counted_alike
         side.loss = replay.loss if is_steady and is_whole else None
@@ -73,7 +72,7 @@ class Replaying(Session):
             pairs=pairs,
             sources=[source.weights if source else [] for source in sources],
             parts=[source.parts if source else 1 for source in sources],
-            differences=[each for one in replay.differences for each in self._weighed(one, replay, rehearsal)],
+            differences=[each for one in replay.differences for each in self._weighed(one, replay, perturbed)],
             before_loss=replay.before_loss,
             uncompared=sorted(layers - replay.compared),
             loss_calls_agree=replay.loss_calls_agree,
@@ -85,6 +84,9 @@ class Replaying(Session):
             own_batch=self._own_batch(own, fed),
             gradients={},
         )
+        if side.role == "teacher" and set(result.own_weights.values()) != {"equal"}:
+            for earlier, _, _ in self._results.values():  # Another teacher has made a part of those batches.
+                earlier.own_batch = None
         current.differing = {each.seen_at for each in result.differences if each.kind != "unchecked"}
         self._results[current] = result, plan, replay.undisturbed_from
         return replay, arrays
@@ -100,10 +102,10 @@ class Replaying(Session):
         free = [
             (each.trained != side.trained, not (ours <= set(each.trained) or ours >= set(each.trained)), number)
             for number, each in enumerate(self._references)
-            if number not in taken and each.is_evaluation == side.is_evaluation
+            if number not in taken and each.role == side.role
         ]
         if not free:
-            raise LookupError("the recording has no such backward pass")
+            raise LookupError("the recording has no such pass")
         return min(free)[-1]
 
     def _own_batch(self, own: Sequence[Any], fed: Sequence[int | None]) -> dict[int, str] | None:
@@ -114,15 +116,15 @@ class Replaying(Session):
         return {i: batch.differing_part(own[i], self._arrays[name], is_padded_alike) for i, name in names.items()}
 
     def _has_labels_from_elsewhere(self, step: Step, arrays: Sequence[Any], replay: Comparer) -> bool:
-        """They stay as they are when the batch changes, as those in a global variable do."""
-        other = self._rehearse(step, [np.roll(array, 1, axis=0) for array in arrays])
+        """Whether the labels stay as they are when the batch changes, as those in a global variable do."""
+        other = self._perturb(step, [np.roll(array, 1, axis=0) for array in arrays])
         is_same = other and other.other_labels and np.array_equal(other.other_labels[0], replay.other_labels[0])
         return bool(is_same) and any(np.ptp(array * 1.0, axis=0).any() for array in arrays)
 
     def _choose_batch(self, step: Step, own: Sequence[Any]) -> tuple[list[int | None], list[Any]]:
         """Takes as much of the reference's as makes the calls fit best, or failing that the port's own."""
         side, reference = self._current.side, self._reference
-        if side.inputs and reference.inputs and batch.is_transposed(side.inputs[0].own, reference.inputs[0].own):
+        if side.inputs and reference.inputs and side.inputs[0].own.is_transposed(reference.inputs[0].own):
             reference.samples = reference.samples * side.batch_size // reference.batch_size
         options = []
         for fed in batch.likely_matches(side.inputs, own, reference.inputs):
@@ -145,14 +147,14 @@ class Replaying(Session):
         their = self._reference.inputs[j]
         return batch.converted(self._arrays[their.array or ""], their.own, side.inputs[number].own, len(resized))
 
-    def _planned(self, survey: Tracer, fed: Sequence[int | None]) -> Plan:
+    def _planned(self, survey: CallTracer, fed: Sequence[int | None]) -> ReplayPlan:
         pairing = pair(replace(self._current.side, calls=survey.calls), self._reference)
         tolerance = max(self._current.side.tolerance, self._reference.tolerance)
         is_fed = any(j is not None for j in fed)
-        return Plan(survey, self._reference, self._arrays, pairing, tolerance, is_fed, is_fed and None not in fed)
+        return ReplayPlan(survey, self._reference, self._arrays, pairing, tolerance, is_fed, is_fed and None not in fed)
 
     def _has_choices(self) -> bool:
-        """Of the order of siblings, or of how to go on from an output of another size."""
+        """Whether the order of siblings is open, or how to go on from an output of another size."""
         calls = ((self._current.side.calls[i], self._reference.calls[j]) for i, j in self._plan.pairing.calls.items())
         outputs = ((ours.output, theirs.output) for ours, theirs in calls if ours.family not in PASSIVE)
         is_resized = any(a and b and a.size != b.size for a, b in outputs)
@@ -160,10 +162,10 @@ class Replaying(Session):
 
     def _choose_order(self, step: Step, arrays: Sequence[Any]) -> Comparer:
         """One side may compute q, k and v in another order than the other, which only their use shows."""
-        best = self._rehearse(step, arrays)
+        best = self._perturb(step, arrays)
         if best is None:
             self._plan = replace(self._plan, resizes=False)
-            best = self.required(self._rehearse(step, arrays))
+            best = self.required(self._perturb(step, arrays))
         lengths = {len(group) for side in (self._current.side, self._reference) for group in sibling_groups(side)}
         chosen: list[Sequence[int]] = []
         for length in sorted(lengths & {2, 3}):
@@ -173,7 +175,7 @@ class Replaying(Session):
                     break
                 kept = self._plan
                 self._plan = replace(kept, pairing=pair(self._current.side, self._reference, [*earlier, order]))
-                other = self._rehearse(step, arrays)
+                other = self._perturb(step, arrays)
                 if other and self._faults(other) < self._faults(best):
                     best, chosen = other, [*earlier, order]
                 else:
@@ -184,26 +186,26 @@ class Replaying(Session):
         losses = [np.array([loss or 0.0]) for loss in (comparer.loss, self._reference.loss)]
         return sum(each.kind == "wiring" for each in comparer.differences), error(*losses) > self._plan.tolerance
 
-    def _rehearse(self, step: Step, arrays: Sequence[Any]) -> Comparer | None:
+    def _perturb(self, step: Step, arrays: Sequence[Any]) -> Comparer | None:
         self._plan.load(self._plan.pairing.sources)
-        return self.attempt(Comparer(self._plan, is_rehearsal=True), step, arrays)
+        return self.attempt(Comparer(self._plan, is_perturbed=True), step, arrays)
 
     def _replay(self, step: Step, arrays: Sequence[Any]) -> Comparer:
         self._plan.load(self._plan.pairing.sources)
         replay = Comparer(self._plan)
-        replay.trace(step, self.tensors(step, arrays), gradients=True)
+        replay.trace(step, arrays, gradients=True)
         return replay
 
-    def _weighed(self, difference: Difference, replay: Comparer, rehearsal: Comparer | None) -> list[Difference]:
+    def _weighed(self, difference: Difference, replay: Comparer, perturbed: Comparer | None) -> list[Difference]:
         """A difference counts only if it is well above what rounding and random values change at that place."""
-        pairs = zip(replay.samples[difference.seen_at], (rehearsal or replay).samples.get(difference.seen_at, ()))
+        pairs = zip(replay.samples[difference.seen_at], (perturbed or replay).samples.get(difference.seen_at, ()))
         spread = max((error(a, b) if a.shape == b.shape else 1.0 for a, b in pairs), default=0.0)
         if spread <= self._plan.tolerance or (difference.error or 0) > 10 * spread:
             return [difference]
         is_rounding = spread < LARGEST_ROUNDING and difference.error is not None
         return [] if is_rounding else [replace(difference, kind="unchecked")]
 
-    def see_gradient(self, current: Pass, number: int, gradient: Any) -> None:
+    def see_gradient(self, current: StepPass, number: int, gradient: Any) -> None:
         result, plan, _ = self._results[current]
         source, key = plan.pairing.sources.get(number), id(current.weights.tensors[number])
         theirs = [plan.reference.weights[other] for other in source.weights] if source else []
@@ -224,13 +226,16 @@ class Replaying(Session):
             result.gradients[number] = [float(each.mean()) for each in products]
 
     def awaits_evaluation(self) -> bool:
-        return super().awaits_evaluation() and any(each.is_evaluation for each in self._references)
+        return super().awaits_evaluation() and any(each.role == "evaluation" for each in self._references)
+
+    def scoring_seconds(self) -> float:
+        return 8 * SECONDS if any(each.printed for each in self._references) else 0
 
     def wants_more_updates(self) -> bool:
         """A rate that the script may set by hand is watched for as long as the reference's is known."""
         known = max((group.steps[-1] for group in self._references[0].groups), default=0)
         awaits_rates = self.updates <= known and not all(each.is_scheduled for each in self.optimizers.values())
-        lacks_a_pass = len(self.passes) < sum(not each.is_evaluation for each in self._references)
+        lacks_a_pass = self.count("training") < sum(each.role == "training" for each in self._references)
         return super().wants_more_updates() or awaits_rates or lacks_a_pass
 
     def write(self) -> None:

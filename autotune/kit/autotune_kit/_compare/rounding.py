@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import error, jitter, sample
-from autotune_kit._compare.framework import Framework, Step
-from autotune_kit._compare.model import MARGIN, Call, Rounding
-from autotune_kit._compare.tracer import ROUNDING, Run, Tracer, Weights
+from autotune_kit._nested import replaced
+from autotune_kit._step.arrays import error, jitter, sample
+from autotune_kit._step.framework import Framework, Function, Step, with_leaves
+from autotune_kit._step.schema import MARGIN, Call, Rounding
+from autotune_kit._step.tracer import CallTracer, Weights
 
 
 def device_noise(framework: Framework) -> float:
@@ -25,42 +26,41 @@ class _NoWeights(Weights):
         return 0
 
 
-class _Sampler(Tracer):
+class _Sampler(CallTracer):
     """Keeps a sample of every call's input and output, to which it may first add noise."""
 
     def __init__(self, framework: Framework, noise: float = 0.0) -> None:
-        super().__init__(framework, _NoWeights(framework, {}))
+        super().__init__(_NoWeights(framework))
         self.samples: dict[Any, Any] = {}
         self._jitter = noise
 
-    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
         args, kwargs = self._sampled("input", (args, kwargs))
         return self._sampled("output", run(*args, **kwargs))
 
     def _sampled(self, part: str, value: Any) -> Any:
-        old = new = self.first_tensor(value)
+        old = new = self.framework.first_tensor(value)
         if old is None or "float" not in self.framework.type_of(old):
             return value
         if self._jitter:
             new = old * self.framework.from_numpy(jitter(old.shape, self._jitter), old)
         self.samples[part, self.keys[-1]] = sample(self.framework.to_numpy(new))
-        return self.framework.with_tensors(value, [old], [new])
+        return with_leaves(value, [old], [new])
 
 
-def measure(survey: Tracer, step: Step, batch: Callable[[], Sequence[Any]], dtype: str) -> list[Rounding]:
+def measure(survey: CallTracer, step: Step, arrays: Sequence[Any], noise: float) -> list[Rounding]:
     """Returns the values that are further from fp32 than a few roundings, in the order in which they are computed."""
-    framework, noise = survey.framework, ROUNDING[dtype]
+    framework = survey.framework
     places = {(part, key): number for number, key in enumerate(survey.keys) for part in ("input", "output")}
     places.update((("gradient", key), number) for key, number in reversed(list(survey.weights.numbers.items())))
 
     def samples(sampler: _Sampler) -> dict[Any, Any]:
-        sampler.trace(step, batch(), gradients=True)
+        sampler.trace(step, arrays, gradients=True)
         sizes = [[call.input and call.input.shape for call in each.calls] for each in (sampler, survey)]
         if sizes[0] != sizes[1]:  # Rounding has sent a token to another expert, and what follows cannot be compared.
             same = next((n for n, (a, b) in enumerate(zip(*sizes)) if a != b), 0)
             return {key: each for key, each in sampler.samples.items() if places.get(key, same) < same}
-        gradients = sampler.gradients if isinstance(sampler.gradients, dict) else {}
-        found = {("gradient", key): sample(framework.to_numpy(each)) for key, each in gradients.items()}
+        found = {("gradient", key): sample(framework.to_numpy(each)) for key, each in sampler.gradients.items()}
         # An fp16 gradient overflows until a dynamic loss scale has come down.
         return {**sampler.samples, **{key: each for key, each in found.items() if np.isfinite(each).all()}}
 
@@ -68,7 +68,7 @@ def measure(survey: Tracer, step: Step, batch: Callable[[], Sequence[Any]], dtyp
         return {key: error(seen[key], exact[key]) for key in seen if key in exact and len(seen[key]) == len(exact[key])}
 
     exact = samples(_Sampler(framework))
-    with framework.in_own_types():
+    with replaced(vars(framework), "is_in_own_types", True):
         own = {key: each for key, each in errors(samples(_Sampler(framework))).items() if each > MARGIN / 4 * noise}
     expected = errors(samples(_Sampler(framework, 2 * noise))) if own else {}
     return [Rounding(key[0], places[key], own[key], max(expected.get(key, 0), noise)) for key in places if key in own]

@@ -16,17 +16,23 @@ import torch
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
-from autotune_kit._compare import sharding, tape
-from autotune_kit._compare.framework import STATISTICS, Framework, Step, batch_among
-from autotune_kit._compare.layers import DRAW, FUNCTION
-from autotune_kit._compare.optimizers import FIRST_RATES, GroupedOptimizer
-from autotune_kit._compare.session import Session
-from autotune_kit._compare.sharding import HALF, WholeModels
-from autotune_kit._compare.tracer import Tracer
-from autotune_kit._frameworks import world_size
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.engines import patch_on_import
+from autotune_kit._apply.torch.optimizers import around_updates
 from autotune_kit._nested import leaves_of, replaced
-from autotune_kit._probe.sites import Sites
-from autotune_kit._watch.run import Run
+from autotune_kit._step.framework import (
+    STATISTICS,
+    Framework,
+    Function,
+    StepListener,
+    batch_among,
+    type_name,
+    with_leaves,
+)
+from autotune_kit._step.layers import DRAW, FUNCTION
+from autotune_kit._step.optimizers import FIRST_RATES, TRIAL_RATE, GroupedOptimizer
+from autotune_kit._step.torch import tape
+from autotune_kit._step.torch.sharding import HALF, WholeModels
 
 RANDOM = re.compile(r"rand\w*|(bernoulli|normal|uniform|multinomial|gumbel_softmax)_?")
 # For each fused attention: the name and position of its dropout argument, and the value that turns dropout off.
@@ -44,54 +50,50 @@ class Intercepting(TorchFunctionMode):
         return self._handle(func, args, kwargs or {})
 
 
-class Hooks(Framework):
-    name, module_type, tensor_type = "torch", torch.nn.Module, torch.Tensor
+class TorchAdapter(Framework):
+    name, module_type, tensor_type, weight_type = "torch", torch.nn.Module, torch.Tensor, torch.nn.Parameter
 
-    def __init__(self, run: Run, session: Session) -> None:
-        self.sites, self._taping = Sites([str(Path(torch.__file__).parent)]), ExitStack()
-        self._run = run
-        self.start(session)
-        self._optimizer_types: set[type] = set()
-        run.patch(torch.nn.Module, "__call__", self._module)
-        run.patch(torch.nn.Module, "__init__", self.construct)
-        run.patch(torch.nn.Module, "_load_from_state_dict", self._load)
-        run.patch(torch.optim.Optimizer, "__init__", self._optimizer)
-        run.patch(torch.autograd, "backward", self._backward)
-        run.patch(torch.utils.data.DataLoader, "__iter__", self._iterate)
-        run.patch(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self.next_batch)
-        run.patch(torch.autocast, "__enter__", self._enter_autocast)
-        run.patch(torch.autocast, "__exit__", self._exit_autocast)
-        run.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
-        run.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
-        run.on_import("safetensors", partial(self._watch_reading, "safe_open"))
-        self._watch_reading("load", torch)
-        apply = vars(torch.autograd.Function)["apply"]
-        torch.autograd.Function.apply = classmethod(partial(self._apply, apply.__func__))  # type: ignore[assignment, method-assign]
-        run.on_detach(partial(setattr, torch.autograd.Function, "apply", apply))
-        sharding.install(run, lambda: self._models)
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"
-
-    def start(self, session: Session) -> None:
-        self._session, self._models, self.loaded = session, WholeModels(), set()
-        tape.origins.clear()
-        self._taping.close()
-        self._tracer: Tracer | None = None
-        self._is_taping = self._is_in_own_types = self._has_read_a_file = False
+    def __init__(self, patcher: Patcher, listener: StepListener) -> None:
+        super().__init__(listener, str(Path(torch.__file__).parent))
+        self._undo, self._models, self._device = patcher.undo, WholeModels(patcher), torch.device("cpu")
+        self._is_taping = self._has_read_a_file = False
+        self._is_in_call = False  # that is taped whole. On a card, the backward pass reads this from another thread.
         self._batch_size: int | None = None  # of the forward pass that is being taped
-        self._depth = 0
         self._since = self._turn = -1  # the last operation before a backward pass, and the passes since a forward one
         self._was_training: set[int] = set()
         self._autocasts: list[Any] = []  # the type that each open region asked for, or None
         self._outer_autocast = self._any_autocast = None
         self._epoch: int | None = None
-        self._device = torch.device("cpu")
+        around_updates(patcher, self._update)
+        patcher.patch(torch.nn.Module, "__call__", self._module)
+        patcher.patch(torch.nn.Module, "__init__", self._construct)
+        patcher.patch(torch.nn.Module, "_load_from_state_dict", self._load)
+        patcher.patch(torch.optim.Optimizer, "__init__", self._optimizer)
+        patcher.patch(torch.autograd, "backward", self._backward)
+        patcher.patch(torch.utils.data.DataLoader, "__iter__", self._iterate)
+        patcher.patch(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
+        patcher.patch(torch.autocast, "__enter__", self._enter_autocast)
+        patcher.patch(torch.autocast, "__exit__", self._exit_autocast)
+        patcher.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
+        patcher.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
+        patcher.patch(torch, "load", self._read)
+        patch_on_import(patcher, "safetensors", "safe_open", self._read)
+        apply = vars(torch.autograd.Function)["apply"]
+        torch.autograd.Function.apply = classmethod(partial(self._apply, apply.__func__))  # type: ignore[assignment, method-assign]
+        patcher.undo.callback(setattr, torch.autograd.Function, "apply", apply)
+        patcher.undo.callback(tape.origins.clear)
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+    @property
+    def _passes_on(self) -> bool:
+        return self._is_in_call or self.listener.is_busy or torch._C._is_tracing()
 
     def to_numpy(self, tensor: Any) -> Any:
         dense = tensor.detach().to_dense()
         return dense.to("cpu", torch.float32 if dense.is_floating_point() else dense.dtype, copy=True).numpy()
 
     def from_numpy(self, array: Any, like: Any) -> Any:
-        dtype = torch.float32 if like.dtype in HALF and not self._is_in_own_types else like.dtype
+        dtype = torch.float32 if like.dtype in HALF and not self.is_in_own_types else like.dtype
         return torch.from_numpy(np.array(array, order="C")).to(like.device, dtype)
 
     def overwrite(self, tensor: Any, array: Any) -> None:
@@ -107,13 +109,13 @@ class Hooks(Framework):
         state = {**module._parameters, **{name: module._buffers.get(name) for name in STATISTICS}}
         return {name: tensor for name, tensor in state.items() if tensor is not None}
 
+    def gradient_of(self, weight: Any) -> Any:
+        return weight.grad
+
     def products(self, a: Any, b: Any) -> list[Any]:
         x, y = (torch.from_numpy(each).to(self._device) for each in (a, b))
         convolved = torch.nn.functional.conv2d(x[:, :, None, None], y.T[:, :, None, None].contiguous())
         return [self.to_numpy(x @ y), self.to_numpy(convolved[:, :, 0, 0])]
-
-    def type_of(self, weight: Any) -> str:
-        return str(sharding.own_type(weight)).rpartition(".")[2]
 
     def is_loaded(self, weight: Any) -> bool:
         return super().is_loaded(weight) or hasattr(weight, "_is_hf_initialized")  # Transformers marks those it loads.
@@ -122,65 +124,57 @@ class Hooks(Framework):
         models, self.is_unsharded = self._models, self._models.is_unsharded
         half = self._any_autocast or models.computes_in or models.keeps_in or torch.float32
         types = {**models.buffer_types(), "activations": half, "gradients": models.reduces_in or torch.float32}
-        return {name: str(dtype).rpartition(".")[2] for name, dtype in types.items()}
+        return {name: type_name(dtype) for name, dtype in types.items()}
 
     @contextmanager
-    def in_own_types(self) -> Iterator[None]:
-        dtype = self._outer_autocast
-        autocast = torch.autocast(self._device.type, dtype, enabled=dtype is not None)
-        with replaced(vars(self), "_is_in_own_types", True), self._models.narrowed(), autocast:
-            yield
-
-    def processes(self) -> int:
-        return world_size(torch)
-
-    @contextmanager
-    def tracing(self, tracer: Tracer, *, gradients: bool) -> Iterator[None]:
-        with replaced(vars(self), "_tracer", tracer), torch.set_grad_enabled(gradients), Intercepting(self._function):
+    def tracing(self, *, gradients: bool) -> Iterator[None]:
+        with torch.set_grad_enabled(gradients), Intercepting(self._function), ExitStack() as stack:
+            if self.is_in_own_types:
+                stack.enter_context(self._models.narrowed())
+                stack.enter_context(torch.autocast(self._device.type, self._outer_autocast, bool(self._outer_autocast)))
             yield
 
     def _function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        assert self._tracer
         name = getattr(function, "__name__", "")
         if FUNCTION.fullmatch(name):
-            return self._tracer.function(name, function, args, kwargs)
+            return self.tracer.function(name, function, args, kwargs)
         if DRAW.fullmatch(name):
-            return self._tracer.draw(function(*args, **kwargs), is_normal="randn" in name)
+            return self.tracer.draw(function(*args, **kwargs), is_normal="randn" in name)
         if RANDOM.fullmatch(name):
-            self._tracer.note_random()
+            self.tracer.note_random()
         elif name in tape.DIVISIONS and args[1:] and not args[0].ndim and not getattr(args[1], "ndim", 0):
-            args = (args[0], self._tracer.divisor(args[1]) or args[1], *args[2:])
+            args = (args[0], self.tracer.divisor(args[1]) or args[1], *args[2:])
         elif name in ATTENTIONS:
             key, place, off = ATTENTIONS[name]
             share = abs((args[place] if args[place:] else kwargs.get(key, off)) - off)
             if share:
-                self._tracer.note_dropout(share)
+                self.tracer.note_dropout(share)
                 args = (*args[:place], off, *args[place + 1 :]) if args[place:] else args
                 kwargs = kwargs if args[place:] else {**kwargs, key: off}
         return function(*args, **kwargs)
 
-    def _module(self, __call: Callable[..., Any], __module: Any, *args: Any, **kwargs: Any) -> Any:
+    def _module(self, __call: Function, __module: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(__call, __module)
-        if self._tracer:
-            weight = next(__module.parameters(), None) if self._is_in_own_types and not self._tracer.calls else None
+        if self.tracer:
+            weight = next(__module.parameters(), None) if self.is_in_own_types and not self.tracer.calls else None
             if weight is not None and weight.dtype in HALF:  # The script or its engine casts the batch to match.
                 wide = [each for each in self.tensors_in((args, kwargs)) if each.is_floating_point() and each.ndim > 1]
-                args, kwargs = self.with_tensors((args, kwargs), wide, [each.to(weight.dtype) for each in wide])
-            return self._tracer.module(__module, run, args, kwargs)
-        if self._depth or self._session.is_busy or torch._C._is_tracing():
+                args, kwargs = with_leaves((args, kwargs), wide, [each.to(weight.dtype) for each in wide])
+            return self.tracer.module(__module, run, args, kwargs)
+        if self._passes_on:
             return run(*args, **kwargs)
-        with replaced(vars(self), "_depth", 1):
+        with replaced(vars(self), "_is_in_call", True):
             model = __module.module if any(kind.__name__ in PARALLEL for kind in type(__module).__mro__) else __module
             weight = next(model.parameters(), None)
             if weight is not None:
                 args, kwargs = self._prepare(__module, weight, (args, kwargs))
                 if not torch.is_grad_enabled() or (not model.training and id(model) in self._was_training):
-                    self._evaluate(model, args, kwargs)
+                    run = partial(self._infer, model, list(model.parameters()), run)
                 self._was_training.update([id(model)] * model.training)
             if not torch.is_grad_enabled() or (weight is None and self._batch_size is None):  # such as a transform
                 return run(*args, **kwargs)
             if not self._is_taping:
-                self._is_taping = bool(self._taping.enter_context(Intercepting(self._between_modules)))
+                self._is_taping = bool(self._undo.enter_context(Intercepting(self._between_modules)))
             tensors = self.tensors_in((args, kwargs))
             if weight is not None and (self._batch_size is None or not any(map(tape.has_origin, tensors))):
                 self._batch_size = next((len(each) for each in batch_among(tensors)), 0)
@@ -188,7 +182,7 @@ class Hooks(Framework):
             return tape.call(self, model, run, args, kwargs)
 
     def _prepare(self, module: Any, weight: Any, arguments: Any) -> Any:
-        """Each rank is to compute in true fp32, in one thread."""
+        """Makes each rank compute in true fp32, on one card."""
         self._device = weight.device
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         if weight.device.type == "npu":
@@ -202,31 +196,18 @@ class Hooks(Framework):
         given = self.tensors_in(arguments)
         moves = getattr(module, "device_ids", None)  # The wrapper, which a repeated pass leaves out, moves the batch.
         moved = (each.to(weight.device) if moves else each for each in given)
-        return self.with_tensors(arguments, given, [each.float() if each.dtype in HALF else each for each in moved])
-
-    def _evaluate(self, model: Any, args: Any, kwargs: Any) -> None:
-        batch, weights = batch_among(self.tensors_in((args, kwargs))), list(model.parameters())
-
-        def forward(tensors: Sequence[Any]) -> Any:
-            fed_args, fed_kwargs = self.with_tensors((args, kwargs), batch, tensors)
-            with torch.no_grad():
-                return model(*fed_args, **fed_kwargs)
-
-        if self._session.is_evaluation((id(model), model.training), weights, batch):
-            keywords = {id(value): name for name, value in kwargs.items()}
-            self._session.evaluation(Step(batch, [keywords.get(id(each), "") for each in batch], forward), weights)
+        return with_leaves(arguments, given, [each.float() if each.dtype in HALF else each for each in moved])
 
     def _between_modules(self, function: Any, args: Any, kwargs: Any) -> Any:
-        is_idle = self._depth or self._session.is_busy or torch._C._is_tracing()
-        if is_idle or not any(map(self._belongs_to_step, self._operands(function, args, kwargs))):
+        if self._passes_on or not any(map(self._belongs_to_step, self._operands(function, args, kwargs))):
             return function(*args, **kwargs)
         return tape.call(self, function, function, args, kwargs)
 
-    def _apply(self, apply: Callable[..., Any], kind: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, apply: Function, kind: Any, *args: Any, **kwargs: Any) -> Any:
         """A function with a backward pass of its own, such as a fused loss, is taped whole."""
-        if self._depth or self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(args))):
+        if self._passes_on or not any(map(tape.has_origin, self.tensors_in(args))):
             return apply(kind, *args, **kwargs)
-        with replaced(vars(self), "_depth", 1):
+        with replaced(vars(self), "_is_in_call", True):
             return tape.call(self, partial(apply, kind), partial(apply, kind), args, kwargs)
 
     def _operands(self, function: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -237,59 +218,55 @@ class Hooks(Framework):
         return self.tensors_in(args[:1] if name == "__getitem__" else (args, kwargs))
 
     def _belongs_to_step(self, tensor: Any) -> bool:
-        """Derived from a model's output, or from a weight, or from a tensor with a row for each sample."""
+        """Whether it is a weight, comes from a model's output, or has a row for each sample."""
         if isinstance(tensor, torch.nn.Parameter):
             return torch.is_grad_enabled()
         return tape.has_origin(tensor) or (tensor.ndim > 0 and len(tensor) == self._batch_size)
 
-    def _iterate(self, iterate: Callable[..., Any], loader: Any) -> Any:
-        if not self._session.has_begun and not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+    def _iterate(self, iterate: Function, loader: Any) -> Any:
+        if not self.listener.has_begun and not isinstance(loader.dataset, torch.utils.data.IterableDataset):
             self._epoch = len(loader) if hasattr(loader.batch_sampler or loader.sampler, "__len__") else None
         return iterate(loader)
 
-    def _watch_reading(self, name: str, module: Any) -> None:
-        def read(__read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._has_read_a_file = True
-            return __read(*args, **kwargs)
+    def _read(self, __read: Function, *args: Any, **kwargs: Any) -> Any:
+        self._has_read_a_file = True
+        return __read(*args, **kwargs)
 
-        self._run.patch(module, name, read)
-
-    def _load(self, load: Callable[..., None], module: Any, state: Any, prefix: str, *rest: Any) -> None:
+    def _load(self, load: Function, module: Any, state: Any, prefix: str, *rest: Any) -> None:
         """A state that is not from a file may be another model's random one."""
         load(module, state, prefix, *rest)
         if self._has_read_a_file:
             self.loaded.update(id(each) for name, each in module._parameters.items() if prefix + name in state)
 
-    def _enter_autocast(self, enter: Callable[..., Any], autocast: Any) -> Any:
+    def _enter_autocast(self, enter: Function, autocast: Any) -> Any:
         self._autocasts.append(autocast.fast_dtype if autocast._enabled and autocast.fast_dtype in HALF else None)
         self._any_autocast = self._autocasts[-1] or self._any_autocast
-        with replaced(vars(autocast), "_enabled", autocast._enabled and self._is_in_own_types):
+        with replaced(vars(autocast), "_enabled", autocast._enabled and self.is_in_own_types):
             return enter(autocast)
 
-    def _exit_autocast(self, leave: Callable[..., Any], *args: Any) -> Any:
+    def _exit_autocast(self, leave: Function, *args: Any) -> Any:
         del self._autocasts[-1:]
         return leave(*args)
 
-    def _backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._depth or self._session.is_busy or not any(map(tape.has_origin, self.tensors_in(tensors))):
+    def _backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._passes_on or not any(map(tape.has_origin, self.tensors_in(tensors))):
             return backward(tensors, *args, **kwargs)
         given = signature(backward).bind(tensors, *args, **kwargs).arguments
         parts = self.tensors_in(tensors), leaves_of(given.get("grad_tensors"))
-        with replaced(vars(self), "_depth", 1), ExitStack() as undo:
+        with replaced(vars(self), "_is_in_call", True), ExitStack() as undo:
             is_plain = len(parts[0]) == 1 and parts[1][0] is None
             loss = parts[0][0] if is_plain else tape.call(self, _weighted_sum, _weighted_sum, parts, {})
             taped = tape.Tape(self, loss, self._since)
             self._since, self._turn, self._batch_size = taped.last, (self._turn + 1) * taped.is_repeat, None
-            weights = self.tensors_in(given.get("inputs")) or taped.trained
+            weights = taped.step.weights = self.tensors_in(given.get("inputs")) or taped.step.weights
 
-            def differentiate(forward: Callable[[Sequence[Any]], Any], batch: Sequence[Any]) -> dict[int, Any]:
+            def differentiate(forward: Function, batch: Sequence[Any]) -> dict[int, Any]:
                 found = torch.autograd.grad(forward(batch).sum(), weights, allow_unused=True)
                 return {id(weight): each for weight, each in zip(weights, found) if each is not None}
 
-            step = Step(taped.batch, taped.names, taped.forward, differentiate, weights, taped.loose, taped.numbers)
-            step.counts, step.loss_scale, step.loss_is_whole = taped.counts, taped.scale, taped.is_whole
-            gradients, factor = self._session.backward(self, (taped.kind, self._turn), step)
-            scaled = {weight: gradients[id(weight)] * factor for weight in weights if id(weight) in (gradients or ())}
+            taped.step.differentiate = differentiate
+            gradients = self.listener.backward(self, (taped.kind, self._turn), taped.step) or {}
+            scaled = {weight: gradients[id(weight)] for weight in weights if id(weight) in gradients}
             if scaled and self.processes() == 1:
                 return backward(list(scaled), list(scaled.values()))
             for weight, gradient in scaled.items():  # The script's own pass makes the ranks exchange their gradients.
@@ -297,26 +274,23 @@ class Hooks(Framework):
             backward(tensors, *args, **kwargs)
             return self._models.average_gradients()
 
-    def _optimizer(self, __init: Callable[..., None], __optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        self.construct(__init, __optimizer, *args, **kwargs)
+    def _optimizer(self, __init: Function, __optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._construct(__init, __optimizer, *args, **kwargs)
         vars(__optimizer)[FIRST_RATES] = [group.get("lr") for group in __optimizer.param_groups]
-        if type(__optimizer) not in self._optimizer_types:
-            self._optimizer_types.add(type(__optimizer))
-            self._run.patch(type(__optimizer), "step", self._step)
 
-    def _step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _update(self, step: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A closure makes the gradients, so it is run first, and only once."""
-        if self._session.is_busy:
+        if self.listener.is_busy:
             return step(optimizer, *args, **kwargs)
         closure, loss = args[0] if args else kwargs.get("closure"), None
         if callable(closure):
             with torch.enable_grad():
                 loss = closure()
-            args, kwargs = self.with_tensors((args, kwargs), [closure], [lambda: loss])
+            args, kwargs = with_leaves((args, kwargs), [closure], [lambda: loss])
         apply = partial(step, optimizer, *args, **kwargs)
-        if not self._session.has_begun:
+        if not self.listener.has_begun:
             return apply()
-        self._session.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, apply, self._epoch))
+        self.listener.update(id(optimizer), lambda: TorchOptimizer(self, optimizer, apply, self._epoch))
         return loss
 
 
@@ -327,29 +301,20 @@ class TorchOptimizer(GroupedOptimizer):
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
         self.loss_scale = 1.0 if scale is None else float(scale)
 
-    def gradient(self, weight: Any) -> Any:
-        return weight.grad
-
-    def trial_moves(self) -> dict[int, list[float]]:
+    def apply(self, gradient_for: Callable[[Any], Any]) -> None:
         """The gradients are put back, as the next update shows whether the script clears them."""
-        before = [(each, None if each.grad is None else each.grad.clone()) for group in self.weights for each in group]
-        moves = super().trial_moves()
-        for weight, gradient in before:
-            _set_gradient(weight, gradient)
-        return moves
-
-    def apply(self, gradient_for: Callable[[Any], Any], rate: float) -> None:
-        for weight in (each for group in self.weights for each in group):
-            is_sparse = weight.grad is not None and weight.grad.is_sparse
-            _set_gradient(weight, gradient_for(weight).to_sparse(1) if is_sparse else gradient_for(weight))
         with ExitStack() as undo:
+            for weight in self.all_weights:
+                own, new = weight.grad, gradient_for(weight)
+                undo.callback(_set_gradient, weight, None if own is None else own.clone())
+                _set_gradient(weight, new.to_sparse(1) if own is not None and own.is_sparse else new)
             for group in self._optimizer.param_groups:
-                undo.enter_context(replaced(group, "lr", None if group["lr"] is None else rate))
+                undo.enter_context(replaced(group, "lr", None if group["lr"] is None else TRIAL_RATE))
             self._step()
 
 
 def _weighted_sum(losses: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    """What `backward` differentiates when it is given several losses, or their gradients."""
+    """Returns what `backward` differentiates when it is given several losses, or their gradients."""
     return sum((loss if each is None else loss * each.detach()).sum() for loss, each in zip_longest(losses, gradients))
 
 
@@ -361,6 +326,6 @@ def _set_gradient(weight: Any, gradient: Any) -> None:
         weight.grad.detach().copy_(gradient)
 
 
-def _without_checkpoint(_: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The second pass, during the backward one, would not see the replay's values."""
+def _without_checkpoint(_: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint's second forward pass, during the backward one, would not see the replay's values."""
     return function(*args, **{name: value for name, value in kwargs.items() if name not in CHECKPOINT_OPTIONS})

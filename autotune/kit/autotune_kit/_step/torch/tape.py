@@ -10,20 +10,19 @@ import math
 import re
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from autotune_kit._compare.framework import Framework, batch_among
-from autotune_kit._compare.layers import family_of
 from autotune_kit._nested import leaves_of, map_leaves
+from autotune_kit._step.framework import Framework, Function, Step, batch_among
+from autotune_kit._step.layers import family_of
 
 IN_PLACE = re.compile(r"(add|sub|mul|div|copy)_|__(iadd|isub|imul|itruediv|setitem)__")
 DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 TAKE_SIZES = ("view", "reshape", "expand", *DIVISIONS)
 
-_numbers = count()
 origins: Any = WeakTensorKeyDictionary()  # not on the tensors themselves, which the script may save
 
 
@@ -32,12 +31,16 @@ class Operation:
     """A call of an outermost module, or of a function between modules."""
 
     function: Any
-    arguments: Any  # with an Origin in place of each tensor that has one
+    arguments: Any  # with a TapedTensor in place of each tensor that has one
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
-    number: int = field(default_factory=lambda: next(_numbers))
+    number: int = field(default_factory=count().__next__)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", ""))
 
 
-class Origin:
+class TapedTensor:
     def __init__(self, operation: Operation, index: int, has_gradient: bool = False) -> None:
         self.operation, self.index, self.has_gradient = operation, index, has_gradient
 
@@ -46,17 +49,17 @@ def has_origin(tensor: Any) -> bool:
     return tensor in origins
 
 
-def call(framework: Framework, function: Callable[..., Any], run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `run` now, and `function` when the pass is repeated."""
+def call(framework: Framework, function: Function, run: Function, args: Any, kwargs: Any) -> Any:
+    """Calls `run` now, and `function` when the pass is repeated."""
     changes_first = IN_PLACE.fullmatch(getattr(function, "__name__", "")) and type(args[0]) is torch.Tensor
     if changes_first and not has_origin(args[0]):
-        origins[args[0]] = Origin(Operation(torch.clone, ((args[0].clone(),), {})), 0)  # such as a sum that starts at 0
+        origins[args[0]] = TapedTensor(Operation(torch.clone, ((args[0].clone(),), {})), 0)  # as a sum's first 0
     arguments = map_leaves(lambda leaf: origins.get(leaf, leaf) if torch.is_tensor(leaf) else leaf, (args, kwargs))
     operation = Operation(function, arguments)
     output = run(*args, **kwargs)
     for index, tensor in enumerate(_results(framework, output, args)):
         if not isinstance(tensor, torch.nn.Parameter):
-            origins[tensor] = Origin(operation, index, tensor.requires_grad)
+            origins[tensor] = TapedTensor(operation, index, tensor.requires_grad)
     return output
 
 
@@ -64,19 +67,14 @@ def _results(framework: Framework, output: Any, args: Any) -> list[Any]:
     return framework.tensors_in(args[:1] if output is None else output)  # `x[i] = y` changes x
 
 
-def _leading_to(loss: Origin, *, by_gradients: bool = False) -> list[Operation]:
+def _leading_to(loss: TapedTensor, *, by_gradients: bool = False) -> list[Operation]:
     found, waiting = {}, [loss]
     while waiting:
         origin = waiting.pop()
         if origin.operation.number not in found and (origin.has_gradient or not by_gradients):
             found[origin.operation.number] = origin.operation
-            waiting += (leaf for leaf in leaves_of(origin.operation.arguments) if isinstance(leaf, Origin))
+            waiting += (leaf for leaf in leaves_of(origin.operation.arguments) if isinstance(leaf, TapedTensor))
     return [found[number] for number in sorted(found)]
-
-
-def _is_number(leaf: Any) -> bool:
-    is_scalar = torch.is_tensor(leaf) and not leaf.ndim and leaf.is_floating_point() and not leaf.requires_grad
-    return is_scalar or isinstance(leaf, float)
 
 
 class Tape:
@@ -91,52 +89,48 @@ class Tape:
         self.kind: frozenset[Any] = frozenset(
             (type(each.function), id(next(each.function.parameters(), None)), each in differentiated)
             if each in modules
-            else each.function.__name__
+            else each.name
             for each in self._operations
-            if (each.number > since or each in differentiated)
-            and (each in modules or family_of(getattr(each.function, "__name__", "")) == "loss")
+            if (each.number > since or each in differentiated) and (each in modules or family_of(each.name) == "loss")
         )
-        outside = [
-            t for each in dict.fromkeys(modules + self._operations) for t in framework.tensors_in(each.arguments)
-        ]
-        self.loose = [tensor for tensor in outside if isinstance(tensor, torch.nn.Parameter)]
+        outside = framework.tensors_in([each.arguments for each in dict.fromkeys(modules + self._operations)])
+        loose = [tensor for tensor in outside if isinstance(tensor, torch.nn.Parameter)]
         held = (weight for each in modules if each in differentiated for weight in each.function.parameters())
-        self.trained = list({id(weight): weight for weight in (*held, *self.loose) if weight.requires_grad}.values())
-        # Such as a loss that a module keeps in an attribute: it belongs to the script's own pass.
+        trained = list({id(weight): weight for weight in (*held, *loose) if weight.requires_grad}.values())
+        # A loss that a module keeps in an attribute, for one, belongs to the script's own pass.
         self._stale = [tensor for tensor in outside if tensor.grad_fn is not None]
-        self.is_whole = not self._stale
-        self.batch = batch_among([tensor for tensor in outside if not tensor.requires_grad])
-        for each in (each for each in differentiated if getattr(each.function, "__name__", "") in DIVISIONS):
+        batch = batch_among([tensor for tensor in outside if not tensor.requires_grad])
+        for each in (each for each in differentiated if each.name in DIVISIONS):
             args, kwargs = each.arguments  # A count of tokens is a number of the step, and the batch's size is none.
-            if type(args[-1]) is int and args[-1] not in _changed_sizes(self.batch, self.batch):
+            if type(args[-1]) is int and args[-1] not in _changed_sizes(batch, batch):
                 each.arguments = (*args[:-1], float(args[-1])), kwargs
-        self.scale = _loss_scale(self._operations[-1])
-        leaves = (
-            leaf for each in self._operations[: -1 if self.scale > 1 else None] for leaf in leaves_of(each.arguments)
-        )
-        self.numbers = [float(leaf) for leaf in leaves if _is_number(leaf)]
+        scale = _loss_scale(self._operations[-1])
+        leaves = leaves_of([each.arguments for each in self._operations[: -1 if scale > 1 else None]])
+        numbers = [float(leaf) for leaf in leaves if framework.is_number(leaf)]
         whole = [each.arguments[1].get("num_items_in_batch") for each in modules]  # an int in older Transformers
         whole += (each for each in outside if not each.ndim and not each.is_floating_point())
-        self.counts = [float(each) for each in whole if isinstance(each, (int, torch.Tensor)) and each > 1]
+        counts = [float(each) for each in whole if isinstance(each, (int, torch.Tensor)) and each > 1]
         keywords = {id(value): name for each in self._operations for name, value in each.arguments[1].items()}
-        self.names = [keywords.get(id(tensor), "") for tensor in self.batch]
+        names = [keywords.get(id(tensor), "") for tensor in batch]
+        self.step = Step(batch, names, self._forward, numbers, trained, None, loose, counts, scale, not self._stale)
 
-    def forward(self, batch: Sequence[Any]) -> Any:
-        given = {id(old): new for old, new in zip(self.batch, batch)}
+    def _forward(self, batch: Sequence[Any]) -> Any:
+        given = dict(zip(map(id, self.step.batch), batch))
         given.update((id(tensor), tensor.detach()) for tensor in self._stale)
-        sizes = _changed_sizes(self.batch, batch)
+        sizes = _changed_sizes(self.step.batch, batch)
         results: dict[int, list[Any]] = {}
-        numbers = iter(self.numbers)
+        numbers = iter(self.step.numbers)
 
         def filled(leaf: Any) -> Any:
-            if _is_number(leaf):
-                value = next(numbers, float(leaf))
-                return value if isinstance(leaf, float) else torch.full_like(leaf, value)
-            return results[leaf.operation.number][leaf.index] if isinstance(leaf, Origin) else given.get(id(leaf), leaf)
+            if isinstance(leaf, TapedTensor):
+                return results[leaf.operation.number][leaf.index]
+            if self._framework.is_number(leaf):
+                return self._framework.number_like(next(numbers, float(leaf)), leaf)
+            return given.get(id(leaf), leaf)
 
         for operation in self._operations:
             args, kwargs = map_leaves(filled, operation.arguments)
-            if getattr(operation.function, "__name__", "") in TAKE_SIZES:
+            if operation.name in TAKE_SIZES:
                 args = map_leaves(lambda leaf: sizes.get(leaf, leaf) if isinstance(leaf, int) else leaf, args)
             with torch.set_grad_enabled(torch.is_grad_enabled() and operation.has_gradients):
                 results[operation.number] = _results(self._framework, operation.function(*args, **kwargs), args)
@@ -146,7 +140,7 @@ class Tape:
 def _loss_scale(last: Operation) -> float:
     """A scaler's last act is to multiply by a large power of two."""
     factors = [each for each in last.arguments[0] if isinstance(each, (int, float, torch.Tensor))]
-    if getattr(last.function, "__name__", "") not in ("mul", "__mul__", "__rmul__") or len(factors) != 1:
+    if last.name not in ("mul", "__mul__", "__rmul__") or len(factors) != 1:
         return 1.0
     factor = float(torch.as_tensor(factors[0]).max())
     return factor if factor >= 128 and math.log2(factor).is_integer() else 1.0

@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 import re
 import time
+import zlib
 from abc import ABC, abstractmethod
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import norm, sample
-from autotune_kit._compare.framework import MADE_AT, Framework, instances_of
-from autotune_kit._compare.model import FACTORS, Group
 from autotune_kit._events import number
+from autotune_kit._step.arrays import norm, sample
+from autotune_kit._step.framework import MADE_AT, Framework, instances_of
+from autotune_kit._step.schema import FACTORS, Group
 
 TRIAL_RATE = 0.25
 TRIAL_GRADIENTS = (0.01, -0.01, 0.04, 0.004)
@@ -62,42 +64,46 @@ class Optimizer(ABC):
         self.groups: list[Group] = []
         self.tried: dict[int, tuple[int, list[float]]] = {}  # by a weight's id, its group and its trial moves
         self.seen: list[list[float]] = []  # each group's rate, at each update
+        self.digests: list[dict[int, int]] = []  # of each weight after each real update
         self._framework, self._optimizer = framework, optimizer
         self._norms: list[float] = []
         self._first: dict[int, Any] = {}  # a sample of each gradient at the first update
 
     @abstractmethod
-    def gradient(self, weight: Any) -> Any:
-        """The one that it is given at this update, or None."""
-
-    @abstractmethod
     def rates(self) -> list[float]: ...
 
     @abstractmethod
-    def apply(self, gradient_for: Callable[[Any], Any], rate: float) -> None: ...
+    def apply(self, gradient_for: Callable[[Any], Any]) -> None:
+        """Makes one update at `TRIAL_RATE`."""
 
     @abstractmethod
     def rates_ahead(self, steps: Sequence[int], accumulation: int) -> Iterable[list[float]]:
-        """For as many of these steps as its schedule can tell."""
+        """Returns the rates at as many of these steps as its schedule can tell."""
+
+    @property
+    def all_weights(self) -> list[Any]:
+        return [weight for group in self.weights for weight in group]
 
     def gradients(self) -> Iterator[tuple[Any, Any]]:
         """Yields each weight with its gradient in the first updates, and notes their norm."""
         if len(self.seen) < len(FACTORS):
             squares = product = 0.0
-            for weight in (each for group in self.weights for each in group):
-                tensor = self.gradient(weight)
-                array = np.zeros(weight.shape, np.float32) if tensor is None else self._framework.to_numpy(tensor)
-                array /= self.loss_scale
+            for weight in self.all_weights:
+                array = self._gradient(weight) / self.loss_scale
                 squares += norm(array) ** 2
                 product += float(np.vdot(self._first.setdefault(id(weight), sample(array)), sample(array)))
                 yield weight, array
             self._norms.append(math.copysign(math.sqrt(squares), product))
 
+    def _gradient(self, weight: Any) -> Any:
+        tensor = self._framework.gradient_of(weight)
+        return np.zeros(weight.shape, np.float32) if tensor is None else self._framework.to_numpy(tensor)
+
     def note_update(self) -> None:
         self.seen.append(self.rates())
 
     def awaits_first_epoch(self, accumulation: int) -> bool:
-        """Its scheduler has not been stepped, but may be when the epoch ends."""
+        """Whether its scheduler has not been stepped, but may be when the epoch ends."""
         return False
 
     def awaits_updates(self, accumulation: int) -> bool:
@@ -106,27 +112,35 @@ class Optimizer(ABC):
         return is_watched or len(self.seen) < len(FACTORS) or self.awaits_first_epoch(accumulation)
 
     def try_rule(self, first_group: int) -> None:
-        moves, line = self.trial_moves(), vars(self._optimizer).get(MADE_AT)
+        """Notes how far each trial update moves each weight, in units of the rate."""
+        places = {id(weight): [1.0] for weight in self.all_weights}
+        with self._undone(from_ones=True):
+            for gradient in TRIAL_GRADIENTS:
+                self.apply(partial(self._filled, gradient * self.loss_scale))
+                for weight in self.all_weights:
+                    places[id(weight)].append(float(sample(self._framework.to_numpy(weight)).mean(dtype=np.float64)))
         for index, (weights, settings) in enumerate(zip(self.weights, self.settings), first_group):
-            group = Group(type(self._optimizer).__name__, settings, has_scheduler=self.has_scheduler, line=line)
-            group.step_line, group.norms = self._framework.line(own=True), self._norms
+            group = Group(type(self._optimizer).__name__, settings, has_scheduler=self.has_scheduler, norms=self._norms)
+            group.line, group.step_line = vars(self._optimizer).get(MADE_AT), self._framework.line(own=True)
             self.groups.append(group)
-            self.tried.update((id(weight), (index, moves[id(weight)])) for weight in weights)
+            self.tried.update((id(each), (index, list(np.diff(places[id(each)]) / TRIAL_RATE))) for each in weights)
 
-    def trial_moves(self) -> dict[int, list[float]]:
-        """By a weight's id, how far each trial update moves it, in units of the rate."""
-        framework, weights = self._framework, [weight for group in self.weights for weight in group]
-        before = [framework.to_numpy(weight) for weight in weights]
-        places = {id(weight): [1.0] for weight in weights}
-        for weight in weights:
-            framework.overwrite(weight, np.ones(weight.shape, np.float32))
-        for gradient in TRIAL_GRADIENTS:
-            self.apply(partial(self._filled, gradient * self.loss_scale), TRIAL_RATE)
-            for weight in weights:
-                places[id(weight)].append(float(sample(framework.to_numpy(weight)).mean(dtype=np.float64)))
-        for weight, array in zip(weights, before):
-            framework.overwrite(weight, array)
-        return {key: (np.diff(path) / TRIAL_RATE).tolist() for key, path in places.items()}
+    def try_update(self) -> None:
+        """Applies the gradients that it was given, and notes the weights that result."""
+        framework = self._framework
+        with self._undone(from_ones=framework.is_unsharded):  # Ranks that were to shard may start from other weights.
+            self.apply(lambda weight: framework.from_numpy(self._gradient(weight), weight))
+            self.digests.append({id(each): zlib.crc32(framework.to_numpy(each).tobytes()) for each in self.all_weights})
+
+    @contextmanager
+    def _undone(self, *, from_ones: bool) -> Iterator[None]:
+        """Puts the weights back afterwards."""
+        before = [(weight, self._framework.to_numpy(weight)) for weight in self.all_weights]
+        for weight, array in before if from_ones else ():
+            self._framework.overwrite(weight, np.ones_like(array))
+        yield
+        for weight, array in before:
+            self._framework.overwrite(weight, array)
 
     def _filled(self, value: float, like: Any) -> Any:
         return self._framework.from_numpy(np.full(like.shape, value, np.float32), like)
@@ -144,7 +158,7 @@ class Optimizer(ABC):
 
 
 def until_decayed(rates: Iterable[list[float]], seen: Sequence[list[float]]) -> list[list[float]]:
-    """Nothing tells where the run ends, and past that end a formula means nothing: PyTorch's cosine rises again."""
+    """Cuts the rates off, as nothing tells where the run ends, and past that end a cosine rises again."""
     kept: list[list[float]] = []
     peak, latest = max(map(max, seen)), max(seen[-1])
     for each in rates:
@@ -161,7 +175,7 @@ class GroupedOptimizer(Optimizer):
     """PyTorch's kind, which MindSpore has too: `param_groups`, and a scheduler that the script steps."""
 
     def __init__(self, framework: Framework, optimizer: Any, epoch: int | None) -> None:
-        """`epoch` counts batches."""
+        """`epoch` is the number of batches in one."""
         super().__init__(framework, optimizer)
         self._groups: list[Mapping[str, Any]] = optimizer.param_groups
         self.weights = [[weight for weight in group["params"] if weight.requires_grad] for group in self._groups]

@@ -1,4 +1,4 @@
-"""The description of a script's first updates. `autotune.compare` loads this file too, so it imports no other.
+"""The description of a script's first updates, and of their replay. `autotune.compare` reads both.
 
 Every field that format 1 lacks has a default.
 """
@@ -9,7 +9,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from operator import mul
-from typing import Any
+from typing import Any, List, Sequence, Union
 
 FORMAT = 2
 HEADER = "autotune"  # the archive's one member that is JSON, as bytes
@@ -17,17 +17,23 @@ MARGIN = 16  # An error counts once it is this many times the rounding noise.
 LEAST_TOLERANCE = 5e-5  # Two correct fp32 kernels may differ by this much in a long sum.
 FACTORS = (1.0, -(2.0**-10), 2.0**14)  # The first three updates get the same gradients, times these.
 
+Setting = Union[bool, int, float, str, List[int]]
+
+
+def size_of(shape: Sequence[int]) -> int:
+    return reduce(mul, shape, 1)
+
 
 class Shaped:
     shape: list[int]
 
     @property
     def size(self) -> int:
-        return reduce(mul, self.shape, 1)
+        return size_of(self.shape)
 
 
 @dataclass
-class Value(Shaped):
+class StoredTensor(Shaped):
     shape: list[int]
     array: str | None = None  # its name in the archive, unless there was no room
 
@@ -45,6 +51,10 @@ class Summary(Shaped):
     mean_error: float  # standard errors, from how much the samples differ
     spread_error: float
 
+    def is_transposed(self, other: Summary) -> bool:
+        """Whether one of the two has time first, and the samples second."""
+        return len(self.shape) > 1 and self.shape[1::-1] == other.shape[:2] != self.shape[:2]
+
 
 @dataclass
 class Input:
@@ -61,16 +71,16 @@ class Call:
     name: str
     family: str
     is_module: bool
-    settings: dict[str, bool | int | float | str | list[int]]
+    settings: dict[str, Setting]
     weights: list[int]
     library: str = ""  # of a module's class, such as mindspore.nn or mindspore.mint, whose defaults differ
     shares_input_with: int | None = None  # the first call with weights that took this very input, as v takes q's
     after_random: bool = False
     dropped: list[float] = field(default_factory=list)
-    input: Value | None = None
-    output: Value | None = None
-    labels: Value | None = None
-    statistics: list[Value] = field(default_factory=list)  # running mean and variance, before and after
+    input: StoredTensor | None = None
+    output: StoredTensor | None = None
+    labels: StoredTensor | None = None
+    statistics: list[StoredTensor] = field(default_factory=list)  # running mean and variance, before and after
     line: str | None = None  # that calls it
     made_at: str | None = None  # the line that constructs its module
 
@@ -123,7 +133,7 @@ class Rounding:
 
 @dataclass
 class Side:
-    """The first backward pass of a script, with its optimizers. `later` has its other passes and its evaluation."""
+    """The first backward pass of a script, with its optimizers. `later` has its other passes."""
 
     framework: str
     exact: bool  # the arithmetic was true fp32
@@ -141,11 +151,14 @@ class Side:
     weights: list[Weight] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     later: list[Side] = field(default_factory=list)
-    is_evaluation: bool = False
+    role: str = "training"  # or "evaluation", or "teacher" for any model that runs beside each step and is not trained
+    moments: dict[str, list[float]] = field(default_factory=dict)  # see `batch.Moments`
+    printed: str | None = None  # from the start of the evaluation until the training went on, if that was seen
+    scored: list[float] = field(default_factory=list)  # the number of samples, and the extremes of their outputs
     scores_latest: bool = True  # the evaluation runs on the weights that are trained, and not on an average
     seen_share: float | None = None  # of the evaluation's first batch, that is samples which the script trained on
     left_in_eval: list[int] | None = None  # the calls that no longer train in the step after an evaluation, if seen
-    trained: list[int] = field(default_factory=list)  # the sizes of the weights that the pass differentiates
+    trained: list[int] = field(default_factory=list)  # the sizes of `Step.weights`
     line: str | None = None  # that starts the pass
     noise: float | None = None  # the relative error of the arithmetic, as measured
     numbers: list[float] = field(default_factory=list)  # that the step takes beside its tensors
@@ -188,8 +201,8 @@ def side_from(fields: dict[str, Any]) -> Side:
 
 
 def _call(fields: dict[str, Any]) -> Call:
-    values = {name: fields[name] and Value(**fields[name]) for name in ("input", "output", "labels")}
-    return Call(**{**fields, **values, "statistics": [Value(**each) for each in fields["statistics"]]})
+    values = {name: fields[name] and StoredTensor(**fields[name]) for name in ("input", "output", "labels")}
+    return Call(**{**fields, **values, "statistics": [StoredTensor(**each) for each in fields["statistics"]]})
 
 
 @dataclass

@@ -8,14 +8,10 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.model import Summary
+from autotune_kit._step.schema import Summary
 
 SAMPLE = 512  # values that are kept of a gradient
 MOST_AXES = 5  # beyond which there are too many layouts to try
-
-
-def size_of(shape: Sequence[int]) -> int:
-    return int(np.prod(shape, dtype=np.int64))
 
 
 def squeezed(shape: Sequence[int]) -> list[int]:
@@ -23,14 +19,14 @@ def squeezed(shape: Sequence[int]) -> list[int]:
 
 
 def sample_indices(size: int) -> Any:
-    """They are spread by the golden ratio, since an even stride can fall on one channel. Recordings depend on them."""
+    """The indices are spread by the golden ratio, since an even stride can fall on one channel. Recordings use them."""
     if size <= SAMPLE:
         return np.arange(size)
     return np.sort((np.arange(SAMPLE) * 0.6180339887498949 % 1 * size).astype(np.int64))
 
 
 def jitter(shape: Sequence[int], noise: float) -> Any:
-    """Random factors near 1, which do to an array what rounding with this relative error would."""
+    """Returns random factors near 1, which do to an array what rounding with this relative error would."""
     return np.resize(1 + noise * np.random.RandomState(0).randn(4099).astype(np.float32), shape)
 
 
@@ -44,7 +40,7 @@ def norm(array: Any) -> float:
 
 
 def error(seen: Any, expected: Any) -> float:
-    """Relative to the larger of the two. Masked positions, however masked, are left out."""
+    """The error is relative to the larger of the two. Masked positions, however masked, are left out."""
     seen, expected = seen.astype(np.float32, copy=False), expected.astype(np.float32, copy=False)
     scale = max(norm(seen), norm(expected))
     if not scale < 1e4:
@@ -55,7 +51,7 @@ def error(seen: Any, expected: Any) -> float:
 
 
 def layouts(array: Any) -> Iterator[Any]:
-    """Each order of its axes, its own first."""
+    """Yields the array with each order of its axes, its own first."""
     array = array.reshape(squeezed(array.shape))
     if array.ndim > MOST_AXES:
         yield array
@@ -64,12 +60,12 @@ def layouts(array: Any) -> Iterator[Any]:
 
 
 def with_shape(array: Any, shape: Sequence[int]) -> Any:
-    """In the first layout that has this shape, or None."""
+    """Returns the array in the first layout that has this shape, or None."""
     return next((each.reshape(shape) for each in layouts(array) if list(each.shape) == squeezed(shape)), None)
 
 
 def arranged_like(expected: Any, seen: Any, tolerance: float) -> Any:
-    """`expected` in the layout in which it equals `seen`, else in the nearest. Their sizes are equal."""
+    """Returns `expected` in the layout in which it equals `seen`, else in the nearest. Their sizes are equal."""
     seen_sample = sample(seen)
     nearest, least = expected, math.inf
     for layout in layouts(expected):
@@ -84,7 +80,7 @@ def arranged_like(expected: Any, seen: Any, tolerance: float) -> Any:
 
 
 def broadcast_like(expected: Any, seen: Any) -> Any:
-    """One side may compute for every sample what the other computes once, as for positions. Else None."""
+    """One side may compute for every sample what the other computes once, as for positions. Returns None if not."""
     ours, theirs = squeezed(seen.shape), squeezed(expected.shape)
     if ours[1:] == theirs != []:
         return np.broadcast_to(expected.reshape(theirs), ours)

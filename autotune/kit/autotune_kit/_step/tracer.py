@@ -5,62 +5,69 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from contextlib import ExitStack
-from typing import Any, Callable, Hashable, Iterator, Sequence, cast
+from functools import partial
+from typing import Any, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from autotune_kit._compare.arrays import size_of, summary
-from autotune_kit._compare.framework import MADE_AT, STATISTICS, Framework, Step, instances_of
-from autotune_kit._compare.layers import family_of, settings_in
-from autotune_kit._compare.model import Call, Summary, Value, Weight
-from autotune_kit._frameworks import WRAPPERS
 from autotune_kit._nested import replaced
+from autotune_kit._step.framework import (
+    MADE_AT,
+    STATISTICS,
+    Framework,
+    Function,
+    Step,
+    instances_of,
+    type_name,
+    with_leaves,
+)
+from autotune_kit._step.layers import family_of, settings_in
+from autotune_kit._step.schema import Call, StoredTensor, Weight, size_of
 
 DROPOUT_ROWS = 20_000  # on which a share is measured to 0.004
 ROUNDING = {"float16": 2e-4, "bfloat16": 1.7e-3}  # the relative error that a cast leaves
-
-Run = Callable[..., Any]
+WRAPPERS = ("module", "_orig_mod", "_backbone")  # DDP, `torch.compile` and MindSpore's amp hold a model as these.
 
 
 class Weights:
     """The weights that a step's modules hold, numbered in the order of first use."""
 
-    def __init__(self, framework: Framework, starts: dict[int, tuple[float, float]]) -> None:
-        """`starts` has the first mean and spread of the weights that an earlier pass may have replaced."""
+    def __init__(self, framework: Framework) -> None:
         self.described: list[Weight] = []
         self.tensors: list[Any] = []
         self.owners: list[Any] = []
         self.numbers: dict[int, int] = {}  # by id
-        self._framework, self._starts = framework, starts
+        self.framework = framework
 
     def of(self, module: Any, position: int) -> list[int]:
-        state = self._framework.own_state(module)
+        state = self.framework.own_state(module)
         return [self.add(module, name, each, position) for name, each in state.items() if name not in STATISTICS]
 
     def add(self, owner: Any, name: str, tensor: Any, position: int) -> int:
-        if id(tensor) not in self.numbers:
-            self.numbers[id(tensor)] = len(self.tensors)
-            if id(tensor) not in self._starts:
-                array = self._framework.to_numpy(tensor)
-                self._starts[id(tensor)] = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
-            weight = Weight("", name, list(tensor.shape), tensor.requires_grad, position, *self._starts[id(tensor)])
-            weight.dtype, weight.is_loaded = self._framework.type_of(tensor), self._framework.is_loaded(tensor)
+        framework, key = self.framework, id(tensor)
+        if key not in self.numbers:
+            self.numbers[key] = len(self.tensors)
+            if key not in framework.starts:
+                array = framework.to_numpy(tensor)
+                framework.starts[key] = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
+            weight = Weight("", name, list(tensor.shape), tensor.requires_grad, position, *framework.starts[key])
+            weight.dtype, weight.is_loaded = framework.type_of(tensor), framework.is_loaded(tensor)
             self.described.append(weight)
             self.tensors.append(tensor)
             self.owners.append(owner)
-        return self.numbers[id(tensor)]
+        return self.numbers[key]
 
 
-class Tracer:
+class CallTracer:
     """By itself it only lists the calls. Subclasses look at their values, in `run_call`."""
 
-    def __init__(self, framework: Framework, weights: Weights) -> None:
-        self.framework, self.weights = framework, weights
+    def __init__(self, weights: Weights) -> None:
+        self.framework, self.weights = weights.framework, weights
         self.calls: list[Call] = []
         self.keys: list[Hashable] = []  # by which another pass knows the same call
         self.modules: list[Any] = []  # for a function, its caller
         self.loss: float | None = None
-        self.gradients: Any = None
+        self.gradients: dict[int, Any] = {}
         self.noise = 0.0  # from the script's own casts to half precision
         self.label_count: float | None = None  # the script's own
         self.labels = 0  # that the loss functions took
@@ -74,16 +81,19 @@ class Tracer:
         self._inputs: list[tuple[int, Any]] = []  # of calls with weights: the latest, and all indices, which are small
         self._after_random = False
 
-    def trace(self, step: Step, batch: Sequence[Any], *, gradients: bool = False) -> None:
+    def trace(self, step: Step, arrays: Sequence[Any], *, gradients: bool = False) -> None:
+        framework, differentiate = self.framework, step.differentiate if gradients else None
+
         def forward(tensors: Sequence[Any]) -> Any:
-            with self.framework.tracing(self, gradients=gradients):
+            with replaced(vars(framework), "tracer", self), framework.tracing(gradients=bool(differentiate)):
                 loss = step.forward(tensors)
-            self.loss = float(self.framework.to_numpy(self.first_tensor(loss)).sum(dtype=np.float64)) / step.loss_scale
+            self.loss = float(framework.to_numpy(framework.first_tensor(loss)).sum(dtype=np.float64)) / step.loss_scale
             return loss
 
         self._counts = step.counts
-        if gradients and step.differentiate:
-            self.gradients = step.differentiate(forward, batch)
+        batch = list(map(framework.from_numpy, arrays, step.batch))  # A pass may write to its tensors.
+        if differentiate:
+            self.gradients = differentiate(forward, batch)
         else:
             forward(batch)
         for parent, position in reversed(list(self._parents.values())):  # It may use a child that it never calls.
@@ -92,10 +102,10 @@ class Tracer:
         for tensor in step.loose:
             self.weights.add(None, "weight", tensor, 0)
 
-    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
         return run(*args, **kwargs)
 
-    def module(self, module: Any, run: Run, args: Any, kwargs: Any) -> Any:
+    def module(self, module: Any, run: Function, args: Any, kwargs: Any) -> Any:
         if self._leaf:
             return run(*args, **kwargs)
         if not self._is_leaf(module):
@@ -120,19 +130,19 @@ class Tracer:
                 undo.enter_context(replaced(vars(module), "dropout", 0.0))
             return self._call(call, module, run, args, kwargs)
 
-    def function(self, name: str, run: Run, args: Any, kwargs: Any) -> Any:
+    def function(self, name: str, run: Function, args: Any, kwargs: Any) -> Any:
         family = family_of(name)
         if not self._leaf:
             call = Call("", name, family, False, settings_in(_arguments(run, args, kwargs)), [])
             return self._call(call, self._open[-1] if self._open else None, run, args, kwargs)
         if family == "dropout" and self._leaf.family != "dropout":
-            return self._without_dropout(self._leaf, run, args, kwargs)
+            return self._without_dropout(run, *args, **kwargs)
         return run(*args, **kwargs)
 
     def note_dropout(self, share: float) -> None:
-        """Of a fused operator, whose caller turns it off."""
-        if self._leaf or self.calls:
-            (self._leaf or self.calls[-1]).dropped.append(share)
+        """A fused operator is no call of its own, so its dropout goes to the call before it."""
+        for call in self.calls[-1:]:
+            call.dropped.append(share)
 
     def note_random(self) -> None:
         if not self._leaf:
@@ -147,9 +157,7 @@ class Tracer:
             return drawn
         self._turns["draws"] += 1
         random = np.random.RandomState([self.seed, self._turns["draws"]])
-        return self.framework.from_numpy(
-            (random.standard_normal if is_normal else random.random_sample)(drawn.shape), drawn
-        )
+        return self.framework.from_numpy((random.standard_normal if is_normal else random.random)(drawn.shape), drawn)
 
     def divisor(self, value: Any) -> float | None:
         """A count of labels that the script hands in belongs to its own batches. Returns that of this batch."""
@@ -158,15 +166,12 @@ class Tracer:
         self.label_count = float(value)
         return self.labels or size_of(next(call.input.shape for call in self.calls if call.input))
 
-    def first_tensor(self, value: Any) -> Any:
-        return next(iter(self.framework.tensors_in(value)), None)
-
     def statistics_of(self, call: Call) -> list[Any]:
         """The running mean and variance of the call that is open."""
         state = self.framework.own_state(self.modules[-1]) if call.is_module else {}
         return [state[name] for name in STATISTICS if name in state]
 
-    def _call(self, call: Call, module: Any, run: Run, args: Any, kwargs: Any) -> Any:
+    def _call(self, call: Call, module: Any, run: Function, args: Any, kwargs: Any) -> Any:
         site = id(module), call.name
         self._turns[site] += 1
         self.keys.append((site, self._turns[site]))
@@ -178,19 +183,18 @@ class Tracer:
             for labels in map(self.framework.to_numpy, self.framework.tensors_in((args, kwargs))[1:2]):
                 self.labels += int(np.sum((labels >= 0) & (labels != call.settings.get("ignore_index"))))
         call.after_random, self._after_random, self._leaf = self._after_random, False, call
-        given = self.first_tensor((args, kwargs))
+        given = self.framework.first_tensor((args, kwargs))
         if given is not None:
-            call.input = Value(list(given.shape))
+            call.input = StoredTensor(list(given.shape))
             if call.weights:
                 self._note_input(call, given)
         if call.family == "dropout" and not call.weights and given is not None:
-            output = self.run_call(call, lambda *a, **k: self._without_dropout(call, run, a, k), args, kwargs)
-        else:
-            output = self.run_call(call, run, args, kwargs)
-        result = self.first_tensor(output)
+            run = partial(self._without_dropout, run)
+        output = self.run_call(call, run, args, kwargs)
+        result = self.framework.first_tensor(output)
         if result is not None:
-            call.output = call.output or Value(list(result.shape))
-        kinds = (self.framework.type_of(each) for each in (given, result) if each is not None)
+            call.output = call.output or StoredTensor(list(result.shape))
+        kinds = (type_name(each.dtype) for each in (given, result) if each is not None)
         self.noise = max([self.noise, *(ROUNDING.get(kind, 0.0) for kind in kinds)])
         self._leaf = None
         return output
@@ -198,21 +202,21 @@ class Tracer:
     def _note_input(self, call: Call, given: Any) -> None:
         call.shares_input_with = next((first for first, each in self._inputs if each is given), None)
         if call.shares_input_with is None:
-            indices = [each for each in self._inputs if "int" in str(each[1].dtype).lower()]
+            indices = [each for each in self._inputs if "int" in self.framework.type_of(each[1])]
             self._inputs = [*indices, (len(self.calls) - 1, given)]
 
-    def _without_dropout(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
-        given = self.first_tensor((args, kwargs))
+    def _without_dropout(self, __run: Function, *args: Any, **kwargs: Any) -> Any:
+        given = self.framework.first_tensor((args, kwargs))
         ones = self.framework.from_numpy(np.ones([DROPOUT_ROWS] + [1] * (given.ndim - 1), np.float32), given)
-        args, kwargs = self.framework.with_tensors((args, kwargs), [given], [ones])
-        output = run(*args, **kwargs)
-        result = self.first_tensor(output)
+        args, kwargs = with_leaves((args, kwargs), [given], [ones])
+        output = __run(*args, **kwargs)
+        result = self.framework.first_tensor(output)
         kept = self.framework.to_numpy(result)
         share = float(np.mean(kept == 0))
         from_scale = 1 - 1 / float(kept.max()) if kept.max() > 1 else 0.0  # exact, where the rest is scaled up
         if share or from_scale:
-            call.dropped.append(from_scale if abs(from_scale - share) < 0.02 else share)
-        return self.framework.with_tensors(output, [result], [given])
+            self.note_dropout(from_scale if abs(from_scale - share) < 0.02 else share)
+        return with_leaves(output, [result], [given])
 
     def _is_leaf(self, module: Any) -> bool:
         if not set(self.framework.children(module)) - {"parametrizations"}:
@@ -227,7 +231,7 @@ class Tracer:
             yield from self._walk(child, f"{path}.{name}" if path else name)
 
     def name_paths(self) -> None:
-        """As the user's own model names them, without the wrappers of a trainer or a loss."""
+        """Gives calls and weights the paths of the user's own model, without the wrappers of a trainer or a loss."""
         called = {id(module) for module, call in zip(self.modules, self.calls) if call.weights}
         trees = [list(self._walk(module)) for module in self._outermost()]
         paths: dict[int, str] = {}
@@ -253,27 +257,7 @@ class Tracer:
         return module
 
 
-class _ReachedError(Exception):
-    pass
-
-
-class _ToFirstLayer(Tracer):
-    def run_call(self, call: Call, run: Run, args: Any, kwargs: Any) -> Any:
-        if call.weights and call.input:
-            raise _ReachedError(summary(self.framework.to_numpy(self.first_tensor((args, kwargs)))))
-        return run(*args, **kwargs)
-
-
-def first_layer_input(weights: Weights, framework: Framework, step: Step, batch: Sequence[Any]) -> Summary | None:
-    """The pass ends there, as a whole batch is slow."""
-    try:
-        _ToFirstLayer(framework, weights).trace(step, batch)
-    except _ReachedError as reached:
-        return cast(Summary, reached.args[0])
-    return None
-
-
-def _arguments(function: Run, args: Any, kwargs: Any) -> dict[str, Any]:
+def _arguments(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError):  # a built-in function has no signature

@@ -5,34 +5,23 @@ from __future__ import annotations
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 import torch.distributed as dist
 
+from autotune_kit._apply.imports import on_import
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._apply.torch.engines import patch_on_import
 from autotune_kit._nested import replaced
-from autotune_kit._watch.run import Run
+from autotune_kit._step.framework import Function
 
 HALF = (torch.float16, torch.bfloat16)
 NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}  # in DeepSpeed's config
-PATCHES = (  # a module, one of its functions, and the method of `WholeModels` that stands in for it
-    ("torch.nn.parallel", "DistributedDataParallel.__init__", "wrap"),
-    ("torch.distributed.fsdp", "fully_shard", "fully_shard"),
-    ("torch.distributed.fsdp", "FSDPModule.set_gradient_divide_factor", "set_divisor"),
-    ("torch.distributed.fsdp", "FSDPModule.set_requires_gradient_sync", "set_sync"),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", "wrap"),
-    ("deepspeed.runtime.config", "DeepSpeedConfig._initialize_params", "deepspeed_config"),
-    ("deepspeed.runtime.zero.partition_parameters", "Init.__init__", "zero_init"),
-)
-
-
-def own_type(tensor: Any) -> Any:
-    """The type in which the script keeps a tensor that may have been widened."""
-    return getattr(tensor, "autotune_dtype", tensor.dtype)
 
 
 class WholeModels:
-    def __init__(self) -> None:
+    def __init__(self, patcher: Patcher) -> None:
         self.is_unsharded = False
         self.keeps_in: Any = None  # the half type of any weight
         self.computes_in: Any = None  # the type of the copies that an engine makes of all weights
@@ -40,6 +29,11 @@ class WholeModels:
         self._modules: dict[int, Any] = {}
         self._fsdp = torch.nn.ModuleList()  # the modules whose gradients FSDP would have averaged
         self._divisor, self._syncs = 0.0, True
+        patcher.patch(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap)
+        patch_on_import(patcher, "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", self._wrap)
+        patch_on_import(patcher, "deepspeed.runtime.config", "DeepSpeedConfig._initialize_params", self._configure)
+        patch_on_import(patcher, "deepspeed.runtime.zero.partition_parameters", "Init.__init__", self._zero_init)
+        on_import(patcher, "torch.distributed.fsdp", partial(self._patch_fsdp, patcher))
 
     def widen(self, model: Any) -> None:
         self._modules.update((id(module), module) for module in model.modules())
@@ -49,7 +43,7 @@ class WholeModels:
 
     def buffer_types(self) -> dict[str, Any]:
         buffers = (item for module in self._modules.values() for item in module.named_buffers(recurse=False))
-        return {name: own_type(each) for name, each in buffers if each.is_floating_point()}
+        return {name: _own_type(each) for name, each in buffers if each.is_floating_point()}
 
     @contextmanager
     def narrowed(self) -> Iterator[None]:
@@ -59,7 +53,7 @@ class WholeModels:
                 for held, engine in ((module._parameters, self.computes_in), (module._buffers, None)):
                     for name, each in list(held.items()):
                         if each is not None and each.is_floating_point():
-                            undo.enter_context(replaced(held, name, each.to(engine or own_type(each))))
+                            undo.enter_context(replaced(held, name, each.to(engine or _own_type(each))))
             yield
 
     def average_gradients(self) -> None:
@@ -67,12 +61,19 @@ class WholeModels:
             dist.all_reduce(gradient)
             gradient /= self._divisor or dist.get_world_size()
 
-    def wrap(self, __init: Callable[..., None], __wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def _wrap(self, __init: Function, __wrapper: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for the constructor of DDP or of DeepSpeed's engine, which fixes the gradients' type."""
         self.widen(next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)))
         __init(__wrapper, *args, **kwargs)
 
-    def fully_shard(self, shard: Callable[..., Any], module: Any, **options: Any) -> Any:
+    def _patch_fsdp(self, patcher: Patcher, fsdp: Any) -> None:
+        if hasattr(fsdp, "fully_shard"):
+            patcher.patch(fsdp, "fully_shard", self._fully_shard)
+            patcher.patch(fsdp.FSDPModule, "set_requires_gradient_sync", self._set_sync)
+            if hasattr(fsdp.FSDPModule, "set_gradient_divide_factor"):
+                patcher.patch(fsdp.FSDPModule, "set_gradient_divide_factor", self._set_divisor)
+
+    def _fully_shard(self, shard: Function, module: Any, **options: Any) -> Any:
         """FSDP2 is told to ignore every weight, so that the module still gets its methods."""
         policy, mesh = options.pop("mp_policy", None), options.get("mesh")
         self.computes_in = getattr(policy, "param_dtype", None) or self.computes_in
@@ -86,16 +87,16 @@ class WholeModels:
             setattr(torch.Tensor, name, lambda tensor, **_: tensor)
         return shard(module, **{**options, "ignored_params": set(parts.parameters())})
 
-    def set_divisor(self, _: Any, __: Any, factor: float) -> None:
+    def _set_divisor(self, _: Any, __: Any, factor: float) -> None:
         self._divisor = factor
 
-    def set_sync(self, _: Any, __: Any, requires_gradient_sync: bool, **___: Any) -> None:
+    def _set_sync(self, _: Any, __: Any, requires_gradient_sync: bool, **___: Any) -> None:
         self._syncs = requires_gradient_sync
 
-    def zero_init(self, initialize: Callable[..., None], context: Any, *_: Any, **__: Any) -> None:
+    def _zero_init(self, initialize: Function, context: Any, *_: Any, **__: Any) -> None:
         initialize(context, enabled=False)
 
-    def deepspeed_config(self, initialize: Callable[..., None], config: Any, given: dict[str, Any]) -> None:
+    def _configure(self, initialize: Function, config: Any, given: dict[str, Any]) -> None:
         halves = [dtype for name, dtype in NAMES.items() if given.get(name, {}).get("enabled") is True]
         self.computes_in = next(iter(halves), None)
         self.reduces_in = NAMES.get(given.get("communication_data_type", ""), self.computes_in)
@@ -104,12 +105,5 @@ class WholeModels:
         initialize(config, {name: value for name, value in given.items() if name not in dropped})
 
 
-def install(run: Run, models: Callable[[], WholeModels]) -> None:
-    def patch(path: str, method: str, module: Any) -> None:
-        kind, _, name = path.rpartition(".")
-        owner = getattr(module, kind, None) if kind else module
-        if hasattr(owner, name):
-            run.patch(owner, name, lambda *args, **kwargs: getattr(models(), method)(*args, **kwargs))
-
-    for module, path, method in PATCHES:
-        run.on_import(module, partial(patch, path, method))
+def _own_type(tensor: Any) -> Any:
+    return getattr(tensor, "autotune_dtype", tensor.dtype)
