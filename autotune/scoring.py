@@ -11,9 +11,8 @@ from statistics import stdev
 from autotune.core.curve import Curve, Points
 from autotune.core.reference import Reference
 from autotune.core.trial import Outcome
-from autotune.divergence.loss_difference import loss_error
+from autotune.divergence.loss_difference import loss_error, window_error
 from autotune.divergence.stats import mean
-from autotune.divergence.window import window_error
 from autotune.logs import named_mode, shown_mode
 
 _NEARLY_ALL = 0.95  # of the steps: a last batch may be dropped, and a stated length rounded
@@ -57,7 +56,7 @@ def lacks_final_evaluation(curve: Curve, references: Sequence[Curve] = ()) -> bo
 
 
 def was_improving(curve: Curve, reference: Reference) -> bool:
-    """In its last quarter. A run that stops early by design has not."""
+    """Whether the metric was still improving in the last quarter. In a run that stops early by design it was not."""
     earlier = [value for step, value in curve.metric[:-1] if step <= 0.75 * curve.metric[-1][0]]
     best = min(map(reference.shortfall, earlier), default=None)
     return best is None or best - reference.shortfall(curve.metric[-1][1]) > reference.tolerance

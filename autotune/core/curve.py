@@ -38,7 +38,7 @@ class Curve:
 
 
 def is_measured(loss: float) -> bool:
-    """A skipped step prints NaN or 0."""
+    """Whether a loss is a real value. A skipped step prints NaN or 0."""
     return math.isfinite(loss) and loss != 0
 
 
@@ -57,17 +57,16 @@ class _Buckets:
 
     def __init__(self) -> None:
         self._width = 1
+        self.last_step = 0
         self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
-
-    @property
-    def last_step(self) -> int:
-        return self._buckets[-1][0] if self._buckets else 0
 
     def add(self, step: int, value: float) -> None:
         buckets = self._buckets
-        if buckets and (buckets[-1][2] < self._width or step <= buckets[-1][0]):  # ranks repeat a step
-            last, total, count = buckets[-1]
-            buckets[-1] = (max(step, last), total + value, count + 1)
+        if step > self.last_step or not buckets:
+            self.last_step = step
+        if buckets and (buckets[-1][2] < self._width or step <= buckets[-1][0]):  # Ranks repeat a step.
+            _, total, count = buckets[-1]
+            buckets[-1] = (self.last_step, total + value, count + 1)
             return
         if len(buckets) == MOST_POINTS:
             pairs = zip(buckets[::2], buckets[1::2], strict=True)
@@ -78,6 +77,7 @@ class _Buckets:
     def rewind(self, step: int) -> None:
         while self._buckets and self._buckets[-1][0] >= step:
             self._buckets.pop()
+        self.last_step = self._buckets[-1][0] if self._buckets else 0
 
     def means(self) -> Points:
         return tuple((step, total / count) for step, total, count in self._buckets)
@@ -94,8 +94,8 @@ class CurveRecorder:
         self._metric = MetricRecorder(metric) if metric else None
         self._steps: int | None = None
         self._epochs: tuple[int, int] | None = None
-        self._first_timed: Loss | None = None
-        self._last_timed: Loss | None = None
+        self._first_timed: tuple[int, float] | None = None  # a step and its time
+        self._last_timed = (0, 0.0)
         self._before_restart: tuple[float, float] | None = None  # the first and the last loss of what was taken back
         self._is_later_stage = False
 
@@ -114,7 +114,7 @@ class CurveRecorder:
         elif isinstance(event, Epoch) and event.epochs:
             self._epochs = event.number, event.epochs
         elif isinstance(event, Restart):
-            self._first_timed = None  # the pause between two attempts is no training time
+            self._first_timed = None  # The pause between two attempts is no training time.
             if (losses := self._loss.means()) and event.step <= losses[0][0] and not event.after_range_test:
                 self._before_restart = losses[0][1], losses[-1][1]
             for series in (self._loss, self._norm, self._overflows, self._scale, self._metric):
@@ -125,25 +125,17 @@ class CurveRecorder:
         if self._before_restart:
             (first, last), self._before_restart = self._before_restart, None
             self._is_later_stage |= abs(event.value - last) < abs(event.value - first)
-        if event.step >= self._loss.last_step or not math.isfinite(event.value):  # else a slower rank's
+        if event.step >= self._loss.last_step or not math.isfinite(event.value):  # Otherwise a slower rank printed it.
             self._loss.add(event.step, event.value)
             if event.grad_norm is not None:
                 self._norm.add(event.step, event.grad_norm)
             if event.time is not None:
-                self._first_timed, self._last_timed = self._first_timed or event, event
+                self._last_timed = event.step, event.time
+                self._first_timed = self._first_timed or self._last_timed
 
     def curve(self) -> Curve:
         metric, rivals = self._metric.result() if self._metric else ((), ())
         series = self._loss.means(), metric, self._overflows.sums(), self._scale.means()
-        length = self._steps, self._step_seconds(), self._epochs
-        return Curve(*series, *length, self._is_later_stage, rivals, self._norm.means())
-
-    def _step_seconds(self) -> float | None:
-        first, last = self._first_timed, self._last_timed
-        if first is None or last is None or first.time is None or last.time is None:
-            return None
-        return (
-            (last.time - first.time) / (last.step - first.step)
-            if last.step > first.step and last.time > first.time
-            else None
-        )
+        (first, began), (last, ended) = self._first_timed or self._last_timed, self._last_timed
+        step_seconds = (ended - began) / (last - first) if last > first and ended > began else None
+        return Curve(*series, self._steps, step_seconds, self._epochs, self._is_later_stage, rivals, self._norm.means())

@@ -18,9 +18,9 @@ class Loss:
     step: int
     value: float
     time: float | None = None  # seconds on any one clock, where the line has a time
-    grad_norm: float | None = None  # this and the learning rate are from the same line
+    grad_norm: float | None = None  # This and the learning rate are from the same line.
     lr: float | None = None
-    shows_progress: bool = True  # a GAN's loss or a policy's may rise or stand still while the model learns
+    shows_progress: bool = True  # A GAN's loss or a policy's may rise or stand still while the model learns.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +54,13 @@ class Standing(IntEnum):
 class Origin:
     """Where in a log a score was printed."""
 
-    metric: str  # that it could be, which may differ from its printed name
+    metric: str  # the metric that it could be, which may differ from its printed name
     statement: tuple[str, int] = ("", 0)  # the line's words, and how often this evaluation had printed them before
     evaluation: int = 0  # counted from 1
     line: str = ""
     at: int = 0  # the score's place in the line
     standing: Standing = Standing.TRAINING
-    is_average: bool = False  # of the weights, which is the model that such a job ships
+    is_average: bool = False  # It scores an average of the weights, which is the model that such a job ships.
     is_final: bool = False
 
     @property
@@ -124,7 +124,7 @@ class Restart:
     """The job started again, or resumed from an earlier checkpoint, at this step."""
 
     step: int
-    after_range_test: bool = False  # what came before only tried out learning rates
+    after_range_test: bool = False  # What came before only tried out learning rates.
 
 
 Topic = Literal["bf16", "fp16", "crash", "nan", "nan-gradient", "no-gradient", "ranks-take-turns", "unread-loss"]
@@ -148,20 +148,8 @@ class GaveUp:
     line: str
 
 
-Event = (
-    Loss
-    | MissingLoss
-    | Reward
-    | Metric
-    | Overflows
-    | LossScale
-    | UpdateError
-    | Length
-    | Epoch
-    | Restart
-    | GaveUp
-    | Notice
-)
+Measurement = Loss | Metric | Overflows | LossScale  # what a curve holds
+Event = Measurement | MissingLoss | Reward | UpdateError | Length | Epoch | Restart | GaveUp | Notice
 
 
 @dataclass(frozen=True)

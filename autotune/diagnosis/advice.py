@@ -38,15 +38,15 @@ _BAD_INPUT = "The checkpoint or the data holds a NaN."
 _OTHER_STAGE = "This is the log of a pipeline stage other than the last, which has no loss."
 _IN_EVALUATION = "An overflow reached what only evaluation uses: EMA weights or BatchNorm statistics."
 _BACKWARD = "A fused or custom backward pass gives NaN from finite values, as attention kernels do with a full mask."
+_SINGULAR = "An operation has no finite gradient at its input, as a root or a logarithm at 0."
 _UNFUSE = "Turn off fused and custom operators one at a time, flash attention first."
 _OUTGREW = "Activations outgrew their number format."
 _ROUNDING = "Rounding in a half-precision loss or normalisation builds up."
 _USE_BF16 = "Use bf16 if the chip has it (910B and later)."
+_ABOUT_OVERFLOWS = (_APPLIED, _SKIPPED, _SCALE_TOO_HIGH, _IN_EVALUATION, _LOWER_SCALE, _DROP)
 # bf16 has the range of fp32, so nothing overflows or underflows, and a loss scale cures nothing.
 _IN_BF16: dict[str, str | None] = {
-    **dict.fromkeys(
-        [_LOWER_SCALE, _RAISE_SCALE, _DROP, _APPLIED, _SKIPPED, _SCALE_TOO_HIGH, _IN_EVALUATION, _USE_BF16]
-    ),
+    **dict.fromkeys([*_ABOUT_OVERFLOWS, _RAISE_SCALE, _USE_BF16]),
     **dict.fromkeys([_FORWARD, _OUTGREW], "A kernel is wrong or misused, or an operation divides by 0."),
     _UNDERFLOW: "Small updates are rounded away in bf16 weights.",
     _FIX_SCALE: "Keep fp32 master weights.",
@@ -54,17 +54,6 @@ _IN_BF16: dict[str, str | None] = {
 }
 NO_GRADIENT = "no-gradient"  # a kind of finding that only a log's warning shows
 _SURGE = 10  # times the usual gradient norm
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What a log shows besides its findings."""
-
-    curve: Curve
-    overflows: int | None
-    began_late: bool
-    topics: Collection[Topic]
-    gave_up: GaveUp | None
 
 
 @dataclass(frozen=True)
@@ -89,12 +78,7 @@ _BY_KIND = {
     ),
     findings.NON_FINITE_GRADIENT: Advice(
         "the gradients are NaN or infinite, so no update is sound",
-        (
-            _BACKWARD,
-            _SCALE_TOO_HIGH,
-            "An operation has no finite gradient at its input, as a root or a logarithm at 0.",
-            _BAD_INPUT,
-        ),
+        (_BACKWARD, _SCALE_TOO_HIGH, _SINGULAR, _BAD_INPUT),
         (_UNFUSE, _LOWER_SCALE, _FP32, _CONTROL),
     ),
     NO_GRADIENT: Advice(
@@ -134,20 +118,28 @@ _BY_KIND = {
 }
 
 
-def advise(found: Sequence[Finding], evidence: Evidence) -> Advice | None:
+def advise(
+    found: Sequence[Finding],
+    curve: Curve,
+    overflows: int | None,
+    gave_up: GaveUp | None,
+    topics: Collection[Topic],
+    *,
+    began_late: bool,
+) -> Advice | None:
     """Advice on the first finding that has a cure, less what the log rules out. Overflows alone need none."""
-    finding, curve = next((finding for finding in found if finding.kind in _BY_KIND), None), evidence.curve
+    finding = next((finding for finding in found if finding.kind in _BY_KIND), None)
     if finding is None:
         return None
     advice = _BY_KIND[finding.kind]
-    if finding.kind == findings.NON_FINITE and _began_in_the_gradient(evidence):
+    if finding.kind == findings.NON_FINITE and _began_in_the_gradient(curve, gave_up):
         advice = _BY_KIND[findings.NON_FINITE_GRADIENT]
-    elif finding.kind == findings.NON_FINITE and not evidence.began_late:
+    elif finding.kind == findings.NON_FINITE and not began_late:
         was_finite = any(math.isfinite(loss) for step, loss in curve.loss if step <= finding.step)
         advice = advice if was_finite else _EARLY_NON_FINITE
-    changes = _contradicted(curve, evidence.overflows)
+    changes = _contradicted(curve, overflows)
     is_scaled = any(scale != 1 for _, scale in curve.loss_scale)
-    if "bf16" in evidence.topics and "fp16" not in evidence.topics and not is_scaled:
+    if "bf16" in topics and "fp16" not in topics and not is_scaled:
         changes |= _IN_BF16
     causes, remedies = (
         tuple(dict.fromkeys(filter(None, (changes.get(line, line) for line in lines))))
@@ -156,13 +148,12 @@ def advise(found: Sequence[Finding], evidence: Evidence) -> Advice | None:
     return Advice(advice.headline, causes, remedies)
 
 
-def _began_in_the_gradient(evidence: Evidence) -> bool:
+def _began_in_the_gradient(curve: Curve, gave_up: GaveUp | None) -> bool:
     """Whether the gradient was NaN in the last step that had a finite loss, or the trainer gave up on it."""
-    losses, gave_up = evidence.curve.loss, evidence.gave_up
-    sound = [step for step, loss in losses if is_measured(loss)]
+    sound = [step for step, loss in curve.loss if is_measured(loss)]
     if gave_up and re.search("(?i)grad|backward", gave_up.line):
-        return len(sound) == len(losses)
-    return bool(sound) and not math.isfinite(dict(evidence.curve.grad_norm).get(sound[-1], 0))
+        return len(sound) == len(curve.loss)
+    return bool(sound) and not math.isfinite(dict(curve.grad_norm).get(sound[-1], 0))
 
 
 def _shown_by_the_norm(curve: Curve, finding: Finding) -> Iterator[str]:
@@ -187,7 +178,7 @@ def _contradicted(curve: Curve, overflows: int | None) -> dict[str, str | None]:
         changes |= {_SCALE_TOO_HIGH: None} if scale <= 128 else {}
         changes |= {_FIX_SCALE: changes[_LOWER_SCALE]} if is_fixed else {}
     if overflows == 0:
-        changes |= dict.fromkeys((_APPLIED, _SKIPPED, _SCALE_TOO_HIGH, _IN_EVALUATION, _LOWER_SCALE, _DROP))
+        changes |= dict.fromkeys(_ABOUT_OVERFLOWS)
         changes |= {_FIX_SCALE: None if scale > 1 else _RAISE_SCALE, _PIN: _FP32}
     if scale > 1:
         changes[_RAISE_SCALE] = None

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune import scoring
@@ -16,8 +14,8 @@ from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Loss, Restart
 from autotune.core.reference import Reference
 from autotune.divergence.stats import jitter
-from autotune.logs import LogReader, main_metric
-from autotune.logs import files as log_files
+from autotune.logs import files, main_metric
+from autotune.logs.reader import NO_PATTERNS, LogReader
 
 _MOST_STEPS = 1_000_000
 
@@ -41,10 +39,10 @@ class RawLoss:
 @dataclass(frozen=True)
 class Context:
     reference: Reference | None = None
-    patterns: LogPatterns = field(default_factory=LogPatterns)
+    patterns: LogPatterns = NO_PATTERNS
     log_format: str | None = None
     steps: int | None = None
-    is_stated: bool = False  # a target file gave the metric and the tolerance, which are otherwise guesses
+    is_stated: bool = False  # A target file gave the metric and the tolerance, which are otherwise guesses.
     raw_losses: tuple[RawLoss, ...] = ()  # one for each of the reference's curves, or none
 
     @property
@@ -54,40 +52,26 @@ class Context:
     def reader(self) -> LogReader:
         return LogReader(self.patterns, format=self.log_format, metric=self.metric)
 
-    def open(self, path: Path) -> log_files.Log:
-        return log_files.open_log(path, metric=self.metric, patterns=self.patterns, format=self.log_format)
-
 
 def load_context(references: Sequence[Path], target: Path | None) -> Context:
     """Reads the references and the target. Reference logs take the place of the target's own."""
     if target is None:
         return _from_logs(references, Context())
-    from autotune.target import load_log_spec  # pydantic takes as long to import as all the rest
-
-    if patterns_alone := _without_reference(target):
-        return _from_logs(references, patterns_alone)
-    reading = load_log_spec(target)
-    reference = reading.reference
-    if references:
-        curves = (log_files.read_curve(path, metric=reference.metric, patterns=reading.patterns) for path in references)
-        reference = dataclasses.replace(reference, curves=tuple(curves))
-    return Context(reference, reading.patterns, reading.log_format, reading.steps, is_stated=True)
-
-
-def _without_reference(target: Path) -> Context | None:
-    """Reading a log takes no reference and no command, so the patterns that we suggest are a whole file."""
+    from autotune.target import load_log_spec  # pydantic takes as long to import as all the rest.
     from autotune.target.located_yaml import LocatedYaml
     from autotune.target.schema import TrialSection
 
     source = LocatedYaml(target)
-    if (
-        not isinstance(source.data, dict)
-        or list(source.data) != ["trial"]
-        or not isinstance(source.data["trial"], dict)
-    ):
-        return None
-    trial = source.validated(TrialSection, {"command": "unused", **source.data["trial"]}, ("trial",))
-    return Context(patterns=LogPatterns(**trial.log.model_dump(exclude={"files"})), steps=trial.steps)
+    match source.data:
+        # Reading a log takes no reference and no command, so the patterns that we suggest are a whole file.
+        case {"trial": dict(section), **rest} if not rest:
+            trial = source.validated(TrialSection, {"command": "unused", **section}, ("trial",))
+            patterns = LogPatterns(**trial.log.model_dump(exclude={"files"}))
+            return _from_logs(references, Context(patterns=patterns, steps=trial.steps))
+    spec = load_log_spec(target)
+    curves = tuple(files.read_curve(path, metric=spec.reference.metric, patterns=spec.patterns) for path in references)
+    reference = replace(spec.reference, curves=curves or spec.reference.curves)
+    return Context(reference, spec.patterns, spec.log_format, spec.steps, is_stated=True)
 
 
 def _from_logs(paths: Sequence[Path], base: Context) -> Context:
@@ -100,23 +84,19 @@ def _from_logs(paths: Sequence[Path], base: Context) -> Context:
     # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
     late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
     noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
-    reference = dataclasses.replace(reference, tolerance=max(reference.tolerance, 2 * noise))
-    return dataclasses.replace(base, reference=reference, raw_losses=raw_losses)
+    reference = replace(reference, tolerance=max(reference.tolerance, 2 * noise))
+    return replace(base, reference=reference, raw_losses=raw_losses)
 
 
-def _read_reference(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey, RawLoss]:
+def _read_reference(path: Path, patterns: LogPatterns) -> tuple[files.Survey, RawLoss]:
     """The reference may have run on another stack, whose lines the user's patterns do not fit."""
-    if patterns != LogPatterns():
-        with contextlib.suppress(BadInputError):
-            survey, raw_loss = _read_with(path, patterns)
-            if survey.curve.loss or not patterns.loss:
-                return survey, raw_loss
-    return _read_with(path, LogPatterns())
-
-
-def _read_with(path: Path, patterns: LogPatterns) -> tuple[log_files.Survey, RawLoss]:
     raw_loss = RawLoss()
-    survey = log_files.survey(path, patterns=patterns, listeners=[raw_loss.feed])
-    if not survey.curve.loss and not survey.metrics:
-        raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    try:
+        survey = files.survey(path, patterns=patterns, on_event=raw_loss.feed)
+        if not survey.curve.loss and (patterns.loss or not survey.metrics):
+            raise BadInputError(f"{path}: has no loss and no metric, so it cannot be a reference")
+    except BadInputError:
+        if patterns == NO_PATTERNS:
+            raise
+        return _read_reference(path, NO_PATTERNS)
     return survey, raw_loss

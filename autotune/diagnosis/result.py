@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 
-from autotune.core.events import Unit
 from autotune.core.findings import Finding
 from autotune.diagnosis.advice import Advice
-from autotune.diagnosis.comparison import ReferenceComparison
-from autotune.diagnosis.spread import RunResult, Spread
-from autotune.diagnosis.time_saved import Saving
-from autotune.logs.files import Survey
+from autotune.diagnosis.comparison import ReferenceComparison, Spread
 
 _BATCH = 10_000  # numbers turned into text at a time: a long log has millions
+
+
+@dataclass(frozen=True)
+class Saving:
+    seconds: float  # that the log goes on for after the stop
+    of_seconds: float  # from its first record to its last
+    unlogged_seconds: float | None  # that the rest of a full run would take at the same pace
 
 
 @dataclass(frozen=True)
@@ -42,48 +45,19 @@ class Diagnosis:
         return "".join(json_pieces(self))
 
 
-@dataclass(frozen=True)
-class DiagnosedLog:
-    """A diagnosis, with what it takes to draw it and to set it beside other runs."""
-
-    diagnosis: Diagnosis
-    survey: Survey
-    runs: tuple[RunResult, ...]
-    unit: Unit
-    too_little: str | None  # why the lack of a stop says nothing of the run
-    has_recovered: bool  # from what a live trial would have been stopped for
-    should_stop: bool  # false of a run that a live trial would have lost, if it ended as well as the reference
-    doubts: tuple[str, ...]  # sentences that stand against an all-clear
-
-
-def json_pieces(diagnosis: Diagnosis) -> Iterator[str]:
-    yield f'{{"log": {_dump(diagnosis.log)}, "format": {_dump(diagnosis.format)}, "loss": '
-    yield from _numbers(diagnosis.loss)
-    yield ', "metrics": {'
-    for index, (name, values) in enumerate(diagnosis.metrics.items()):
-        yield f"{', ' if index else ''}{_dump(name)}: "
-        yield from _numbers(values)
-    rest = ("overflows", "findings", "stop_at", "advice", "saving", "comparison", "spread", "notes", "error")
-    yield "}, " + _dump({key: getattr(diagnosis, key) for key in rest})[1:]
-
-
-def _numbers(values: Sequence[float]) -> Iterator[str]:
-    yield "["
-    for start in range(0, len(values), _BATCH):
-        batch = [value if math.isfinite(value) else str(value) for value in values[start : start + _BATCH]]
-        yield (", " if start else "") + json.dumps(batch)[1:-1]
-    yield "]"
-
-
-def _dump(value: object) -> str:
-    return json.dumps(_plain(value))
-
-
-def _plain(value: object) -> object:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(dataclasses.asdict(value))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def json_pieces(value: object) -> Iterator[str]:
+    """JSON in pieces of bounded size, with NaN and the infinities as strings."""
+    if is_dataclass(value) or isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate((value if isinstance(value, dict) else vars(value)).items()):
+            yield f"{', ' * bool(index)}{json.dumps(key)}: "
+            yield from json_pieces(item)
+        yield "}"
+    elif isinstance(value, array):
+        yield "["
+        for start in range(0, len(value), _BATCH):
+            batch = [number if math.isfinite(number) else str(number) for number in value[start : start + _BATCH]]
+            yield ", " * bool(start) + json.dumps(batch)[1:-1]
+        yield "]"
+    else:
+        yield json.dumps(str(value) if isinstance(value, float) and not math.isfinite(value) else value, default=vars)

@@ -1,4 +1,4 @@
-"""A diagnosis in words, as plain lines."""
+"""A diagnosis in words and a small plot, as plain lines."""
 
 from __future__ import annotations
 
@@ -7,30 +7,23 @@ import re
 import textwrap
 from collections.abc import Iterator
 
+import plotille
+
 from autotune.core.curve import Points
 from autotune.core.durations import show_duration
 from autotune.core.findings import ZERO_LOSS
-from autotune.diagnosis.comparison import FIRST_STEP_LIMIT, MEAN_LIMIT, ReferenceComparison
+from autotune.diagnosis.analyze import DiagnosedLog
+from autotune.diagnosis.comparison import DEVIATIONS, FIRST_STEP_LIMIT, MEAN_LIMIT, ReferenceComparison, Spread
 from autotune.diagnosis.context import Context
-from autotune.diagnosis.plot import plot
-from autotune.diagnosis.result import DiagnosedLog
-from autotune.diagnosis.spread import DEVIATIONS, Spread
-from autotune.diagnosis.time_saved import Saving
+from autotune.diagnosis.result import Saving
 
 _WIDTH = 100
 _LONGEST_DOUBT = 200
+_COLUMNS, _ROWS, _MARGIN = 60, 8, 10
+_LOG_SCALE_FROM = 100  # times between the lowest value and the highest
 
 
-def printable(text: str) -> str:
-    """A log's own text must not steer the terminal."""
-    return "".join(char if char == "\n" or char.isprintable() else " " for char in text)
-
-
-def headline(result: DiagnosedLog, context: Context) -> str:
-    return printable(f"{result.diagnosis.log} ({result.diagnosis.format or 'generic'}): {_verdict(result, context)}")
-
-
-def _verdict(result: DiagnosedLog, context: Context) -> str:
+def verdict(result: DiagnosedLog, context: Context) -> str:
     """The gravest thing that the body says. An all-clear needs a loss that was read, and nothing against it."""
     diagnosis, advice, comparison = result.diagnosis, result.diagnosis.advice, result.diagnosis.comparison
     mismatch = " and ".join(mismatches(comparison))
@@ -43,16 +36,16 @@ def _verdict(result: DiagnosedLog, context: Context) -> str:
         return f"a live trial would have been stopped at {result.unit} {diagnosis.stop_at}, but this run recovered"
     if diagnosis.stop_at is not None:
         return f"stop it at {result.unit} {diagnosis.stop_at}" + (f": {advice.headline}" if advice else "")
-    if advice and result.too_little and (result.survey.curve.loss or not result.survey.metrics):
+    if advice and result.is_too_little and (result.curve.loss or not result.metric):
         return f"too little to judge, but it looks bad: {advice.headline}"
     if advice:
         return f"no firm reason to stop it, but look at it: {advice.headline}"
     if mismatch:
         return f"it does not match the reference: {mismatch}"
-    if not result.survey.curve.loss:
-        metric = result.survey.shown_metric(context.metric)
+    if not result.curve.loss:
+        metric = result.metric
         return f"no loss was read, and {metric} alone gives no reason to stop it" if metric else "nothing was read"
-    if result.too_little:
+    if result.is_too_little:
         return "too little to judge"
     if result.doubts:
         return f"no divergence was seen, but {result.doubts[0][0].lower()}{result.doubts[0][1:_LONGEST_DOUBT]}"
@@ -74,7 +67,7 @@ def body(result: DiagnosedLog, context: Context) -> str:
     diagnosis = result.diagnosis
     facts = [f"{finding.kind}: {finding.evidence}" for finding in diagnosis.findings]
     facts = [re.sub(r"\bstep(?= \d)", result.unit, fact) for fact in facts]
-    facts += [_summary(result, context), _saving(diagnosis.saving) if diagnosis.saving else ""]
+    facts += [_summary(result), _saving(diagnosis.saving) if diagnosis.saving else ""]
     facts += _comparison(diagnosis.comparison, result) if diagnosis.comparison else []
     parts = ["\n".join(_wrap(fact) for fact in facts if fact), "\n".join(_plot(result, context))]
     if advice := diagnosis.advice:
@@ -82,7 +75,7 @@ def body(result: DiagnosedLog, context: Context) -> str:
         remedies = [_wrap(remedy, f"    {number}. ") for number, remedy in enumerate(advice.remedies, 1)]
         parts.append("\n".join(["  Likely causes:", *causes, "  Try first:", *remedies]))
     parts += [textwrap.indent(note, "  ") if "\n" in note else _wrap(note) for note in diagnosis.notes]
-    return printable("\n\n".join(filter(None, parts)))
+    return "\n\n".join(filter(None, parts))
 
 
 def spread_text(spread: Spread) -> str:
@@ -99,7 +92,7 @@ def spread_text(spread: Spread) -> str:
         text += "exceeds" if spread.exceeds_spread else "is within"
         text += f" their own spread ({DEVIATIONS} standard deviations, {DEVIATIONS * spread.deviation:.2g}): "
         text += "the gap is real." if spread.exceeds_spread else "noise can explain it."
-    return printable(_wrap(text, ""))
+    return _wrap(text, "")
 
 
 def _wrap(text: str, lead: str = "  ") -> str:
@@ -107,10 +100,9 @@ def _wrap(text: str, lead: str = "  ") -> str:
     return textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def _summary(result: DiagnosedLog, context: Context) -> str:
-    curve, overflows = result.survey.curve, result.diagnosis.overflows
-    metric = result.survey.shown_metric(context.metric)
-    series = (("loss", curve.loss), (metric, result.survey.points_of(metric)))
+def _summary(result: DiagnosedLog) -> str:
+    curve, overflows = result.curve, result.diagnosis.overflows
+    series = (("loss", curve.loss), (result.metric, curve.metric))
     facts = [f"{name} {_course(points)}" for name, points in series if points]
     facts += [] if overflows is None else [f"overflows reported: {overflows}"]
     last = max((points[-1][0] for _, points in series if points), default=None)
@@ -152,13 +144,13 @@ def _comparison(comparison: ReferenceComparison, result: DiagnosedLog) -> Iterat
                 "A gradient norm that differs more than the loss suggests that the gradients are averaged or scaled "
                 "differently, or that a backward pass is wrong."
             )
-    elif result.survey.curve.loss:
+    elif result.curve.loss:
         yield "The loss was not compared: the reference has none at these steps."
     if comparison.value is not None and comparison.reference_value is not None:
-        verdict = {None: "", True: ": within the tolerance", False: ": short by more than the tolerance"}
+        outcome = {None: "", True: ": within the tolerance", False: ": short by more than the tolerance"}
         yield (
             f"{comparison.metric} is {comparison.value:.5g} against the reference's {comparison.reference_value:.5g}"
-            f"{verdict[comparison.within_tolerance]}."
+            f"{outcome[comparison.within_tolerance]}."
         )
         if comparison.noise is not None:
             yield (
@@ -178,14 +170,50 @@ def _against(error: float, limit: float) -> str:
 
 def _plot(result: DiagnosedLog, context: Context) -> list[str]:
     """The loss, unless the trouble shows only in the metric."""
-    diagnosis, curve, metric = result.diagnosis, result.survey.curve, result.survey.shown_metric(context.metric)
+    diagnosis, curve, metric = result.diagnosis, result.curve, result.metric
     theirs = context.reference.curves[0] if context.reference and context.reference.curves else None
     stop_at = diagnosis.stop_at if result.should_stop else None
     in_metric = bool(diagnosis.findings) and "metric" in diagnosis.findings[0].kind
     if metric and (in_metric or len(curve.loss) < 2):
         their_metric = theirs.metric if theirs and metric == context.metric else ()
-        return plot(metric, result.survey.points_of(metric), their_metric, stop_at)
+        return _draw(metric, curve.metric, their_metric, stop_at)
     # The 0 of a skipped step would squash the rest of the curve flat.
     shows_zeros = any(finding.kind == ZERO_LOSS for finding in diagnosis.findings)
     loss = tuple(point for point in curve.loss if point[1] or shows_zeros)
-    return plot("loss", loss, theirs.loss if theirs else (), stop_at)
+    return _draw("loss", loss, theirs.loss if theirs else (), stop_at)
+
+
+def _draw(name: str, ours: Points, theirs: Points, stop_at: int | None) -> list[str]:
+    """The run as a line, and the reference as dots over the same steps."""
+    if len(ours) < 2 or ours[0][0] >= ours[-1][0]:
+        return []
+    first, last = ours[0][0], ours[-1][0]
+    theirs = tuple(point for point in theirs if first <= point[0] <= last and math.isfinite(point[1]))
+    values = [value for _, value in (*ours, *theirs) if math.isfinite(value)]
+    if not values:
+        return []
+    low, high = min(values), max(values)
+    is_log = low > 0 and high > _LOG_SCALE_FROM * low
+    scaled = math.log if is_log else lambda value: value / 2  # halved, so that the range cannot overflow
+    bottom, span = scaled(low), scaled(high) - scaled(low)
+
+    def place(step: int, value: float) -> tuple[float, float]:
+        height = (scaled(value) - bottom) / span if span else 0.5
+        return (step - first) / (last - first) * (1 - 0.5 / _COLUMNS), height * (1 - 0.25 / _ROWS)
+
+    canvas = plotille.Canvas(_COLUMNS, _ROWS)
+    line = [place(*point) for point in ours if math.isfinite(point[1])]
+    for start, end in zip(line, line[1:] or line, strict=False):
+        canvas.line(*start, *end)
+    for point in theirs[:: max(1, len(theirs) // 20)]:
+        canvas.point(*place(*point), marker="o")
+    labels = [f"{high:.4g}", *[""] * (_ROWS - 2), f"{low:.4g}"]
+    rows = [f"{label:>{_MARGIN}} │{row}" for label, row in zip(labels, canvas.plot().splitlines(), strict=True)]
+    marks = [(step, "x") for step, value in ours if not math.isfinite(value)]
+    marks += [(stop_at, "^")] if stop_at is not None and stop_at >= first else []
+    by_column = {min(_COLUMNS - 1, (step - first) * _COLUMNS // (last - first)): mark for step, mark in marks}
+    axis = "".join(by_column.get(column, "─") for column in range(_COLUMNS))
+    key = [name + (" (log scale)" if is_log else ""), *(["o reference"] if theirs else [])]
+    key += [meaning for meaning in ("^ stop", "x not finite") if meaning[0] in axis]
+    indent = " " * (_MARGIN + 1)
+    return [f"{indent} {'   '.join(key)}", *rows, f"{indent}└{axis}", f"{indent} {first:<20}{last:>{_COLUMNS - 20}}"]

@@ -1,20 +1,29 @@
-"""Signs in the metric that a healthy-looking run will miss: it trails the reference's runs, or gains too slowly."""
+"""Signs that a healthy-looking run will miss: its metric or its loss trails the reference's, or it gains too slowly."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from dataclasses import dataclass
+from statistics import median
 
+from autotune.core.curve import CurveRecorder
+from autotune.core.events import Loss
 from autotune.core.findings import BEHIND_REFERENCE, Finding
 from autotune.core.reference import Reference
-from autotune.divergence.length import SLOW_START
-from autotune.divergence.reference_curves import CUSHION, ReferenceCurves, Series, log_gap
-from autotune.divergence.stats import mean
+from autotune.divergence.loss_difference import loss_error, window_error
+from autotune.divergence.loss_shape import SmoothedLoss
+from autotune.divergence.reference_curves import CUSHION, SLACK, ReferenceCurves, log_gap
+from autotune.divergence.stats import CLEAR, SLOW_START, VANISHED, jitter, lower_quartile, mean
 
 _WARM_UP = 0.05  # of a run: until then the warm-up decides who leads
 _LEVEL = math.log((1 + CUSHION) / CUSHION)  # a run that stays this far behind ends just at the tolerance
 _MOST_KEPT = 256  # evaluations
+_JUDGED_FROM = 0.1  # of a run, for the loss: warm-ups differ
+_LAG = 0.5  # a training loss says less than a metric, so it must trail the reference with half the training
+_ANOTHER_ORDER = 30  # single batches of a well-trained model vary tenfold
+_STEADY = 1.5  # a ratio of two first losses is known no better than this
+_CHECKS = 50  # of a curve's error, in a full run or in a window
 
 
 @dataclass(frozen=True)
@@ -65,15 +74,11 @@ class MetricProgress:
     def _gap(self, value: float) -> float:
         return log_gap(self._reference, self._reference.shortfall(value))
 
-    def _lagged_gap(self, run: Series, position: float, lag: float) -> float:
-        """The run's widest gap over the stretch by which ours may lag."""
-        start = position - lag
-        return log_gap(self._reference, max(run.at(start), *run.between(start, position)))
-
     def _trailing(self, step: int, fraction: float, position: float, fault: str | None) -> Finding | None:
         reference, curves, margins = self._reference, self._curves, _WITH_A_FAULT if fault else MARGINS
         runs = [run for run in curves.shortfalls if run.between(position, position)]
-        theirs = [self._lagged_gap(run, position, margins.lag) for run in runs]
+        start = position - margins.lag  # Each run counts at its widest gap over the stretch by which ours may lag.
+        theirs = [log_gap(reference, max(run.at(start), *run.between(start, position))) for run in runs]
         if not theirs:
             return None
         ours = self._gap(self._judged)
@@ -81,7 +86,7 @@ class MetricProgress:
         # A run that has led them all has a higher learning rate, which then holds it back until it decays.
         fastest = min(left for run in curves.shortfalls for left in run.between(position, position))
         self._lead = max(self._lead, log_gap(reference, fastest) - ours)
-        setback = (self._setbacks + 2 * curves.setback) / (self._count + 1)  # the reference's counts as two of ours
+        setback = (self._setbacks + 2 * curves.setback) / (self._count + 1)  # The reference's counts as two.
         margin = _LEVEL + margins.catch_up * (1 - fraction) + margins.setbacks * setback + margins.lead * self._lead
         if self._count == 1 and fraction < SLOW_START:
             margin += margins.first
@@ -105,7 +110,10 @@ class MetricProgress:
         recent = list(self._history)[-max(3, sum(at >= _RECENT * fraction for at, _ in self._history)) :]
         since, shortfalls = recent[0][0], [reference.shortfall(self._latest), *(value for _, value in recent)]
         moved = max(shortfalls) - min(shortfalls)
-        gain = MARGINS.speed_up * moved * (1 - fraction) / (fraction - since) + self._late_gain(position)
+        # A drop in the learning rate may still lift a run off a plateau. Skipped steps make that drop a little late.
+        theirs = [left for run in self._curves.shortfalls for left in run.between(position - _WARM_UP, position)]
+        late_gain = max(0.0, *theirs) if theirs else max(abs(self._worst - self._best), abs(reference.value) / 10)
+        gain = MARGINS.speed_up * moved * (1 - fraction) / (fraction - since) + late_gain
         if reference.shortfall(self._best) - gain <= reference.tolerance:
             return None
         evidence = (
@@ -114,10 +122,99 @@ class MetricProgress:
         )
         return Finding(BEHIND_REFERENCE, step, evidence)
 
-    def _late_gain(self, position: float) -> float:
-        """What a drop in the learning rate might still bring to a run on a plateau."""
-        # Skipped steps delay a schedule, so the drop may come a little late.
-        theirs = [left for run in self._curves.shortfalls for left in run.between(position - _WARM_UP, position)]
-        if theirs:
-            return max(0.0, *theirs)
-        return max(abs(self._worst - self._best), abs(self._reference.value) / 10)
+
+class LossGap:
+    """One reading of a run's loss, as it stands, beside the reference's."""
+
+    def __init__(self, loss: SmoothedLoss, curves: ReferenceCurves, steps: int | None) -> None:
+        self._loss, self._runs, self._per_step = loss, curves.losses, curves.position(1, steps)
+        self._position = self._at(-1)
+
+    def _at(self, block: int) -> float:
+        return self._loss.steps[block] * self._per_step
+
+    def finding(self, fault: str | None) -> Finding | None:
+        """Finds a loss that trails, or one of another order that outlasts a spike and is not merely in other units."""
+        loss, runs = self._loss, self._runs
+        if not runs or not _JUDGED_FROM <= self._position <= 1:
+            return None
+        first = max(run.at(loss.first_step * self._per_step) for run in runs)
+        if found := self.of_another_order(max(3, len(loss.levels) // 6)):
+            # A loss that is summed over a batch, or printed with its scale, keeps its ratio to the reference's.
+            latest = [(loss.levels[block], max(run.at(self._at(block)) for run in runs)) for block in (-2, -1)]
+            if not loss.from_the_start or all(ours * first > _STEADY * loss.first * theirs for ours, theirs in latest):
+                return found
+        # A loss that was higher from its first step is defined otherwise: summed over ranks, or smoothed.
+        return self._trailing(max(0.0, loss.first - first) if loss.from_the_start else 0.0, fault)
+
+    def of_another_order(self, count: int = 1) -> Finding | None:
+        """Finds that the last losses are each dozens of times the reference's, which a short log is enough to show."""
+        loss = self._loss
+        if len(loss.levels) < count:
+            return None
+        for block in range(-count, 0):
+            nearby = [v for run in self._runs for v in run.between(self._at(block) * _LAG, self._at(block))]
+            if not nearby or min(nearby) <= 0 or loss.levels[block] < _ANOTHER_ORDER * max(nearby):
+                return None
+        if loss.levels[-1] < VANISHED * max(run.values[0] for run in self._runs):
+            return None
+        theirs = max(v for run in self._runs for v in run.between(self._position, self._position))
+        evidence = (
+            f"The loss is {loss.levels[-1]:.4g} at step {loss.steps[-1]}, "
+            f"{loss.levels[-1] / theirs:.0f} times the reference's {theirs:.4g} at the same point of training."
+        )
+        return Finding(BEHIND_REFERENCE, loss.steps[-1], evidence)
+
+    def _trailing(self, offset: float, fault: str | None) -> Finding | None:
+        """Finds that, over the last third of the run so far, the loss is clearly above every reference run's."""
+        loss, end, lag = self._loss, self._position, 1 if fault else _LAG  # A run with faulty updates may not lag.
+        count = max(4, len(loss.levels) // 3)
+        if len(loss.levels) < count + 2:
+            return None
+        recent, start = loss.levels[-count:], self._at(-count)
+        for run in self._runs:
+            if not (now := run.between(start, end)):
+                return None
+            earlier = run.between(start * lag, end * lag) or run.values[:3]
+            level = max(median(earlier), median(now), *run.around(end, end))
+            excess = lower_quartile(recent) - offset - level - SLACK * abs(level)
+            if not (excess > 0 and excess > CLEAR * jitter(earlier + now) / math.sqrt(len(earlier))):
+                return None
+        theirs = mean([median(run.between(start, end)) for run in self._runs])
+        evidence = (
+            f"The loss is about {median(recent):.4g} at step {loss.steps[-1]}, "
+            f"far behind the reference's {theirs:.4g} at the same point of training."
+        )
+        return Finding(BEHIND_REFERENCE, loss.steps[-1], f"{evidence} {fault}" if fault else evidence)
+
+
+class CurveError:
+    """Under `take: curve`, stops once the error so far would exceed the tolerance even if the rest matched exactly."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._recorder = CurveRecorder()
+        self._next_check = float(reference.window[0] if reference.window else 0)
+
+    def feed(self, step: int, value: float, steps: int | None) -> Finding | None:
+        self._recorder.feed(Loss(step, value))
+        reference, window, theirs = self._reference, self._reference.window, self._reference.curves[0]
+        # The score stretches one run over the other, and a mismatch of lengths is no fault of the recipe.
+        is_stretched = steps and theirs.steps and steps != theirs.steps
+        if step < self._next_check or (step >= window[1] if window else is_stretched):
+            return None
+        first, last = window or (0, min(theirs.last_step, steps or theirs.last_step))
+        self._next_check = step + (max(last, step) - first) / _CHECKS
+        ours = self._recorder.curve()
+        if window:
+            error = window_error(ours.loss, reference) or 0.0
+        else:
+            error = difference.mean if (difference := loss_error(ours, theirs)) else 0.0
+        since = max(ours.loss[0][0], first if window or not theirs.loss else theirs.loss[0][0])
+        if last <= first or error * min(1.0, (step - since) / (last - first)) <= 1.25 * reference.tolerance:
+            return None
+        evidence = (
+            f"The loss differs from the reference's by {error:.2%} on average from step {since} to step {step}, "
+            f"too much for the {'window' if window else 'whole run'} to stay within {reference.tolerance:.2%}."
+        )
+        return Finding(BEHIND_REFERENCE, step, evidence)

@@ -10,9 +10,12 @@ from itertools import groupby
 from statistics import median
 
 from autotune.core.curve import MOST_POINTS, Curve, Points, is_measured
-from autotune.divergence.stats import jitter, mean
+from autotune.core.reference import Reference
+from autotune.divergence.reference_curves import Series
+from autotune.divergence.stats import CLEAR, jitter, mean
 
 _SAME_BATCHES = 0.005
+_PARTS = 4  # of a run or a window: enough that a loss which parts late is not averaged away
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class LossError:
     mean: float
     parts_at: int | None  # the run's step from which the two stay apart
     gaps: tuple[float, ...] = ()  # between the two means, in each quarter of the run; 0 where noise explains it
-    shares_batches: bool = False  # the two begin so alike that they had one seed and one data order
+    shares_batches: bool = False  # The two begin so alike that they had one seed and one data order.
 
 
 def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
@@ -45,6 +48,24 @@ def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
     return min(filter(None, map(_error_of, readings)), key=lambda error: error.mean, default=None)
 
 
+def window_error(loss: Points, reference: Reference) -> float | None:
+    """The relative difference of the mean losses, averaged over the parts of `reference.window`, or else None.
+
+    Another seed gives other batches, so single steps would differ by their noise however faithful the port.
+    """
+    assert reference.window
+    first, last = reference.window
+    ours = [(step, value) for step, value in loss if first <= step <= last]
+    if not ours or not is_measured(ours[-1][1]):  # A run that ends as NaN is infinitely wrong.
+        return math.inf if ours else None
+    theirs = Series.of(reference.curves[0].loss, keep=is_measured)
+    pairs = [(step, value, theirs.at(step)) for step, value in ours if is_measured(value)]
+    parts = [
+        list(part) for _, part in groupby(pairs, lambda at: min(_PARTS - 1, _PARTS * (at[0] - first) // (last - first)))
+    ]
+    return sum(abs(sum(a - b for _, a, b in part)) / mean([abs(b) for *_, b in part]) for part in parts) / len(pairs)
+
+
 def _means_like(points: Points, other: Points) -> Points:
     """The mean of `points` up to each step of `other`, as far as they reach."""
     ends = [step for step, _ in other if points and step <= points[-1][0]]
@@ -63,17 +84,23 @@ def _error_of(pairs: list[tuple[int, float, float]]) -> LossError | None:
     sizes = [abs(error) for error in errors]
     early = sizes[: max(3, len(sizes) // 4)]
     parts_at = None if parting is None else pairs[parting][0]
-    return LossError(sizes[0], mean(sizes), parts_at, tuple(_gaps(pairs)), median(early) < _SAME_BATCHES)
+    shares_batches = median(early) < _SAME_BATCHES
+    # With other batches, each loss wanders by itself for several reports, which second differences understate.
+    gaps = tuple(_gaps(pairs, 3 if shares_batches else CLEAR))
+    return LossError(sizes[0], mean(sizes), parts_at, gaps, shares_batches)
 
 
-def _gaps(pairs: list[tuple[int, float, float]]) -> Iterator[float]:
-    """A loss that has all but vanished varies manyfold, so a gap is at least a share of a twentieth of its start."""
-    parts = min(4, len(pairs) // 5) or 1
+def _gaps(pairs: list[tuple[int, float, float]], errors: float) -> Iterator[float]:
+    """The gap in each part, or 0 within this many standard errors.
+
+    A loss that has all but vanished varies manyfold, so a gap is a share of at least a twentieth of its start.
+    """
+    parts = min(_PARTS, len(pairs) // 5) or 1
     for part in range(parts):
         block = pairs[part * len(pairs) // parts : (part + 1) * len(pairs) // parts]
         differences = [ours - theirs for _, ours, theirs in block]
         gap, size = mean(differences), max(mean([abs(theirs) for *_, theirs in block]), abs(pairs[0][2]) / 20)
-        is_noise = abs(gap) <= 3 * jitter(differences) / math.sqrt(len(block))
+        is_noise = abs(gap) <= errors * jitter(differences) / math.sqrt(len(block))
         yield math.inf if not math.isfinite(gap) else 0.0 if is_noise else gap / (size or 1)
 
 
@@ -85,16 +112,8 @@ def _pair(ours: Points, theirs: Points) -> list[tuple[int, float, float]]:
     covered = [{step for step, _ in points if start <= step <= end} for points in (ours, theirs)]
     sparser, shared = min(covered, key=len) or max(covered, key=len), covered[0] & covered[1]
     steps = shared if len(shared) >= max(len(sparser) / 5, min(len(sparser), 5)) else sparser
-    return [(step, _at(ours, step), _at(theirs, step)) for step in sorted(steps)]
-
-
-def _at(points: Points, step: int) -> float:
-    index = bisect_left(points, step, key=lambda point: point[0])
-    after, value = points[index]
-    if after == step:
-        return value
-    before, earlier = points[index - 1]
-    return earlier + (value - earlier) * (step - before) / (after - before)
+    one, other = Series.of(ours), Series.of(theirs)
+    return [(step, one.at(step), other.at(step)) for step in sorted(steps)]
 
 
 def _parting(errors: list[float]) -> int | None:

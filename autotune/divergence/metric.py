@@ -7,8 +7,8 @@ import math
 from autotune.core import findings
 from autotune.core.findings import Finding
 from autotune.core.reference import Mode, Reference
-from autotune.divergence.length import is_under_way, patience
-from autotune.divergence.smoothed_loss import SmoothedLoss
+from autotune.divergence.loss_shape import SmoothedLoss
+from autotune.divergence.stats import LONG_PHASE, patience
 from autotune.logs import main_metric, named_mode
 
 _FROZEN_AFTER = 5  # evaluations
@@ -48,8 +48,8 @@ class MetricHealth:
         return self._collapse() or self._frozen(steps, loss) or self._at_chance(steps, loss)
 
     def has_not_started(self, steps: int | None) -> bool:
-        """Several evaluations, and none of them much above the first."""
-        enough = self._count >= _FROZEN_AFTER and is_under_way(steps, self.step, self._count)
+        """Whether there have been several evaluations, and none of them much above the first."""
+        enough = self._count >= _FROZEN_AFTER and self._is_under_way(steps)
         return enough and self._mode == "max" and self._best <= 1.5 * self._first
 
     def _collapse(self) -> Finding | None:
@@ -67,7 +67,7 @@ class MetricHealth:
         return Finding(findings.METRIC_COLLAPSE, self.step, evidence)
 
     def _frozen(self, steps: int | None, loss: SmoothedLoss) -> Finding | None:
-        if self._same < _FROZEN_AFTER or not is_under_way(steps, self.step, self._count) or self._has_converged(loss):
+        if self._same < _FROZEN_AFTER or not self._is_under_way(steps) or self._has_converged(loss):
             return None
         if self.latest == 0 and not self._is_past_slow_start(steps):
             return None
@@ -85,6 +85,11 @@ class MetricHealth:
             return value > self._goal * 0.9
         resumed = len(loss.levels) > 1 and not loss.from_the_start
         return 0.9 <= value <= 1 or value >= 90 or (resumed and value > 0)
+
+    def _is_under_way(self, steps: int | None) -> bool:
+        """Whether the run has made enough updates for a working model to have changed at all."""
+        counts_epochs = self.step <= self._count
+        return steps is None or counts_epochs or self.step >= min(steps / 4, LONG_PHASE)
 
     def _is_past_slow_start(self, steps: int | None) -> bool:
         """Exact-match scores, detectors and averaged weights all start with several evaluations at the floor."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from autotune.core.curve import Curve, Points, is_measured
-from autotune.core.events import Loss, LossScale, Metric, Overflows
+from autotune.core.events import Loss, LossScale, Measurement, Metric, Overflows
 from autotune.core.reference import Reference
 from autotune.divergence.stats import mean, upper_quartile
 
@@ -25,14 +25,14 @@ def log_gap(reference: Reference, shortfall: float) -> float:
 
 @dataclass(frozen=True)
 class Series:
-    """One run's values, by position: the fraction of its training that was done."""
+    """One run's values by position, which is the step as a fraction of some length."""
 
     positions: tuple[float, ...]
     values: tuple[float, ...]
 
     @classmethod
-    def of(cls, points: Iterable[tuple[int, float]], curve: Curve) -> Series:
-        length, kept = max(curve.steps or 0, curve.last_step, 1), tuple(points)
+    def of(cls, points: Points, length: int = 1, keep: Callable[[float], bool] = lambda _: True) -> Series:
+        kept = [point for point in points if keep(point[1])]
         return cls(tuple(step / length for step, _ in kept), tuple(value for _, value in kept))
 
     def between(self, start: float, end: float) -> tuple[float, ...]:
@@ -47,36 +47,33 @@ class Series:
     def at(self, position: float) -> float:
         """Interpolated, and level beyond either end."""
         after = bisect_left(self.positions, position)
-        if after in (0, len(self.values)):
-            return self.values[max(after - 1, 0)]
+        if after in (0, len(self.values)) or self.positions[after] == position:
+            return self.values[min(after, len(self.values) - 1)]
         (start, end), (low, high) = self.positions[after - 1 : after + 1], self.values[after - 1 : after + 1]
         return low + (high - low) * (position - start) / (end - start)
 
 
 class ReferenceCurves:
     def __init__(self, reference: Reference) -> None:
-        curves = [curve for curve in reference.curves if not curve.is_later_stage]  # any first stage would trail it
-        self.steps = max((max(curve.steps or 0, curve.last_step) for curve in curves), default=0)
-        self.losses = [series for curve in curves if (series := Series.of(_measured(curve.loss), curve)).values]
-        metrics = [series for curve in curves if (series := Series.of(_finite(curve.metric), curve)).values]
+        # Any first stage would trail a reference's later stage.
+        runs = [(run, max(run.steps or 0, run.last_step)) for run in reference.curves if not run.is_later_stage]
+        self.steps = max((steps for _, steps in runs), default=0)
+        self.losses = [each for run, steps in runs if (each := Series.of(run.loss, steps or 1, is_measured)).values]
+        metrics = [each for run, steps in runs if (each := Series.of(run.metric, steps or 1, math.isfinite)).values]
         # Logs that end above the stated value set a pace that a run need not keep.
         surplus = max(0.0, -mean([reference.shortfall(series.values[-1]) for series in metrics] or [0]))
         self.shortfalls: list[Series] = []  # each at the better of two evaluations, or the best so far, as a run's is
         setbacks: list[float] = []
         for series in metrics:
-            each = [reference.shortfall(value) + surplus for value in series.values]
-            kept = accumulate(each, min) if reference.take == "best" else map(min, [each[0], *each], each)
+            left = [reference.shortfall(value) + surplus for value in series.values]
+            kept = accumulate(left, min) if reference.take == "best" else map(min, [left[0], *left], left)
             self.shortfalls.append(Series(series.positions, tuple(kept)))
-            setbacks += [max(log_gap(reference, b) - log_gap(reference, a), 0) for a, b in pairwise(each)]
+            setbacks += [max(log_gap(reference, b) - log_gap(reference, a), 0) for a, b in pairwise(left)]
         self.setback = mean(setbacks or [0])  # by how much a log gap grows from one evaluation to the next, on average
         self.metrics = metrics
         # NaN from which a run came back, as when a scale settles or a score is still 0/0.
-        self._passing_nans = [
-            Series.of(points, curve)
-            for curve in curves
-            for points in (curve.loss, curve.metric)
-            if points and math.isfinite(points[-1][1])
-        ]
+        everything = (Series.of(points, steps or 1) for run, steps in runs for points in (run.loss, run.metric))
+        self._passing_nans = [series for series in everything if series.values and math.isfinite(series.values[-1])]
 
     def position(self, step: int, steps: int | None) -> float:
         """The point of the reference that a run of this length is held to.
@@ -100,20 +97,12 @@ class ReferenceCurves:
         return not all(math.isfinite(v) for series in self._passing_nans for v in series.between(position, position))
 
 
-def events_of(curve: Curve, metric: str) -> list[Loss | Metric | Overflows | LossScale]:
+def events_of(curve: Curve, metric: str) -> list[Measurement]:
     """A stored curve as the events that a live run would give."""
-    events: list[Loss | Metric | Overflows | LossScale] = [
+    events: list[Measurement] = [
         *(Overflows(step, round(count)) for step, count in curve.overflows),
         *(LossScale(step, scale) for step, scale in curve.loss_scale),
         *(Loss(step, loss) for step, loss in curve.loss),
         *(Metric(step, metric, value) for step, value in curve.metric),
     ]
     return sorted(events, key=lambda event: event.step)
-
-
-def _finite(points: Points) -> Points:
-    return tuple(point for point in points if math.isfinite(point[1]))
-
-
-def _measured(losses: Points) -> Points:
-    return tuple(point for point in losses if is_measured(point[1]))

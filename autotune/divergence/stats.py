@@ -1,4 +1,4 @@
-"""The robust statistics that the rules read from a curve."""
+"""The robust statistics that the rules read from a curve, and how long a symptom must last."""
 
 from __future__ import annotations
 
@@ -9,6 +9,20 @@ from statistics import median
 
 CLEAR = 4  # standard deviations: a rule is tested at every report, and noise seldom goes this far in any of them
 VANISHED = 0.01  # of the first loss: below this, ratios and zeros are only rounding
+LONG_PHASE = 2000  # steps: a usual warm-up, and the usual window of a dynamic loss scale
+SLOW_START = 0.25  # of a short run
+
+
+def begins_late(first: int, second: int | None) -> bool:
+    """Whether a log whose first reports have these steps is an excerpt, or a run that resumed from a checkpoint."""
+    return first > max(2 * ((second or first) - first), 50)
+
+
+def patience(steps: int | None, share: float) -> float:
+    """How many steps a symptom must last: this share of a short run, but only a twentieth of a long one."""
+    if steps is None:
+        return 3 * LONG_PHASE  # longer than ImageNet's first epoch, which some schedules spend at a rate near 0
+    return min(share * steps, max(LONG_PHASE, steps / 20))
 
 
 def mean(values: Sequence[float]) -> float:
@@ -33,27 +47,3 @@ def shift(values: Sequence[float]) -> tuple[float, float]:
     """How far the later half lies above the earlier half, and the standard error of that."""
     half = len(values) // 2
     return median(values[-half:]) - median(values[:half]), jitter(values) * math.sqrt(3 / half)
-
-
-class Streak:
-    """Consecutive steps that share a symptom. Several ranks that report one step count once.
-
-    One bad report proves little, since a loss scaler skips such a step, so each numerical rule waits for a streak.
-    """
-
-    def __init__(self) -> None:
-        self.count = self.first = self.last = 0
-
-    def extend(self, step: int) -> None:
-        if not self.count:
-            self.count, self.first, self.last = 1, step, step
-        elif step > self.last:
-            self.count, self.last = self.count + 1, step
-
-    @property
-    def span(self) -> int:
-        return self.last - self.first
-
-    @property
-    def when(self) -> str:
-        return f"from step {self.first} to step {self.last}" if self.span else f"at step {self.last}"

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from autotune.logs.best import is_best_so_far
-from autotune.logs.names import PHASE_WORDS, Phase, Role, phase_of, role_of, words_of
+from autotune.logs.names import PHASE_WORDS, Phase, Role, is_best_so_far, phase_of, role_of, words_of
 
 MARK = "\0"
 Slot = int | str  # which of the line's numbers, or the value itself where that is a word, such as nan
@@ -66,6 +65,20 @@ class Field(NamedTuple):
     factor: int = 1  # as in `step: 2K`
 
 
+def number_in(text: str) -> float:
+    return float(text.replace(",", "") if "," in text else text)
+
+
+def count_in(text: str | None) -> int | None:
+    """The text's number, if it is a whole number that could count steps."""
+    if text is None:
+        return None
+    if text.isdecimal() and len(text) < 16:
+        return int(text)
+    value = number_in(text)
+    return int(value) if 0 <= value < 1e15 and value.is_integer() else None
+
+
 def word_value(word: str) -> str:
     """The word as `float` reads it. Paddle prints `nanxxx`, and Windows `-nan(ind)`."""
     return {"true": "1", "false": "0"}.get(word.lower()) or word.removesuffix("(ind)").rstrip("x")
@@ -97,7 +110,7 @@ def fields_in(template: str) -> Iterator[Field]:
         if match["counts"] and role == "unknown":  # as in `3epoch`
             name, role, end = match["counts"].strip(), role_of(match["counts"]), match.end("counts")
         if has_measure and role in ("step", "epoch"):
-            section, suffix, has_measure = None, "", False  # in a pasted log, the next record
+            section, suffix, has_measure = None, "", False  # A pasted log's next record begins.
         if heading := _heading_in(label, name):
             section, suffix = heading
         has_measure |= role in ("loss", "score")
@@ -128,12 +141,12 @@ def fields_in(template: str) -> Iterator[Field]:
 def _name_in(label: str) -> tuple[str, bool]:
     """The name that a text ends with, and whether a colon or the like follows it."""
     gap = _GAP.search(label)
-    assert gap  # it may be empty
+    assert gap  # The pattern also matches an empty text.
     name = _NAME.search(label[: gap.start()].removesuffix(" so far"))
     if name is None:
         return "", bool(gap["separator"])
     words = name[0].rpartition(":")[2] if not re.search(r"\d:", name[0]) else name[0]
-    is_unit = name.start() == 0 and re.match(r"(?:[a-zA-Z]|ms|[KMG]i?B|\w+/\w+) ", words)  # of the number before
+    is_unit = name.start() == 0 and re.match(r"(?:[a-zA-Z]|ms|[KMG]i?B|\w+/\w+) ", words)  # of the previous number
     return _FILLER.sub("", words[is_unit.end() if is_unit else 0 :]), bool(gap["separator"])
 
 

@@ -20,9 +20,10 @@ class Rule:
     """Reads one print statement. `<overflow>` is no text at all, and counts one."""
 
     pattern: str
-    is_header: bool = False  # states a length once, before training
+    is_header: bool = False  # It states a length once, before training.
+    is_inline: bool = False  # It may stand in the middle of a record.
     gave_up: str | None = None  # the kind of finding that this line amounts to
-    topic: Topic | None = None  # makes it a notice
+    topic: Topic | None = None  # of the notice that this line amounts to
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +31,10 @@ class Format:
     name: str
     starts: tuple[str, ...] = ()  # how its records begin, which is all that it takes to name it
     rules: tuple[Rule, ...] = ()
+    is_known: bool = True  # Its lines are surely a trainer's, so they outrank those that are read by names alone.
     counts_from: int = 1  # the number of the first epoch, and of an epoch's first step
-    prints_overflows: bool = False  # so that a log which reports none had none
-    omits_nan: bool = False  # leaves a loss that is NaN out of its line
+    prints_overflows: bool = False  # A log that reports no overflow had none.
+    omits_nan: bool = False  # It leaves a loss that is NaN out of its line.
     steps_from_bar: bool = False
     wraps: str | None = None  # a format whose logs go by this one's name once they hold a line of this one
 
@@ -50,6 +52,31 @@ _TENSOR = r"(?:Tensor\(shape=\[<n>?\], dtype=\w{1,10}, (?:value= )?)?\[? "
 _TENSOR_END = r" \]?\)?"
 _UNTITLED = "".join(rf"(?<![a-z)]:\x20{{{n}}}...)(?<![:=]\x20\0:\x20{{{n}}}...)" for n in (1, 2, 3))
 _CAFFE_RULES = (Rule(r"Iteration <step>, Testing net"), Rule(r"max_iter: <steps>", is_header=True))
+
+# Libraries and many trainers print these lines, so they say nothing of a log's format.
+_COMMON_RULES = (
+    Rule(
+        r"(?i:overflow|inf or nan|nan or inf)<overflow>[^|\0]{0,100}?"
+        r"(?i:(?:ing|ed|set) (?:the )?(?:loss[\x20_]?)?scale to|current scale is):? <scale>"
+    ),
+    Rule(r"Minimum loss scale reached", gave_up=SCALE_COLLAPSE),
+    Rule(r"Loss (?:is (?i:nan|-?inf), stopping training|became infinite or NaN)", gave_up=NON_FINITE),
+    Rule(r"Invalid loss, terminating|diverged with loss = NaN", gave_up=NON_FINITE),
+    Rule(r"Error: (?=.{0,100}?(?i:loss|grad|backward)).{0,100}?\b(?i:nans?|non-finite)\b", gave_up=NON_FINITE),
+    # tqdm. A bar with a title counts something else, such as files, and one with a loss is a record itself.
+    Rule(
+        rf"\0%[|\x20]{_UNTITLED}(?:[^|]{{0,300}}\|)? <bar>/<steps> "
+        r"\[(?:<hours>:)?<minutes>:<seconds>\x3c[^,]{1,20}, (?:\?it/s|<rate>it/s|<period>s/it)(?![^\]]{0,300}(?i:loss))"
+        r"(?:,[^\]]{1,300}\])?"
+    ),
+    Rule(r"^ <step>: <loss>, <n> avg(?: loss)?, <lr> rate"),  # Darknet
+    Rule(r"TRAIN (?:\|[^|]{1,30}\| )?Batch <epoch>/<step> loss <loss>"),  # WeNet
+    # pycocotools
+    Rule(r"Average Precision \(AP\) @\[ IoU=<n>:<n> \| area= all \| maxDets= <n> \] = <AP>"),
+    Rule(r"Average (?:Precision|Recall) \(A[PR]\) @\[[^\]]{1,80}\] = <n>"),
+    Rule(r"epoch time: <lapse> ms", is_inline=True),  # MindSpore's only clock
+)
+GENERIC = Format("generic", (r"result: \{",), _COMMON_RULES, is_known=False)
 
 # Where two match at one place, the earlier wins.
 FORMATS = (
@@ -160,32 +187,10 @@ FORMATS = (
         ),
         wraps="huggingface",
     ),
+    GENERIC,
 )
+FORMAT_NAMES = tuple(dict.fromkeys(format.name for format in FORMATS if format.is_known))
 
-FORMAT_NAMES = tuple(dict.fromkeys(known.name for known in FORMATS))
-
-# Printed by libraries and by many trainers, so they say nothing of a log's format.
-COMMON_RULES = (
-    Rule(
-        r"(?i:overflow|inf or nan|nan or inf)<overflow>[^|\0]{0,100}?"
-        r"(?i:(?:ing|ed|set) (?:the )?(?:loss[\x20_]?)?scale to|current scale is):? <scale>"
-    ),
-    Rule(r"Minimum loss scale reached", gave_up=SCALE_COLLAPSE),
-    Rule(r"Loss (?:is (?i:nan|-?inf), stopping training|became infinite or NaN)", gave_up=NON_FINITE),
-    Rule(r"Invalid loss, terminating|diverged with loss = NaN", gave_up=NON_FINITE),
-    Rule(r"Error: (?=.{0,100}?(?i:loss|grad|backward)).{0,100}?\b(?i:nans?|non-finite)\b", gave_up=NON_FINITE),
-    # tqdm. A bar with a title counts something else, such as files, and one with a loss is a record itself.
-    Rule(
-        rf"\0%[|\x20]{_UNTITLED}(?:[^|]{{0,300}}\|)? <bar>/<steps> "
-        r"\[(?:<hours>:)?<minutes>:<seconds>\x3c[^,]{1,20}, (?:\?it/s|<rate>it/s|<period>s/it)(?![^\]]{0,300}(?i:loss))"
-        r"(?:,[^\]]{1,300}\])?"
-    ),
-    Rule(r"^ <step>: <loss>, <n> avg(?: loss)?, <lr> rate"),  # Darknet
-    Rule(r"TRAIN (?:\|[^|]{1,30}\| )?Batch <epoch>/<step> loss <loss>"),  # WeNet
-    # pycocotools
-    Rule(r"Average Precision \(AP\) @\[ IoU=<n>:<n> \| area= all \| maxDets= <n> \] = <AP>"),
-    Rule(r"Average (?:Precision|Recall) \(A[PR]\) @\[[^\]]{1,80}\] = <n>"),
-)
 _ON = r"['\"]?[\x20.:=]{1,60}(?:True|true)\b"
 _DTYPE = r"(?:dtype|precision)['\"]?[\x20.:='\"]{1,60}(?:torch\.|mstype\.)?"
 NOTICES = (
@@ -201,4 +206,3 @@ NOTICES = (
     Rule(r"autograd kernel was not registered", topic="no-gradient"),
     Rule(r"[:=](?<!oss.)(?<!orm.)(?<!oss['\"].)(?<!orm['\"].) (?:nan|NaN)\b", topic="nan"),
 )
-EPOCH_TIME = Rule(r"epoch time: <lapse> ms")  # MindSpore's only clock

@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from autotune.logs.fields import MARK, Field, Slot, word_value
-from autotune.logs.formats import Format, Rule
-from autotune.logs.names import (
-    EVALUATED,
-    LOSS_SYNONYM,
-    PHASE_WORDS,
-    WHOLE_LOSS,
-    Phase,
-    choose_loss,
-    is_adversarial,
-    is_named,
-    raw_name,
-    words_of,
-)
+from autotune.logs import names
+from autotune.logs.fields import MARK, Field, Slot, number_in, word_value
+from autotune.logs.formats import GENERIC, Format, Rule
+from autotune.logs.names import EVALUATED, WHOLE_LOSS, Phase, choose_loss, is_named, words_of
 
 Values = dict[str, str]  # a record's numbers as printed, by role
 
@@ -42,68 +32,44 @@ class Layout:
 
     slots: Mapping[str, Slot] = field(default_factory=dict)
     names: Mapping[str, str] = field(default_factory=dict)  # as printed, by role
-    format: Format | None = None
+    format: Format = GENERIC
     rule: Rule | None = None
     first: int = 0  # how many numbers come before it
     loss_parts: tuple[str, ...] = ()  # the keys of those to add up
     loss_rank: int = WHOLE_LOSS
+    loss_shows_progress: bool = True
     scores: tuple[Score, ...] = ()
     all_names: tuple[str, ...] = ()
     has_total: bool = False  # of steps or batches
     in_bar: bool = False
-    columns: tuple[str, ...] = ()  # if it is a table's header
     step_factor: int = 1
+    step_is_global: bool = False
+    step_is_of_the_run: bool = False  # `step 5/100` may announce a run's length, where `batch 5/100` does not.
 
     @cached_property
     def series(self) -> str | None:
         """What the lines of one print statement have in common, if they have a training loss."""
-        if "loss" not in self.slots:
-            return None
-        loss = None if self.loss_parts else self.names.get("loss")  # some parts are printed only at times
-        return repr((self.names.get("epoch"), self.names.get("step"), self.has_total, loss))
-
-    @cached_property
-    def step_is_global(self) -> bool:
-        return _is_global(self.names.get("step", ""))
-
-    @cached_property
-    def step_is_of_the_run(self) -> bool:
-        """Without an epoch, `step 5/100` announces a run's length, where `batch 5/100` or `[5/100]` may not."""
-        return bool(re.search(r"\b(?:step|iter|it\b|update)", words_of(self.names.get("step", ""))))
-
-    @cached_property
-    def loss_shows_progress(self) -> bool:
-        losses = self.names.get("loss", "").split(" + ")
-        return not any(map(is_adversarial, losses)) and "episode" not in words_of(self.names.get("epoch", ""))
+        loss = None if self.loss_parts else self.names.get("loss")  # Some parts are printed only at times.
+        key = self.names.get("epoch"), self.names.get("step"), self.has_total, loss
+        return repr(key) if "loss" in self.slots else None
 
     @cached_property
     def places(self) -> tuple[tuple[str, int], ...]:
         """Where its numbers stand among the parts into which `split_at_numbers` divides its text."""
         return tuple((key, 2 * slot + 1) for key, slot in self.slots.items() if isinstance(slot, int))
 
-    @cached_property
-    def _words(self) -> Values:
-        return {key: slot for key, slot in self.slots.items() if isinstance(slot, str)}
-
-    @cached_property
-    def is_partial(self) -> bool:
-        """Whether `complete` has anything to add."""
-        return bool(self._words or self.loss_parts or self.step_factor > 1)
-
-    def read(self, parts: Sequence[str], start: int) -> Values:
-        return self.complete({key: parts[start + place] for key, place in self.places})
-
     def complete(self, values: Values) -> Values:
         """Adds to its numbers those that are printed as words, and the sum of the loss's parts."""
-        values |= self._words
+        if len(values) < len(self.slots):
+            values |= {key: slot for key, slot in self.slots.items() if isinstance(slot, str)}
         if self.step_factor > 1:
-            values["step"] = f"{float(values['step'].replace(',', '')) * self.step_factor:.0f}"
+            values["step"] = f"{number_in(values['step']) * self.step_factor:.0f}"
         if self.loss_parts:
-            values["loss"] = str(sum(float(values[key].replace(",", "")) for key in self.loss_parts))
+            values["loss"] = str(sum(number_in(values[key]) for key in self.loss_parts))
         return values
 
 
-def layout_by_rule(match: re.Match[str], known: Format | None, rule: Rule) -> Layout:
+def layout_by_rule(match: re.Match[str], format: Format, rule: Rule) -> Layout:
     slots: dict[str, Slot] = {}
     for role, text in match.groupdict().items():
         if text == MARK:
@@ -111,10 +77,10 @@ def layout_by_rule(match: re.Match[str], known: Format | None, rule: Rule) -> La
         elif text is not None:
             slots[role] = word_value(text or "1")
     scores = (Score("AP", "COCO AP", None, True, False),) if "AP" in slots else ()
-    return Layout(slots, {role: role for role in slots}, known, rule, scores=scores)
+    return Layout(slots, {role: role for role in slots}, format, rule, scores=scores)
 
 
-def layout_by_names(record: list[Field], known: Format | None, metric: str | None) -> Layout:
+def layout_by_names(record: list[Field], format: Format, metric: str | None) -> Layout:
     training = [each for each in record if each.phase not in EVALUATED]
     losses = [each for each in training if each.role == "loss" and not _is_wanted_score(each, metric)]
     totals = [each for each in training if each.role == "unknown" and each.name.lower() == "total"]
@@ -136,28 +102,32 @@ def layout_by_names(record: list[Field], known: Format | None, metric: str | Non
     slots |= {"done": progress.value} if progress else {}
     is_of_a_batch = bool(step and (losses or "batch" in words_of(step.name)))
     scores: list[Score] = []
-    for each in _scores_among(record, metric, is_known=bool(known)):
-        if (value := _score_slot(each, is_running=bool(progress))) is not None:
+    for each in _scores_among(record, metric, is_known=format.is_known):
+        # Of `batch (mean)` and of `right/all (percent)`, the result is in the parentheses.
+        if (value := each.mean if each.total or (progress and each.mean) else each.value) is not None:
             slots[key := f"score{len(scores)}"] = value
             may_be_a_code = each.name.lower().endswith("error") and not is_named(each.name, metric)
             is_known = each.role != "unknown" and not may_be_a_code
             is_a_meter = bool(each.mean and not each.total and not progress)  # `batch (mean)`
             scores.append(Score(key, each.name, each.phase, is_known, is_of_a_batch or is_a_meter))
-    names = {role: each.name for role, each in named.items()}
-    names |= {"loss": " + ".join(losses[index].name for index in chosen)} if chosen else {}
-    parts = tuple(key for key in slots if key.startswith("part"))
+    printed = {role: each.name for role, each in named.items()}
+    printed |= {"loss": " + ".join(losses[index].name for index in chosen)} if chosen else {}
+    is_adversarial = any(names.is_adversarial(losses[index].name) for index in chosen)
     return Layout(
         slots,
-        names,
-        known,
+        printed,
+        format,
         first=record[0].first,
-        loss_parts=parts,
-        loss_rank=LOSS_SYNONYM if is_lone_total else rank,
+        loss_parts=tuple(key for key in slots if key.startswith("part")),
+        loss_rank=names.LOSS_SYNONYM if is_lone_total else rank,
+        loss_shows_progress=not is_adversarial and "episode" not in words_of(printed.get("epoch", "")),
         scores=tuple(scores),
         all_names=tuple(each.name for each in record),
         has_total=any(each.total for each in record if each.role in ("step", "unknown")),
         in_bar=any(each.in_bar for each in record),
         step_factor=step.factor if step else 1,
+        step_is_global=_is_global(printed.get("step", "")),
+        step_is_of_the_run=bool(re.search(r"\b(?:step|iter|it\b|update)", words_of(printed.get("step", "")))),
     )
 
 
@@ -177,10 +147,9 @@ def _step_and_progress(record: list[Field], *, has_loss: bool) -> tuple[Field | 
     progress = next((each for each in counters if each.total and (each.section in EVALUATED or not steps)), None)
     first = record[0]
     if not steps and has_loss and not first.first and first.text.lstrip(" [|") == MARK:
-        steps = [first]  # a line that begins with a bare number
-    return min(
-        steps, key=lambda each: (not _is_global(each.name), "total" in each.name.lower()), default=None
-    ), progress
+        steps = [first]  # The line begins with a bare number.
+    step = min(steps, key=lambda each: (not _is_global(each.name), "total" in each.name.lower()), default=None)
+    return step, progress
 
 
 def _is_global(step: str) -> bool:
@@ -193,7 +162,7 @@ def _scores_among(record: list[Field], metric: str | None, *, is_known: bool) ->
     phase: Phase | None = None
     for each in record:
         is_evaluated = each.phase in EVALUATED
-        is_wanted = is_named(each.name, metric) or is_named(raw_name(each.name), metric)
+        is_wanted = is_named(each.name, metric) or is_named(names.raw_name(each.name), metric)
         if each.role == "loss" and not _is_wanted_score(each, metric):
             # A plain `loss` would pass for the training loss, but it is how a language model is scored.
             if is_evaluated and (words_of(each.name) not in ("loss", "loss ema") or is_wanted or has_perplexity):
@@ -204,7 +173,7 @@ def _scores_among(record: list[Field], metric: str | None, *, is_known: bool) ->
             each = each._replace(role="score", phase=each.phase or _implied_phase(each, phase, evaluated))
             yield each
         elif each.role == "unknown" and each.has_separator and each.phase not in (None, "train"):
-            is_bare = not re.sub(PHASE_WORDS, "", words_of(each.name))  # `val: 3.5` may be the time that it took
+            is_bare = not re.sub(names.PHASE_WORDS, "", words_of(each.name))  # `val: 3.5` may be a time.
             if each.name and not (is_bare and not any(other.role == "loss" for other in record)):
                 yield each
         phase = each.phase if each.role in ("loss", "score") else None
@@ -215,10 +184,3 @@ def _implied_phase(each: Field, previous: Phase | None, evaluated: list[str]) ->
     if previous in EVALUATED and not any(is_named(name, each.name) for name in evaluated):
         return previous
     return "train" if evaluated else None
-
-
-def _score_slot(each: Field, *, is_running: bool) -> Slot | None:
-    """Of `batch (mean)` and of `right/all (percent)`, the result is in the parentheses."""
-    if each.total:
-        return each.mean
-    return each.mean if is_running and each.mean else each.value

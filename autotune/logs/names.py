@@ -114,6 +114,16 @@ AVERAGE = re.compile(rf"\b(?:{_AVERAGES})\b(?! (?:decay|rate|momentum|false|off|
 _ACCURACY = re.compile(r"\b(?:(?:top|acc|prec) ?1\b(?: acc\w*)?|accuracy)")
 WHOLE_LOSS, LOSS_PART, LOSS_SYNONYM = 2, 1, 0
 _CLEAR_CHANGE = 0.05  # of its size: a good run's score may slip by less, as when a trained model is quantised
+_CAPITAL = re.compile(r"(?=[A-Z])(?<=[a-z])")
+_BEST = re.compile(
+    r"(?<![a-z])(?<!new )(?:best|highest|lowest)(?![a-z]|[\w-]{0,40}(?:\.[a-z]|/\w+[./]))"  # but not in a path
+    r"|(?<![a-z\d\0])(?<![\d\0] )(?:max|min)(?:imum)?(?=[ _](?!step|iter|epoch)[a-z])",
+)
+_ANY_VALUE = re.compile(r"\0|(?<![\w@.-])(?<!top )-?\d|\b(?:true|false|none|inf)\b")
+_ABOUT_A_RECORD = re.compile(
+    r"(?: so far)?(?:\W{1,3}(?:at )?(?:epoch|step|iter|model|check|result|metric)|[:\]] ?[a-z])"
+)
+_SCORES_A_MODEL = re.compile(r"\b(?:test(?:ing)?|evaluat(?:e|ing|ion)|load(?:ed|ing)?|using|with)\b")
 
 
 @lru_cache(maxsize=4096)
@@ -126,7 +136,7 @@ def words_of(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def role_of(name: str) -> Role:
-    *before, last = re.sub(r"\s?\([^()]*\)$", "", name).split() or [""]  # less a unit or a remark
+    *before, last = re.sub(r"\s?\([^()]*\)$", "", name).split() or [""]  # A unit or a remark is left out.
     words = f"{words_of(' '.join(before))}\t{words_of(last)}".strip()
     return next((role for role, pattern in _ROLES if re.search(pattern.replace(" ", r"\s"), words)), "unknown")
 
@@ -138,7 +148,7 @@ def phase_of(name: str) -> Phase | None:
 
 
 def is_named(name: str, wanted: str | None) -> bool:
-    """Whether it is the wanted name, less case, punctuation and what comes before, such as `val_`."""
+    """Whether it is the wanted name, apart from case, punctuation and a prefix such as `val_`."""
     words, own = f" {words_of(name)}", f" {words_of(wanted or '')}"
     return own != " " and words.endswith(own) and not _ANOTHER_MEASURE.search(words.removesuffix(own))
 
@@ -164,6 +174,23 @@ def names_of(metric: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys([metric, *others]))
 
 
+def is_best_so_far(before: str) -> bool:
+    """Whether the text before a number calls it the best of the run, which the latest may not be.
+
+    A "new best" is the latest, and so is the score of "the best model" when that is being tested.
+    """
+    before = _CAPITAL.sub("_", before[-200:]).lower()
+    *_, best = None, *_BEST.finditer(before)
+    if best is None:
+        return False
+    rest = before[best.end() :]
+    if re.search(r"\w.*[|;)]|\b(?:current|last|latest|now)\b", re.sub(r"\(\w*\)", "", rest)):
+        return False
+    if re.match(r"[ _-](?:model|checkpoint|ckpt|weights)", rest) and _SCORES_A_MODEL.search(before[: best.start()]):
+        return False
+    return not _ANY_VALUE.search(rest) or bool(_ABOUT_A_RECORD.match(rest))
+
+
 def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:
     """Picks the index of the whole loss, or those of the parts to add up, and says which kind it picked."""
     words = [words_of(name) for name in names]
@@ -179,7 +206,7 @@ def choose_loss(names: Sequence[str]) -> tuple[list[int], int]:
 
 
 def is_adversarial(loss: str) -> bool:
-    """Whether it is a GAN's or a policy's, which chases a target that moves."""
+    """Whether the loss is a GAN's or a policy's, which need not fall as the model learns."""
     return bool(_ADVERSARIAL.search(words_of(loss)))
 
 
@@ -188,7 +215,7 @@ def _has(words: str, pattern: str) -> bool:
 
 
 def main_metric(names: Collection[str]) -> str | None:
-    """The one that a paper would report: mIoU before pixel accuracy, and any score before a loss."""
+    """The metric that a paper would report: mIoU before pixel accuracy, and any score before a loss."""
 
     def rank(name: str) -> tuple[int, bool, bool]:
         words = "loss" if role_of(name) == "loss" else words_of(name)

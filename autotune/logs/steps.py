@@ -6,33 +6,13 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
+from autotune.logs.fields import count_in
 from autotune.logs.layout import Layout, Values
-from autotune.logs.prefix import rank_in
-from autotune.logs.records import Record
+from autotune.logs.lines import rank_in
 
 _RANK_LAG = 3  # records by which one rank's output may trail another's, where the lines do not name their rank
-_EPOCH_ROUNDING = 0.005  # Hugging Face prints two decimals
+_EPOCH_ROUNDING = 0.005  # Hugging Face prints two decimals.
 _MOST_EPOCHS = 10_000
-_MOST_STEPS = 1e15
-
-
-def number_in(text: str) -> float:
-    return float(text.replace(",", "") if "," in text else text)
-
-
-def count_in(text: str | None) -> int | None:
-    """The text's number, if it is a whole number that could count steps."""
-    if text is None:
-        return None
-    if text.isdecimal() and len(text) < 16:
-        return int(text)
-    value = number_in(text)
-    return int(value) if 0 <= value < _MOST_STEPS and value.is_integer() else None
-
-
-def place_of(record: Record) -> tuple[float, float]:
-    """Its epoch and step as printed, with -1 for one that it lacks."""
-    return number_in(record.values.get("epoch", "-1")), number_in(record.values.get("step", "-1"))
 
 
 class StepCounter:
@@ -56,7 +36,7 @@ class StepCounter:
         return self._ranks_take_turns
 
     def move_to(self, step: int, line: str, *, after_a_pause: bool = False) -> bool:
-        """Whether the job has started again."""
+        """Moves to a record's step, and says whether the job has started again."""
         self.step, front = step, self._front
         restarted = False
         if front and step > self.highest:
@@ -95,8 +75,8 @@ class Positions:
         self._last_loss = math.nan
 
     def advance(self, values: Values, loss: float) -> int | None:
-        """The usual case, at little cost: a later step of the same epoch."""
-        printed = values.get("step", "")
+        """The run's step, if this is a later step of the same epoch. Nearly every line is, and `locate` is slow."""
+        printed = values["step"]
         if not (printed.isdecimal() and len(printed) < 16 and (values.get("epoch"), values.get("of")) == self._frame):
             return None
         step = int(printed)
@@ -106,28 +86,23 @@ class Positions:
         self._records_in_epoch += 1
         return step + self._shift
 
-    def note_first_epoch(self, layout: Layout, values: Values) -> None:
-        if count_in(values.get("epoch")) == 0 or (layout.format and not layout.format.counts_from):
-            self.first_epoch = 0
-
     def locate(self, layout: Layout, values: Values, loss: float | None) -> tuple[int | None, int | None]:
         step, length = self._locate(layout, values, loss)
-        printed = count_in(values.get("step"))
-        if step is not None and printed is not None and loss is not None:
+        if step is not None and loss is not None and (printed := count_in(values.get("step"))) is not None:
             self._frame, self._shift = (values.get("epoch"), values.get("of")), step - printed
         return step, length
 
     def _locate(self, layout: Layout, values: Values, loss: float | None) -> tuple[int | None, int | None]:
         step, epoch, out_of = count_in(values.get("step")), count_in(values.get("epoch")), count_in(values.get("of"))
-        known, stated = layout.format, self.stated
-        if step is not None and (layout.step_is_global or (known and (epoch is None or known.steps_from_bar))):
+        format, stated = layout.format, self.stated
+        if step is not None and (layout.step_is_global or format.steps_from_bar or (format.is_known and epoch is None)):
             return step, out_of or count_in(values.get("steps") or stated.get("steps"))
         epochs = count_in(values.get("epochs") or stated.get("epochs"))
         per_epoch = out_of or count_in(stated.get("per_epoch"))
         if step is None:
             return (None, None) if epoch is None else self._by_epoch(layout, epoch, epochs, per_epoch or 1, loss)
-        if known and per_epoch and epoch is not None:
-            step += (epoch - self.first_epoch) * per_epoch + 1 - known.counts_from
+        if format.is_known and per_epoch and epoch is not None:
+            step += (epoch - self.first_epoch) * per_epoch + 1 - format.counts_from
             return step, epochs and epochs * per_epoch
         if epoch is None or "." in values["epoch"]:
             return self._without_epoch(layout, step, out_of, count_in(values.get("steps")), loss)
@@ -144,9 +119,10 @@ class Positions:
         fits = not epochs or (earlier - 1) * out_of <= step * epochs <= (earlier + 2) * out_of
         return 0 if layout.step_is_of_the_run and fits else earlier * out_of
 
-    def is_of_another_loop(self, values: Values) -> bool:
+    def is_of_another_loop(self, layout: Layout, values: Values) -> bool:
         """An evaluation may print as training does, but with its own number of batches."""
-        is_same_epoch = self._per_epoch and count_in(values.get("epoch")) == self._epoch
+        is_like_training = not layout.format.is_known and values.keys() >= {"loss", "step", "of"}
+        is_same_epoch = is_like_training and self._per_epoch and count_in(values.get("epoch")) == self._epoch
         return bool(is_same_epoch) and count_in(values["of"]) != self._per_epoch
 
     def restart(self) -> None:
@@ -155,7 +131,7 @@ class Positions:
     def _by_epoch(
         self, layout: Layout, epoch: int, epochs: int | None, per_epoch: int, loss: float | None
     ) -> tuple[int, int | None]:
-        if loss is not None and not layout.format:
+        if loss is not None and not layout.format.is_known:
             is_another = self._records_in_epoch and epoch == self._epoch and loss != self._last_loss
             self._extra = 0 if epoch < self._epoch else self._extra + bool(is_another)
             self._epoch, self._last_loss, self._records_in_epoch = epoch, loss, 1
@@ -205,7 +181,7 @@ class ProgressBar:
     def __init__(self) -> None:
         self.total: int | None = None
         self._count = self._drawn_total = 0
-        self._skips = False  # tqdm draws ten times a second at most
+        self._skips = False  # tqdm draws ten times a second at most.
         self._redraw_is_due = False
         self._true_step = self._interval = 0  # of the previous record
         self._step, self._epoch = 0, 0.0
@@ -213,7 +189,7 @@ class ProgressBar:
     def draw(self, count: int, total: int, rate: float) -> None:
         self._count, self._drawn_total = count, total
         self._skips = rate > 10
-        if self._redraw_is_due:  # the bar is drawn again after each record, with that record's step
+        if self._redraw_is_due:  # The bar is drawn again after each record, with that record's step.
             self._interval, self._true_step = max(0, count - self._true_step), count
             self._redraw_is_due = False
 
@@ -224,25 +200,24 @@ class ProgressBar:
 
     @property
     def hides_first_step(self) -> bool:
-        """Then only the drawing that follows the first record tells its step."""
+        """Whether the bar skips steps, so that only the drawing after the first record tells that record's step."""
         return self._skips and not self._step
 
-    def step_of_record(self, epoch: float | None) -> int:
+    def step_of_record(self, epoch: float) -> int:
+        """The step of a record that has just been printed. Its epoch is NaN if it has none."""
         if self._drawn_total >= self._step:
             self.total = self._drawn_total or None
-        if epoch is not None and math.isfinite(epoch) and 0 <= epoch < self._epoch:
+        if 0 <= epoch < self._epoch:  # The job has started again.
             self._step = max(1, self.count or round(self._step * epoch / self._epoch))
             self._true_step, self._interval = self._step, 0
         else:
             self._step = max(self._step + 1, self.count, self._foreseen(epoch) if self._skips else 0)
-        if epoch is not None and math.isfinite(epoch):
-            self._epoch = epoch
-        self._redraw_is_due = True
+        self._epoch, self._redraw_is_due = epoch if math.isfinite(epoch) else self._epoch, True
         return self._step
 
-    def _foreseen(self, epoch: float | None) -> int:
+    def _foreseen(self, epoch: float) -> int:
         """A resumed run's first interval seems to reach back to step 0, so the epoch bounds it."""
         step: float = min(self._true_step + self._interval, self.total or 0)
-        if self._interval == self._true_step and epoch and self._epoch > _EPOCH_ROUNDING:
+        if self._interval == self._true_step and epoch > 0 and self._epoch > _EPOCH_ROUNDING:
             step = min(step, self._true_step * (epoch + _EPOCH_ROUNDING) / (self._epoch - _EPOCH_ROUNDING))
         return round(max(0, step))

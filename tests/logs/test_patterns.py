@@ -10,7 +10,7 @@ from autotune.core.errors import BadInputError
 from autotune.core.events import Length, LogPatterns, Loss, LossScale, Metric, Overflows, Restart
 from autotune.core.probe import Probe, Suspect
 from autotune.logs import LogReader, read_kit_line
-from autotune.logs.suggest import suggest_pattern
+from autotune.logs.patterns import suggest_pattern
 from tests.logs.corpus import losses, metrics, only, read, score_in, text_of
 
 OWN = {"step": r"step (\d+)", "loss": r"loss (\S+)"}

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autotune.core.curve import Curve, CurveRecorder, Points
+from autotune.core.curve import Curve, CurveRecorder, Points, Rival
 from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Metric, Restart
-from autotune.core.rivals import MetricRecorder, Rival
-from autotune.logs import LogReader, main_metric
-from autotune.logs.files.scalars import ScalarLog
-from autotune.logs.files.tables import read_json_table, read_table
+from autotune.core.rivals import MetricRecorder
+from autotune.logs.files import tables
+from autotune.logs.files.scalars import Scalars, scalar_log
 from autotune.logs.files.text import Log, TextLog, read_file
-from autotune.logs.files.trackers import (
-    KitLog,
-    event_files,
-    has_json_lines,
-    has_kit_lines,
-    listed_objects,
-    read_tensorboard,
-    read_trainer_state,
-)
-from autotune.logs.names import names_of
-
-_NO_PATTERNS = LogPatterns()
+from autotune.logs.names import main_metric, names_of
+from autotune.logs.reader import NO_PATTERNS, LogReader
 
 
 @dataclass(frozen=True)
@@ -36,21 +25,15 @@ class Survey:
     format: str | None
     curve: Curve
     metrics: Mapping[str, Points]
+    rivals: Mapping[str, tuple[Rival, ...]]  # of each metric
     notes: tuple[str, ...] = ()  # on how it was read
-    rivals: Mapping[str, tuple[Rival, ...]] = field(default_factory=dict)  # of each metric
 
     @property
     def main_metric(self) -> str | None:
         return main_metric(self.metrics)
 
-    def shown_metric(self, wanted: str | None) -> str | None:
-        return wanted if self.points_of(wanted) else self.main_metric
-
-    def points_of(self, metric: str | None) -> Points:
-        """The metric's points, under this name or another stack's name for it."""
-        return self.curve_of(metric).metric
-
     def curve_of(self, metric: str | None) -> Curve:
+        """The curve with this metric, which the file may hold under another stack's name for it."""
         name = next((name for name in names_of(metric) if name in self.metrics), "")
         return replace(self.curve, metric=self.metrics.get(name, ()), rivals=self.rivals.get(name, ()))
 
@@ -72,73 +55,60 @@ class Surveyor:
 
     def survey(self, format: str | None, curve: Curve) -> Survey:
         found = {name: result for name, recorder in self._metrics.items() if (result := recorder.result())[0]}
-        metrics, rivals = (
-            {name: each[0] for name, each in found.items()},
-            {name: each[1] for name, each in found.items()},
-        )
-        survey = Survey(format, curve, metrics, rivals=rivals)
+        metrics = {name: points for name, (points, _) in found.items()}
+        survey = Survey(format, curve, metrics, {name: rivals for name, (_, rivals) in found.items()})
         return replace(survey, curve=survey.curve_of(self._metric or next(iter(found), None)))
 
 
-def open_log(
-    path: Path,
-    *,
-    metric: str | None = None,
-    patterns: LogPatterns = _NO_PATTERNS,
-    columns: Mapping[str, str] | None = None,
-    format: str | None = None,
-) -> Log:
-    """A file's name tells its kind; a log's lines tell its format."""
+def open_log(path: Path, reader: LogReader, columns: Mapping[str, str]) -> Log:
+    """A file's name tells its kind, and a text log's lines tell its format."""
     suffix = path.suffix.lower()
     try:
-        if path.is_dir():
-            state = path / "trainer_state.json"
-            scalars = read_trainer_state(state) if state.exists() else read_tensorboard(event_files(path))
-        elif "tfevents" in path.name:
-            scalars = read_tensorboard([path])
+        if path.is_dir() and (path / "trainer_state.json").exists():
+            found = tables.read_json(path / "trainer_state.json", columns)
+        elif path.is_dir() or "tfevents" in path.name:
+            found = tables.read_tensorboard(path)
         elif suffix in (".csv", ".tsv"):
-            scalars = read_table(path, columns or {})
-        elif suffix in (".json", ".jsonl") and (lines := listed_objects(path)):
-            return TextLog(str(path), lines, LogReader(patterns, format=format, metric=metric))
-        elif suffix == ".json" and not has_json_lines(path):
-            scalars = read_json_table(path, columns or {}) or read_trainer_state(path)
-        elif suffix == ".jsonl" and not patterns.loss and has_kit_lines(path):
-            return KitLog(path, metric)
+            found = tables.read_csv(path, columns)
+        elif suffix == ".jsonl" and not reader.patterns.loss and tables.has_kit_lines(path):
+            return Log(tables.read_kit_events(path, reader.metric or "metric"), "kit")
         else:
-            return TextLog(str(path), read_file(path), LogReader(patterns, format=format, metric=metric))
+            found = tables.read_json(path, columns) if suffix in (".json", ".jsonl") else read_file(path)
     except OSError as error:
         raise BadInputError(f"{path}: cannot be read: {error.strerror}") from None
-    return ScalarLog(path, scalars, metric, columns or {})
+    if isinstance(found, Scalars):
+        return scalar_log(path, found, reader.metric, columns)
+    return TextLog(str(path), found, reader)
 
 
 def survey(
     path: Path,
     *,
     metric: str | None = None,
-    patterns: LogPatterns = _NO_PATTERNS,
+    patterns: LogPatterns = NO_PATTERNS,
     columns: Mapping[str, str] | None = None,
-    listeners: Sequence[Callable[[Event], None]] = (),
+    on_event: Callable[[Event], None] = lambda _: None,
 ) -> Survey:
-    source = open_log(path, metric=metric, patterns=patterns, columns=columns)
+    log = open_log(path, LogReader(patterns, metric=metric), columns or {})
     recorder, surveyor = CurveRecorder(metric), Surveyor(metric)
-    for event in source:
-        for feed in (recorder.feed, surveyor.feed, *listeners):
+    for event in log.events:
+        for feed in (recorder.feed, surveyor.feed, on_event):
             feed(event)
-    return replace(surveyor.survey(source.format, recorder.curve()), notes=source.notes)
+    return replace(surveyor.survey(log.format, recorder.curve()), notes=log.notes)
 
 
 def read_curve(
-    path: Path, *, metric: str | None, patterns: LogPatterns = _NO_PATTERNS, columns: Mapping[str, str] | None = None
+    path: Path, *, metric: str | None, patterns: LogPatterns = NO_PATTERNS, columns: Mapping[str, str] | None = None
 ) -> Curve:
-    """A log is read as a trial's would be, and what that misses by its names: a reference ran on another stack."""
+    """What the patterns miss is read by its name, since a reference may have run on another stack."""
     try:
         curve = survey(path, metric=metric, patterns=patterns, columns=columns).curve
     except BadInputError:
-        if patterns != _NO_PATTERNS:
+        if patterns != NO_PATTERNS:
             with contextlib.suppress(BadInputError):
                 return read_curve(path, metric=metric, columns=columns)
         raise
-    if patterns != _NO_PATTERNS and not (curve.loss and curve.metric):
+    if patterns != NO_PATTERNS and not (curve.loss and curve.metric):
         with contextlib.suppress(BadInputError):
             by_names = read_curve(path, metric=metric, columns=columns)
             first, second = (by_names, curve) if by_names.loss and not curve.loss else (curve, by_names)

@@ -1,4 +1,4 @@
-"""CSV files, as trainers, trackers and spreadsheets write them."""
+"""The files that are written for programs to read: CSV, JSON, TensorBoard's events and the kit's."""
 
 from __future__ import annotations
 
@@ -7,21 +7,31 @@ import itertools
 import json
 import math
 import re
+import struct
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from autotune.core.errors import BadInputError
+from autotune.core.events import Event, Length
+from autotune.logs import kit_record, read_kit_line
 from autotune.logs.files.scalars import Row, Scalars, find_name, plain, require_name
+from autotune.logs.files.text import read_file
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step", "steps", "iteration", "iter", "epoch")
 _MISSING = {"", "-", "na", "n/a", "#n/a", "null", "none"}
 _HEAD = 50  # lines among which the header is looked for
 _GROUPED = re.compile(r"\d{1,3}(?:[,. \xa0\u202f']\d{3})+")
+_FRAME = struct.Struct("<QI")  # a TFRecord's length and that length's checksum; the data's checksum follows the data
+_DT_FLOAT, _DT_DOUBLE = 1, 2
+_KIT_NUMBERS = {"step", "steps", "time", "loss", "metric", "overflows", "loss_scale", "lr"}
+_LONGEST_LINE = 1 << 20
 
 
-def read_table(path: Path, columns: Mapping[str, str]) -> Scalars:
+def read_csv(path: Path, columns: Mapping[str, str]) -> Scalars:
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         head = list(itertools.islice(file, _HEAD))
         try:
@@ -30,19 +40,7 @@ def read_table(path: Path, columns: Mapping[str, str]) -> Scalars:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
         except csv.Error as error:
             raise BadInputError(f"{path}: is not a CSV file: {error}") from None
-    return _Table(path, rows, decimal_comma=delimiter != ",").scalars(columns)
-
-
-def read_json_table(path: Path, columns: Mapping[str, str]) -> Scalars | None:
-    """An object of lists of one length, as Keras keeps its history. None if the file is anything else."""
-    try:
-        lists = {name: cells for name, cells in json.loads(path.read_bytes()).items() if isinstance(cells, list)}
-        rows = [list(lists), *([str(cell) for cell in row] for row in zip(*lists.values(), strict=True))]
-    except (ValueError, AttributeError, RecursionError):
-        return None
-    if not lists or "log_history" in lists:
-        return None
-    return replace(_Table(path, list(enumerate(rows)), decimal_comma=False).scalars(columns), format="json")
+    return _read_table(path, rows, columns, decimal_comma=delimiter != ",")
 
 
 def _width(lines: list[str], delimiter: str) -> int:
@@ -51,65 +49,156 @@ def _width(lines: list[str], delimiter: str) -> int:
     return max((sum(bool(re.match(r"\s*[^\W\d]", cell)) for cell in row) for row in rows if len(row) > 1), default=0)
 
 
+def _read_table(
+    path: Path, lines: list[tuple[int, list[str]]], columns: Mapping[str, str], *, decimal_comma: bool = False
+) -> Scalars:
+    """Reads the cells of numbered lines, as trainers, trackers and spreadsheets write them."""
+
+    number = partial(_number, decimal_comma=decimal_comma)
+
+    def is_numeric(index: int) -> bool:
+        cells = [row[index] for _, row in lines if index < len(row) and row[index].lower() not in _MISSING]
+        return 2 * sum(number(cell) is not None for cell in cells) > len(cells)
+
+    # Titles may come above the header, and units below it.
+    above = [cells for _, cells in itertools.takewhile(lambda row: set(map(number, row[1])) <= {None}, lines)]
+    if not above or len(above) == len(lines):
+        raise BadInputError(f"{path}: needs a row of column names, such as `step,loss`, and then rows of numbers")
+    header = max(reversed(above), key=_likeness_to_a_header)
+    lines = [(line, cells) for line, cells in lines[len(above) :] if cells != header and not cells[0].startswith("#")]
+    counter = next(filter(None, (find_name(name, header) for name in _STEP_NAMES)), None)
+    counter = require_name(path, "step", columns["step"], header) if "step" in columns else counter
+    numeric, rows = {name for index, name in enumerate(header) if name and is_numeric(index)}, []
+    for count, (line, cells) in enumerate(lines, 1):
+        if any(cells[len(header) :]):
+            raise BadInputError(f"{path}, line {line}: has more cells than the header. Quote any with commas")
+        named = dict(zip(header, cells, strict=False))
+        text = named.pop(counter, "") if counter else str(count)
+        is_grouped = _GROUPED.fullmatch(text) and (decimal_comma or "." not in text)
+        step = number(re.sub(r"\D", "", text) if is_grouped else text)
+        if step is None or not math.isfinite(step):
+            continue  # It is a row of units or totals.
+        rows.append(Row(round(step), {}))
+        for name, cell in named.items():
+            if name in numeric and cell.lower() not in _MISSING:
+                if (value := number(cell)) is None:
+                    raise BadInputError(f"{path}, line {line}: {cell!r} under {name!r} is not a number")
+                rows[-1].values[name] = value
+    by_epoch = counter is None or plain(counter) == "epoch"
+    if by_epoch and rows and rows[0].step == 0:
+        rows = [Row(row.step + 1, row.values) for row in rows]
+    if all(a.step > b.step for a, b in itertools.pairwise(rows)):
+        rows.reverse()
+    return Scalars("csv", rows, unit="record" if counter is None else "epoch" if by_epoch else "step")
+
+
+def _number(cell: str, *, decimal_comma: bool) -> float | None:
+    text = unicodedata.normalize("NFKC", cell).removesuffix("%").replace("\u2212", "-")
+    try:
+        return float(text.replace(",", ".") if decimal_comma else text)
+    except ValueError:
+        return None
+
+
 def _likeness_to_a_header(cells: list[str]) -> tuple[bool, int]:
     return any(find_name(name, cells) for name in (*_STEP_NAMES, "loss")), sum(bool(plain(cell)) for cell in cells)
 
 
-class _Table:
-    def __init__(self, path: Path, rows: list[tuple[int, list[str]]], *, decimal_comma: bool) -> None:
-        self._path, self._decimal_comma = path, decimal_comma
-        # Titles may come above the header, and units below it.
-        above = list(itertools.takewhile(lambda row: all(self._number(cell) is None for cell in row[1]), rows))
-        if not above or len(above) == len(rows):
-            raise BadInputError(f"{path}: needs a row of column names, such as `step,loss`, and then rows of numbers")
-        self._header = max(reversed(above), key=lambda row: _likeness_to_a_header(row[1]))[1]
-        self._rows = [row for row in rows[len(above) :] if row[1] != self._header and not row[1][0].startswith("#")]
+def read_json(path: Path, columns: Mapping[str, str]) -> Scalars | Iterable[bytes]:
+    """Reads Hugging Face's state, or an object of lists as Keras keeps. Records are given as the lines of a log."""
+    line = next(_lines_of(path), "")
+    first, is_jsonl = kit_record(line), path.suffix.lower() == ".jsonl"
+    is_record = "log_history" not in first and not all(isinstance(each, list) for each in first.values())
+    if is_record or (is_jsonl and not line.lstrip().startswith("[")):  # mmcv also writes lines under the name `.json`.
+        return read_file(path)
+    try:
+        data = json.loads(path.read_bytes())
+        if data and isinstance(data, list):
+            return [f"{json.dumps(record)}\n".encode() for record in data]
+        lists = {name: cells for name, cells in data.items() if isinstance(cells, list)}
+        if "log_history" in lists or len({len(cells) for cells in lists.values()}) != 1:
+            rows = [Row(int(entry["step"]), _numbers(entry)) for entry in data["log_history"]]
+            return Scalars("huggingface", rows, int(data.get("max_steps") or 0))
+    except (ValueError, OverflowError, RecursionError) as error:
+        if is_jsonl:
+            return read_file(path)
+        raise BadInputError(f"{path}: is not valid JSON: {error}") from None
+    except (KeyError, TypeError, AttributeError):
+        raise BadInputError(f"{path}: is not a trainer_state.json, with steps in a list `log_history`") from None
+    lines = [list(lists), *([str(cell) for cell in row] for row in zip(*lists.values(), strict=True))]
+    return replace(_read_table(path, list(enumerate(lines)), columns), format="json")
 
-    def scalars(self, columns: Mapping[str, str]) -> Scalars:
-        if "step" in columns:
-            step: str | None = require_name(self._path, "step", columns["step"], self._header)
-        else:
-            step = next(filter(None, (find_name(name, self._header) for name in _STEP_NAMES)), None)
-        rows = list(self._read(step))
-        by_epoch = step is None or plain(step) == "epoch"
-        if by_epoch and rows and rows[0].step == 0:
-            rows = [Row(row.step + 1, row.values) for row in rows]
-        if len(rows) > 1 and all(a.step > b.step for a, b in itertools.pairwise(rows)):
-            rows.reverse()
-        return Scalars("csv", rows, unit="record" if step is None else "epoch" if by_epoch else "step")
 
-    def _read(self, step_name: str | None) -> Iterator[Row]:
-        numeric = self._numeric_columns()
-        for count, (line, cells) in enumerate(self._rows, 1):
-            if any(cells[len(self._header) :]):
-                raise BadInputError(f"{self._path}, line {line}: has more cells than the header. Quote any with commas")
-            named = dict(zip(self._header, cells, strict=False))
-            step = self._step(named.pop(step_name, "")) if step_name else count
-            if step is None:
-                continue  # a row of units or totals
-            values = {}
-            for name, cell in named.items():
-                if name in numeric and cell.lower() not in _MISSING:
-                    if (value := self._number(cell)) is None:
-                        raise BadInputError(f"{self._path}, line {line}: {cell!r} under {name!r} is not a number")
-                    values[name] = value
-            yield Row(step, values)
+def _numbers(entry: dict[str, Any]) -> dict[str, float]:
+    # `train_loss` is the whole run's mean, and is all there is if the run was shorter than `logging_steps`.
+    return {key: float(value) for key, value in entry.items() if isinstance(value, int | float) and key != "train_loss"}
 
-    def _numeric_columns(self) -> Sequence[str]:
-        def is_numeric(index: int) -> bool:
-            cells = [row[index] for _, row in self._rows if index < len(row) and row[index].lower() not in _MISSING]
-            return 2 * sum(self._number(cell) is not None for cell in cells) > len(cells)
 
-        return [name for index, name in enumerate(self._header) if name and is_numeric(index)]
+def read_tensorboard(path: Path) -> Scalars:
+    """Reads an event file, or a folder of one run's, whose names sort them by time."""
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event as Message
 
-    def _step(self, cell: str) -> int | None:
-        is_grouped = _GROUPED.fullmatch(cell) and (self._decimal_comma or "." not in cell)
-        step = self._number(re.sub(r"\D", "", cell) if is_grouped else cell)
-        return round(step) if step is not None and math.isfinite(step) else None
-
-    def _number(self, cell: str) -> float | None:
-        text = unicodedata.normalize("NFKC", cell).removesuffix("%").replace("\u2212", "-")
+    files = sorted(path.glob("*tfevents*")) or sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
+    if not (runs := sorted({str(file.parent) for file in files})):
+        raise BadInputError(f"{path}: is a folder with no TensorBoard file. Name the log in it")
+    if len(runs) > 1:
+        raise BadInputError(f"{path}: holds several TensorBoard runs. Name one: {', '.join(runs[:10])}")
+    rows: list[Row] = []
+    for file in files:
         try:
-            return float(text.replace(",", ".") if self._decimal_comma else text)
-        except ValueError:
-            return None
+            for message in map(Message.FromString, _records(file)):
+                values = {each.tag: number for each in message.summary.value if (number := _scalar(each)) is not None}
+                if rows and rows[-1].step == message.step and rows[-1].values.keys().isdisjoint(values):
+                    rows[-1].values.update(values)  # Most writers put one tag in each message.
+                elif values:
+                    rows.append(Row(message.step, values, message.wall_time))
+        except (DecodeError, struct.error):
+            raise BadInputError(f"{file}: is damaged, or is not a TensorBoard event file") from None
+    if not rows:
+        raise BadInputError(f"{files[0]}: holds no TensorBoard scalars")
+    return Scalars("tensorboard", rows)
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    """The file's whole records. A running or killed writer leaves part of one at the end."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        while len(frame := file.read(_FRAME.size)) == _FRAME.size:
+            length = _FRAME.unpack(frame)[0]
+            if file.tell() + length > size:
+                return
+            yield file.read(length + 4)[:length]
+
+
+def _scalar(value: Any) -> float | None:
+    if value.HasField("simple_value"):
+        return float(value.simple_value)
+    tensor = value.tensor
+    if tensor.dtype not in (_DT_FLOAT, _DT_DOUBLE) or tensor.tensor_shape.dim:
+        return None
+    layout = "<f" if tensor.dtype == _DT_FLOAT else "<d"
+    return float((tensor.float_val or tensor.double_val or struct.unpack(layout, tensor.tensor_content))[0])
+
+
+def _lines_of(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        yield from iter(lambda: file.readline(_LONGEST_LINE), "")
+
+
+def has_kit_lines(path: Path) -> bool:
+    """Another trainer's JSON lines have numbers under names of their own, or are one list."""
+    items = (item for line in _lines_of(path) for item in kit_record(line).items())
+    is_list = next(_lines_of(path), "").lstrip().startswith("[")
+    return not is_list and all(key in _KIT_NUMBERS or isinstance(value, dict) for key, value in items)
+
+
+def read_kit_events(path: Path, metric: str) -> Generator[Event, None, None]:
+    step = None
+    for line in _lines_of(path):
+        events = read_kit_line(line, metric, step=step or 0)
+        for event in events if isinstance(events, list) else ():
+            step = step if isinstance(event, Length) else event.step
+            yield event
+    if step is None:
+        raise BadInputError(f'{path}: has no line such as {{"step": 10, "loss": 0.5}}')

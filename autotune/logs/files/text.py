@@ -3,116 +3,91 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, cast
+from typing import BinaryIO, cast
 
 from autotune.core.errors import BadInputError
 from autotune.core.events import Epoch, Event, Length, Loss, MissingLoss, Notice, Unit
-from autotune.logs import LogReader, describe_guesses
-from autotune.logs.suggest import NO_LOSS, suggest_pattern
+from autotune.logs.patterns import suggest_pattern
+from autotune.logs.reader import LogReader, describe_guesses
 
 _CHUNK = 1 << 16
 _SAMPLE = 1 << 15  # characters kept from each end of a log, to explain an unknown format
 _POLL_SECONDS = 0.1
+_NO_LOSS = (
+    "No line looks like a training loss. If one holds it, give a pattern for it in a target file, "
+    "as in `trial: {log: {loss: 'TEXT BEFORE THE LOSS (\\S+)'}}`."
+)
 
 
-class Log(Protocol):
-    """Every kind of file is read through this. The properties describe what has been read so far."""
+@dataclass
+class Log:
+    """A file of any kind. Its events raise BadInputError if it cannot be read, or holds no training run."""
 
-    def __iter__(self) -> Iterator[Event]:
-        """Raises BadInputError if the file cannot be read, or turns out to hold no training run."""
-
-    @property
-    def format(self) -> str | None: ...
-
-    @property
-    def unit(self) -> Unit:
-        """What an event's `step` counts."""
-
-    @property
-    def prints_overflows(self) -> bool:
-        """Whether no report of an overflow means that there was none."""
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What the user should know about how the file was read."""
+    events: Generator[Event, None, None]
+    format: str | None = None
+    unit: Unit = "step"  # what an event's `step` counts
+    notes: tuple[str, ...] = ()  # what the user should know about how the file was read
+    prints_overflows: bool = False  # If so, no report of an overflow means that there was none.
 
 
-def chunks_of(stream: io.BufferedIOBase) -> Iterator[bytes]:
+def chunks_of(stream: BinaryIO) -> Iterator[bytes]:
     """Whatever has arrived, without waiting for a pipe to fill a chunk."""
-    return iter(lambda: stream.read1(_CHUNK), b"")
+    return iter(lambda: cast(io.BufferedIOBase, stream).read1(_CHUNK), b"")
 
 
 def read_file(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from chunks_of(cast(io.BufferedIOBase, file))
+        yield from chunks_of(file)
 
 
 def follow_file(path: Path, is_over: Callable[[float], bool]) -> Iterator[bytes]:
     """`is_over` is told for how many seconds the file has been quiet. If emptied or replaced, it is read anew."""
     while True:
         with path.open("rb") as file:
-            inode, quiet = path.stat().st_ino, 0.0
-            while True:
-                for chunk in chunks_of(cast(io.BufferedIOBase, file)):
+            inode, quiet, was_replaced = path.stat().st_ino, 0.0, False
+            while not was_replaced:
+                for chunk in chunks_of(file):
                     yield chunk
                     quiet = 0.0
                 if not file.seekable() or is_over(quiet):
                     return
                 time.sleep(_POLL_SECONDS)
                 quiet += _POLL_SECONDS
-                if _was_replaced(path, inode, file.tell()):
-                    yield b"\n"
-                    break
+                with contextlib.suppress(FileNotFoundError):  # There is no file between a rotation's two renames.
+                    was_replaced = (now := path.stat()).st_ino != inode or now.st_size < file.tell()
+        yield b"\n"
 
 
-def _was_replaced(path: Path, inode: int, size: int) -> bool:
-    try:
-        now = path.stat()
-    except FileNotFoundError:
-        return False  # between a rotation's two renames
-    return now.st_ino != inode or now.st_size < size
+class TextLog(Log):
+    """The fields that describe a text log are filled in when its events end or are closed."""
 
-
-class TextLog:
     def __init__(self, name: str, chunks: Iterable[bytes], reader: LogReader) -> None:
-        self._name, self._chunks, self._reader = name, chunks, reader
+        super().__init__(self._read(name, chunks))
+        self._reader = reader
         self._head = self._tail = ""
         self._has_events = self._has_loss = False
 
-    def __iter__(self) -> Iterator[Event]:
+    def _read(self, name: str, chunks: Iterable[bytes]) -> Generator[Event, None, None]:
+        reader = self._reader
         try:
-            for text in codecs.iterdecode(self._chunks, "utf-8", "replace"):
+            for text in codecs.iterdecode(chunks, "utf-8", "replace"):
                 self._head += text[: _SAMPLE - len(self._head)]
                 self._tail = (self._tail + text)[-_SAMPLE:]
-                yield from self._noted(self._reader.feed(text))
+                yield from self._noted(reader.feed(text))
+            yield from self._noted(reader.close())
         except OSError as error:
-            raise BadInputError(f"{self._name}: cannot be read: {error.strerror}") from None
-        yield from self._noted(self._reader.close())
+            raise BadInputError(f"{name}: cannot be read: {error.strerror}") from None
+        finally:
+            self.format, self.unit, self.prints_overflows = reader.format, reader.unit, reader.prints_overflows
+            self.notes = (*reader.patterns.notes, *filter(None, [describe_guesses(reader.guesses), self.unread_loss()]))
         if not self._has_events:
-            raise BadInputError(f"{self._name}: {self._why_unread()}")
-
-    @property
-    def format(self) -> str | None:
-        return self._reader.format
-
-    @property
-    def unit(self) -> Unit:
-        return self._reader.unit
-
-    @property
-    def prints_overflows(self) -> bool:
-        return self._reader.prints_overflows
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return (
-            *self._reader.patterns.notes,
-            *filter(None, [describe_guesses(self._reader.guesses), self.unread_loss()]),
-        )
+            raise BadInputError(f"{name}: {self._why_unread()}")
 
     def unread_loss(self) -> str | None:
         """How to read what may be the loss, if none has been recognised."""
@@ -139,7 +114,7 @@ class TextLog:
             return (
                 f"is in the {self.format} format, but has no loss and no evaluation yet, so there is nothing to judge"
             )
-        return f"has no loss and no score by a name that we know. {self._hint() or NO_LOSS}"
+        return f"has no loss and no score by a name that we know. {self._hint() or _NO_LOSS}"
 
     def _hint(self, least_lines: int = 1) -> str | None:
         sample = self._head if len(self._head) < _SAMPLE else f"{self._head}\n{self._tail}"
