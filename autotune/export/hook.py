@@ -17,10 +17,10 @@ RECIPE holds the changes. The rest is the code that applied them when they were 
 def hook_source(knobs: Mapping[str, object], observed: Observed, remark: str | None = None) -> str:
     """The calls at the end are those that `autotune_kit._apply.apply_knobs` makes in a trial."""
     table = load(f"{observed.framework}.__init__")["FILES"]
-    names = load("knobs")["Knobs"](**knobs).files_among(table)
+    functions = load("knobs")["Knobs"](**knobs).functions_among(table)
     values = "".join(f"    {json.dumps(knob)}: {_literal(value)},\n" for knob, value in knobs.items())
-    calls = "PATCHER = Patcher()\n" + "".join(f"apply_{name}(PATCHER, Knobs(**RECIPE))\n" for name in names)
-    files = ["knobs", "patcher", *(f"{observed.framework}.{name}" for name in names)]
+    calls = "PATCHER = Patcher()\n" + "".join(f"{name}(PATCHER, Knobs(**RECIPE))\n" for _, name in functions)
+    files = ["knobs", "patcher", *(f"{observed.framework}.{file}" for file, _ in functions)]
     docstring = f"{_SUMMARY}{remark}\n" if remark else _SUMMARY
     return joined(files, docstring, f"RECIPE = {{\n{values}}}\n", calls, used=calls)
 

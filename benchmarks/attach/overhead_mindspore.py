@@ -11,8 +11,8 @@ from statistics import median
 
 import mindspore as ms
 from autotune_kit._watch import mindspore as hooks
-from autotune_kit._watch.request import Request
-from autotune_kit._watch.run import Run
+from autotune_kit._watch.request import AttachRequest
+from autotune_kit._watch.run import AttachedProcess
 from mindspore import nn
 
 STEPS = 200
@@ -55,7 +55,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AUTOTUNE_EVENTS"] = f"{folder}/events.jsonl"
         for name, case in cases.items():
-            plain, run = step_time(*case), Run(Request())
+            plain, run = step_time(*case), AttachedProcess(AttachRequest())
             hooks.install(run)
             added = step_time(*case) - plain
             run.remove_hooks()

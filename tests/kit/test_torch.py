@@ -3,12 +3,11 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from autotune_kit import RecipeError
-from autotune_kit.torch import _PATCHER, configure_ascend, prepare
+from autotune_kit.torch import _PATCHER, prepare
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -225,14 +224,3 @@ def test_two_ranks_skip_together_and_one_reports(trial, tmp_path):
     assert weights == pytest.approx([-0.2, -0.2])
     assert trial.values("overflows") == [0, 1]
     assert list(trial.suspects(0)) == ["0"]
-
-
-def test_ascend_options_go_to_what_torch_npu_has(trial, monkeypatch):
-    trial.set(precision_mode="must_keep_origin_dtype")
-    options = {}
-    npu = SimpleNamespace(set_option=options.update, conv=SimpleNamespace(allow_hf32=True))
-    monkeypatch.setattr(torch, "npu", npu, raising=False)
-    configure_ascend(conv_allow_hf32=False)
-    assert (options, npu.conv.allow_hf32) == ({"ACL_PRECISION_MODE": "must_keep_origin_dtype"}, False)
-    with pytest.raises(RecipeError, match="matmul_allow_hf32"):
-        configure_ascend(matmul_allow_hf32=True)

@@ -5,7 +5,8 @@ rest. It needs the standard library alone; `autotune_kit.mindspore` and `autotun
 and NumPy. Modules whose names begin with an underscore are internal.
 """
 
+from autotune_kit._apply.knobs import RecipeError
 from autotune_kit._events import report
-from autotune_kit._recipe import RecipeError, get
+from autotune_kit._settings import get
 
 __all__ = ["RecipeError", "get", "report"]

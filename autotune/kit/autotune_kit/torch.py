@@ -12,12 +12,12 @@ from torch import nn
 from autotune_kit._apply import apply_knobs
 from autotune_kit._apply.knobs import DYNAMIC, Knobs, RecipeError
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._apply.torch.module_pins import ModulePins
+from autotune_kit._apply.torch.loss_scale import Scaler, gradients_of, multiply
 from autotune_kit._apply.torch.names import named_modules
 from autotune_kit._apply.torch.optimizers import weights_of
+from autotune_kit._apply.torch.pins import ModulePins
 from autotune_kit._apply.torch.precision import HALF_TYPES
 from autotune_kit._apply.torch.rate import lr_multiplied
-from autotune_kit._apply.torch.scaler import Scaler, gradients_of, multiply
 from autotune_kit._events import number, report
 from autotune_kit._nested import loss_in, map_leaves, replaced
 from autotune_kit._settings import ascend_options, at_least, kit_knobs, wants_probe

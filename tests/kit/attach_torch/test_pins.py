@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 from autotune_kit import RecipeError
-from autotune_kit._apply.torch.cpu import run_on_cpu
 from autotune_kit._apply.torch.fp32 import keep_fp32
+from autotune_kit._apply.torch.pins import run_on_cpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -216,7 +216,7 @@ def test_o0_widens_data_that_is_stored_in_half_precision(pinned):
 
 
 def test_a_failure_in_editing_a_file_detaches_and_the_file_runs_as_it_is(pinned, trial, monkeypatch):
-    monkeypatch.setattr("autotune_kit._apply.torch.source_pins.edit_source", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("autotune_kit._apply.torch.pins.edit_source", lambda *_, **__: 1 / 0)
     assert pinned("x = torch.ones(1).half()  # pin")["x"].dtype == HALF
     assert "ZeroDivisionError" in trial.values("detached")[0]["reason"]
 

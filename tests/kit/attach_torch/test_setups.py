@@ -1,11 +1,10 @@
 import atexit
 import sys
-from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from autotune_kit._apply.torch import scaler
+from autotune_kit._apply.torch.loss_scale import overflow_in
 from autotune_kit._watch.torch import readings
 from torch import nn
 
@@ -49,67 +48,11 @@ def test_a_supplied_scale_leaves_an_inputs_gradient_true(attached):
     assert attached(script, loss_scale=1024) == 3
 
 
-@pytest.fixture
-def torch_npu(monkeypatch):
-    """As in its source: the scaler overrides its base's methods, and with a fixed scale it never skips."""
-    scale, step, update = (getattr(torch.amp.GradScaler, name) for name in ("scale", "step", "update"))
-
-    class GradScaler(torch.amp.GradScaler):
-        def __init__(self, dynamic=True):
-            super().__init__("cpu", init_scale=128.0)
-            self._dynamic = dynamic
-
-        def scale(self, outputs):
-            return scale(self, outputs)
-
-        def step(self, optimizer):
-            return step(self, optimizer) if self._dynamic else optimizer.step()
-
-        def update(self):
-            update(self, None if self._dynamic else self._scale.clone())
-
-    module = ModuleType("torch_npu.npu.amp.grad_scaler")
-    module.GradScaler = GradScaler
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    return module
-
-
-@pytest.mark.parametrize(("dynamic", "own"), [(True, "dynamic"), (False, 128)])
-def test_torch_npus_own_scaler_is_observed_and_steered(attached, trial, torch_npu, dynamic, own):
-    script = partial(nanogpt, scaler=partial(torch_npu.GradScaler, dynamic))
-    losses, _ = attached(script, loss_scale=32)
-    assert trial.values("observed")[0]["start"]["loss_scale"] == own
-    assert (trial.values("loss"), trial.values("loss_scale")) == (pytest.approx(losses), [32] * 4)
-
-
-def test_torch_npus_fixed_scale_is_made_to_skip_and_otherwise_counts_no_overflow(attached, trial, torch_npu):
-    script = partial(nanogpt, scaler=partial(torch_npu.GradScaler, False))
-    attached(script)
-    assert trial.values("overflows") == []
-    model = attached(script, loss_scale=2**30)[1]
-    assert (trial.values("overflows"), model.head.weight.isfinite().all()) == ([1] * 4, True)
-
-
-def test_the_hook_steers_pytorchs_own_scaler_beside_torch_npus(hooked, torch_npu):
-    def script():
-        return [scaler.scale(torch.ones(())).item() for scaler in (torch.amp.GradScaler("cpu"), torch_npu.GradScaler())]
-
-    assert hooked(script, loss_scale=32) == [32, 32]
-
-
-def test_a_harmless_saturation_in_the_forward_pass_skips_no_update(attached, trial, monkeypatch):
-    flags = []
-    monkeypatch.setattr(scaler, "chip_overflowed", lambda _: (bool(flags), flags.clear())[0])
-    monkeypatch.setattr(scripts, "batch", lambda own=scripts.batch: flags.append(True) or own())
-    attached(scripts.closure, loss_scale=8)
-    assert trial.values("overflows") == [0] * 4
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("value", "expected"), [(60000, 0), (torch.inf, 1), (-torch.inf, 1), (torch.nan, 1)])
 def test_an_overflow_is_found_in_any_dtype_and_a_large_sum_is_none(dtype, value, expected):
     gradients = [torch.ones(2), torch.tensor([60000, value], dtype=dtype), torch.ones(0), torch.ones(2).half()]
-    assert scaler.overflow_in(gradients) == expected
+    assert overflow_in(gradients) == expected
 
 
 def test_apex_gets_the_level_and_the_scale_as_its_own_arguments(attached, trial, monkeypatch):
@@ -124,14 +67,6 @@ def test_apex_gets_the_level_and_the_scale_as_its_own_arguments(attached, trial,
         "dynamic",
         {},
     )
-
-
-def test_o0_turns_hf32_off(attached, monkeypatch):
-    npu = SimpleNamespace(conv=SimpleNamespace(allow_hf32=True), matmul=SimpleNamespace(allow_hf32=True))
-    monkeypatch.setattr(torch, "npu", npu, raising=False)
-    monkeypatch.setitem(sys.modules, "torch_npu", ModuleType("torch_npu"))
-    attached(lambda: None, amp_level="O0")
-    assert (npu.conv.allow_hf32, npu.matmul.allow_hf32) == (False, False)
 
 
 def test_a_resumed_optimizer_that_counts_in_its_groups_does_not_warm_up_again(attached, trial):
@@ -150,24 +85,6 @@ def test_a_last_flush_that_fails_does_not_detach(attached, trial, monkeypatch):
     monkeypatch.setattr(readings.Readings, "flush", lambda _: 1 / 0)
     attached(lambda: no_scaler() and [handler() for handler in handlers])
     assert (bool(handlers), trial.values("detached")) == (True, [])
-
-
-def test_an_optimizer_that_keeps_its_own_gradient_buffer_is_really_skipped(attached):
-    """torch_npu's fused optimizers step on one combined tensor, whatever `grad` holds."""
-    steps = []
-
-    class Fused(torch.optim.SGD):
-        def step(self, closure=None):
-            steps.append(1)
-
-    def script(gradient):
-        weight = nn.Parameter(torch.ones(()))
-        optimizer = Fused([weight], 0.1)
-        (weight * gradient).backward()
-        optimizer.step()
-        return len(steps)
-
-    assert [attached(partial(script, gradient), loss_scale=8) for gradient in (torch.inf, 1.0)] == [0, 1]
 
 
 def test_a_reading_waits_for_nothing_and_comes_in_order(monkeypatch):

@@ -6,8 +6,8 @@
 - It imports those files at the top, as `from autotune_kit._apply.FILE import NAME`, and never renames.
 - Its top-level names, private ones too, are in no other file that it can be joined with.
 
-Each framework's package has a table `FILES`, which gives for each of its files the knobs that the file applies. Such a
-file `NAME.py` has a function `apply_NAME(patcher, knobs)`. They are called in the table's order.
+Each framework's package has a table `FILES`, which gives the knobs that each function `apply_NAME(patcher, knobs)`
+applies. Its key is `FILE.NAME`, or `NAME` if the file has that name too. They are called in the table's order.
 """
 
 from __future__ import annotations
@@ -19,6 +19,5 @@ from autotune_kit._apply.patcher import Patcher
 
 
 def apply_knobs(framework: str, patcher: Patcher, knobs: Knobs) -> None:
-    package = import_module(f"{__name__}.{framework}")
-    for name in knobs.files_among(package.FILES):
-        getattr(import_module(f"{package.__name__}.{name}"), f"apply_{name}")(patcher, knobs)
+    for file, function in knobs.functions_among(import_module(f"{__name__}.{framework}").FILES):
+        getattr(import_module(f"{__name__}.{framework}.{file}"), function)(patcher, knobs)

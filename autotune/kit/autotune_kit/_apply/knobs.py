@@ -68,6 +68,7 @@ class Knobs(NamedTuple):
     def is_set(self, knob: str) -> bool:
         return getattr(self, knob) not in (self._field_defaults.get(knob), [])
 
-    def files_among(self, files: Mapping[str, Sequence[str]]) -> list[str]:
-        """Returns the names of the files that apply a knob which is set."""
-        return [name for name, knobs in files.items() if any(map(self.is_set, knobs))]
+    def functions_among(self, files: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+        """Returns the file and the name of each function that applies a knob which is set."""
+        keys = [key.split(".") for key, knobs in files.items() if any(map(self.is_set, knobs))]
+        return [(key[0], f"apply_{key[-1]}") for key in keys]

@@ -14,8 +14,8 @@ from importlib import import_module
 from typing import Any
 
 from autotune_kit import _events
+from autotune_kit._apply.knobs import RecipeError
 from autotune_kit._frameworks import FRAMEWORKS
-from autotune_kit._recipe import RecipeError
 from autotune_kit._watch.request import REPLAY_MODES, parse_request
 from autotune_kit._watch.run import AttachedProcess, announce_error
 

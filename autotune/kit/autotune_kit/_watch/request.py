@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune_kit._apply.knobs import Knobs, RecipeError
-from autotune_kit._recipe import parse_object
-from autotune_kit._settings import at_least, checked_knobs, one_of, wants_probe
+from autotune_kit._settings import at_least, checked_knobs, one_of, parse_object, wants_probe
 
 KNOBS = tuple(knob for knob in Knobs._fields if knob not in ("loss_scale_start", "loss_scale_window", "anchors"))
 REPLAY_MODES = ("record", "replay")
@@ -33,6 +32,3 @@ def parse_request(text: str) -> AttachRequest:
         raise RecipeError('The knobs of AUTOTUNE_ATTACH must be a JSON object, such as {"loss_scale": 1024}')
     updates = None if updates is None else int(at_least(1, "updates", updates, whole=True))
     return AttachRequest(one_of("mode", mode, MODES), checked_knobs(knobs), updates, options)
-
-
-Request = AttachRequest

@@ -23,8 +23,6 @@ FORWARDING_MODULES = ("torch._tensor.", "torch.overrides.", "torch.utils._device
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
 is_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _arithmetic: dict[str, bool] = {}
-pin_listeners: list[Callable[[str], None]] = []
-pin_classes: dict[str, type[keep_fp32]] = {}  # for the pins that need a subclass of `keep_fp32`
 
 
 class keep_fp32(TorchFunctionMode):
@@ -128,13 +126,6 @@ def while_tracing(function: Any) -> Any:
     """`torch.compile` calls such a function once, as it traces, and takes the result for a constant."""
     function._dynamo_marked_constant = True  # The public decorator would import the compiler.
     return function
-
-
-@while_tracing
-def note_pin(name: str) -> None:
-    """Tells a study that the code of this pin is running."""
-    for listener in pin_listeners:
-        listener(name)
 
 
 @while_tracing

@@ -37,17 +37,16 @@ def apply_rate(patcher: Patcher, knobs: Knobs) -> None:
 @contextmanager
 def lr_multiplied(optimizer: Any, factor: float) -> Iterator[list[bool]]:
     """Multiplies the rates for a while. Afterwards the list tells, for each group, whether its rate held."""
-    groups = list(optimizer.param_groups)
-    own = [group.get("lr") for group in groups]
-    given = [rate if rate is None or factor == 1 else rate * factor for rate in own]
+    own = [(group, group.get("lr")) for group in optimizer.param_groups]
+    for group, rate in own:
+        if rate is not None and factor != 1:
+            group["lr"] = rate * factor
+    given = [group.get("lr") for group, _ in own]
     held: list[bool] = []
-    for group, rate in zip(groups, given):
-        if rate is not None:
-            group["lr"] = rate
     try:
         yield held
     finally:
-        for group, before, rate in zip(groups, own, given):
+        for (group, before), rate in zip(own, given):
             held.append(rate is not None and (group["lr"] is rate or bool(group["lr"] == rate)))
             if held[-1]:
                 group["lr"] = before

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from autotune_kit import _events
-from autotune_kit._apply.torch.fp32 import HALF_DTYPES, pin_listeners
+from autotune_kit._apply.torch.fp32 import HALF_DTYPES
 from autotune_kit._apply.torch.optimizers import loaded_updates, weights_of
+from autotune_kit._apply.torch.pins import pin_listeners
 from autotune_kit._frameworks import world_size
 from autotune_kit._watch.run import AttachedProcess
 from autotune_kit._watch.torch.readings import Readings

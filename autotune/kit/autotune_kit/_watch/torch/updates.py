@@ -12,9 +12,8 @@ import torch
 from autotune_kit._apply.knobs import DYNAMIC
 from autotune_kit._apply.patcher import Outermost
 from autotune_kit._apply.torch.engines import patch_on_import
-from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, losses_among, on_grad_scalers
+from autotune_kit._apply.torch.loss_scale import SCALE_KNOBS, gradients_of, losses_among, on_grad_scalers, overflow_in
 from autotune_kit._apply.torch.optimizers import around_updates, never_compiled, on_optimizer, update_key, weights_of
-from autotune_kit._apply.torch.scaler import gradients_of, overflow_in
 from autotune_kit._watch.run import AttachedProcess
 from autotune_kit._watch.torch.reporter import TorchReporter
 from autotune_kit._watch.torch.script import Script
