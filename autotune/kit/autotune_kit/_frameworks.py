@@ -1,16 +1,14 @@
-"""What the kit, attach and replay all need to know of PyTorch and MindSpore. It imports neither."""
+"""What attach and `compare` both need to know of PyTorch and MindSpore. It imports neither."""
 
 from __future__ import annotations
 
 from typing import Any
 
 FRAMEWORKS = ("torch", "mindspore")
-# The names under which DistributedDataParallel, torch.compile and MindSpore's mixed precision hold the user's model.
-WRAPPERS = ("module", "_orig_mod", "_backbone")
 
 
 def world_size(framework: Any) -> int:
-    """The number of ranks that train together. `framework` is its top module."""
+    """Returns the number of ranks that train together. `framework` is its top module."""
     if framework.__name__ == "mindspore":
         communication = framework.communication
         return int(communication.get_group_size()) if communication.GlobalComm.INITED else 1

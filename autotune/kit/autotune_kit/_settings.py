@@ -1,4 +1,4 @@
-"""Where a knob's value comes from, and its checks. The trial's value counts, then an exported one, then the script's."""
+"""Reads and checks the knobs. The trial's value counts first, then an exported one, and then the script's own."""
 
 from __future__ import annotations
 

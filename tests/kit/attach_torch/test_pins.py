@@ -9,6 +9,7 @@ import sys
 import textwrap
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +121,14 @@ def test_an_activation_is_widened_once_until_it_is_written_to():
     (first, _), (second, _) = squares.grad_fn.next_functions
     assert first is second is not None
     assert [each.item() for each in (detached, squares, sums, later)] == [9, 9, 6, 8]
+
+
+def test_a_pin_turns_off_an_npus_autocast_which_pytorch_before_2_4_does_not_count(monkeypatch):
+    monkeypatch.setattr("autotune_kit._apply.torch.fp32._MISSES_NPU_AUTOCAST", True)
+    monkeypatch.setattr(torch._C, "_is_any_autocast_enabled", lambda: False)
+    monkeypatch.setattr(torch, "npu", SimpleNamespace(is_autocast_enabled=lambda: True), raising=False)
+    with autocast(), keep_fp32():
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == FULL
 
 
 def test_statements_of_every_shape_are_pinned_and_keep_their_line_numbers(pinned):

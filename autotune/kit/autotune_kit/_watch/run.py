@@ -18,7 +18,6 @@ from autotune_kit import _events
 from autotune_kit._apply.imports import on_import
 from autotune_kit._apply.knobs import PinError, RecipeError
 from autotune_kit._apply.patcher import Outermost, Patcher
-from autotune_kit._nested import replaced
 from autotune_kit._watch.request import KNOBS, AttachRequest
 
 SEED_STRIDE = 1_000_003  # Scripts add their rank or epoch to a seed, so a shift of 1 would repeat another's numbers.
@@ -120,13 +119,6 @@ class AttachedProcess(Patcher):
     def note(self, fact: str, *values: Any) -> None:
         for listener in self._listeners.get(fact, ()):
             listener(*values)
-
-    def replace(self, holder: dict[str, Any], name: str, value: Any) -> None:
-        """Sets an item of a dict until the patches are removed."""
-        self.undo.enter_context(replaced(holder, name, value))
-
-    def on_detach(self, undo: Callable[[], Any]) -> None:
-        self.undo.callback(undo)
 
     def remove_hooks(self) -> None:
         self.active = False
@@ -237,6 +229,3 @@ def announce_error(error: RecipeError) -> None:
 
 def _announce_site(pin: str, path: str, anchor: str) -> None:
     _events.announce({"site": {"pin": pin, "path": os.path.realpath(path), "anchor": anchor}})
-
-
-Run = AttachedProcess

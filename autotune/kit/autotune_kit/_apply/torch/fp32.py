@@ -21,7 +21,7 @@ TRANSPORT_MODULES = (
 FORWARDING_MODULES = ("torch._tensor.", "torch.overrides.", "torch.utils._device.", f"{__name__.split('._apply')[0]}.")
 
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
-is_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+_MISSES_NPU_AUTOCAST = not hasattr(torch, "get_autocast_dtype")  # PyTorch 2.4 began to count it with the others.
 _arithmetic: dict[str, bool] = {}
 
 
@@ -81,6 +81,11 @@ def call_in_fp32(function: Any, args: Any, kwargs: Any, convert: Callable[[Any],
             if own is not copy and not isinstance(own, torch.nn.Parameter) and not own.requires_grad:
                 own.copy_(copy)
     return result
+
+
+def is_autocast_on() -> bool:
+    is_on_npu = _MISSES_NPU_AUTOCAST and "npu" in vars(torch) and vars(torch)["npu"].is_autocast_enabled()
+    return bool(is_on_npu or torch._C._is_any_autocast_enabled())
 
 
 def _autocast_off(operands: Any) -> Any:

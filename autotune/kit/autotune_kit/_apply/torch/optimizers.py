@@ -9,8 +9,8 @@ import torch
 from autotune_kit._apply.patcher import Outermost, Patcher
 
 Function = TypeVar("Function")
-# The public decorator would import the compiler at once.
-never_compiled: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
+# The public decorator would import the compiler at once. PyTorch 2.0 has neither.
+never_compiled: Callable[[Function], Function] = vars(torch).get("_disable_dynamo", lambda function: function)
 
 
 def on_optimizer(patcher: Patcher, callback: Callable[[Any], None]) -> None:
