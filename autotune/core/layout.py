@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.core.errors import BadInputError
@@ -19,91 +18,42 @@ def require_known_format(version: int, where: str) -> None:
         )
 
 
-@dataclass(frozen=True)
 class TrialFolder:
-    path: Path
+    """The nodes of a trial may share its folder, so each but the first puts its rank in the names of its own files."""
 
-    @property
-    def out(self) -> Path:
-        return self.path / "out"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "train.log"
-
-    @property
-    def command(self) -> Path:
-        """A shell script with the directory, the variables that we set and the command."""
-        return self.path / "command.sh"
-
-    @property
-    def events(self) -> Path:
-        """Where the kit writes."""
-        return self.path / "events.jsonl"
-
-    @property
-    def outcome(self) -> Path:
-        """Written by the worker, so that a trial which ends as its driver dies is not lost."""
-        return self.path / "outcome.json"
-
-    @property
-    def curve(self) -> Path:
-        return self.path / "curve.json"
-
-    @property
-    def replay(self) -> Path:
-        """What a comparison with the reference's recording saw."""
-        return self.path / "replay.json"
+    def __init__(self, path: Path, node_rank: int = 0) -> None:
+        node = f".node{node_rank}" if node_rank else ""
+        self.path, self.node_rank = path, node_rank
+        self.out = path / "out"
+        self.log = path / f"train{node}.log"
+        self.command = path / f"command{node}.sh"  # repeats the trial by hand
+        self.evaluation_log = path / f"evaluate{node}.log"
+        self.evaluation_command = path / f"evaluate{node}.sh"
+        self.events = path / f"events{node}.jsonl"  # written by the kit
+        self.cache = path / f"compile-cache{node}"
+        self.earlier_curve = path / f"earlier-curve{node}.json"  # of the interrupted attempts that it goes on from
+        self.outcome = path / "outcome.json"  # written by the worker, so that it survives the driver's death
+        self.curve = path / "curve.json"
+        self.replay = path / "replay.json"  # what a comparison with the reference's recording saw
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def database(self) -> Path:
-        return self.path / "study.db"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / "driver.lock"
-
-    @property
-    def manifest(self) -> Path:
-        """Which study this folder belongs to, and how it stands."""
-        return self.path / "study.json"
-
-    @property
-    def gitignore(self) -> Path:
-        return self.path / ".gitignore"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best.yaml"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def comparison(self) -> TrialFolder:
-        return TrialFolder(self.path / "comparison")
-
-    @property
-    def backups(self) -> Path:
-        """Copies of the user's files that trials changed."""
-        return self.path / "file-backups"
-
-    @property
-    def reference_logs(self) -> Path:
-        return self.path / "reference-logs"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "study.db"
+        self.lock = path / "driver.lock"
+        self.manifest = path / "study.json"  # which study this folder belongs to, and how it stands
+        self.gitignore = path / ".gitignore"
+        self.result = path / "result.json"
+        self.best = path / "best.yaml"
+        self.report = path / "report.html"
+        self.comparison = TrialFolder(path / "comparison")
+        self.backups = path / "file-backups"  # copies of the user's files that trials changed
+        self.reference_logs = path / "reference-logs"
+        self.trials = path / "trials"
 
     def trial(self, number: int) -> TrialFolder:
-        return TrialFolder(self.path / "trials" / str(number))
+        return TrialFolder(self.trials / str(number))
 
 
 def bundled(name: str) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter
@@ -25,3 +26,11 @@ def to_json(value: object, exclude: Any = None) -> str:
 def from_json(kind: type[T], text: str) -> T:
     """Raises ValueError for text that is not a `kind`."""
     return cast(T, _adapter(cast(Any, kind)).validate_json(f"[{text}]")[0])
+
+
+def from_json_file(kind: type[T], path: Path) -> T | None:
+    """None if the file is missing or damaged."""
+    try:
+        return from_json(kind, path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from autotune.core.curve import Curve
 from autotune.core.events import LogPatterns
@@ -71,7 +71,6 @@ class LaunchSpec:
     config_name: str | None = None  # the one of `files` that `{config}` means
     seed: int = 0  # what `{seed}` means
     attach: Recipe | None = None  # the changes to apply inside the trainer's process; None leaves it alone
-    replay: Mapping[str, object] | None = None  # attach's request, if this is a comparison and no trial
     evaluation: Evaluation | None = None
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the command and the config, with names
     inputs: tuple[Path, ...] = ()  # the target's own files, which are put back after any change
@@ -120,6 +119,19 @@ class TrialSpec:
     unevaluated: tuple[Path, Outcome] | None = None  # an earlier attempt's folder and outcome, to take over
     written_before: tuple[str, ...] = ()  # by earlier trials, outside the run folder
     runs_alone: bool = True
+
+
+@dataclass(frozen=True)
+class ReplaySpec:
+    """The comparison with `reference.record`. It gets a trial's node and cards, but has no recipe, curve or score."""
+
+    launch: LaunchSpec
+    stop: StopSpec
+    attach_request: Mapping[str, object]
+    number: ClassVar[int] = -1  # An engine knows each job by a number, and trials count from 0.
+
+
+JobSpec = TrialSpec | ReplaySpec
 
 
 @dataclass(frozen=True)

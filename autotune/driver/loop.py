@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from autotune import audit, search
+from autotune import audit, check, search
 from autotune.core.decisions import Explore, Verdict, Wait
 from autotune.core.findings import STOCK_PRUNER, Finding
 from autotune.core.secrets import redact
 from autotune.core.spec import Ended, Progress
 from autotune.core.trial import Ending, Fault, Outcome, Plan, Purpose
-from autotune.driver import attempts, cost, health, machines, own_files, resume
-from autotune.driver.session import StudySession
+from autotune.driver import cost, health, resume
+from autotune.driver.session import StudySession, closed_to
 from autotune.engines import Engine
 from autotune.report.live import View
 from autotune.study.sampling import sample
@@ -44,7 +44,7 @@ class Loop:
     def _fill_slots(self) -> Verdict | None:
         session = self._session
         self._cancel(*search.answered(session.problem, session.history))
-        slots = machines.fit_parallel(session, self._engine, self._parallel)
+        slots = fit_parallel(session, self._engine, self._parallel)
         while len(self._configs) < slots:
             move = search.next_move(session.problem, session.history)
             if isinstance(move, Verdict) and not self._configs and not session.has_own_result:
@@ -68,11 +68,11 @@ class Loop:
         plan = plan if session.comparable else replace(plan, stop_if_behind=False)
         number = self._store.begin(plan).number
         spec = render_trial(session.target, number, plan, session.folder.trial(number))
-        spec = attempts.taking_over(spec, attempts.earlier_attempts(plan, self._store.trials), session.folder)
+        spec = resume.taking_over(spec, resume.earlier_attempts(plan, self._store.trials), session.folder)
         written = (path for t in reversed(self._store.trials) if t.outcome for path in t.outcome.files.written)
         watched = tuple(dict.fromkeys(written))[:_MOST_WATCHED]
         runs_alone = session.manifest.problem.parallel == 1 and not self._configs
-        launch = replace(spec.launch, closed_to=own_files.closed_to(session.target, session.folder))
+        launch = replace(spec.launch, closed_to=closed_to(session.target, session.folder))
         self._engine.start(replace(spec, launch=launch, written_before=watched, runs_alone=runs_alone))
         if self._configs:
             self._accompanied.update((number, *self._configs))
@@ -151,3 +151,22 @@ class Loop:
             self._session.correct(trial.number, resume.not_counted(trial.outcome, trial.outcome.detail))
         if failures:
             raise health.broken("the training command fails whatever the recipe", failures[-1], self._session.folder)
+
+
+def fit_parallel(session: StudySession, engine: Engine, wanted: int | None) -> int:
+    """The trials to run at once. Nodes come and go, so it is asked before each start."""
+    room = engine.capacity(session.target.request)
+    slots = 1 if check.fixed_cards(session.target) else min(wanted or room, room)
+    if slots > 1 and (shared := _shared_file(session)):
+        session.warn(f"trials run one at a time, since they share a file: {shared}. Send it to {{out}} to lift that.")
+        slots = 1
+    if slots != session.manifest.problem.parallel:
+        session.amend(problem=replace(session.manifest.problem, parallel=slots))
+    return slots
+
+
+def _shared_file(session: StudySession) -> str | None:
+    if keys := session.target.shared_outputs:
+        return f"{keys[0]} lies outside {{out}}"
+    path = audit.checkpoint_read_back(session.facts())
+    return path and f"the trainer writes and reads {path}"

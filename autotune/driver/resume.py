@@ -1,4 +1,4 @@
-"""What an earlier study's trials are worth under today's target. It reads their files, and writes nothing."""
+"""What earlier trials are worth under today's target, and what a new attempt takes over. It writes nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import difflib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NoReturn
 
 from autotune import audit, divergence, scoring
@@ -14,20 +15,23 @@ from autotune.core.findings import BEHIND_REFERENCE, STOCK_PRUNER
 from autotune.core.layout import RunFolder, TrialFolder
 from autotune.core.recipe import SEED
 from autotune.core.reference import Reference
-from autotune.core.serialize import to_json
-from autotune.core.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Trial
+from autotune.core.serialize import from_json_file, to_json
+from autotune.core.spec import TrialSpec
+from autotune.core.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
 from autotune.driver.options import Options
-from autotune.logs import files as log_files
 from autotune.study.manifest import Manifest
-from autotune.study.trial_attrs import written_outcome
-from autotune.target import Target, with_observed
+from autotune.target import Target, render_baseline, with_observed
 from autotune.target.fingerprint import Effect, edits, effect_of, fingerprint
 from autotune.target.source_files import code_digests
 from autotune.target.spaces import on_nodes
+from autotune.worker.resumption import read_again
 
 _MOST_DIFF_LINES = 30
 _NOT_CONTINUED = (Fault.SETUP, Fault.EVALUATION)
 _SEED_BINDING = f"trial.knobs.{SEED}"
+_MOST_UNREADABLE = 2  # the newest checkpoint may be half written, but not the one before it too
+
+Attempts = list[tuple[int, Outcome]]
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,8 @@ def reconcile(before: Manifest, stored: History, target: Target, options: Option
 
     code = code_digests(target)
     is_recoded = bool(before.code) and code != before.code and not trained  # later on, the audit asks the user
-    change = _Change(target, before, edited, is_recoded, any(run.metric is not None for run in finished))
-    trials = tuple(replace(t, outcome=change.judge(t, outcome, folder.trial(t.number))) for t, outcome in ended)
+    accepted = _AcceptedEdits(target, before, edited, is_recoded, any(run.metric is not None for run in finished))
+    trials = tuple(replace(t, outcome=accepted.judge(t, outcome, folder.trial(t.number))) for t, outcome in ended)
     target = on_nodes(with_observed(target, trials), before.nodes)
     seed = before.problem.seed if options.seed is None else options.seed
     problem = target.problem(seed, options.parallel or before.problem.parallel)
@@ -89,7 +93,9 @@ def _is_refused(label: str, target: Target, before: Manifest, trained: Collectio
     effect, knob = effect_of(label), label.split(".", 2)[-1]
     if effect is Effect.REFUSE_ONCE_SCORED:
         scored = (outcome for _, outcome in trained if outcome.metric is not None and not outcome.missing_patterns)
-        return any(not (outcome.curve.rivals and before.broken_premise) for outcome in scored)  # else we asked for it
+        return any(
+            not (outcome.curve.rivals and before.broken_premise) for outcome in scored
+        )  # else our error asked for this edit
     if effect is not Effect.REFUSE or label == _SEED_BINDING:  # a seed that does nothing is mended there
         return False
     if label not in before.identity and label.startswith(("trial.knobs.", "trial.start.")):
@@ -113,8 +119,8 @@ def _refuse(target: Target, folder: RunFolder, edited: Mapping[str, tuple[str, s
 
 
 @dataclass(frozen=True)
-class _Change:
-    """The edits that were let through."""
+class _AcceptedEdits:
+    """The edits to the target that do not stop a resume, and their effect on each stored trial."""
 
     target: Target
     before: Manifest
@@ -123,13 +129,13 @@ class _Change:
     has_scores: bool
 
     def judge(self, trial: Trial, outcome: Outcome, files: TrialFolder) -> Outcome:
-        """The very same object where nothing changes."""
+        """The outcome as it stands today, which is the very same object if nothing changes."""
         if reason := self._why_outdated(trial, outcome):
             return not_counted(outcome, f"{reason}, so it runs again")
         if outcome.ending is not Ending.FINISHED:
             return outcome
         if (outcome.is_unread and not self.has_scores) or self._has(Effect.REFUSE_ONCE_SCORED):
-            return self._read_again(outcome, files)
+            return self._read_again(trial, outcome, files)
         if not (outcome.curve.loss or outcome.curve.metric):  # people delete trial folders
             needs_curve = _scoring_of(self.before.problem.reference) != _scoring_of(self.target.reference)
             return not_counted(outcome, "its curve is gone, and cannot be scored anew") if needs_curve else outcome
@@ -139,20 +145,12 @@ class _Change:
     def _has(self, effect: Effect) -> bool:
         return any(effect_of(label) is effect for label in self.labels)
 
-    @property
-    def _has_new_loss_pattern(self) -> bool:
-        return "trial.log.loss" in self.labels or "trial.log.step" in self.labels
-
     def _why_outdated(self, trial: Trial, outcome: Outcome) -> str | None:
         if outcome.fault is Fault.USER and self.before.verdict:  # which said that running again retries it
             return "you ended it"
         if outcome.ending is Ending.INVALID or outcome.fault is Fault.EVALUATION:
-            limits = (
-                self.is_recoded,
-                "trial.hang_minutes" in self.labels,
-                self.before.problem.steps != self.target.steps,
-            )
-            if self._has(Effect.REFUSE) or (outcome.ending is Ending.INVALID and any(limits)):
+            has_new_limit = "trial.hang_minutes" in self.labels or self.before.problem.steps != self.target.steps
+            if self._has(Effect.REFUSE) or (outcome.ending is Ending.INVALID and (self.is_recoded or has_new_limit)):
                 return "it failed before the target was edited"
         if outcome.ending not in TRAINED:  # its checkpoints must not be taken over by another job
             is_edited = self._has(Effect.REFUSE) or "trial.from_checkpoint.args" in self.labels or self.is_recoded
@@ -162,7 +160,9 @@ class _Change:
             return "its seed went elsewhere"
         if (trial.plan.from_checkpoint or self.target.reference.window) and "trial.from_checkpoint.args" in self.labels:
             return "it started from another checkpoint"
-        if outcome.ending is not Ending.FINISHED and self._has_new_loss_pattern:
+        if outcome.ending is not Ending.FINISHED and (
+            "trial.log.loss" in self.labels or "trial.log.step" in self.labels
+        ):
             return "its loss was read by another pattern"
         if outcome.ending is Ending.DIVERGED and outcome.findings and not self._would_stop_again(outcome):
             return "it would not be stopped today"
@@ -172,14 +172,10 @@ class _Change:
         kind = outcome.findings[0].kind
         if kind == STOCK_PRUNER:
             return self.target.pruner is not None
-        if (to_json(self.before.problem.reference), self.before.problem.steps) == (
-            to_json(self.target.reference),
-            self.target.steps,
-        ):
+        before, target = self.before.problem, self.target
+        if to_json(before.reference) == to_json(target.reference) and before.steps == target.steps:
             return True
-        then, now = (
-            divergence.replay(outcome.curve, p.reference, steps=p.steps) for p in (self.before.problem, self.target)
-        )
+        then, now = (divergence.replay(outcome.curve, each.reference, steps=each.steps) for each in (before, target))
         # A stop that the stored curve does not show either way came from the log, and owes nothing to the reference.
         return now.stopped or not (then.stopped or kind == BEHIND_REFERENCE)
 
@@ -189,14 +185,13 @@ class _Change:
             return outcome
         return scoring.scored(outcome, target.reference, target.steps, by_evaluation=bool(target.evaluation))
 
-    def _read_again(self, outcome: Outcome, files: TrialFolder) -> Outcome:
+    def _read_again(self, trial: Trial, outcome: Outcome, files: TrialFolder) -> Outcome:
         if self.target.evaluation:
             return replace(not_counted(outcome, "it is evaluated again"), fault=Fault.EVALUATION)
-        try:
-            curve = log_files.read_curve(files.log, metric=self.target.reference.metric, patterns=self.target.patterns)
-        except BadInputError:
+        if not files.log.exists():
             return not_counted(outcome, "its log could not be read again")
-        if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # the loss came from the process
+        curve = read_again(replace(render_baseline(self.target, trial.number, files), plan=trial.plan), files)
+        if not curve.loss:  # It came from a file that has gone, or from another node.
             curve = replace(scoring.with_metric(outcome.curve, curve.metric), rivals=curve.rivals)
         read = self._scored(replace(outcome, curve=curve, unmatched=()))
         return not_counted(outcome, "its metric could not be read") if read.is_unread else read
@@ -211,7 +206,7 @@ def _scoring_of(reference: Reference) -> object:
 
 def left_by_last_driver(files: TrialFolder, target: Target) -> Outcome:
     """A trial that ended by itself counts. Any other ending may have been the driver's doing."""
-    written = written_outcome(files)
+    written = from_json_file(Outcome, files.outcome)
     if written and written.ending in TRAINED:
         return written
     seen = written or Outcome(Ending.INFRASTRUCTURE, cost=_cost_by_file_times(files, target))
@@ -228,3 +223,50 @@ def _cost_by_file_times(files: TrialFolder, target: Target) -> Cost:
 
 def not_counted(outcome: Outcome, detail: str) -> Outcome:
     return replace(outcome, ending=Ending.INFRASTRUCTURE, metric=None, fault=Fault.SETUP, detail=detail)
+
+
+def earlier_attempts(plan: Plan, trials: History) -> Attempts:
+    """The attempts since the run's last result, newest first, that ended for no fault of the recipe or the set-up."""
+    run = (plan.recipe, plan.seed, plan.from_checkpoint)
+    same = (
+        (trial.number, trial.outcome)
+        for trial in reversed(trials)
+        if trial.outcome and (trial.plan.recipe, trial.plan.seed, trial.plan.from_checkpoint) == run
+    )
+    return list(takewhile(lambda pair: _was_interrupted(pair[1]), same))
+
+
+def _was_interrupted(outcome: Outcome) -> bool:
+    is_unevaluated = outcome.fault is Fault.EVALUATION
+    return is_unevaluated or (
+        outcome.ending is Ending.INFRASTRUCTURE and outcome.fault not in (Fault.SETUP, Fault.SHARED_FILE)
+    )
+
+
+def taking_over(spec: TrialSpec, attempts: Attempts, folder: RunFolder) -> TrialSpec:
+    """The spec, with what the worker needs to go on from these attempts if their files are on its node."""
+    unevaluated = next(((folder.trial(n).path, o) for n, o in attempts if o.fault is Fault.EVALUATION), None)
+    unreadable = [o.checkpoint for _, o in takewhile(lambda pair: pair[1].fault is Fault.CHECKPOINT, attempts)]
+    resume = None
+    if spec.resume and attempts and len(unreadable) < _MOST_UNREADABLE:
+        costs = [outcome.cost for _, outcome in attempts]
+        resume = replace(
+            spec.resume,
+            attempts=tuple((folder.trial(number).path, outcome.curve) for number, outcome in attempts),
+            unreadable=tuple(filter(None, unreadable)),
+            cost=Cost(sum(cost.steps for cost in costs), sum(cost.seconds for cost in costs)),
+        )
+    return replace(spec, unevaluated=unevaluated, resume=resume, keeps_checkpoints=spec.resume is not None)
+
+
+def taken_over(number: int, outcome: Outcome, attempts: Attempts) -> Attempts:
+    """The attempts whose cost this trial now includes, as they are to be stored."""
+    if not outcome.inherited:
+        return []
+    if outcome.checkpoint:
+        return [(n, replace(o, cost=Cost(), detail=f"trial {number} went on from its checkpoint")) for n, o in attempts]
+    detail = f"it was not evaluated, and trial {number} took it over"
+    unevaluated = [(n, o) for n, o in attempts if o.fault is Fault.EVALUATION][:1]
+    return [
+        (n, Outcome(Ending.INFRASTRUCTURE, curve=o.curve, fault=Fault.SETUP, detail=detail)) for n, o in unevaluated
+    ]

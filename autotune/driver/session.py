@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import filecmp
+import hashlib
+import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from autotune import audit, search, worker
+from autotune import audit, search
 from autotune.core.comparison import with_comparison
 from autotune.core.decisions import Verdict
 from autotune.core.errors import BadInputError
@@ -18,20 +23,21 @@ from autotune.core.recipe import Recipe
 from autotune.core.secrets import redact
 from autotune.core.snapshot import Snapshot
 from autotune.core.trial import TRAINED, Ending, History, Outcome
-from autotune.driver import attempts, own_files, resume, settings_seen
+from autotune.driver import resume, settings_seen
 from autotune.driver.options import Options
 from autotune.export import build_export, with_secrets
 from autotune.report.html import page
 from autotune.report.live import View
 from autotune.report.result import result_of
 from autotune.study import storage
-from autotune.study.lock import sole_driver
-from autotune.study.manifest import Manifest, load_manifest
+from autotune.study.manifest import Manifest, load_manifest, sole_driver
 from autotune.study.trial_store import TrialStore, create_study
 from autotune.target import Target, load_target, with_observed
 from autotune.target.fingerprint import fingerprint
 from autotune.target.source_files import code_digests
 from autotune.target.spaces import on_nodes
+from autotune.worker import sweep
+from autotune.worker.protection import restore
 
 
 @contextmanager
@@ -41,25 +47,24 @@ def open_session(target: Target, options: Options, view: View, *, comparable: bo
     if not folder.manifest.exists():  # a mistake must leave no folder behind
         audit.require_premises(resume.facts_of(target, new_manifest(target, options), (), {}), target.path)
     with storage.storage_faults(folder), sole_driver(folder), ExitStack() as stack:
-        own_files.make_private(target, folder)
+        _make_private(target, folder)
         if folder.manifest.exists():
             before = load_manifest(folder)
             opened = storage.storage_for(folder, before, options.storage)
             stack.callback(storage.close, opened)
         else:
             _claim(folder)
-            before = new_manifest(target, options)
             opened = storage.open_storage(folder, options.storage)
             stack.callback(storage.close, opened)
-            before = replace(before, study_name=storage.unused_name(opened, target.name))
+            before = replace(new_manifest(target, options), study_name=storage.unused_name(opened, target.name))
             before.save(folder)
-        if not folder.trial(0).path.parent.exists():  # the first driver may have died before making the study
+        if not folder.trials.exists():  # the first driver may have died before making the study
             create_study(opened, before.study_name)
         store = TrialStore(opened, folder, before)
-        worker.sweep(folder.path)
-        if restored := worker.restore(folder.backups):  # the last driver was killed along with its trials
+        sweep(folder.path)
+        if restored := restore(folder.backups):  # the last driver was killed along with its trials
             target = replace(load_target(target.path), cures=target.cures)
-        own_files.keep_reference_logs(target, folder, store.trials)
+        _keep_reference_logs(target, folder, store.trials)
         resumed = resume.reconcile(before, store.trials, target, options, folder)
         session = StudySession(resumed.target, folder, resumed.manifest, store, view, comparable)
         session.take_up(resumed.corrections)
@@ -146,9 +151,9 @@ class StudySession:
 
     def _end(self, number: int, outcome: Outcome) -> dict[int, Outcome]:
         """Returns the corrections that the manifest must store: the attempts whose cost this trial now includes."""
-        earlier = attempts.earlier_attempts(self.store[number].plan, self.store.trials)
+        earlier = resume.earlier_attempts(self.store[number].plan, self.store.trials)
         self.store.end(number, outcome)
-        taken_over = dict(attempts.taken_over(number, outcome, earlier))
+        taken_over = dict(resume.taken_over(number, outcome, earlier))
         for attempt in taken_over.items():
             self.store.correct(*attempt)
         return taken_over
@@ -206,14 +211,14 @@ class StudySession:
 
 
 def searched_problem(facts: audit.Facts, *, comparable: bool) -> Problem:
-    """As the search sees it. Seeds that change nothing are not worth more runs."""
+    """The problem as the search sees it. Seeds that change nothing are not worth more runs."""
     problem = facts.problem
     reference = problem.reference if comparable else replace(problem.reference, curves=())
     return replace(problem, reference=reference, has_seed_knob=problem.has_seed_knob and not audit.ignored_seed(facts))
 
 
 def _claim(folder: RunFolder) -> None:
-    if any(path.exists() for path in (folder.trial(0).path.parent, folder.best, folder.result, folder.report)):
+    if any(path.exists() for path in (folder.trials, folder.best, folder.result, folder.report)):
         raise BadInputError(
             f"{folder.path} holds files that a study would overwrite, but no {folder.manifest.name}. "
             "Choose another --out, or restore that file to resume."
@@ -232,3 +237,43 @@ def new_manifest(target: Target, options: Options) -> Manifest:
         problem=target.problem(options.seed or 0, 1),
         tried=target.tried,
     )
+
+
+def _keep_reference_logs(target: Target, folder: RunFolder, trials: History) -> None:
+    """A log that the trainer also writes may have been replaced by a run of the port, outside any study."""
+    written = {path for trial in trials if trial.outcome for path in trial.outcome.files.written}
+    for log in filter(Path.is_file, target.reference_logs):
+        copy = folder.reference_logs / f"{hashlib.sha256(bytes(log)).hexdigest()[:8]}-{log.name}"
+        if copy.exists() and filecmp.cmp(log, copy):
+            continue
+        if copy.exists() and str(log.resolve()) in written:
+            raise BadInputError(
+                f"{target.path}: reference.log: {log} has changed since the study began, and the trainer itself "
+                f"writes that file. The study's copy is {copy}. Put that back, or name it as reference.log."
+            )
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy2(log, copy)
+
+
+def closed_to(target: Target, folder: RunFolder) -> int:
+    """The permission bits of those who cannot read the config or the target file."""
+    bits, group = 0, folder.path.stat().st_gid
+    for file in (target.path.resolve(), *([target.config.path.resolve()] if target.config else [])):
+        for path in (file, *(parent for parent in file.parents if not folder.path.is_relative_to(parent))):
+            status, needed = path.stat(), stat.S_IROTH if path == file else stat.S_IXOTH
+            if not status.st_mode & needed:
+                is_open_to_group = status.st_mode & needed << 3 and status.st_gid == group
+                bits |= stat.S_IRWXO if is_open_to_group else stat.S_IRWXO | stat.S_IRWXG
+    return bits
+
+
+def _make_private(target: Target, folder: RunFolder) -> None:
+    mode, bits = stat.S_IMODE(folder.path.stat().st_mode), closed_to(target, folder)
+    if not mode & bits:
+        return
+    if not (folder.manifest.exists() or list(folder.path.iterdir()) == [folder.lock]):
+        raise BadInputError(
+            f"--out {folder.path} holds other files, and more people can read it than can read your config or target "
+            "file. Choose a new folder."
+        )
+    folder.path.chmod(mode & ~bits)

@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import replace
 
 from autotune.core.errors import BrokenSetupError
-from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Progress, Request, TrialSpec
+from autotune.core.spec import Ended, JobSpec, LaunchSpec, NodeFacts, Progress, Request
 from autotune.core.trial import Ending, Fault, Outcome
-from autotune.engines import nodes
-from autotune.engines.endings import WAITING, always_ending, broken
-from autotune.engines.engine import Engine
-from autotune.engines.nodes import Cards, Node
-from autotune.worker import Placement, inspect_node, run_trial
-
-
-def facts_of(node: Node, launch: LaunchSpec | None) -> NodeFacts:
-    """Call it on that node."""
-    found = inspect_node(launch if launch and node.slots(launch.request) else None)
-    return replace(found, name=node.name, resources=node.resources)
+from autotune.engines.devices import Cards, Node, capacity, choose_cards, needs
+from autotune.engines.engine import WAITING, Engine, always_ending, broken
+from autotune.worker import Placement, run_trial
 
 
 class LocalEngine(Engine):
@@ -30,12 +21,12 @@ class LocalEngine(Engine):
         self._granted: dict[int, tuple[Request, Cards]] = {}
 
     def capacity(self, request: Request) -> int:
-        return nodes.capacity([self._node], request)
+        return capacity([self._node], request)
 
     def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
-        return (facts_of(self._node, launch),)
+        return (self._node.facts(launch),)
 
-    def start(self, spec: TrialSpec) -> None:
+    def start(self, spec: JobSpec) -> None:
         with self._changed:
             self._cancels[spec.number] = threading.Event()
             try:
@@ -56,7 +47,7 @@ class LocalEngine(Engine):
                 self.cancel(number)
             self._changed.wait_for(lambda: not self._cancels)
 
-    def _run_to_end(self, spec: TrialSpec) -> None:
+    def _run_to_end(self, spec: JobSpec) -> None:
         outcome = always_ending(lambda: self._run(spec))
         with self._changed:
             self._granted.pop(spec.number, None)
@@ -64,7 +55,7 @@ class LocalEngine(Engine):
             self._messages.put(Ended(spec.number, outcome))
             self._changed.notify_all()
 
-    def _run(self, spec: TrialSpec) -> Outcome:
+    def _run(self, spec: JobSpec) -> Outcome:
         try:
             self.capacity(spec.launch.request)
         except BrokenSetupError as error:
@@ -84,9 +75,9 @@ class LocalEngine(Engine):
         left = dict(self._node.resources)
         free = set(self._node.cards.get(request.device, ()))
         for other, cards in self._granted.values():
-            for name, amount in nodes.needs(other).items():
+            for name, amount in needs(other).items():
                 left[name] -= amount
             if other.device == request.device:
                 free -= set(cards)
         rest = Node(self._node.name, left, {request.device: tuple(free)}, chip=self._node.chip)
-        return nodes.choose_cards(free, request, rest.chip) if rest.slots(request) else None
+        return choose_cards(free, request, rest.chip) if rest.slots(request) else None

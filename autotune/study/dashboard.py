@@ -19,8 +19,7 @@ from optuna_dashboard import wsgi
 from autotune.core.errors import BadInputError
 from autotune.core.layout import RunFolder
 from autotune.study import notes
-from autotune.study.lock import has_driver
-from autotune.study.manifest import Manifest, load_manifest
+from autotune.study.manifest import Manifest, has_driver, load_manifest
 from autotune.study.snapshot import snapshot_of, study_id
 from autotune.study.storage import is_writable, storage_faults, storage_for
 

@@ -1,11 +1,15 @@
-"""`study.json`: which study a run folder belongs to, and what its driver last knew."""
+"""A run folder's own state: `study.json`, which holds what its driver last knew, and that driver's lock."""
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import IO
 
 from autotune.core.comparison import PortComparison
 from autotune.core.decisions import Verdict
@@ -17,6 +21,8 @@ from autotune.core.serialize import from_json, to_json
 from autotune.core.snapshot import Export, Snapshot
 from autotune.core.spec import NodeFacts, Progress
 from autotune.core.trial import History, Outcome
+
+_READER_WAIT = 0.3  # `status` holds the lock for an instant to see whether it is free
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,10 @@ class Manifest:
     comparison: PortComparison | None = None
     recording: str | None = None  # the digest of reference.record
     broken_premise: str | None = None  # why the latest driver stopped the study
+
+    @property
+    def is_comparison_due(self) -> bool:
+        return self.recording is not None and self.comparison is None
 
     def save(self, folder: RunFolder) -> None:
         write_atomically(
@@ -79,3 +89,40 @@ def load_manifest(folder: RunFolder) -> Manifest:
         raise BadInputError(
             f"{folder.manifest} is damaged or only half copied. Restore it, or start again with another --out."
         ) from error
+
+
+def _took(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def sole_driver(folder: RunFolder) -> Iterator[None]:
+    """Keeps other drivers out of the folder. The kernel frees the lock however its holder ends."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        file = folder.lock.open("a+")
+    except OSError as error:
+        raise BadInputError(f"--out {folder.path}: {error.strerror}. Choose a folder that you can write to.") from error
+    with file:
+        if not _took(file, fcntl.LOCK_EX):
+            time.sleep(_READER_WAIT)
+            if not _took(file, fcntl.LOCK_EX):
+                raise BadInputError(
+                    f"{folder.path} is in use: another `autotune run` (process {folder.lock.read_text()}) is already "
+                    "running this study. Watch it with `autotune status`, or choose another --out."
+                )
+        file.truncate(0)
+        file.write(str(os.getpid()))
+        file.flush()
+        yield
+
+
+def has_driver(folder: RunFolder) -> bool:
+    if not folder.lock.exists():
+        return False
+    with folder.lock.open() as file:
+        return not _took(file, fcntl.LOCK_SH)

@@ -1,21 +1,59 @@
-"""Look at a study without disturbing its driver."""
+"""How trials are stored, and how a study is read without disturbing its driver."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import json
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from optuna.storages import BaseStorage
+from optuna.trial import FrozenTrial
 
+from autotune.core.curve import Curve
 from autotune.core.errors import BadInputError
-from autotune.core.layout import RunFolder
+from autotune.core.layout import FORMAT, RunFolder, require_known_format
+from autotune.core.serialize import from_json, from_json_file, to_json
 from autotune.core.snapshot import Snapshot
 from autotune.core.spec import Progress
-from autotune.study.lock import has_driver
-from autotune.study.manifest import Manifest, load_manifest
+from autotune.core.trial import Ending, Fault, Outcome, Plan, Trial
+from autotune.study.manifest import Manifest, has_driver, load_manifest
 from autotune.study.storage import original_names, storage_faults, storage_for
-from autotune.study.trial_attrs import trial_of
+
+ATTR = "autotune"  # A trial's facts are this one versioned system attr, and its curve is a file.
+
+
+@dataclass(frozen=True)
+class _Stored:
+    format: int
+    plan: Plan
+    outcome: Outcome | None
+
+
+def attr_of(plan: Plan, outcome: Outcome | None = None) -> Any:
+    return json.loads(to_json(_Stored(FORMAT, plan, outcome), exclude={"outcome": {"curve"}}))
+
+
+def cancelled_by_user(outcome: Outcome | None) -> Outcome:
+    seen = outcome or Outcome(Ending.CANCELLED)
+    return replace(seen, ending=Ending.CANCELLED, fault=Fault.USER, metric=None, detail="you ended it in Optuna")
+
+
+def trial_of(frozen: FrozenTrial, folder: RunFolder, manifest: Manifest) -> Trial | None:
+    """None for a trial that someone else added to the study."""
+    attr = frozen.system_attrs.get(ATTR, frozen.user_attrs.get(ATTR))  # the first release used a user attr
+    if attr is None:
+        return None
+    require_known_format(attr["format"], f"{folder.path}: trial {frozen.number}")
+    facts, files = from_json(_Stored, json.dumps(attr)), folder.trial(frozen.number)
+    outcome = manifest.corrections.get(frozen.number, facts.outcome)
+    if outcome is not None:
+        # Trial folders are large, and people delete them. The study then goes on without their curves.
+        outcome = replace(outcome, curve=from_json_file(Curve, files.curve) or Curve())
+    elif frozen.state.is_finished():
+        outcome = cancelled_by_user(from_json_file(Outcome, files.outcome))
+    return manifest.problem.normalized(Trial(frozen.number, facts.plan, outcome))
 
 
 def study_id(storage: BaseStorage, folder: RunFolder, manifest: Manifest) -> int:

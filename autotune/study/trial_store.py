@@ -22,11 +22,11 @@ from autotune.core.serialize import to_json
 from autotune.core.snapshot import Snapshot
 from autotune.core.spec import Progress
 from autotune.core.trial import Ending, Fault, History, Outcome, Plan, Trial
-from autotune.study import notes, trial_attrs
+from autotune.study import notes
 from autotune.study.manifest import Manifest
 from autotune.study.pruner import DivergencePruner
 from autotune.study.sampling import params_of
-from autotune.study.snapshot import study_id
+from autotune.study.snapshot import ATTR, attr_of, cancelled_by_user, study_id, trial_of
 from autotune.study.storage import CREATED_AS, original_names
 
 _GRID_POINTS = 50  # SQLite rereads every running trial's points on each ask
@@ -56,7 +56,7 @@ class TrialStore:
         )
         self._study.set_user_attr(CREATED_AS, manifest.study_name)
         stored = self._study.get_trials(deepcopy=False)
-        read = (trial_attrs.trial_of(frozen, folder, manifest) for frozen in stored)
+        read = (trial_of(frozen, folder, manifest) for frozen in stored)
         self._trials = {trial.number: trial for trial in read if trial}
         self._distributions = {name: d for frozen in stored for name, d in frozen.distributions.items()}
         self._reported: dict[int, int] = {}
@@ -83,7 +83,7 @@ class TrialStore:
         enqueued = optuna.trial.create_trial(  # as `enqueue_trial` does, but with the facts in the same write
             state=TrialState.WAITING,
             user_attrs={"purpose": plan.purpose.value, "why": plan.why, "seed": plan.seed},
-            system_attrs={"fixed_params": params, trial_attrs.ATTR: trial_attrs.attr_of(plan)},
+            system_attrs={"fixed_params": params, ATTR: attr_of(plan)},
         )
         for waiting in self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):  # someone else's
             self._storage.set_trial_state_values(self._id(waiting.number), TrialState.FAIL)
@@ -139,10 +139,10 @@ class TrialStore:
                 self._storage.set_trial_intermediate_value(self._id(number), *outcome.curve.loss[-1])
             for key, value in readable.items():
                 self._storage.set_trial_user_attr(self._id(number), key, value)
-            self._storage.set_trial_system_attr(self._id(number), trial_attrs.ATTR, trial_attrs.attr_of(plan, outcome))
+            self._storage.set_trial_system_attr(self._id(number), ATTR, attr_of(plan, outcome))
             self._tell(number, outcome)
         except UpdateFinishedTrialError:
-            outcome = trial_attrs.cancelled_by_user(outcome)
+            outcome = cancelled_by_user(outcome)
         self._trials[number] = Trial(number, plan, outcome)
         return self._trials[number]
 

@@ -3,27 +3,11 @@
 It may not know of the study, the search, the target file or the engine: a spec comes in, and an outcome goes out.
 """
 
-from autotune.worker.folder import clean_up
 from autotune.worker.foreground import run_in_foreground
-from autotune.worker.node_info import inspect_node, start_problems
+from autotune.worker.node_info import start_problems
 from autotune.worker.one_off import AttachedRun, run_attached
 from autotune.worker.orphans import sweep
-from autotune.worker.outcomes import combine
-from autotune.worker.placement import Placement, lease_ports
-from autotune.worker.protection import restore
+from autotune.worker.placement import Placement
 from autotune.worker.trial import run_trial
 
-__all__ = [
-    "AttachedRun",
-    "Placement",
-    "clean_up",
-    "combine",
-    "inspect_node",
-    "lease_ports",
-    "restore",
-    "run_attached",
-    "run_in_foreground",
-    "run_trial",
-    "start_problems",
-    "sweep",
-]
+__all__ = ["AttachedRun", "Placement", "run_attached", "run_in_foreground", "run_trial", "start_problems", "sweep"]

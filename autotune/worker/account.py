@@ -19,16 +19,18 @@ class Account:
         self._spec, self._earlier = spec, earlier
         self.judge = divergence.RunJudge(spec.reference, steps=spec.steps, stop_if_behind=stop_if_behind)
         self.ending: Ending | None = None  # once the trial should end, if this account is the one that counts
-        self.counts_steps = False  # and not only records
+        self.counts_steps = False  # False while `step` only numbers the records
         self.stated_steps: int | None = None
         self.first_losses: Points = ()  # two at most
         self.first_step: int | None = None
         self.step = self.steps_repeated = 0  # The step goes on counting after the ending, as those were paid for.
         self.last_loss: Loss | None = None
         self.metric: float | None = None
-        self.news: list[tuple[int, float]] = []  # losses, until the caller takes them
+        self.new_losses: list[tuple[int, float]] = []  # until the caller takes them
         self._at_ending: tuple[Curve, tuple[Finding, ...]] | None = None
-        self._unjoined: list[Metric] | None = None if earlier is None else []  # until the first loss
+        self._unjoined: list[Metric] | None = (
+            None if earlier is None else []
+        )  # metrics that wait until the first loss shows where it resumed
 
     @property
     def result(self) -> tuple[Curve, tuple[Finding, ...]]:
@@ -36,7 +38,7 @@ class Account:
 
     @property
     def steps(self) -> int | None:
-        """Of a full run, in the units of `step`. The source's word and the user's may differ: either will do."""
+        """A full run's length, in the units of `step`. Where the source and the user differ, the shorter one counts."""
         return min(filter(None, [self.stated_steps, self.counts_steps and self._spec.steps]), default=None)
 
     def take(self, event: Event) -> None:
@@ -57,7 +59,7 @@ class Account:
             return
         if isinstance(event, Loss):
             self.last_loss = event
-            self.news.append((event.step, event.value))
+            self.new_losses.append((event.step, event.value))
         elif isinstance(event, Metric) and event.may_be(self._spec.reference.metric):
             self.metric = event.value
         self.end(self._ending_at(event))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import signal
 from collections.abc import Sequence
@@ -63,7 +64,7 @@ _FIRST_EXIT = re.compile(
 _KILLED = _any(r"Signal 9 \(SIGKILL\) received", r"Received (?:15|Signals\.SIGTERM) death signal")
 _PEER_TIMEOUT = _any(r"\bEI0002\b|\bEI0006\b|\bEI0015\b|Watchdog caught collective operation timeout", _codes(507046))
 _EXCEPTION = re.compile(r"(?:^|\]:? ?)[\w.]*(?:Error|Exception)(?::|$)|: error: ")
-# An event, and not a setting or a count of patience. Hugging Face says nothing, but sums up a loop that ended in order.
+# These match the stop itself, not its settings. Hugging Face announces none, but sums up a loop that ended in order.
 _EARLY_STOP = _any(
     r"(?i:early[ -]stop(?:ping|ped)?\b(?!\W*(?:counter|patience)|\s*[:=])|stopp(?:ed|ing)(?: training)? early)",
     r"(?i:(?:no improvement|not improve).{0,200}\bstop)|'train_runtime': ",
@@ -84,6 +85,14 @@ _NAN_LOSS = re.compile(
 _ENDED_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
+def cause_of(error: OSError) -> Cause:
+    """Classifies an error in our own files or processes."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Cause(Fault.DISK_FULL, f"cannot write in the trial's folder: {error}")
+    passing = error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
+    return Cause(Fault.LOST if passing else Fault.SETUP, f"cannot run the trial: {error}")
+
+
 def lines_of(text: str) -> list[str]:
     return [line[:_LONGEST_LINE].rstrip() for line in text.splitlines() if line.strip()]
 
@@ -95,7 +104,7 @@ def nan_message(lines: Sequence[str]) -> str | None:
 
 
 def signature(lines: Sequence[str], *, refusals: Sequence[str] = (), trained: bool) -> Cause | None:
-    """A cause that is known by its words."""
+    """The cause that a known message in these lines names, if there is one."""
     known = [*_FIRST.items(), *((Fault.REFUSED, re.compile(refusal)) for refusal in refusals)]
     if not trained:  # else such a line was a warning that the run got over
         known += _AT_START.items()
@@ -124,7 +133,7 @@ def classify_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = 
         return known
     raised = exception(lines)
     if -code in _ENDED_FROM_OUTSIDE or code - 128 in _ENDED_FROM_OUTSIDE:
-        return Cause(Fault.LOST, f"the command {describe_exit(code)}")
+        return Cause(Fault.LOST, f"the command {_describe_exit(code)}")
     first = next(filter(None, map(_FIRST_EXIT.search, lines)), None)
     if first and int(first["signal"] or -int(first["code"])) in _ENDED_FROM_OUTSIDE:
         return Cause(Fault.LOST, f"a rank was killed: {first.string[first.start() :]}")
@@ -134,10 +143,10 @@ def classify_exit(code: int, lines: Sequence[str], *, refusals: Sequence[str] = 
         return Cause(Fault.HANG, line)
     last_message = raised or (first and first[0]) or (lines[-1].strip() if lines else "it printed nothing")
     cannot_run = code in (126, 127) and not trained  # as a shell reports it
-    return Cause(Fault.SETUP if cannot_run else Fault.CRASH, f"the command {describe_exit(code)}: {last_message}")
+    return Cause(Fault.SETUP if cannot_run else Fault.CRASH, f"the command {_describe_exit(code)}: {last_message}")
 
 
-def describe_exit(code: int) -> str:
+def _describe_exit(code: int) -> str:
     return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
 

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 
 from autotune import logs, scoring
 from autotune.core.attach import AttachReport
-from autotune.core.curve import Curve, Points
+from autotune.core.curve import Curve
 from autotune.core.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart, UpdateError
 from autotune.core.findings import PRECISION_ERROR, Finding
 from autotune.core.probe import Probe
@@ -29,7 +29,7 @@ _SPARE_STEPS = 20
 
 
 class TrialMonitor:
-    """Keeps the log's account of the run and the process's apart. `_leader` chooses the one that counts."""
+    """Keeps the log's account of the run and the process's apart. `leader` chooses the one that counts."""
 
     def __init__(self, spec: TrialSpec, earlier: Curve | None = None) -> None:
         """`earlier` is the curve of the interrupted attempt that this one goes on from."""
@@ -44,7 +44,7 @@ class TrialMonitor:
         self._recent: dict[Hashable, str] = {}  # the end of each source's text, since a chunk may cut that line
         self._latest: dict[tuple[type, str], tuple[int, Hashable]] = {}  # for each kind of event, its step and source
         self._kit_line = ""
-        self._kit_step = self._late_looks = 0
+        self._kit_step = self._late_polls = 0
         self._kit_counts_steps = self._is_log_silent = False
         self._scaling: deque[Overflows | LossScale | UpdateError] = deque(maxlen=_MOST_KEPT)  # not yet given to the log
         # A reference's curve is of the loss that the script prints. The loss that attach sees may have other terms.
@@ -52,10 +52,10 @@ class TrialMonitor:
         self._log_is_due = 2 * max(starts) + _SPARE_STEPS if starts else None
         self._log = Account(spec, earlier, stop_if_behind=spec.plan.stop_if_behind)
         self._process = Account(spec, earlier, stop_if_behind=spec.plan.stop_if_behind and not starts)
-        self._decided: Account | None = None  # the one on whose word the trial is being ended
+        self._decided: Account | None = None  # the account that ended the trial, which then stays the leader
 
     @property
-    def _leader(self) -> Account:
+    def leader(self) -> Account:
         if self._decided:
             return self._decided
         is_detached = self.attach and self.attach.detached and not self._process.ending
@@ -66,7 +66,7 @@ class TrialMonitor:
         return self._process if has_loss and not (is_detached or has_range_test or is_log_wanted) else self._log
 
     def feed(self, source: Hashable, text: str) -> None:
-        """Any chunk of the console's text, or of one log file's."""
+        """Takes any chunk of the console's text, or of one log file's."""
         if source not in self._readers:
             read, metric = self._spec.read, self._spec.reference.metric
             self._readers[source] = logs.LogReader(read.patterns, format=read.log_format, metric=metric)
@@ -74,12 +74,12 @@ class TrialMonitor:
             self._take_logged(source, self._readers[source].feed(part))
             if self._last_line:
                 self._recent[source] = (self._recent.get(source, "") + part)[-_LONGEST_LAST_LINE:]
-                self._leader.end(Ending.FINISHED if re.search(self._last_line, self._recent[source]) else None)
+                self.leader.end(Ending.FINISHED if re.search(self._last_line, self._recent[source]) else None)
 
     def feed_kit(self, text: str) -> None:
-        """Begins a look. The first look to find the log late still has the log's latest lines to come."""
-        self._late_looks += self._log_is_due is not None and self._kit_step > self._log_is_due
-        self._settle(is_log_late=self._late_looks > 1)
+        """Call it before `feed` in each poll. The log counts as silent only when two polls have found it overdue."""
+        self._late_polls += self._log_is_due is not None and self._kit_step > self._log_is_due
+        self._settle(is_log_late=self._late_polls > 1)
         *lines, self._kit_line = (self._kit_line + text).split("\n")
         for line in lines:
             read = logs.read_kit_line(line, self._spec.reference.metric, step=_NO_STEP)
@@ -101,7 +101,7 @@ class TrialMonitor:
         for source, reader in self._readers.items():
             self._take_logged(source, [*reader.feed("\n" * exited_cleanly), *reader.close()])
         self._settle(is_log_late=True)
-        leader = self._leader
+        leader = self.leader
         if self.attach and leader is self._process and leader.counts_steps and self._log.counts_steps:
             leader.take(Length(announced_updates(self._log.judge.curve, leader.step) or 0))
         leader.close()
@@ -115,80 +115,59 @@ class TrialMonitor:
         return Finding(PRECISION_ERROR, probe.step, f"The probe found {what}.")
 
     def _settle(self, *, is_log_late: bool) -> None:
-        self._decided = self._leader if self._leader.ending else None
+        self._decided = self.leader if self.leader.ending else None
         self._is_log_silent |= is_log_late and not self.logged_losses
 
     @property
     def stop(self) -> Ending | None:
-        """Set once the trial should end."""
-        return Ending.DIVERGED if self._forecast else self._leader.ending
+        """The trial's ending, once it should be stopped."""
+        return Ending.DIVERGED if self._forecast else self.leader.ending
 
-    @property
-    def step(self) -> int:
-        return self._leader.step
-
-    @property
-    def steps(self) -> int | None:
-        return self._leader.steps
-
-    @property
-    def counts_steps(self) -> bool:
-        return self._leader.counts_steps
-
-    @property
-    def first_step(self) -> int | None:
-        return self._leader.first_step
-
-    @property
-    def first_losses(self) -> Points:
-        return self._leader.first_losses
-
-    @property
-    def steps_repeated(self) -> int:
-        return self._leader.steps_repeated
-
-    @property
-    def last_loss(self) -> Loss | None:
-        return self._leader.last_loss
-
-    @property
-    def metric(self) -> float | None:
-        return self._leader.metric
-
-    @property
-    def news(self) -> list[tuple[int, float]]:
-        return self._leader.news
-
-    @news.setter
-    def news(self, losses: list[tuple[int, float]]) -> None:
-        self._log.news, self._process.news = losses, list(losses)
+    def take_new_losses(self) -> list[tuple[int, float]]:
+        losses = self.leader.new_losses
+        self._log.new_losses, self._process.new_losses = [], []
+        return losses
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return (*filter(None, [self._forecast]), *self._leader.result[1])
+        return (*filter(None, [self._forecast]), *self.leader.result[1])
 
     @property
     def curve(self) -> Curve:
-        leader = self._leader
+        leader = self.leader
         curve = dataclasses.replace(leader.result[0], steps=leader.judge.curve.steps)
         kinds = (Loss, ""), (Metric, self._spec.reference.metric)
         sources = {self._latest[kind][1] for kind in kinds if kind in self._latest and leader is self._log}
         return scoring.with_metric(curve, curve.metric) if len(sources) > 1 else curve
 
     @property
+    def whole_curve(self) -> Curve:
+        """For files that are read long after they were written, so that nothing tells at which update a line came."""
+        curve, logged = self.leader.judge.curve, self._log.judge.curve
+        if self.leader is self._log or not (logged.metric and self._takes_logged_metric):
+            return curve
+        return dataclasses.replace(scoring.with_metric(curve, logged.metric), rivals=logged.rivals)
+
+    @property
+    def _takes_logged_metric(self) -> bool:
+        return bool(self._spec.read.patterns.metric or self.attach)
+
+    @property
     def kit_time(self) -> float | None:
-        return self.last_loss.time if self._leader is self._process and self.last_loss else None
+        return loss.time if self.leader is self._process and (loss := self._process.last_loss) else None
 
     @property
     def unmatched(self) -> tuple[str, ...]:
         given = [key for key, pattern in dataclasses.asdict(self._spec.read.patterns).items() if pattern]
         missing = [key for key in given if all(key in reader.unmatched for reader in self._readers.values())]
-        return tuple(key for key in missing if self._leader is self._log or (key == "metric" and self.metric is None))
+        return tuple(
+            key for key in missing if self.leader is self._log or (key == "metric" and self.leader.metric is None)
+        )
 
     @property
     def reading(self) -> str:
         guesses = {role: name for reader in self._readers.values() for role, name in reader.guesses.items()}
-        reading, rivals = logs.describe_guesses(guesses) if self._leader is self._log else "", self.curve.rivals
+        reading, rivals = logs.describe_guesses(guesses) if self.leader is self._log else "", self.curve.rivals
         if rivals and rivals[0].is_average:
             return (
                 f"{reading} The job averages its weights, so it is judged on their score, `{rivals[0].label}`.".strip()
@@ -211,7 +190,7 @@ class TrialMonitor:
             self._kit_step += 1  # the record's number
         before = self._steps_before_attach
         self._process.counts_steps = self._kit_counts_steps and before is not None
-        step = (self._kit_step or self.step) if event.step == _NO_STEP else event.step
+        step = (self._kit_step or self.leader.step) if event.step == _NO_STEP else event.step
         return dataclasses.replace(event, step=step + (before or 0))
 
     def _take_from_kit(self, event: Event) -> None:
@@ -228,7 +207,7 @@ class TrialMonitor:
         """The process's account gets the results and the complaints that only the log can tell."""
         log, process = self._log, self._process
         log.counts_steps = any(reader.has_steps for reader in self._readers.values())
-        has_metric = bool(self._spec.read.patterns.metric or self.attach)
+        has_metric = self._takes_logged_metric
         attach_counts = self.attach and self.attach.observed and not self.attach.detached
         for event in events:
             self.logged_losses += isinstance(event, Loss)

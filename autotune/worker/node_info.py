@@ -13,7 +13,7 @@ from autotune.commands import start
 from autotune.core.programs import output_of, trainer_versions
 from autotune.core.secrets import redact, secrets_in
 from autotune.core.spec import LaunchSpec, NodeFacts
-from autotune.worker import environment
+from autotune.worker import environment, orphans
 from autotune.worker.folder import free_gb
 from autotune.worker.placement import Placement
 
@@ -23,7 +23,7 @@ _USUAL_CANN = (Path("/usr/local/Ascend/cann"), Path("/usr/local/Ascend/ascend-to
 
 
 def inspect_node(launch: LaunchSpec | None, place: Placement = Placement()) -> NodeFacts:  # noqa: B008 (it is frozen)
-    """The resources are the engine's to fill in: it knows which were declared."""
+    """Leaves the resources empty, since only the engine knows which were declared."""
     env = {**environment.inherited(place), **(launch.env if launch else {})}
     versions = {"autotune": autotune.__version__, "machine": platform.machine(), **chip_of(env), **_cann(env)}
     argv, workdir = (launch.argv, launch.workdir) if launch else ((), Path())
@@ -35,8 +35,7 @@ def inspect_node(launch: LaunchSpec | None, place: Placement = Placement()) -> N
 def start_problems(launch: LaunchSpec, place: Placement = Placement()) -> tuple[str, ...]:  # noqa: B008 (it is frozen)
     """Why the trial's commands cannot start on this node."""
     own = environment.inherited(place)
-    paths = os.pathsep.join(filter(None, (launch.env.get("PYTHONPATH"), own.get("PYTHONPATH"))))  # as in a trial
-    env = {**own, **launch.env, "PYTHONPATH": paths}
+    env = {**own, **launch.env, **environment.python_path(launch.env, own)}
     return tuple(redact(problem, secrets_in(env)) for problem in dict.fromkeys(_problems(launch, env)))
 
 
@@ -84,14 +83,14 @@ def _problems(launch: LaunchSpec, env: Mapping[str, str]) -> Iterator[str]:
 
 
 def _warnings(launch: LaunchSpec | None, env: Mapping[str, str], versions: Mapping[str, str]) -> Iterator[str]:
-    raylet = environment.raylet_pid()
+    raylet = orphans.raylet_pid()
     if raylet and os.geteuid() and os.nice(0) > os.getpriority(os.PRIO_PROCESS, raylet):
         yield f"trainers will run at nice {os.nice(0)}: set RAY_worker_niceness=0 before Ray starts on this node"
     if "CANN" in versions and not any(map(env.get, _CANN_HOMES)):
         yield "CANN is installed but not in the environment: source its set_env.sh before Ray or autotune starts"
     if launch and launch.min_free_gb and (free := free_gb(launch.folder)) < launch.min_free_gb:
         yield f"trials will pause: {free:.1f} GB are free, and budget.min_free_gb is {launch.min_free_gb:g}"
-    # A warning only: it may be an output, which the trainer makes.
+    # A missing path is only a warning, since it may be an output that the trainer makes.
     words = (word.rpartition("=")[2] for word in (launch.argv[1:] if launch else ()))
     for path in (Path(word) for word in words if _ABSOLUTE_PATH.fullmatch(word)):
         if launch and not path.is_relative_to(launch.folder) and not os.path.exists(path):  # noqa: PTH110 (never raises)

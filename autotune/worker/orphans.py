@@ -28,6 +28,12 @@ def environment_of(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
+def raylet_pid() -> int | None:
+    """Inside a Ray worker, the process that stands for its node."""
+    pid = os.environ.get("RAY_RAYLET_PID", "")
+    return int(pid) if pid.isdigit() else None
+
+
 def sweep(run_folder: Path) -> None:
     """Ends what an earlier driver of this run left on this machine, and waits until it has gone."""
     folder = run_folder.resolve()
@@ -47,7 +53,7 @@ def end_marked(is_ours: Callable[[Path], bool]) -> None:
     warned: set[int] = set()
     while True:
         ranks, supervisors = _marked(is_ours)
-        # One with an empty environment is known only by its parent, which may go first.
+        # A process with an empty environment is known only by its parent, which may exit first.
         ranks |= {pid for pid in {*warned, *supervisor.descendants(*ranks)} - supervisors if supervisor.is_alive(pid)}
         left = ranks | supervisors
         if not left:
@@ -70,7 +76,7 @@ def end_marked(is_ours: Callable[[Path], bool]) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """All of its processes but the caller. Ray's agents outlive their raylet by a minute, and have no parent then."""
+    """Kills all of the session but the caller. Ray's agents would outlive their raylet by a minute, with no parent."""
 
     def is_member(pid: int) -> bool:
         return supervisor.status_of(pid)[3:4] == [b"%d" % leader] and supervisor.is_alive(pid)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from autotune import scoring
+from autotune.core.curve import Curve
 from autotune.core.findings import NON_FINITE, Finding
 from autotune.core.reference import EARLY_STOP
-from autotune.core.spec import TrialSpec
+from autotune.core.spec import JobSpec, ReplaySpec, TrialSpec
 from autotune.core.trial import TRAINED, Ending, Fault, Outcome
 from autotune.worker import attach, failures
+from autotune.worker.account import Account
 from autotune.worker.failures import Cause
 from autotune.worker.monitor import TrialMonitor
+from autotune.worker.supervised import Exit
 
 _FEWEST_FOR_A_PLATEAU = 4
 _OF_THE_RECIPE = (Fault.REFUSED, Fault.CRASH, Fault.OUT_OF_MEMORY)
@@ -25,108 +28,80 @@ RETURNED_EARLY = Cause(
 )
 
 
-@dataclass(frozen=True)
-class Exit:
-    """What the processes did, apart from their text."""
-
-    code: int = 0  # the launcher's
-    rank_code: int = 0  # of a process that it left in the background
-    cause: Cause | None = None  # why we ended it, or could not start it
-    cancelled: bool = False
-    left_running: bool = False  # the launcher returned, and we ended the rest
-
-
 def failed(cause: Cause, base: Outcome | None = None) -> Outcome:
     ending = Ending.INVALID if cause.fault in _OF_THE_RECIPE else Ending.INFRASTRUCTURE
     return replace(base or Outcome(ending), ending=ending, metric=None, fault=cause.fault, detail=cause.line)
 
 
-def needs_logs(monitor: TrialMonitor, how: Exit) -> bool:
-    """Whether `judge` may have a failure to sort."""
-    return not monitor.stop and not how.cancelled and (how != Exit() or not _is_complete(monitor))
-
-
-def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, lines: Sequence[str]) -> Outcome:
-    """One node's outcome, not yet scored. `lines` are the ends of every rank's log."""
+def judge(spec: TrialSpec, monitor: TrialMonitor, how: Exit, read_lines: Callable[[], Sequence[str]]) -> Outcome:
+    """One node's outcome, not yet scored. `read_lines` gives the ends of every rank's log."""
     seen = Outcome(
         Ending.FINISHED, None, monitor.findings, curve=monitor.curve, probe=monitor.probe, attach=monitor.attach
     )
-    seen = replace(seen, reading=monitor.reading, stages=monitor.stages)
-    if monitor.stop:
-        return replace(seen, ending=monitor.stop)
-    if how.cancelled:
-        return replace(seen, ending=Ending.CANCELLED)
-    seen = replace(seen, unmatched=monitor.unmatched, counts_steps=monitor.counts_steps)
-    trained = monitor.first_step is not None
+    run, seen = monitor.leader, replace(seen, reading=monitor.reading, stages=monitor.stages)
+    if monitor.stop or how.cancelled:
+        return replace(seen, ending=monitor.stop or Ending.CANCELLED)
+    seen = replace(seen, unmatched=monitor.unmatched, counts_steps=run.counts_steps)
+    trained, is_complete = run.first_step is not None, run.steps is not None and run.step >= run.steps
+    lines = () if is_complete and how == Exit() else read_lines()
     known = failures.signature(lines, refusals=spec.read.refusals, trained=trained)
     if how.cause:
         return failed(known if known and how.cause.fault is Fault.HANG else how.cause, seen)
 
     # A helper that a script left in the background may fail harmlessly, but only a complete run shows that.
-    code = how.code or (0 if _is_complete(monitor) else how.rank_code)
-    # Where the length is unknown, a traceback as its last words is the only sign that a run was cut off.
-    short = _falls_short(spec, monitor) if monitor.steps else failures.ends_in_traceback(lines)
-    if not known and (finding := _non_finite_ending(monitor, lines if code or short else ())):
+    code = how.code or (0 if is_complete else how.rank_code)
+    if run.steps:
+        length = spec.reference.window[1] if spec.reference.window else run.steps
+        short = not spec.plan.from_checkpoint and not scoring.is_whole(seen.curve, length)
+    else:  # A traceback at the end of the log is then the only sign that the run was cut off.
+        short = failures.ends_in_traceback(lines)
+    if not known and (finding := _non_finite_ending(run, lines if code or short else ())):
         return replace(seen, ending=Ending.DIVERGED, findings=(finding, *seen.findings), unmatched=())
     if code:
         return failed(failures.classify_exit(code, lines, refusals=spec.read.refusals, trained=trained), seen)
     if how.left_running and (short or not trained):
         for_combine = spec.launch.request.nodes > 1 and not trained  # this node may never print: the others will tell
         return replace(seen, detail=RETURNED_EARLY.line) if for_combine else failed(RETURNED_EARLY, seen)
-    return _judge_clean_exit(spec, monitor, seen, lines, known) if short or not trained else seen
+    return _judge_clean_exit(spec, run, seen, lines, known) if short or not trained else seen
 
 
 def _judge_clean_exit(
-    spec: TrialSpec, monitor: TrialMonitor, seen: Outcome, lines: Sequence[str], known: Cause | None
+    spec: TrialSpec, run: Account, seen: Outcome, lines: Sequence[str], known: Cause | None
 ) -> Outcome:
-    """Exit 0 with too little to show for it: scripts swallow errors, and msrun exits 0 when it is interrupted."""
+    """Judges an exit 0 after too few steps. Scripts swallow errors, and msrun exits 0 when it is interrupted."""
     raised = failures.exception(lines)
-    if monitor.first_step is None and not raised:
+    if run.first_step is None and not raised:
         return seen  # a log that we cannot read, or a node that prints nothing
     if known:
         return failed(known, seen)
-    if not raised and _stopped_by_design(spec, monitor, lines):
+    if not raised and _stopped_by_design(spec, seen.curve, lines):
         return seen
-    where = "before any step" if monitor.first_step is None else f"at step {monitor.step}"
-    where += f" of {monitor.steps}" if monitor.steps and monitor.first_step is not None else ""
+    where = "before any step" if run.first_step is None else f"at step {run.step}"
+    where += f" of {run.steps}" if run.steps and run.first_step is not None else ""
     fix = "leave `trial.steps` out" if spec.steps else f"add `accept: [{EARLY_STOP}]` to the target file"
     advice = raised or f"if the trainer stops early by design, {fix}"
     return failed(Cause(Fault.CRASH, f"the command exited with status 0 {where}: {advice}"), seen)
 
 
-def _stopped_by_design(spec: TrialSpec, monitor: TrialMonitor, lines: Sequence[str]) -> bool:
+def _stopped_by_design(spec: TrialSpec, curve: Curve, lines: Sequence[str]) -> bool:
     """Early stopping follows an evaluation. A length that the user stated holds, and so does a curve's."""
-    if (
-        spec.steps
-        or spec.reference.take == "curve"
-        or not (spec.launch.evaluation or monitor.curve.ends_with_evaluation)
-    ):
+    if spec.steps or spec.reference.take == "curve" or not (spec.launch.evaluation or curve.ends_with_evaluation):
         return False
-    scores = monitor.curve.metric
     # Stopping by patience always ends on a plateau, whatever language the trainer says it in.
-    has_levelled = len(scores) >= _FEWEST_FOR_A_PLATEAU and not scoring.was_improving(monitor.curve, spec.reference)
+    has_levelled = len(curve.metric) >= _FEWEST_FOR_A_PLATEAU and not scoring.was_improving(curve, spec.reference)
     return spec.reference.may_stop_early or has_levelled or failures.announces_early_stop(lines)
 
 
-def _non_finite_ending(monitor: TrialMonitor, lines: Sequence[str]) -> Finding | None:
-    loss = monitor.last_loss
+def _non_finite_ending(run: Account, lines: Sequence[str]) -> Finding | None:
+    loss = run.last_loss
     if loss and not math.isfinite(loss.value):
         return Finding(NON_FINITE, loss.step, f"the last loss, at step {loss.step}, is {loss.value}")
     line = failures.nan_message(lines)
-    return Finding(NON_FINITE, monitor.step, f"the trainer gave up: {line}") if line else None
-
-
-def _is_complete(monitor: TrialMonitor) -> bool:
-    return monitor.steps is not None and monitor.step >= monitor.steps
-
-
-def _falls_short(spec: TrialSpec, monitor: TrialMonitor) -> bool:
-    length = spec.reference.window[1] if spec.reference.window else monitor.steps
-    return not spec.plan.from_checkpoint and not scoring.is_whole(monitor.curve, length)
+    return Finding(NON_FINITE, run.step, f"the trainer gave up: {line}") if line else None
 
 
 def with_attach_checked(spec: TrialSpec, outcome: Outcome) -> Outcome:
-    """For the whole trial, since only one of its nodes reports."""
+    """Fails a trial whose changes were not seen to act. It needs the whole trial, since only one node reports."""
     report = outcome.attach
     if report is None or outcome.ending in (Ending.CANCELLED, Ending.INFRASTRUCTURE):
         return outcome
@@ -150,10 +125,12 @@ def scored(spec: TrialSpec, outcome: Outcome) -> Outcome:
     return scoring.scored(outcome, spec.reference, spec.steps, by_evaluation=bool(spec.launch.evaluation))
 
 
-def combine(spec: TrialSpec, outcomes: Sequence[Outcome]) -> Outcome:
+def combine(spec: JobSpec, outcomes: Sequence[Outcome]) -> Outcome:
     """A trial's outcome from those of its nodes, in order of rank. Any node may be the one that prints the loss."""
-    reporter = max(outcomes, key=lambda outcome: (bool(outcome.curve.loss), outcome.curve.last_step))
     decisive = min(outcomes, key=_precedence)
+    if isinstance(spec, ReplaySpec):
+        return decisive
+    reporter = max(outcomes, key=lambda outcome: (bool(outcome.curve.loss), outcome.curve.last_step))
     scorer = max((outcome.curve for outcome in (reporter, *outcomes)), key=lambda curve: len(curve.metric))
     curve = scorer if scorer is reporter.curve else scoring.with_metric(reporter.curve, scorer.metric)
     whole = replace(

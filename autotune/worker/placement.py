@@ -40,6 +40,7 @@ class Placement:
 @dataclass(frozen=True)
 class Lease:
     sockets: tuple[socket.socket, ...] = ()
+    port: int = 0  # of a block of ports: what `{port}` means
 
     @property
     def descriptors(self) -> list[int]:
@@ -50,30 +51,28 @@ class Lease:
             held.close()
 
 
-@dataclass(frozen=True)
-class PortLease(Lease):
-    port: int = 0
-
-
 def lease_cards(place: Placement, kind: str) -> Lease | None:
     """All of the cards, or none while a process of another trial is still on one of them."""
     return _lease(f"{place.node}/{kind}/{card}" for card in place.ascending_cards)
 
 
-def lease_ports(node: str) -> PortLease:
+def lease_ports(node: str) -> Lease:
     """A block that nothing uses. It is drawn at random, so that a retry does not meet the same clash."""
     used = _ports_in_use()
     for port in random.Random().sample(_PORTS, len(_PORTS)):
         # The name without a node keeps apart nodes that share a machine.
-        if used.isdisjoint(_block(port)) and (lease := _lease([f"{node}/port/{port}", f"port/{port}"])):
-            return PortLease(lease.sockets, port)
+        if used.isdisjoint(_block(port)) and (lease := _lease([f"{node}/port/{port}", f"port/{port}"], port)):
+            return lease
     raise BrokenSetupError(f"{node} has no block of {_BLOCK} free ports between 20000 and {_PORTS.stop}")
 
 
-def join_ports(node: str, port: int) -> PortLease | None:
-    """The block that node 0 chose, unless another trial has it on this node."""
-    lease = _lease([f"{node}/port/{port}"])
-    return PortLease(lease.sockets, port) if lease else None
+def ports_for(place: Placement) -> Lease:
+    """A block of its own, or the one that node 0 has leased for all nodes of the trial."""
+    if place.port is None:
+        return lease_ports(place.node)
+    if lease := _lease([f"{place.node}/port/{place.port}"] if place.node_rank else [], place.port):
+        return lease
+    raise BrokenSetupError(f"another trial on {place.node} has port {place.port}")
 
 
 def _block(port: int) -> range:
@@ -85,7 +84,7 @@ def _ports_in_use() -> set[int]:
     return {int(row.split()[1].rpartition(":")[2], 16) for rows in tables for row in rows}
 
 
-def _lease(names: Iterable[str]) -> Lease | None:
+def _lease(names: Iterable[str], port: int = 0) -> Lease | None:
     sockets: list[socket.socket] = []
     try:
         for name in names:
@@ -96,4 +95,4 @@ def _lease(names: Iterable[str]) -> Lease | None:
         if error.errno == errno.EADDRINUSE:
             return None
         raise
-    return Lease(tuple(sockets))
+    return Lease(tuple(sockets), port)

@@ -33,7 +33,7 @@ def holding(folder: Path, inputs: Sequence[Path] = ()) -> Iterator[int]:
 def restore(folder: Path) -> list[str]:
     """Puts back what a study's trials replaced or removed on this node, unless one still runs. Returns what to say."""
     restored = Backups(str(folder)).restore(everything=False)
-    return _account(restored, "Trials", f" What they left in their place is in {folder / 'replaced'}.")
+    return _sentences(restored, "Trials", f" What they left in their place is in {folder / 'replaced'}.")
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def undoing_changes(*, quiet: bool = False) -> Iterator[tuple[Path, int]]:
             yield folder, descriptor
     finally:
         restored = Backups(str(folder)).restore(everything=True, is_discarded=_is_own_checkpoint)
-        for sentence in () if quiet and restored and not restored.changed else _account(restored, "The command"):
+        for sentence in () if quiet and restored and not restored.changed else _sentences(restored, "The command"):
             print(f"autotune: {sentence}", file=sys.stderr)
         if restored and not restored.changed:
             with suppress(OSError):
@@ -53,12 +53,12 @@ def undoing_changes(*, quiet: bool = False) -> Iterator[tuple[Path, int]]:
 
 
 def _is_own_checkpoint(path: str) -> bool:
-    """The next real run could resume from it. A downloaded model or a prepared data set has no such name."""
+    """Whether the next real run could resume from it. A downloaded model or a prepared data set has no such name."""
     own_words = re.search(r"ckpt|checkpoint|epoch|step", "/".join(Path(path).parts[-2:]))
     return bool(WEIGHTS.search(path) and own_words) or (is_checkpoint(path) and is_resumable(path))
 
 
-def _account(restored: Restored | None, who: str, more: str = "") -> list[str]:
+def _sentences(restored: Restored | None, who: str, more: str = "") -> list[str]:
     put_back, changed = restored or ([], [])
     names = ", ".join(map(_shown, put_back[:_MOST_NAMED]))
     names += f" and {len(put_back) - _MOST_NAMED} more" * (len(put_back) > _MOST_NAMED)

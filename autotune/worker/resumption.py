@@ -1,7 +1,8 @@
-"""A trial goes on from the newest checkpoint of its interrupted attempt."""
+"""What a trial takes over from an earlier attempt: a checkpoint to go on from, or a training to evaluate."""
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,18 +10,21 @@ from pathlib import Path
 
 from autotune.core.curve import Curve
 from autotune.core.files import write_atomically
+from autotune.core.layout import TrialFolder
 from autotune.core.placeholders import fill
-from autotune.core.serialize import from_json, to_json
-from autotune.core.spec import TrialSpec
-from autotune.core.trial import Cost, Outcome
-from autotune.worker.folder import NodeFolder, dated_matches, newest, write_files
+from autotune.core.serialize import from_json_file, to_json
+from autotune.core.spec import LaunchSpec, TrialSpec
+from autotune.core.trial import Cost, Ending, Outcome
+from autotune.worker.environment import NodeLaunch
+from autotune.worker.evaluation import checkpoints
+from autotune.worker.folder import dated_matches, newest, write_files
 from autotune.worker.monitor import TrialMonitor
 from autotune.worker.tails import Tail
 
 
 @dataclass(frozen=True)
 class Continued:
-    spec: TrialSpec  # with the arguments and the config that resume
+    launch: LaunchSpec  # with the arguments and the config that resume
     checkpoint: str  # inside `{out}`
     curve: Curve  # so far
     cost: Cost
@@ -31,19 +35,19 @@ class Continued:
         return replace(outcome, cost=whole, inherited=True, checkpoint=self.checkpoint)
 
 
-def continued(spec: TrialSpec, folder: NodeFolder, values: Mapping[str, object]) -> Continued | None:
+def continued(spec: TrialSpec, folder: TrialFolder, values: Mapping[str, object]) -> Continued | None:
     """Moves the attempt's `{out}` here. None if this node has no checkpoint of it, so the trial starts afresh."""
     resume = spec.resume
     if resume is None:
         return None
     for path, curve in resume.attempts:
-        earlier = NodeFolder(path, folder.node_rank)
+        earlier = TrialFolder(path, folder.node_rank)
         found = _checkpoint(spec, earlier.out, values)
-        if found is None and NodeFolder(path).log.exists() and not earlier.out.exists():
+        if found is None and TrialFolder(path).log.exists() and not earlier.out.exists():
             found = _checkpoint(spec, folder.out, values)  # another node that shares the folder has moved it
         if found is None:
             continue
-        curve = curve if curve.loss else _read_again(spec, earlier)
+        curve = curve if curve.loss else read_again(spec, earlier)  # A worker that was killed left only its logs.
         write_atomically(folder.earlier_curve, to_json(curve))
         with suppress(FileNotFoundError):
             earlier.out.replace(folder.out)
@@ -55,7 +59,7 @@ def continued(spec: TrialSpec, folder: NodeFolder, values: Mapping[str, object])
             files={key: fill(text, name) for key, text in resume.files.items()},
         )
         write_files(resumed, folder)
-        return Continued(replace(spec, launch=resumed), found, curve, resume.cost)
+        return Continued(resumed, found, curve, resume.cost)
     return None
 
 
@@ -64,24 +68,38 @@ def _checkpoint(spec: TrialSpec, out: Path, values: Mapping[str, object]) -> str
     assert resume
     states = dated_matches(resume.shared_state, values, out) if resume.shared_state else ()
     earliest = max((written for written, _ in states), default=0)
+    found = dated_matches(resume.checkpoint, values, out)
     path = newest(
-        {
-            (written, path)
-            for written, path in dated_matches(resume.checkpoint, values, out)
-            if written >= earliest and str(path.relative_to(out)) not in resume.unreadable
-        }
+        {(at, path) for at, path in found if at >= earliest and str(path.relative_to(out)) not in resume.unreadable}
     )
     return str(path.relative_to(out)) if path else None
 
 
-def _read_again(spec: TrialSpec, attempt: NodeFolder) -> Curve:
-    """An attempt whose worker was killed left only its logs."""
-    before = None
-    with suppress(OSError, ValueError):
-        before = from_json(Curve, attempt.earlier_curve.read_text(encoding="utf-8"))
-    monitor, events, log = TrialMonitor(spec, before), Tail(attempt.events), Tail(attempt.log)
+def read_again(spec: TrialSpec, folder: TrialFolder) -> Curve:
+    """The curve in the logs that an earlier run left in `folder`, read as `spec` says."""
+    before = from_json_file(Curve, folder.earlier_curve)
+    monitor, events, log = TrialMonitor(spec, before), Tail(folder.events), Tail(folder.log)
     while any(chunks := (events.read(), log.read())):
         monitor.feed_kit(events.decode(chunks[0]))
         monitor.feed("console", log.decode(chunks[1]))
-    monitor.close(exited_cleanly=False)
-    return monitor.curve
+    monitor.close(exited_cleanly=folder.outcome.exists())  # A killed trainer may have left half a line.
+    return monitor.whole_curve
+
+
+def take_over(spec: TrialSpec, node: NodeLaunch) -> Outcome | None:
+    """The training of an earlier attempt whose evaluation failed, if its checkpoints are on this node."""
+    evaluation = spec.launch.evaluation
+    if not spec.unevaluated or not evaluation or spec.launch.request.nodes > 1:
+        return None
+    earlier, own, outcome = TrialFolder(spec.unevaluated[0]), node.folder, spec.unevaluated[1]
+    if not earlier.log.exists() or not any(earlier.out.glob("*")):
+        return None
+    earlier.out.replace(own.out)
+    found = checkpoints(node)
+    # A checkpoint anywhere else may since have been overwritten by another recipe.
+    if evaluation.checkpoint and not (found and all(path.is_relative_to(own.out) for _, path in found)):
+        own.out.replace(earlier.out)
+        own.out.mkdir()
+        return None
+    shutil.copyfile(earlier.log, own.log)
+    return replace(outcome, ending=Ending.FINISHED, fault=None, detail="", inherited=True, checkpoint=None)

@@ -17,7 +17,7 @@ from autotune.core.files import RESULT, WEIGHTS, is_checkpoint, is_resumable, wi
 from autotune.core.layout import TrialFolder
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import FileUse
-from autotune.worker.supervisor.backups import APPEND, INPUT, Backups
+from autotune.worker.supervisor.backups import APPEND, INPUT, Backups, FileChange
 from autotune.worker.tails import start_of
 
 # A data set often lies in the working directory, so the search is bounded, and shallow folders come first.
@@ -46,7 +46,9 @@ class FileWatcher:
         launch = spec.launch
         self._spec, self._launch, self._log = spec, launch, log
         self._journal = Backups(str(launch.backups))
-        self._journal.new_changes()
+        self._owners: dict[str, str] = {}  # for each path, the command that changed it last
+        self._replaced_by_others: set[str] = set()
+        self._new_changes()
         self._inotify: INotify | None = None
         self._folders: dict[int, Path] = {}
         self._watched: set[Path] = set()
@@ -66,11 +68,11 @@ class FileWatcher:
             self._inotify.close()
 
     def poll(self, step: int) -> None:
-        for change in self._journal.new_changes():
+        for change in self._new_changes():
             if change.copy and not self._is_linked(change.copy, change.before[0]):  # making that copy read the file
                 self._reads[change.path] -= 1
                 self._first_reads[change.path] -= 1
-            if change.owner.startswith(f"{self._launch.folder}/"):
+            if self._is_ours(change.owner):
                 self._written[change.path] = self._written.get(change.path) or (change.how != APPEND and self._step > 0)
             if change.how != INPUT:
                 self._watch([change.path])
@@ -88,11 +90,10 @@ class FileWatcher:
     def file_use(self) -> FileUse:
         self.poll(self._step)
         written = sorted(filter(os.path.isfile, self._written), key=lambda path: not is_checkpoint(path))
-        changes = (change for change in Backups(str(self._launch.backups)).new_changes() if change.how != APPEND)
-        others = {change.path for change in changes if not change.owner.startswith(f"{self._launch.folder}/")}
-        read, first = +self._reads, +self._first_reads
+        others, read, first = self._replaced_by_others, +self._reads, +self._first_reads
         shared = [path for path in read if path in others and (is_checkpoint(path) or self._written.get(path))]
         older = [path for path in first if path in self._older and path not in others and not self._is_given(path)]
+        leftovers = (path for path in filter(WEIGHTS.search, older) if self._is_taken_for_its_own(path, written))
         return FileUse(
             written=tuple(written[:_MOST_LISTED]),
             read=tuple(path for path in self._spec.written_before if path in read),
@@ -100,11 +101,31 @@ class FileWatcher:
             read_first=tuple(path for path in self._spec.written_before if path in first and self._spec.runs_alone),
             shared=tuple(shared[:_MOST_LISTED]),
             older=tuple(older[:_MOST_LISTED]),
-            leftover=next(
-                (path for path in filter(WEIGHTS.search, older) if self._is_taken_for_its_own(path, written)), None
-            ),
+            leftover=next(leftovers, None),
             skipped=self._skipped_training(),
         )
+
+    def save_checkpoints(self, written: Iterable[str]) -> tuple[str, ...]:
+        """The trial's checkpoints, newest first. Those outside `{out}` are copied there, before another trial runs."""
+        self._new_changes()
+        out, workdir = TrialFolder(self._launch.folder).out, self._launch.workdir.resolve()
+        for path in (Path(path) for path in written if is_checkpoint(path) and self._is_ours(self._owners[path])):
+            copy = out / path.relative_to(workdir if path.is_relative_to(workdir) else path.anchor)
+            with suppress(OSError):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                if not copy.exists() and shutil.disk_usage(out).free > 2 * path.stat().st_size:
+                    shutil.copy2(path, copy)
+        found = [path for path in out.rglob("*") if path.is_file() and WEIGHTS.search(path.name)]
+        return tuple(map(str, sorted(found, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_LISTED]))
+
+    def _new_changes(self) -> list[FileChange]:
+        changes = self._journal.new_changes()
+        self._owners.update((change.path, change.owner) for change in changes)
+        self._replaced_by_others.update(c.path for c in changes if c.how != APPEND and not self._is_ours(c.owner))
+        return changes
+
+    def _is_ours(self, owner: str) -> bool:
+        return owner.startswith(f"{self._launch.folder}/")
 
     def _is_linked(self, copy: str, inode: int) -> bool:
         with suppress(OSError):
@@ -145,15 +166,13 @@ class FileWatcher:
         """The line in which the job says that it resumes or skips some training, because of a file that it found."""
         for line in filter(_SKIPS_TRAINING.search, start_of(self._log).splitlines()):
             paths = (Path(os.path.realpath(self._launch.workdir / word)) for word in _PATH.findall(line[:1000]))
-            found = [
-                str(path) for path in paths if os.access(path, os.F_OK) and not path.is_relative_to(self._launch.folder)
-            ]
+            found = [str(p) for p in paths if os.access(p, os.F_OK) and not p.is_relative_to(self._launch.folder)]
             if _SKIPS_TRAINING.search(_PATH.sub("", line[:1000])) and any(not self._is_given(path) for path in found):
                 return line[:1000].strip()
         return None
 
     def _weights_and_results(self) -> Iterator[str]:
-        """Those below the working directory, and below each folder that the job's settings name."""
+        """The weights and results below the working directory, and below each folder that the job's settings name."""
         pending, seen = (
             deque([os.path.realpath(self._launch.workdir), *(value for _, value in self._settings)]),
             set(),
@@ -174,22 +193,3 @@ class FileWatcher:
                 files = (entry.path for entry in entries if not entry.name.endswith(_CODE))
                 found = [path for path in files if WEIGHTS.search(path) or RESULT.search(path)]
                 yield from found if len(found) <= _MOST_LISTED else ()
-
-
-def saved_checkpoints(spec: TrialSpec, files: FileUse) -> tuple[str, ...]:
-    """The trial's checkpoints, newest first. Those outside `{out}` are copied there, before another trial runs."""
-    launch = spec.launch
-    out = TrialFolder(launch.folder).out
-    owners = {change.path: change.owner for change in Backups(str(launch.backups)).new_changes()}
-    own = (
-        path for path in files.written if is_checkpoint(path) and owners.get(path, "").startswith(f"{launch.folder}/")
-    )
-    for path in map(Path, own):
-        inside = path.is_relative_to(workdir := launch.workdir.resolve())
-        copy = out / path.relative_to(workdir if inside else path.anchor)
-        with suppress(OSError):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if not copy.exists() and shutil.disk_usage(out).free > 2 * path.stat().st_size:
-                shutil.copy2(path, copy)
-    found = [path for path in out.rglob("*") if path.is_file() and WEIGHTS.search(path.name)]
-    return tuple(map(str, sorted(found, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_LISTED]))

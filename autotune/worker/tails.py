@@ -5,14 +5,18 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from autotune.core.layout import TrialFolder
+from autotune.worker.failures import lines_of
 from autotune.worker.supervisor import Masker
 
 _CHUNK_BYTES = 1 << 18
 _ANCHOR_BYTES = 256
+_END_BYTES = 1 << 17  # of each log in which the cause of a failure is looked for
+_MOST_LOGS = 64
 _BAR = re.compile(r"\d% ?\||[━█▏▎▍▌▋▊▉]{3}|\[[=>.#]{10,} *\]")
 
 
@@ -46,7 +50,7 @@ class Tail:
         return new
 
     def _rewritten_alike(self) -> bool:
-        """An earlier run's file, written again to the same length and with the same ending."""
+        """Whether an earlier run's file has been written again, to the same length and with the same ending."""
         if self._skipped is None or not self.path.exists():
             return False
         now = self.path.stat()
@@ -71,7 +75,7 @@ class LogFiles:
 
     @property
     def written(self) -> list[Path]:
-        """Those that this trial has written to."""
+        """The files that this trial has written to."""
         return list(self._maskers)
 
     def look_for_more(self) -> None:
@@ -112,6 +116,14 @@ def last_lines(path: Path, count: int) -> list[str]:
     lines = (line.rstrip("\r").rpartition("\r")[2] for line in end_of(path, 1 << 20).split("\n"))
     runs = groupby((line for line in lines if line.replace("\x1b[A", "").strip()), lambda line: bool(_BAR.search(line)))
     return [line for is_bar, run in runs for line in list(run)[-1 if is_bar else 0 :]][-count:]
+
+
+def ends_of_logs(folder: TrialFolder, named: Sequence[Path] = ()) -> list[str]:
+    """The last lines of every rank's log: any in `{out}`, those that the target has `named`, and our own."""
+    others = [path for path in sorted(folder.out.rglob("*.log")) if path.is_file()][:_MOST_LOGS]
+    return [
+        line for path in dict.fromkeys([*others, *named, folder.log]) for line in lines_of(end_of(path, _END_BYTES))
+    ]
 
 
 def end_of(path: Path, size: int, *, start: int = 0) -> str:

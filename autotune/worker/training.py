@@ -2,149 +2,97 @@
 
 from __future__ import annotations
 
-import errno
 import math
-import os
-import signal
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 from autotune import audit
 from autotune.core.curve import Curve
 from autotune.core.spec import Progress, TrialSpec
 from autotune.core.trial import TRAINED, Cost, Ending, Fault, Outcome
 from autotune.worker import attach, emulation, failures, outcomes
+from autotune.worker.environment import NodeLaunch
 from autotune.worker.failures import Cause
-from autotune.worker.folder import NodeFolder, matches
+from autotune.worker.folder import matches
 from autotune.worker.monitor import TrialMonitor
-from autotune.worker.outcomes import Exit
 from autotune.worker.shared_files import FileWatcher
-from autotune.worker.supervised import Invocation, Supervised
-from autotune.worker.tails import LogFiles, Tail, end_of
+from autotune.worker.supervised import LINGER_SECONDS, Exit, Invocation, Supervised, follow, poll_seconds
+from autotune.worker.tails import LogFiles, Tail, ends_of_logs
 from autotune.worker.watchdog import Watchdog
 
 _PROGRESS_SECONDS = 0.25
 _PROGRESS_POINTS = 100
-LINGER_SECONDS = 1.0  # for a `tee` or a tracker's service to finish after the launcher
-_SORTED_BYTES = 1 << 17  # of each log
 _MOST_EVENT_CHUNKS = 16  # at a time, so that a flood of them cannot keep a trial from being ended
-_MOST_LOGS = 64
-_HELPERS_ENDS = (-signal.SIGTERM, -signal.SIGPIPE, -signal.SIGHUP, -signal.SIGINT)  # a script ends its own `tail -f`
-
-
-def poll_seconds(elapsed: float) -> float:
-    """The console wakes us at once. Files and a cancel wait for this: 10 ms, or a thousandth of the run so far."""
-    return min(0.2, max(0.01, elapsed / 1000))
-
-
-def cause_of_abort(supervised: Supervised) -> Cause | None:
-    if supervised.cannot_start:
-        return Cause(Fault.SETUP, f"cannot start {supervised.cannot_start}")
-    if supervised.unprotected:
-        return Cause(Fault.SETUP, supervised.unprotected)
-    if supervised.log_errno is not None:
-        return cause_of(OSError(supervised.log_errno, os.strerror(supervised.log_errno)))
-    return None
-
-
-def cause_of(error: OSError) -> Cause:
-    """For an error in our own files or processes."""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Cause(Fault.DISK_FULL, f"cannot write in the trial's folder: {error}")
-    passing = error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
-    return Cause(Fault.LOST if passing else Fault.SETUP, f"cannot run the trial: {error}")
+_DEAD_RANK_SECONDS = 60  # between two searches of the logs for a dead rank's error
 
 
 class TrainingWatch:
     def __init__(
         self,
         spec: TrialSpec,
-        folder: NodeFolder,
+        node: NodeLaunch,
         command: Invocation,
-        values: Mapping[str, object],
+        watcher: FileWatcher,
         emit: Callable[[Progress], None],
-        earlier: Curve | None = None,
+        earlier: Curve | None,
     ) -> None:
-        self._spec, self._folder, self._command, self._values, self._emit = spec, folder, command, values, emit
-        self._began = self._emitted = self._looked = time.monotonic()
-        self._monitor = TrialMonitor(spec, earlier)
-        self._is_resumed = earlier is not None
-        alone = spec.launch.request.nodes == 1
-        self._watchdog = Watchdog(self._began, hang_minutes=spec.stop.hang_minutes, alone=alone)
-        self._console, self._events = Tail(folder.log), Tail(folder.events)
-        self._files = LogFiles(self._find_logs, folder.log, command.secrets)
-        self._returned: tuple[float, int] | None = None  # when the launcher did, and at which step
+        """`earlier` is the curve of the interrupted attempt that this one goes on from."""
+        self._spec, self._folder, self._command, self._watcher, self._emit = spec, node.folder, command, watcher, emit
+        self._began = self._emitted = self._globbed = time.monotonic()
+        self._monitor, self._is_resumed = TrialMonitor(spec, earlier), earlier is not None
+        self._watchdog = Watchdog(
+            self._began, hang_minutes=spec.stop.hang_minutes, alone=spec.launch.request.nodes == 1
+        )
+        self._console, self._events = Tail(self._folder.log), Tail(self._folder.events)
+        globs, values, workdir = spec.read.log_files, node.placeholders, spec.launch.workdir
+        self._files = LogFiles(
+            lambda: [path for glob in globs for path in matches(glob, values, workdir)], command.log, command.secrets
+        )
+        self._copy_error: OSError | None = None  # from copying the log files into the trial's log
+        self._is_behind = False
+        self._step_at_return = math.inf  # where the log stood when the launcher returned
         self._dead_rank_checked = 0.0
         self._reported_step = 0
 
-    def run(self, watcher: FileWatcher, cancelled: Callable[[], bool]) -> Outcome:
-        self._emit(Progress(self._spec.number, steps=self._spec.steps))
-        with Supervised(self._command) as supervised:
-            how = self._watch(supervised, watcher, cancelled)
+    def run(self, cancelled: Callable[[], bool]) -> Outcome:
+        spec, monitor = self._spec, self._monitor
+        self._emit(Progress(spec.number, steps=spec.steps))
+        how = follow(self._command, spec.stop, cancelled, self._poll, self._why_end, self._watchdog)
         seconds = time.monotonic() - self._began
-        how = self._read_the_rest(how)
-        watcher.poll(self._monitor.step)
-        how = replace(how, cause=how.cause or cause_of_abort(supervised))
-        if how == Exit(left_running=True) and self._returned and self._monitor.step > self._returned[1]:
+        how = self._read_the_rest(Exit() if monitor.stop else how)
+        self._watcher.poll(monitor.leader.step)
+        if how == Exit(left_running=True) and monitor.leader.step > self._step_at_return:
             how = Exit(cause=outcomes.RETURNED_EARLY)
-        lines = self._last_lines() if outcomes.needs_logs(self._monitor, how) else []
-        outcome = outcomes.judge(self._spec, self._monitor, how, lines)
-        if cause := self._wrong_start() or self._unreadable_checkpoint(outcome) or self._not_emulated(outcome):
+        outcome = outcomes.judge(spec, monitor, how, self._last_lines)
+        if cause := self._wrong_start() or self._why_not_counted(outcome):
             outcome = outcomes.failed(cause, outcome)
         self._report()
         return replace(outcome, cost=Cost(self._steps_trained(), seconds, step_seconds=self._watchdog.step_seconds))
 
-    def _watch(self, supervised: Supervised, watcher: FileWatcher, cancelled: Callable[[], bool]) -> Exit:
-        behind = False
-        while not supervised.gone:
-            printed = supervised.wait(0 if behind else poll_seconds(time.monotonic() - self._began))
-            try:
-                behind = self._read()
-            except OSError as error:
-                return Exit(cause=cause_of(error))
-            watcher.poll(self._monitor.step)
-            now = time.monotonic()
-            if printed or behind:
-                self._watchdog.hear(now, self._monitor.step, self._monitor.kit_time)
-            if self._monitor.stop or cause_of_abort(supervised):
-                return Exit()
-            if not supervised.gone and (
-                how := Exit(cancelled=True) if cancelled() else self._why_end(supervised, now, behind)
-            ):
-                return how
-            if (
-                self._monitor.news or self._monitor.step != self._reported_step
-            ) and now - self._emitted >= _PROGRESS_SECONDS:
-                self._report()
-        if supervised.exit_code is None:
-            return Exit(cause=Cause(Fault.LOST, "the trial's supervisor or its node was ended from outside"))
-        return Exit(supervised.exit_code, self._rank_code(supervised))
+    def _poll(self) -> bool:
+        self._is_behind = self._read()
+        run, now = self._monitor.leader, time.monotonic()
+        self._watcher.poll(run.step)
+        if self._is_behind:
+            self._watchdog.hear(now, run.step, self._monitor.kit_time)
+        if (run.new_losses or run.step != self._reported_step) and now - self._emitted >= _PROGRESS_SECONDS:
+            self._report()
+        return self._is_behind
 
-    def _why_end(self, supervised: Supervised, now: float, behind: bool) -> Exit | None:
-        if supervised.exit_code:
-            return Exit(supervised.exit_code)
-        if cause := self._wrong_start():
+    def _why_end(self, supervised: Supervised) -> Exit | None:
+        monitor, now = self._monitor, time.monotonic()
+        if monitor.stop or self._copy_error:
+            return Exit()
+        report, losses = monitor.attach, monitor.logged_losses
+        if cause := self._wrong_start() or (report and attach.cause_while_running(self._spec, report, losses)):
             return Exit(cause=cause)
-        report = self._monitor.attach
-        if report and (cause := attach.cause_while_running(self._spec, report, self._monitor.logged_losses)):
-            return Exit(cause=cause)
-        if supervised.exit_code == 0 and not self._spec.stop.wait_for_all:
-            if not behind:
-                self._returned = self._returned or (now, self._monitor.step)
-            if self._returned and now - self._returned[0] > LINGER_SECONDS:
-                return Exit(left_running=True)
-        if self._watchdog.hangs(now, supervised.cpu_seconds):
-            minutes = self._watchdog.silence(now) / 60
-            return Exit(cause=Cause(Fault.HANG, f"no output for {minutes:.3g} minutes, at step {self._monitor.step}"))
+        if supervised.exit_code == 0 and not self._is_behind:
+            self._step_at_return = min(self._step_at_return, monitor.leader.step)
         # No launcher is left to end the peers of a rank that died in the background.
-        if (
-            (code := self._rank_code(supervised))
-            and self._watchdog.is_stalled(now)
-            and now - self._dead_rank_checked > 60
-        ):
+        code = supervised.rank_code
+        if code and self._watchdog.is_stalled(now) and now - self._dead_rank_checked > _DEAD_RANK_SECONDS:
             self._dead_rank_checked = now
             if code < 0 or failures.exception(self._last_lines()):
                 return Exit(code)
@@ -152,37 +100,27 @@ class TrainingWatch:
 
     def _wrong_start(self) -> Cause | None:
         window, monitor = self._spec.reference.window, self._monitor
-        why = (
-            window
-            and self._spec.stop.must_continue
-            and audit.why_not_continued(window, monitor.first_losses, monitor.attach)
-        )
+        if not (window and self._spec.stop.must_continue):
+            return None
+        why = audit.why_not_continued(window, monitor.leader.first_losses, monitor.attach)
         return Cause(Fault.SETUP, why) if why else None
 
-    def _unreadable_checkpoint(self, outcome: Outcome) -> Cause | None:
-        if (
-            self._is_resumed
-            and self._monitor.first_step is None
-            and outcome.ending in (Ending.FINISHED, Ending.INVALID)
-        ):
-            return Cause(
-                Fault.CHECKPOINT, f"it could not go on from its checkpoint: {outcome.detail or 'it trained nothing'}"
-            )
-        return None
-
-    def _not_emulated(self, outcome: Outcome) -> Cause | None:
+    def _why_not_counted(self, outcome: Outcome) -> Cause | None:
+        never_trained = self._monitor.leader.first_step is None and outcome.ending in (Ending.FINISHED, Ending.INVALID)
+        if self._is_resumed and never_trained:
+            detail = outcome.detail or "it trained nothing"
+            return Cause(Fault.CHECKPOINT, f"it could not go on from its checkpoint: {detail}")
         why = outcome.ending in TRAINED and emulation.why_not_emulated(self._command.env, self._folder.events)
         return Cause(Fault.SETUP, why) if why else None
 
-    def _rank_code(self, supervised: Supervised) -> int:
-        if supervised.exit_code != 0:
-            return 0
-        return next((code for code in supervised.failed_ranks if code not in _HELPERS_ENDS), 0)
-
     def _read(self, *, final: bool = False) -> bool:
-        """Whether there was anything new."""
+        """Feeds the monitor, and returns whether there was anything new."""
+        try:
+            texts = self._read_logs(final=final)
+        except OSError as error:
+            self._copy_error = error
+            return False
         # A metric in the log takes the kit's latest step, so the kit's lines are read last and fed first.
-        texts = self._read_logs(final=final)
         events = b"".join(islice(iter(self._events.read, b""), _MOST_EVENT_CHUNKS))
         self._monitor.feed_kit(self._events.decode(events))
         for source, text in texts:
@@ -194,8 +132,8 @@ class TrainingWatch:
             data = self._console.read()
             return [("console", self._console.decode(data))] if data else []
         now = time.monotonic()
-        if final or now - self._looked > 5 * poll_seconds(now - self._began):
-            self._looked = now
+        if final or now - self._globbed > 5 * poll_seconds(now - self._began):
+            self._globbed = now
             self._files.look_for_more()
         return list(self._files.read(final=final))
 
@@ -203,36 +141,29 @@ class TrainingWatch:
         # A flood that we have fallen behind must not hold the cards of a trial that is already decided.
         may_skip = (how.cancelled or self._monitor.stop) and not self._spec.read.log_files
         deadline = time.monotonic() + LINGER_SECONDS if may_skip else math.inf
+        while self._read(final=True) and time.monotonic() < deadline:
+            pass
         try:
-            while self._read(final=True) and time.monotonic() < deadline:
-                pass
             self._files.close()
         except OSError as error:
-            how = replace(how, cause=cause_of(error))
+            self._copy_error = error
+        how = replace(how, cause=failures.cause_of(self._copy_error)) if self._copy_error else how
         self._monitor.close(exited_cleanly=how == Exit())
         return how
 
-    def _find_logs(self) -> list[Path]:
-        globs, workdir = self._spec.read.log_files, self._spec.launch.workdir
-        return [path for glob in globs for path in matches(glob, self._values, workdir)]
-
     def _last_lines(self) -> list[str]:
-        """The ends of every rank's log: ours, those that the target names, and any other in `{out}`."""
-        others = [path for path in sorted(self._folder.out.rglob("*.log")) if path.is_file()][:_MOST_LOGS]
-        paths = dict.fromkeys([*others, *self._files.written, self._folder.log])
-        return [line for path in paths for line in failures.lines_of(end_of(path, _SORTED_BYTES))]
+        return ends_of_logs(self._folder, self._files.written)
 
     def _steps_trained(self) -> int:
-        monitor, began = self._monitor, 0
-        if (self._spec.plan.from_checkpoint or self._spec.reference.window) and len(monitor.first_losses) > 1:
-            began = max(0, 2 * monitor.first_losses[0][0] - monitor.first_losses[1][0])
-        return monitor.step - began + monitor.steps_repeated
+        run, began = self._monitor.leader, 0
+        if (self._spec.plan.from_checkpoint or self._spec.reference.window) and len(run.first_losses) > 1:
+            began = max(0, 2 * run.first_losses[0][0] - run.first_losses[1][0])
+        return run.step - began + run.steps_repeated
 
     def _report(self) -> None:
-        monitor = self._monitor
-        points, monitor.news = monitor.news, []
-        stride = -(-len(points) // _PROGRESS_POINTS) or 1
+        run, report, points = self._monitor.leader, self._monitor.attach, self._monitor.take_new_losses()
+        stride = math.ceil(len(points) / _PROGRESS_POINTS) or 1
         thinned = tuple(points[::-stride][::-1])
-        self._emitted, self._reported_step = time.monotonic(), monitor.step
-        steps, unsupported = monitor.steps or self._spec.steps, monitor.attach.unsupported if monitor.attach else {}
-        self._emit(Progress(self._spec.number, monitor.step, steps, thinned, monitor.metric, unsupported=unsupported))
+        self._emitted, self._reported_step = time.monotonic(), run.step
+        steps, unsupported = run.steps or self._spec.steps, report.unsupported if report else {}
+        self._emit(Progress(self._spec.number, run.step, steps, thinned, run.metric, unsupported=unsupported))

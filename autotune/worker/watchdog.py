@@ -24,20 +24,20 @@ class Watchdog:
         self._alone = alone
         self._heard = now
         self._longest_pause = 0.0
-        self._step = 0
+        self.step = 0
         self._span: tuple[int, float] | None = None  # the step at which it began, and when
         self._step_seconds: deque[float] = deque(maxlen=1000)
         self._cpu: tuple[float, float] | None = None  # seconds used, and when
         self._computed = now
 
-    def hear(self, now: float, step: int, trainers_time: float | None = None) -> None:
-        """The trainer's own clock times steps where there is one: the kit's leaves out the probe."""
+    def hear(self, now: float, step: int = 0, trainers_time: float | None = None) -> None:
+        """Notes some output. The trainer's own clock, if it has one, times the steps, as it leaves out the probe."""
         self._longest_pause = max(self._longest_pause, now - self._heard)
         self._heard = self._computed = now
         self._cpu = None
-        if step <= self._step:
+        if step <= self.step:
             return
-        self._step = step
+        self.step = step
         at = now if trainers_time is None else trainers_time
         if self._span and trainers_time is None and now - self._span[1] < _SHORTEST_SPAN_SECONDS:
             return
@@ -53,13 +53,13 @@ class Watchdog:
         return now - self._heard
 
     def is_stalled(self, now: float) -> bool:
-        """Suspicious, if there is other evidence."""
+        """Whether the silence is long enough to count as a hang, given that a rank has died."""
         return self.silence(now) > max(_RANK_DIED_SECONDS, _PAUSES * self._longest_pause)
 
     def hangs(self, now: float, cpu_seconds: Callable[[], float]) -> bool:
         silence = self.silence(now)
         # Of a trial's several nodes only one may print, so the others' silence alone says nothing.
-        speaks = self._alone or self._step > 0
+        speaks = self._alone or self.step > 0
         if self._limit is not None and speaks:
             return silence > self._limit
         idle_limit = self._limit or max(_IDLE_SECONDS, _PAUSES * self._longest_pause)

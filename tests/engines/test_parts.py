@@ -13,9 +13,9 @@ from autotune.core.recipe import Recipe
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Outcome, Plan, Purpose
 from autotune.engines import devices, open_engine
-from autotune.engines.nodes import Node, capacity, choose_cards
-from autotune.engines.ray import file_sync
-from autotune.engines.ray.node_health import ASIDE_SECONDS, NodeHealth
+from autotune.engines.devices import Node, capacity, choose_cards
+from autotune.engines.ray import actor
+from autotune.engines.ray.node_pool import ASIDE_SECONDS, NodeHealth
 
 
 def server(cards, name="node"):
@@ -121,15 +121,15 @@ def test_a_good_run_clears_a_nodes_record_and_one_set_aside_gets_one_more_chance
 @given(st.lists(st.tuples(st.binary(max_size=40), st.booleans()), min_size=1))
 def test_a_mirrored_log_equals_the_original(tmp_path_factory, writes):
     there, here = tmp_path_factory.mktemp("there"), tmp_path_factory.mktemp("here")
-    copier = file_sync.FileSync(there)
+    copier = actor.FileSync(there)
     (there / "weights.ckpt").write_bytes(bytes(17))
     (there / "link.log").symlink_to(Path(__file__))
     with pytest.MonkeyPatch.context() as patch, (there / "train.log").open("ab", buffering=0) as log:
-        patch.setattr(file_sync, "CHUNK_BYTES", 16)
+        patch.setattr(actor, "CHUNK_BYTES", 16)
         for data, look in writes:
             log.write(data)
-            file_sync.write_chunks(here, copier.chunks() if look else [])
+            actor.write_chunks(here, copier.chunks() if look else [])
         while chunks := copier.chunks():
-            file_sync.write_chunks(here, chunks)
+            actor.write_chunks(here, chunks)
 
     assert {path.name: path.read_bytes() for path in here.iterdir()} == {"train.log": b"".join(d for d, _ in writes)}

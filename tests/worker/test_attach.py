@@ -9,7 +9,7 @@ from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Outcome
-from autotune.worker import combine
+from autotune.worker.outcomes import combine
 from tests.support.attached import scripted
 from tests.worker.support import PATTERNS, changed, run, spec_for
 

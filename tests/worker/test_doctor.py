@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from autotune.core.spec import Evaluation
-from autotune.worker import Placement, inspect_node
+from autotune.worker import Placement
+from autotune.worker.node_info import inspect_node
 from tests.support.project import Project, autotune
 from tests.worker.support import spec_for
 

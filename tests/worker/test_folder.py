@@ -8,13 +8,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
 from autotune.core.secrets import redact, secrets_in
 from autotune.core.spec import Evaluation, Request
 from autotune.core.trial import Ending, Fault
-from autotune.worker import lease_ports, placement
+from autotune.worker import placement
+from autotune.worker.placement import lease_ports
 from tests.support.project import wait_until
 from tests.worker.support import run, spec_for
 
@@ -61,6 +63,7 @@ def test_placeholders_files_and_variables_arrive_and_the_script_repeats_them(tmp
 def test_a_trainer_gets_nothing_of_what_ray_gives_its_workers(tmp_path, monkeypatch):
     spec = spec_for(tmp_path, SHOW)
     with subprocess.Popen(["sleep", "300"], env={"PYTHONBREAKPOINT": "the node's own"}) as raylet:
+        wait_until(Path(f"/proc/{raylet.pid}/environ").read_bytes)  # It is empty until the exec is complete.
         rays = {"RAY_RAYLET_PID": str(raylet.pid), "RAY_JOB_ID": "1", "OMP_NUM_THREADS": "1", "PYTHONBREAKPOINT": "ray"}
         for name, value in {**rays, "RANK": "3", "PYTHONPATH": "/cann/python"}.items():
             monkeypatch.setenv(name, value)

@@ -12,7 +12,8 @@ from autotune.core.findings import NON_FINITE
 from autotune.core.serialize import from_json
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Fault, Outcome
-from autotune.worker import combine, watchdog
+from autotune.worker import watchdog
+from autotune.worker.outcomes import combine
 from tests.worker.support import PATTERNS, PLAN, changed, run, spec_for, working_in
 
 BACKGROUND = "if os.fork(): sys.exit(0)"

@@ -169,7 +169,7 @@ def test_a_study_keeps_additions_and_puts_back_what_was_replaced_once_no_trial_r
 def test_a_command_may_not_remove_the_copies(project, tmp_path):
     before, backups = state(project), tmp_path / "runs" / "backups"
     with protection.holding(backups) as lock:
-        assert "another --out" in supervise(project, "rm -r out ../runs", backups, lock).unprotected
+        assert "another --out" in supervise(project, "rm -r out ../runs", backups, lock).aborted.line
     protection.restore(backups)
     assert state(project) == before
 

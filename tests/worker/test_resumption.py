@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from autotune.core.curve import Curve
+from autotune.core.layout import TrialFolder
 from autotune.core.spec import Request, Resumption
 from autotune.core.trial import Ending
-from autotune.worker.folder import NodeFolder, prepare
+from autotune.worker.folder import prepare
 from autotune.worker.resumption import continued
 from tests.worker.support import run, spec_for
 
@@ -46,13 +47,13 @@ def test_a_resumed_trainer_that_would_go_on_past_the_end_is_scored_there(tmp_pat
 @pytest.mark.parametrize("ranks", [(0, 1), (1, 0)])
 def test_nodes_that_share_a_folder_go_on_from_one_attempt_whatever_a_later_one_left(tmp_path, left, ranks):
     spec = spec_for(tmp_path, number=2, request=Request({"CPU": 1}, nodes=2))
-    saved, later = (NodeFolder(spec.launch.folder.with_name(number)) for number in "01")
+    saved, later = (TrialFolder(spec.launch.folder.with_name(number)) for number in "01")
     for path in (saved.out / "10.ckpt", *(later.path / name for name in left)):
         path.mkdir(parents=True)
     saved.log.touch()
     curve = Curve(loss=((10, 0.5),))
     resume = Resumption("{out}/*.ckpt", spec.launch.argv, {}, {}, ((later.path, Curve()), (saved.path, curve)))
-    for folder in (NodeFolder(spec.launch.folder, rank) for rank in ranks):
+    for folder in (TrialFolder(spec.launch.folder, rank) for rank in ranks):
         prepare(spec.launch, folder)
         found = continued(replace(spec, resume=resume), folder, {})
         assert (found.checkpoint, found.curve) == ("10.ckpt", curve)

@@ -14,17 +14,19 @@ from pathlib import Path
 from typing import NoReturn
 
 import ray
+from ray.exceptions import AuthenticationError
 
 from autotune.core.errors import BrokenSetupError
-from autotune.core.spec import Ended, TrialSpec
-from autotune.engines.endings import always_ending
-from autotune.engines.nodes import Node
+from autotune.core.spec import Ended, ReplaySpec, TrialSpec
+from autotune.engines.devices import Node
+from autotune.engines.engine import always_ending
+from autotune.engines.ray.broker_process import Cancel, Inspect, Inspected, Open, Order, Report
 from autotune.engines.ray.embedded import EmbeddedRay
-from autotune.engines.ray.joining import join
-from autotune.engines.ray.messages import Cancel, Failed, Inspect, Inspected, Open, Order, Report
 from autotune.engines.ray.node_pool import NodePool
 from autotune.engines.ray.remote_trial import RemoteTrial
 from autotune.worker.orphans import kill_session
+
+_JOIN_SECONDS = 60
 
 
 def main() -> None:
@@ -57,9 +59,9 @@ class Broker:
                     trial.cancel()
                 time.sleep(0.1)
         except BrokenSetupError as error:
-            self._outbox.put(Failed(str(error)))
+            self._give_up(str(error))
         except Exception as error:
-            self._outbox.put(Failed(f"Ray failed: {type(error).__name__}: {error}"))
+            self._give_up(f"Ray failed: {type(error).__name__}: {error}")
         self._outbox.join()
         self._exit()
 
@@ -69,8 +71,30 @@ class Broker:
             self._embedded = EmbeddedRay(where, self._folder)
             ray.init(self._embedded.address, _temp_dir=str(self._folder), log_to_driver=False)
         else:
-            join(where, self._give_up)
+            self._join(where)
         self._pool.discover()
+
+    def _join(self, address: str) -> None:
+        advice = (
+            "Give the head's own port (6379 by default), and run autotune on one of the cluster's nodes, "
+            "with the same Ray and Python and the cluster's token."
+        )
+        # Ray may neither join nor fail.
+        timer = threading.Timer(
+            _JOIN_SECONDS, self._give_up, [f"Could not join {address} in {_JOIN_SECONDS} s. {advice}"]
+        )
+        timer.start()
+        try:
+            ray.init(address, log_to_driver=False)
+        except AuthenticationError:
+            raise BrokenSetupError(
+                f"The Ray cluster at {address} needs its token, and this machine has none or another one. "
+                "Copy ~/.ray/auth_token from the head, or name the file in RAY_AUTH_TOKEN_PATH."
+            ) from None
+        except Exception as error:
+            raise BrokenSetupError(f"Could not join {address}: {error}\n{advice}") from None
+        finally:
+            timer.cancel()
 
     def _check_ray(self) -> None:
         if self._embedded:
@@ -83,7 +107,7 @@ class Broker:
         self._closing = True
 
     def _give_up(self, reason: str) -> NoReturn:
-        self._outbox.put(Failed(reason))
+        self._outbox.put(BrokenSetupError(reason))
         self._outbox.join()
         self._exit()
 
@@ -104,7 +128,7 @@ class Broker:
             self._exit()  # as a rule, the driver has died
 
     def _handle(self, order: Order) -> None:
-        if isinstance(order, TrialSpec):
+        if isinstance(order, TrialSpec | ReplaySpec):
             self._trials[order.number] = RemoteTrial(order, self._pool, self._opening, self._outbox.put)
             threading.Thread(target=self._run_to_end, args=(order.number,), daemon=True).start()
         elif isinstance(order, Inspect):

@@ -1,4 +1,4 @@
-"""Starts and ends the broker, with the settings that keep Ray quiet. None of them touches the driver's process."""
+"""Starts and ends the broker, with the settings that keep Ray quiet, and defines what it and the driver exchange."""
 
 from __future__ import annotations
 
@@ -10,21 +10,56 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 
-from autotune.core.spec import MASKS
-from autotune.engines.nodes import Node
-from autotune.engines.ray.messages import Open, Order
+from autotune.core.errors import BrokenSetupError
+from autotune.core.spec import MASKS, Ended, JobSpec, LaunchSpec, NodeFacts, Progress
+from autotune.engines.devices import Node
 from autotune.worker.orphans import kill_session
 
 _ENDING_TRIALS_SECONDS = 180
 _HANGING_UP_SECONDS = 20
 
 
+@dataclass(frozen=True)
+class Open:
+    where: str | Node  # a cluster's address, or the machine to embed one on
+    environ: Mapping[str, str]  # the driver's, which the trainers of an embedded Ray get
+    patience: float  # seconds of silence after which a worker, or the cluster's head, counts as lost
+
+
+@dataclass(frozen=True)
+class Cancel:
+    number: int
+
+
+@dataclass(frozen=True)
+class Inspect:
+    launch: LaunchSpec | None
+
+
+@dataclass(frozen=True)
+class Members:
+    """The live nodes: sent once Ray is ready, and after each change."""
+
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Inspected:
+    facts: tuple[NodeFacts, ...]
+
+
+Order = JobSpec | Cancel | Inspect
+Report = Members | Inspected | Progress | Ended | BrokenSetupError  # An error is the broker's last report.
+
+
 class BrokerProcess:
-    """In a session of its own, so that Ctrl-C reaches only the driver. It ends when its connection does."""
+    """It has a session of its own, so that Ctrl-C reaches only the driver. It ends when its connection does."""
 
     def __init__(self, opening: Open) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-ray-", dir=_temp_root()))
@@ -77,7 +112,7 @@ def _temp_root() -> str:
 
 
 def _import_path() -> str:
-    """Ours, less folders inside packages. MindSpore adds its own as it compiles, and one has a `math.py`."""
+    """Our import path without folders inside packages. MindSpore adds its own, and one of them has a `math.py`."""
     folders = (Path(entry).absolute() for entry in sys.path)
     return os.pathsep.join(str(folder) for folder in folders if not (folder / "__init__.py").exists())
 

@@ -9,7 +9,7 @@ from ray._private.node import Node as RayNode
 from ray._private.parameter import RayParams
 from ray._private.resource_isolation_config import ResourceIsolationConfig
 
-from autotune.engines.nodes import Node
+from autotune.engines.devices import Node
 
 _LEAST_OBJECT_STORE = 80 * 2**20  # only small messages pass through Ray
 _SETTINGS: dict[str, Any] = {

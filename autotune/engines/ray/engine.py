@@ -14,15 +14,11 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from autotune.core.errors import BadInputError, BrokenSetupError
-from autotune.core.spec import Ended, LaunchSpec, NodeFacts, Request, TrialSpec
+from autotune.core.spec import Ended, JobSpec, LaunchSpec, NodeFacts, Request
 from autotune.core.trial import Fault
-from autotune.engines import nodes
-from autotune.engines.endings import broken
-from autotune.engines.engine import Engine
-from autotune.engines.local import facts_of
-from autotune.engines.nodes import Node
-from autotune.engines.ray.broker_process import BrokerProcess
-from autotune.engines.ray.messages import Cancel, Failed, Inspect, Inspected, Members, Open, Report
+from autotune.engines.devices import Node, capacity
+from autotune.engines.engine import Engine, broken
+from autotune.engines.ray.broker_process import BrokerProcess, Cancel, Inspect, Inspected, Members, Open, Report
 from autotune.worker import sweep
 
 _ANSWER_SECONDS = 600
@@ -33,7 +29,7 @@ class RayEngine(Engine):
         super().__init__()
         self._opening = Open(where, dict(os.environ), patience)
         self._lock = threading.Lock()
-        self._running: dict[int, TrialSpec] = {}
+        self._running: dict[int, JobSpec] = {}
         self._nodes: tuple[Node, ...] = ()
         self._checked = False
         self._connect()
@@ -45,18 +41,18 @@ class RayEngine(Engine):
             if unfit:
                 raise BrokenSetupError("\n".join(unfit))
             self._checked = True
-        return nodes.capacity(self._nodes, request)
+        return capacity(self._nodes, request)
 
     def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
         if isinstance(self._opening.where, Node):
-            return (facts_of(self._opening.where, launch),)
+            return (self._opening.where.facts(launch),)
         self._reconnect()
         self._broker.send(Inspect(launch))
         answer = self._answer()
         assert isinstance(answer, Inspected)
         return answer.facts
 
-    def start(self, spec: TrialSpec) -> None:
+    def start(self, spec: JobSpec) -> None:
         while True:
             self._reconnect()
             with self._lock:
@@ -82,7 +78,7 @@ class RayEngine(Engine):
         return self._start_broker()
 
     def _start_broker(self) -> None:
-        self._answers: queue.SimpleQueue[Members | Inspected | Failed] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Members | Inspected | BrokenSetupError] = queue.SimpleQueue()
         self._broker = BrokerProcess(self._opening)
         self._connected = True
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -103,14 +99,14 @@ class RayEngine(Engine):
         try:
             answer = self._answers.get(timeout=_ANSWER_SECONDS)
         except queue.Empty:
-            answer = Failed(f"Ray gave no answer in {_ANSWER_SECONDS} s.")
-        if isinstance(answer, Failed):
-            raise BrokenSetupError(answer.reason)
+            raise BrokenSetupError(f"Ray gave no answer in {_ANSWER_SECONDS} s.") from None
+        if isinstance(answer, BrokenSetupError):
+            raise answer
         return answer
 
     def _listen(self) -> None:
         ready = False
-        while not isinstance(report := self._receive(), Failed):
+        while not isinstance(report := self._receive(), BrokenSetupError):
             if isinstance(report, Members):
                 self._nodes = report.nodes
                 if not ready:
@@ -128,16 +124,16 @@ class RayEngine(Engine):
         try:
             report: Report = self._broker.connection.recv()
         except (EOFError, OSError):
-            return Failed(f"Ray ended: {self._broker.last_message()}")
+            return BrokenSetupError(f"Ray ended: {self._broker.last_message()}")
         return report
 
-    def _lose_all(self, failure: Failed) -> None:
+    def _lose_all(self, failure: BrokenSetupError) -> None:
         with self._lock:
             self._connected = False
             lost, self._running = self._running, {}
         self._answers.put(failure)
         for spec in lost.values():
-            outcome = broken(Fault.LOST, failure.reason)
+            outcome = broken(Fault.LOST, str(failure))
             try:
                 sweep(spec.launch.folder)
             except BrokenSetupError as error:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,16 +16,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import autotune
 from autotune.core.spec import MASKS, LaunchSpec, NodeFacts
-from autotune.core.trial import Outcome, Plan
-from autotune.engines.devices import visible
-from autotune.engines.local import facts_of
-from autotune.engines.nodes import Node
-from autotune.engines.ray.messages import Members, Open
-from autotune.engines.ray.node_health import NodeHealth
+from autotune.core.trial import Ending, Outcome
+from autotune.engines.devices import Node, visible
+from autotune.engines.ray.broker_process import Members, Open
 
 _FIRST_ANSWER_SECONDS = 60
 _INSPECT_SECONDS = 180
 _RAYS_OWN = ("node:", "accelerator_type:", "memory", "object_store_memory", "bundle_group_")
+MOST_FAILURES = 3
+ASIDE_SECONDS = 1800  # then it gets one more trial: people repair servers while a study runs
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,31 @@ class Member:
     node: Node
 
 
+class NodeHealth:
+    """How trials have gone on each node: where to retry one, and which nodes to stop using."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, list[float]] = defaultdict(list)  # since the node last ran a trial well
+        self._failed_on: dict[Hashable, set[str]] = defaultdict(set)
+
+    def add(self, node: str, run: Hashable, outcome: Outcome, now: float) -> bool:
+        """Returns whether this outcome sets the node aside. `run` is the same for all attempts at one trial."""
+        if outcome.ending is Ending.INFRASTRUCTURE:
+            self._failures[node].append(now)
+            self._failed_on[run].add(node)
+            return node in self.set_aside(now)
+        if outcome.ending not in (Ending.CANCELLED, Ending.INVALID):
+            self._failures.pop(node, None)
+        return False
+
+    def failed_on(self, run: Hashable) -> set[str]:
+        return set(self._failed_on.get(run, ()))
+
+    def set_aside(self, now: float) -> set[str]:
+        failures = self._failures.items()
+        return {node for node, times in failures if len(times) >= MOST_FAILURES and now - times[-1] < ASIDE_SECONDS}
+
+
 class NodePool:
     def __init__(self, opening: Open, report: Callable[[Members], None]) -> None:
         self._where = opening.where
@@ -41,14 +66,14 @@ class NodePool:
         self._lock = threading.RLock()
         self._members: dict[str, Member] = {}
         self._surveys: dict[str, Any] = {}  # of nodes that have not answered yet
-        self._health = NodeHealth()
+        self.health = NodeHealth()
         self._unable: set[str] = set()  # where the trial's command or paths are missing
         self._reported: Members | None = None
         self._heard = time.monotonic()
 
     def members(self) -> list[Member]:
         with self._lock:
-            aside = self._health.set_aside(time.monotonic()) | self._unable
+            aside = self.health.set_aside(time.monotonic()) | self._unable
             return [replace(m, node=replace(m.node, set_aside=m.node.name in aside)) for m in self._members.values()]
 
     def silence(self) -> float:
@@ -69,20 +94,16 @@ class NodePool:
                 self._refresh()
                 self._publish()
 
-    def failed_on(self, plan: Plan) -> set[str]:
-        with self._lock:
-            return self._health.failed_on(plan)
-
-    def record(self, plan: Plan, outcome: Outcome, names: Iterable[str]) -> list[str]:
+    def record(self, run: Hashable, outcome: Outcome, names: Iterable[str]) -> list[str]:
         """Returns those of the nodes that are now set aside."""
         with self._lock:
-            aside = [name for name in names if self._health.add(name, plan, outcome, time.monotonic())]
+            aside = [name for name in names if self.health.add(name, run, outcome, time.monotonic())]
             self._publish()
             return aside if len(self._members) > 1 else []
 
     def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
         members = self.members()
-        asked = {m.id: _run_on(m.id, facts_of, m.node, launch) for m in members if not m.node.problem}
+        asked = {m.id: _run_on(m.id, Node.facts, m.node, launch) for m in members if not m.node.problem}
         deadline = time.monotonic() + _INSPECT_SECONDS
 
         def answer(member: Member) -> NodeFacts:

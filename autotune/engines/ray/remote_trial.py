@@ -6,38 +6,64 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from autotune import worker
 from autotune.core.errors import BrokenSetupError
 from autotune.core.files import write_atomically
 from autotune.core.layout import TrialFolder
 from autotune.core.serialize import to_json
-from autotune.core.spec import Progress, TrialSpec
+from autotune.core.spec import JobSpec, Progress, TrialSpec
 from autotune.core.trial import Cost, Ending, Fault, Outcome
-from autotune.engines.endings import WAITING, broken
-from autotune.engines.nodes import Node
-from autotune.engines.ray.actor import Update
-from autotune.engines.ray.allocation import Allocator, CancelledError, LostError, Part
-from autotune.engines.ray.file_sync import write_chunks
-from autotune.engines.ray.messages import Open
-from autotune.engines.ray.node_pool import NodePool
-from autotune.worker import Placement
+from autotune.engines.devices import Cards, Node, choose_cards, needs, usable
+from autotune.engines.engine import WAITING, broken
+from autotune.engines.ray.actor import TrialActor, Update, write_chunks
+from autotune.engines.ray.broker_process import Open
+from autotune.engines.ray.node_pool import Member, NodePool
+from autotune.worker import Placement, sweep
+from autotune.worker.outcomes import combine
+
+_PREFERENCE_SECONDS = 3.0  # to wait for better devices than a trial must have
+_RETRY_SECONDS = 15.0
+
+_RemoteActor: Any = ray.remote(TrialActor)
+
+
+class CancelledError(Exception):
+    pass
+
+
+class LostError(Exception):
+    def __init__(self, node: str, how: str) -> None:
+        super().__init__(f"its worker on {node} {how}")
+        self.node = node
+
+
+@dataclass
+class Part:
+    """A trial's share of one node."""
+
+    name: str  # the node's
+    member: Member
+    actor: Any
+    cards: Cards | None = None  # those of its grant that can work together
 
 
 class RemoteTrial:
-    def __init__(self, spec: TrialSpec, pool: NodePool, opening: Open, emit: Callable[[Progress], None]) -> None:
+    def __init__(self, spec: JobSpec, pool: NodePool, opening: Open, emit: Callable[[Progress], None]) -> None:
         self._spec = spec
         self._pool = pool
         self._opening = opening
         self._emit = emit
         self._cancelled = threading.Event()
-        self._allocator = Allocator(spec, pool, opening.patience, self._cancelled, self._say_waiting)
+        self._run_key = (spec.plan.recipe, spec.plan.seed) if isinstance(spec, TrialSpec) else None
         self._said_waiting = False
         self._began = math.inf
         self._step = self._steps_before = 0  # a trial may begin at a checkpoint
@@ -48,7 +74,7 @@ class RemoteTrial:
 
     def run(self) -> Outcome:
         try:
-            with self._allocator.parts() as parts:
+            with self._allocated() as parts:
                 self._launch(parts)
                 outcomes = self._follow(parts)
                 outcome = outcomes[0] if len(parts) == 1 else self._conclude(parts, outcomes)
@@ -63,6 +89,89 @@ class RemoteTrial:
         names = [part.name for part, own in zip(parts, outcomes, strict=True) if fault in (None, own.fault)]
         return self._recorded(outcome, names)
 
+    @contextmanager
+    def _allocated(self) -> Iterator[list[Part]]:
+        """Holds devices on all nodes or on none. Raises BrokenSetupError once too few live nodes are large enough."""
+        request = self._spec.launch.request
+        avoid, spare = self._pool.health.failed_on(self._run_key), 0
+        misaligned: set[str] = set()
+        while True:
+            with ExitStack() as held:
+                parts = self._reserve(held, avoid, spare)
+                granted = self._ask_each(parts, lambda part: part.actor.granted.remote(request.device))
+                for part, cards in zip(parts, granted, strict=True):
+                    part.cards = choose_cards(cards, request, part.member.node.chip)
+                if parts and all(part.cards is not None for part in parts):
+                    yield parts
+                    return
+            if parts:  # Ray knows nothing of a server's halves, but among more cards there may be a whole group
+                misaligned |= {part.name for part in parts if part.cards is None}
+                spare += 1
+            else:
+                if spare and avoid:  # no whole group anywhere, and each attempt starts a process on a node
+                    self._say_waiting()
+                    self._cancelled.wait(_RETRY_SECONDS)
+                avoid, misaligned, spare = misaligned, set(), 0
+
+    def _ask_each(self, parts: Sequence[Part], call: Callable[[Part], Any]) -> list[Any]:
+        answers = [call(part) for part in parts]
+        return [self._answer_of(part, answer) for part, answer in zip(parts, answers, strict=True)]
+
+    def _answer_of(self, part: Part, answer: Any) -> Any:
+        try:
+            return ray.get(answer, timeout=self._opening.patience)
+        except RayError as error:
+            cause = getattr(error, "cause", None)
+            how = f"failed: {cause}" if cause else "died, or its node did"
+            raise LostError(part.name, "stopped answering" if isinstance(error, TimeoutError) else how) from None
+
+    def _reserve(self, held: ExitStack, avoid: set[str], spare: int) -> list[Part]:
+        """The parts in order of rank. None if the nodes change meanwhile, or `avoid` or `spare` is not met soon."""
+        request = self._spec.launch.request
+        members = self._usable()
+        wanted = [member.id for member in members.values() if member.node.name not in avoid]
+        if len(wanted) < request.nodes:
+            wanted = list(members)
+        bundle = needs(request)
+        bundle[request.device] = bundle.get(request.device, 0) + spare
+        group = placement_group(
+            [bundle] * request.nodes,
+            strategy="STRICT_SPREAD",
+            bundle_label_selector=[{"ray.io/node-id": f"in({','.join(wanted)})"}] * request.nodes,
+        )
+        held.callback(remove_placement_group, group)
+        began, ready = time.monotonic(), group.ready()
+        while not ray.wait([ready], timeout=0.2)[0]:
+            late = time.monotonic() - began > _PREFERENCE_SECONDS
+            if self._usable().keys() != members.keys() or (late and (spare or len(wanted) < len(members))):
+                return []
+            if late:
+                self._say_waiting()
+        node_ids = placement_group_table(group)["bundles_to_node_id"]
+        if not all(node_id in members for node_id in node_ids.values()):
+            return []  # one has died since
+        others = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")}
+        parts = []
+        for rank in range(request.nodes):
+            actor = _RemoteActor.options(
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                resources=others,
+                max_concurrency=2,  # a cancel must pass a call that waits for news
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+            ).remote()
+            held.callback(ray.kill, actor)
+            member = members[node_ids[rank]]
+            parts.append(Part(member.node.name, member, actor))
+        return parts
+
+    def _usable(self) -> dict[str, Member]:
+        if self._cancelled.is_set():
+            raise CancelledError
+        members = self._pool.members()
+        names = {node.name for node in usable([member.node for member in members], self._spec.launch.request)}
+        return {member.id: member for member in members if member.node.name in names}
+
     def _say_waiting(self) -> None:
         if not self._said_waiting:
             self._emit(Progress(self._spec.number, note=WAITING))
@@ -74,23 +183,19 @@ class RemoteTrial:
             self._find_who_shares_folder(parts)
         first, port, master = parts[0], None, "127.0.0.1"
         if len(parts) > 1:
-            port = self._allocator.answer_of(first, first.actor.lease_port.remote(first.name))
+            port = self._answer_of(first, first.actor.lease_port.remote(first.name))
             master = first.member.address
         if self._cancelled.is_set():
             raise CancelledError
         self._began = time.monotonic()
-        starts = [
-            part.actor.start.remote(self._spec, Placement(part.name, part.cards, rank, master, port, environ))
-            for rank, part in enumerate(parts)
-        ]
-        for part, start in zip(parts, starts, strict=True):
-            self._allocator.answer_of(part, start)
+        places = (Placement(p.name, p.cards or (), rank, master, port, environ) for rank, p in enumerate(parts))
+        self._ask_each(parts, lambda part: part.actor.start.remote(self._spec, next(places)))
 
     def _find_who_shares_folder(self, parts: list[Part]) -> None:
         mark = self._spec.launch.folder / f".driver-{uuid.uuid4().hex}"
         mark.mkdir(parents=True)
         try:
-            self._allocator.ask_each(parts, lambda actor: actor.prepare.remote(mark))
+            self._ask_each(parts, lambda part: part.actor.prepare.remote(mark))
         finally:
             mark.rmdir()
 
@@ -118,7 +223,7 @@ class RemoteTrial:
 
     def _take(self, part: Part, rank: int, answer: Any) -> Outcome | None:
         try:
-            next_update: Update = self._allocator.answer_of(part, answer)
+            next_update: Update = self._answer_of(part, answer)
         except LostError as error:
             return self._lost(error)
         write_chunks(self._spec.launch.folder, next_update.chunks)
@@ -131,23 +236,23 @@ class RemoteTrial:
         return next_update.outcome
 
     def _conclude(self, parts: list[Part], outcomes: list[Outcome]) -> Outcome:
-        outcome = worker.combine(self._spec, outcomes)
+        outcome = combine(self._spec, outcomes)
         with suppress(OSError):  # the driver still gets it
             write_atomically(TrialFolder(self._spec.launch.folder).outcome, to_json(outcome))
         reachable = [part for part, own in zip(parts, outcomes, strict=True) if own.fault is not Fault.LOST]
         with suppress(LostError):
-            self._allocator.ask_each(reachable, lambda actor: actor.clean_up.remote(self._spec, outcome))
+            self._ask_each(reachable, lambda part: part.actor.clean_up.remote(self._spec, outcome))
         return outcome
 
     def _lost(self, error: LostError) -> Outcome:
         seconds = max(0.0, time.monotonic() - self._began)
         cost = Cost(self._step - self._steps_before, seconds, self._spec.launch.request.devices)
         if isinstance(self._opening.where, Node):  # elsewhere its supervisor keeps the cards until they are free
-            worker.sweep(self._spec.launch.folder)
+            sweep(self._spec.launch.folder)
         return replace(broken(Fault.LOST, str(error), (error.node,)), cost=cost)
 
     def _recorded(self, outcome: Outcome, names: list[str]) -> Outcome:
-        aside = self._pool.record(self._spec.plan, outcome, names)
+        aside = self._pool.record(self._run_key, outcome, names)
         if not aside:
             return outcome
         return replace(outcome, detail=f"{outcome.detail}; {' and '.join(aside)} keeps failing and is set aside")

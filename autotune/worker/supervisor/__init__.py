@@ -29,15 +29,8 @@ if TYPE_CHECKING:
 else:
     import _signal as signal  # the same without its enums, which would be a quarter of our start-up
 
-STARTED, CANNOT_START, EXITED, RANK_FAILED, UNWRITABLE, UNPROTECTED, DONE = (
-    "started",
-    "cannot-start",
-    "exited",
-    "rank-failed",
-    "unwritable",
-    "unprotected",
-    "done",
-)
+STARTED, EXITED, RANK_FAILED, DONE = "started", "exited", "rank-failed", "done"
+ABORTED, UNWRITABLE = "aborted", "unwritable"  # These come with a sentence, and with the log's errno.
 GRACE_SECONDS = 2.0
 MASK = "***"
 PROTECT = "AUTOTUNE_PROTECT"  # with the value 0, nothing is intercepted
@@ -158,7 +151,7 @@ def _take_priority_of(pid: int) -> None:
 
 
 def _refuse_change(error: OSError) -> None:
-    _report(UNPROTECTED, f"the command was ended before it could change {error.filename!r}: {error.strerror}")
+    _report(ABORTED, f"the command was ended before it could change {error.filename!r}: {error.strerror}")
 
 
 def _launch(argv: list[str], env: dict[str, str], workdir: str, output: int, backups: Backups) -> int:
@@ -179,11 +172,11 @@ def _launch(argv: list[str], env: dict[str, str], workdir: str, output: int, bac
         if not interceptor or interceptor.install():
             os.execvpe(argv[0], argv, env)
         os.dup2(reports, 2)
-        _report(UNPROTECTED, f"this system lets us protect no file from the command. To run it anyway, set {PROTECT}=0")
+        _report(ABORTED, f"this system lets us protect no file from the command. To run it anyway, set {PROTECT}=0")
     except (OSError, ValueError) as error:
         os.dup2(reports, 2)
         culprit = workdir if getattr(error, "filename", None) == workdir else argv[0]
-        _report(CANNOT_START, f"{culprit!r}: {getattr(error, 'strerror', error)}")
+        _report(ABORTED, f"cannot start {culprit!r}: {getattr(error, 'strerror', error)}")
     finally:
         os._exit(127)
 
@@ -259,7 +252,7 @@ def main() -> None:
     os.setsid()
     argv, env, workdir, log_file, secrets, leases, worker, raylet, backup = marshal.load(sys.stdin.buffer)
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        sys.exit(f"{CANNOT_START} this kernel has no subreapers, so a trial's processes could not be ended")
+        sys.exit(f"{ABORTED} this kernel has no subreapers, so a trial's processes could not be ended")
     for descriptor in (log_file, *leases):
         os.set_inheritable(descriptor, False)
     if raylet:

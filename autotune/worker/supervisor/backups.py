@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 # How a command changes a path. INPUT is no change: it marks a file that is put back after any kind of change.
 APPEND, UPDATE, TRUNCATE, REMOVE, INPUT = "append", "update", "truncate", "remove", "input"
 # `copy` is a name in the backup folder, or empty. `before` is the file's signature, or None if there was no file.
-Change = namedtuple("Change", "path how owner host time copy before")
+FileChange = namedtuple("FileChange", "path how owner host time copy before")
 Restored = namedtuple("Restored", "put_back changed")  # paths; and pairs of a path that stays changed and its copy
 
 SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
@@ -33,7 +33,7 @@ class Backups:
         self._ignored = (*SYSTEM_FOLDERS, *(os.path.realpath(path) + "/" for path in ignored))
         self._journal = f"{folder}/journal"
         self._read_up_to = 0
-        self._first: dict[str, Change] = {}  # for each path, the change that settled whether it needs a copy
+        self._first: dict[str, FileChange] = {}  # for each path, the change that settled whether it needs a copy
         self._links: dict[int, str] = {}  # the copies that may be hard links, by their file's inode
         self._noted: set[tuple[str, str]] = set()
 
@@ -44,13 +44,13 @@ class Backups:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         return descriptor
 
-    def new_changes(self) -> list[Change]:
+    def new_changes(self) -> list[FileChange]:
         """Those that any command has made since the last call."""
         changes = []
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError), open(self._journal, "rb") as journal:
             journal.seek(self._read_up_to)
             while True:  # it ends at the last whole record
-                changes.append(Change(*marshal.load(journal)))
+                changes.append(FileChange(*marshal.load(journal)))
                 self._read_up_to = journal.tell()
         return changes
 
@@ -83,13 +83,10 @@ class Backups:
                 copy = f"{time.time_ns()}-{os.path.basename(path)[-100:]}"
                 (_link_or_copy if how == REMOVE else _copy)(path, f"{self.folder}/{copy}")
             journal.write(marshal.dumps((path, how, self._owner, self._host, time.time(), copy, before)))
-        if how in (
-            APPEND,
-            UPDATE,
-        ):  # the others are all recorded, since they tell whose version of a file is the latest
+        if how in (APPEND, UPDATE):  # The other kinds are recorded each time, as they tell whose version is the latest.
             self._noted.add((path, how))
 
-    def _remember(self, change: Change) -> None:
+    def _remember(self, change: FileChange) -> None:
         if change.copy or (not change.before and change.path not in self._first and change.how != INPUT):
             self._first[change.path] = change
         if change.copy and change.how == REMOVE:
@@ -131,7 +128,7 @@ class Backups:
             return restored
         return None
 
-    def _copied(self, changes: list[Change], everything: bool) -> Iterator[tuple[Change, bool]]:
+    def _copied(self, changes: list[FileChange], everything: bool) -> Iterator[tuple[FileChange, bool]]:
         """Each change that left a copy worth keeping, folders before their files, and whether it is to be undone."""
         kinds: dict[str, set[str]] = {}
         for change in changes:
@@ -146,7 +143,7 @@ class Backups:
             else:
                 yield change, is_due
 
-    def _put_back(self, change: Change) -> bool:
+    def _put_back(self, change: FileChange) -> bool:
         import shutil
 
         path, copy, replaced = change.path, f"{self.folder}/{change.copy}", f"{self.folder}/replaced/{change.copy}"
