@@ -26,8 +26,7 @@ class Export:
     config_path: str | None = None  # the user's config, absolute
     workdir: str = ""
     uses_kit: bool = False
-    config_before: str = ""  # the text of the user's config, and the same with the recipe in it
-    config_after: str = ""
+    config_before: str = ""  # only in format 1: the config's text, without its secrets
     elsewhere: tuple[str, ...] = ()  # the changes that go by flag, by variable or through the kit
     argv: tuple[str, ...] = ()  # `command` in parts, with `{config}` still to be filled
     env: tuple[tuple[str, str], ...] = ()

@@ -25,7 +25,7 @@ from autotune.core.snapshot import Snapshot
 from autotune.core.trial import TRAINED, Ending, History, Outcome
 from autotune.driver import resume, settings_seen
 from autotune.driver.options import Options
-from autotune.export import build_export, with_secrets
+from autotune.export import best_text, build_export
 from autotune.report.html import page
 from autotune.report.live import View
 from autotune.report.result import result_of
@@ -189,7 +189,7 @@ class StudySession:
             self.folder.best.unlink(missing_ok=True)
         elif exported != self.manifest.export or not self.folder.best.exists():
             config = self.target.config
-            write_atomically(self.folder.best, with_secrets(exported, [config.text] if config else []).best)
+            write_atomically(self.folder.best, best_text(exported, config.text if config else None))
         if exported != self.manifest.export:
             self.amend(export=exported)
 
