@@ -80,9 +80,7 @@ def recovered():
     )
     folder, script = "/data/port/runs/sr", "/data/port/train.py"
     attached = Recipe(FIX.changes_from(START))
-    export = Export(
-        FIX, "", "", workdir="/data/port", argv=("python", script), script=script, attached=attached, folder=folder
-    )
+    export = Export(FIX, workdir="/data/port", argv=("python", script), script=script, attached=attached, folder=folder)
     return Snapshot("sr", Path(folder), Problem(reference, START, space, steps=STEPS), history, verdict, export)
 
 
