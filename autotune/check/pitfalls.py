@@ -1,34 +1,82 @@
-"""Traps in the port's own config, whatever the reference, and the knobs that cure them."""
+"""What is wrong with the port's own job, whatever the reference: pitfalls in its config, and faults in its start."""
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from autotune.check.setups.mindspore import alexnet_lr_factor
+from autotune import worker
+from autotune.commands import start
 from autotune.core.findings import Mismatch
+from autotune.core.layout import TrialFolder
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, WARMUP, Value
-from autotune.stacks import Stack
+from autotune.core.spec import MASKS
+from autotune.engines.devices import this_machine
+from autotune.stacks import ResolvedArgs, Stack
 from autotune.stacks.knobs import OPTIMIZER_SCALE, Fixed
 from autotune.stacks.repos import huggingface, megatron, mindcv, mindformers, mindyolo, modelzoo, timm
-from autotune.stacks.resolved_args import ResolvedArgs
-from autotune.target import Target
+from autotune.target import Target, render_baseline
 
 _CARD_COUNT = "card-count"
 
 
 @dataclass(frozen=True)
 class Pitfall(Mismatch):
-    """The first sentence of its evidence names the cause."""
+    """A mismatch that may have a cure. The first sentence of its evidence names the cause."""
 
     recipes: tuple[Mapping[str, Value], ...] = ()  # Each would cure it. A study takes the first that it can set.
 
 
+def start_problems(target: Target) -> tuple[str, ...]:
+    spec, training = render_baseline(target, 0, TrialFolder(Path(tempfile.gettempdir()) / "trial")), target.job.training
+    paths = os.pathsep.join(filter(None, (training.variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))))
+    env = {**os.environ, **target.job.env, "PYTHONPATH": paths}
+    return worker.start_problems(spec.launch) or tuple(start.faults(training, env, target.workdir))
+
+
+def cautions(target: Target) -> Iterator[str]:
+    """What would waste a run of a valid target."""
+    stack, job, training = target.stack, target.job, target.job.training
+    if stack:
+        args, needs_metric = stack.resolve(job), target.evaluation is None and target.reference.take != "curve"
+        if needs_metric and (switch := stack.metric_switch(args)) and not args.is_on(switch):
+            yield f"{stack.name} prints no metric unless {switch} is on: turn it on, or add trial.evaluate."
+        if training.shows_all_flags and not training.launcher and stack.is_distributed(job):
+            switch = stack.distribution_switch(args)
+            yield f"{switch} is on, but no launcher starts the ranks. Turn it off for one card, or use msrun or mpirun."
+    if "resources" not in target.file.trial.model_fields_set:
+        for kind in filter(this_machine().resources.get, MASKS):
+            yield f"trial.resources is not given, so trials see none of the {kind}s here. Add resources: {{{kind}: 1}}."
+    if mask := fixed_cards(target):
+        yield f"{mask}, so trials would share cards and run one at a time. Remove it, and ask in trial.resources."
+    if (script := job.uncopied_script) and training.output and not target.file.trial.log.files:
+        yield f"{script.name} sends the trainer's output to a file. Name it under trial.log.files."
+
+
+def fixed_cards(target: Target) -> str | None:
+    """What gives every trial the same cards, whichever it was granted."""
+    job = target.job
+    for device, mask in MASKS.items():
+        cards = job.training.variables.get(mask)
+        if cards in (None, "", "-1") or target.request.device not in (device, "CPU"):
+            continue
+        if cards != job.env.get(mask) and job.uncopied_script:
+            return f"{job.uncopied_script.name} sets {mask}"
+        if target.request.device == "CPU":
+            return f"The command sets {mask}"
+    return None
+
+
 def pitfalls(target: Target, stack: Stack | None) -> Iterator[Pitfall]:
     if stack:
-        args = stack.resolve(target.job)
-        yield from _of_distribution(stack, args)
-        yield from _BY_STACK.get(stack.name, lambda args: ())(args)
+        args, devices = stack.resolve(target.job), target.job.devices
+        if args.replicas(switch := stack.distribution_switch(args)) < int(devices):
+            harm = "so they share no gradients and the global batch is one device's. Turn it on"
+            yield Pitfall("not-distributed", f"The trial takes {devices:g} devices but {switch} is off, {harm}.")
+        yield from _BY_STACK[stack.name](args) if stack.name in _BY_STACK else ()
     training, request = target.job.training, target.request
     where, cards = training.script.name if training.script else "The command", request.devices / request.nodes
     if request.device != "CPU" and training.ranks and training.ranks != cards:  # Only a CPU can be shared by ranks.
@@ -37,16 +85,6 @@ def pitfalls(target: Target, stack: Stack | None) -> Iterator[Pitfall]:
     if training.nodes not in (1, request.nodes):
         fix = f"Write nodes: {training.nodes}, or change the launcher's count."
         yield Pitfall(_CARD_COUNT, f"{where} waits for {training.nodes} nodes, but a trial has {request.nodes}. {fix}")
-
-
-def _of_distribution(stack: Stack, args: ResolvedArgs) -> Iterator[Pitfall]:
-    devices, switch = args.job.devices, stack.distribution_switch(args)
-    if args.replicas(switch) < int(devices):
-        harm = "so they share no gradients and the global batch is one device's. Turn it on"
-        yield Pitfall("not-distributed", f"The trial takes {devices:g} devices but {switch} is off, {harm}.")
-    if (needed := stack.cards_needed(args)) and needed != devices:
-        fix = "Change trial.resources and trial.nodes, or those sizes."
-        yield Pitfall(_CARD_COUNT, f"The parallel sizes multiply to {needed} cards, but a trial has {devices:g}. {fix}")
 
 
 def _divided_twice(key: str, args: ResolvedArgs, fix: str, *recipes: Mapping[str, Value]) -> Pitfall:
@@ -59,14 +97,14 @@ def _divided_twice(key: str, args: ResolvedArgs, fix: str, *recipes: Mapping[str
 def _of_modelzoo(args: ResolvedArgs) -> Iterator[Pitfall]:
     for key in modelzoo.wrong_card_counts(args):
         yield Pitfall(_CARD_COUNT, f"{key} is {args.text(key)}, but a trial has {args.devices} cards. Make them agree.")
-    scale, is_dynamic, factor = args.count("loss_scale"), args.is_on(modelzoo.IS_DYNAMIC), alexnet_lr_factor(args)
+    scale, is_dynamic = args.count("loss_scale"), args.is_on(modelzoo.IS_DYNAMIC)
     if scale > 1 and modelzoo.divides_twice(args, dynamic=is_dynamic):
         fix = "Set loss_scale to 1" + ("." if is_dynamic else ", and use a dynamic scale if the script has one.")
         if not modelzoo.source(args)[0] and not modelzoo.alexnet_dataset(args):
             fix += " Most ModelZoo scripts do this; yours was not found, so it was not read."
         cure: Mapping[str, Value] = {OPTIMIZER_SCALE: 1} if is_dynamic else {LOSS_SCALE: DYNAMIC}
         yield _divided_twice("loss_scale", args, fix, cure, {LOSS_SCALE: 1})
-    if factor > 1 and (lr := args.number("learning_rate")):
+    if (factor := modelzoo.alexnet_lr_factor(args)) > 1 and (lr := args.number("learning_rate")):
         cause = f"AlexNet's script multiplies the LR by {factor} on CIFAR-10"
         evidence = f"{cause}. It trains with {lr:g} × {factor} devices = {lr * factor:g}, for twice the epochs."
         yield Pitfall("lr-multiplied", evidence, ({LR: lr / factor},))
@@ -77,18 +115,18 @@ def _of_modelzoo(args: ResolvedArgs) -> Iterator[Pitfall]:
 
 def _of_mindyolo(args: ResolvedArgs) -> Iterator[Pitfall]:
     key = "optimizer.loss_scale"  # With no loss scaler, this key is how YOLOv4 averages its loss.
-    if args.count(key) > 1 and mindyolo.read_scale(args) != Fixed(1):
+    if args.count(key) > 1 and mindyolo.SCALE.read(args) != Fixed(1):
         yield _divided_twice(key, args, f"Set {key} to 1.0.", {OPTIMIZER_SCALE: 1.0})
 
 
 def _of_mindcv(args: ResolvedArgs) -> Iterator[Pitfall]:
-    drop, listed = mindcv.DROP, mindcv.cast_list(args)
+    drop, listed = mindcv.DROP, mindcv.fp32_cells(args)
     if mindcv.drops(args) and not args.is_on(drop):
         evidence = f"mindcv reads {drop} '{args.text(drop)}' as true, like any text. Write a bare False in the config."
         yield Pitfall("misread-setting", evidence, ({DROP_OVERFLOW: False},))
     if args.text("loss_scale_type").lower() == "dynamic" and not mindcv.drops(args):
         yield Pitfall("refused", f"mindcv refuses a dynamic scale unless {drop} is True.", ({DROP_OVERFLOW: True},))
-    if listed and args.text("amp_level") == "O2" and not set(listed) & set(mindcv.NORMS):
+    if listed and not set(listed) & set(mindcv.NORMS):
         evidence = "The norm layers run in fp16. amp_cast_list replaces O2's own list, so add the model's norms to it."
         yield Pitfall("norms-in-fp16", evidence, ({FP32_OPS: (*listed, *mindcv.NORMS)},))
 
@@ -104,6 +142,9 @@ def _of_mindocr(args: ResolvedArgs) -> Iterator[Pitfall]:
 
 
 def _of_mindformers(args: ResolvedArgs) -> Iterator[Pitfall]:
+    if (needed := mindformers.cards_needed(args)) and needed != args.job.devices:
+        evidence = f"The parallel sizes multiply to {needed} cards, but a trial has {args.job.devices:g}."
+        yield Pitfall(_CARD_COUNT, f"{evidence} Change trial.resources and trial.nodes, or those sizes.")
     ratio, steps = mindformers.WARMUP_RATIO, mindformers.WARMUP_STEPS
     if args.has(ratio) and not args.number(ratio) and args.number(steps):
         evidence = f"There is no warm-up, because {ratio} 0 overrides {steps}. Remove one."
@@ -134,7 +175,7 @@ def _of_huggingface(args: ResolvedArgs) -> Iterator[Pitfall]:
     for name in filter(args.has, huggingface.REPEATED):
         read = ResolvedArgs.is_on if name in ("fp16", "bf16") else ResolvedArgs.number
         for key in huggingface.repeats(args, name):
-            if json and read(json, key) != read(args, name):
+            if read(json, key) != read(args, name):
                 clash = f"DeepSpeed's {key} is {json.text(key)} but the Trainer's {name} is {args.text(name)}"
                 yield Pitfall("refused", f'{clash}, which the Trainer refuses. Write "auto" in the JSON.')
 

@@ -26,10 +26,10 @@ def check(
     from autotune.target import load_target
 
     target = load_target(path)
-    if target.reference_setup.record:
-        from autotune import compare  # NumPy is slow to import
+    if target.record:
+        from autotune import compare  # NumPy is slow to import.
 
-        compare.read_recording(target.reference_setup.record)
+        compare.read_recording(target.record)
     facts = audit.Facts(target.problem(), target.tried, target.value_is_logged, tuple(target.file.accept))
     audit.require_premises(facts, path)
     found, problems = check.examine(target), check.start_problems(target)

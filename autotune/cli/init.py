@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -9,15 +10,13 @@ from typing import Annotated
 import typer
 
 from autotune.cli.options import parse_resources
+from autotune.core.errors import BadInputError
+
+_ARGUMENTS = "Your training command, or only the config that it reads."
 
 
 def init(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[CONFIG] [-- COMMAND]", help="Your training command, or only the config that it reads."
-        ),
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [-- COMMAND]", help=_ARGUMENTS)] = None,
     reference: Annotated[
         list[Path] | None, typer.Option(metavar="LOG", help="The GPU run's log. Repeat it for several seeds.")
     ] = None,
@@ -25,9 +24,7 @@ def init(
         Path | None, typer.Option("--output", "--out", "-o", help="Default: target.yaml, or a folder for a demo.")
     ] = None,
     command: Annotated[str | None, typer.Option(help="The command as one text, in place of -- COMMAND.")] = None,
-    workdir: Annotated[
-        Path | None, typer.Option(help="Where it starts. Default: here, or the script's folder.")
-    ] = None,
+    workdir: Annotated[Path | None, typer.Option(help="Where it runs. Default: here, or the script's folder.")] = None,
     resources: Annotated[
         list[str] | None, typer.Option(metavar="NPU=8", help="What one trial needs. Default: from the command.")
     ] = None,
@@ -46,35 +43,27 @@ def init(
     schema: Annotated[bool, typer.Option("--schema", help="Print the target file's JSON Schema.")] = False,
 ) -> None:
     """Write a commented target file from your training command and a reference log, or copy out a demo."""
-    from autotune.core.errors import BadInputError
     from autotune.init.demos import copy_demo
-    from autotune.init.options import InitOptions, config_and_command
+    from autotune.init.launch import config_and_command, find_launch
+    from autotune.init.reference import ReferenceDraft, completed
     from autotune.init.template import write_target
     from autotune.target.schema import json_schema
 
-    config, words = config_and_command(arguments or (), command)
-    options = InitOptions(
-        config=config,
-        logs=reference or (),
-        reference_config=reference_config,
-        reference_devices=reference_devices,
-        metric=metric,
-        mode=mode and mode.lower(),
-        take=take.lower(),
-        values=value or (),
-        tolerance=tolerance,
-        stack=stack,
-        command=tuple(words),
-        workdir=workdir,
-        resources=parse_resources(resources),
-        name=name,
-    )
     if schema:
         print(json_schema(), end="")
         return
-    if demo and options != InitOptions():
-        raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
-    path = copy_demo(demo, output) if demo else output or Path("target.yaml")
-    notes, is_ready = ([], True) if demo else write_target(options, path)
+    logs, values, mode = reference or (), tuple(value or ()), mode and mode.lower()
+    given = ReferenceDraft(logs, metric, mode, values, take.lower(), tolerance, reference_config, reference_devices)
+    path, notes, is_ready = output or Path("target.yaml"), list[str](), True
+    if demo:
+        if given != ReferenceDraft() or any((arguments, command, workdir, resources, stack, name)):
+            raise BadInputError("--demo copies a finished target, and takes only --output, the folder to make.")
+        path = copy_demo(demo, output)
+    elif os.path.lexists(path):
+        raise BadInputError(f"{path} exists already, and init overwrites nothing. Name another file with --output.")
+    else:
+        config, words = config_and_command(arguments or (), command)
+        launch = find_launch(config, words, stack and stack.lower(), workdir, parse_resources(resources))
+        notes, is_ready = write_target(path, name, launch, completed(given))
     print(f"Wrote {path}.", *(f"  {line}".rstrip() for line in notes), sep="\n")
     print("Next:", "autotune run" if is_ready else "edit it, then autotune check", shlex.quote(str(path)))

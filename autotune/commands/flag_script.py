@@ -31,20 +31,19 @@ _OWN_PATH = re.compile(
     r"""((?:dirname|basename|realpath|readlink)(?: +-[\w-]*)* +"?)\$(?:0|\{0\})"""
     r"|\$BASH_SOURCE\b|\$\{(?:BASH_SOURCE(?:\[0\])?|0(?=[%#]))([^}]*)\}"
 )
-# Needs no quoting, wherever in the script it lands. The worker fills in the checkpoint.
+# Such a value needs no quoting, wherever in the script it lands. The worker fills in the checkpoint.
 _SAFE = re.compile(r"(?:[\w./+:@%,=-]|\{checkpoint\})+")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*|\d*\.\d*)([eE][-+]?\d+)?")
 _BOOLEANS = ("true", "false", "0", "1")
 # A new flag goes beside one of these.
 _TRAINER_FLAGS = ("lr", "learning_rate", "learning-rate", "micro-batch-size", "output_dir")
 _PLAIN = r"[\w.,${}:-]+"
-_Edit = tuple[slice, str]
 # A trial's copy expects these. torchrun takes the default of each flag from a variable that begins with PET_.
 VARIABLES = {name: placeholder for name, (placeholder, _) in RENDEZVOUS.items()} | {"PET_MASTER_PORT": "{port}"}
 
 
 class FlagScript(Config):
-    """Keys are flag names with underscores. `True` is a switch; `False` and `None` remove the flag."""
+    """A launch script, whose keys are its flags' names with underscores. `False` and `None` remove a flag."""
 
     @property
     def has_keys(self) -> bool:
@@ -54,7 +53,7 @@ class FlagScript(Config):
         text = self.text
         for name, value in values.items():
             found = list(_FLAG.finditer(shell.uncommented(text)))
-            uses = [flag for flag in found if _key(flag) == name]
+            uses = [flag for flag in found if flags.key(flag["name"]) == name]
             for flag in reversed(uses):
                 text = text[: flag.start()] + self._replacement(flag, value) + text[flag.end() :]
             if not uses and value is not None and value is not False:
@@ -62,10 +61,10 @@ class FlagScript(Config):
         return self._with_own_path(text) if relocated else text
 
     def _replacement(self, flag: regex.Match[str], value: object) -> str:
-        name, old = f"--{flag['name']}", flag["value"] or ""
+        name, old = f"--{flag['name']}", self.data.get(flags.key(flag["name"]))
         if not isinstance(value, bool):
             return "" if value is None else f"{name}{flag['separator'] or ' '}{self._safe(name, value)}"
-        if old and str(self.data.get(_key(flag))).lower() in _BOOLEANS and self.data.get(_key(flag)) is not True:
+        if flag["value"] and str(old).lower() in _BOOLEANS and old is not True:
             return f"{name}{flag['separator']}{value}"
         return (name if value else "") + flag[0].removeprefix(name)  # A switch has no value to replace.
 
@@ -81,21 +80,19 @@ class FlagScript(Config):
 
     def _safe(self, flag: str, value: object) -> str:
         if not _SAFE.fullmatch(str(value)):
-            raise BadInputError(
-                f"{self.path}: {flag} {value} cannot be written into a shell script safely. "
-                "Use a value, or a run folder, with no spaces or shell characters."
-            )
+            fix = "Use a value, or a run folder, with no spaces or shell characters."
+            raise BadInputError(f"{self.path}: {flag} {value} cannot be written into a shell script safely. {fix}")
         return str(value)
 
     def _with_own_path(self, text: str) -> str:
-        """A copy still finds the files that lie beside the original."""
+        """Makes `$0` mean the original, so that a copy still finds the files that lie beside it."""
         text, count = _OWN_PATH.subn(lambda use: f"{use[1] or ''}${{ORIGINAL_SCRIPT{use[2] or ''}}}", text)
         at = text.find("\n") + 1 if text.startswith("#!") else 0
         return f"{text[:at]}ORIGINAL_SCRIPT={shlex.quote(str(self.path))}{line_end(text)}{text[at:]}" if count else text
 
 
 def read(config: Config, args: Sequence[str] | None = None, env: Mapping[str, str] | None = None) -> FlagScript:
-    """`args` and `env` are what the script is started with, if that is known."""
+    """Reads the script's flags. `args` and `env` are what it is started with, if that is known."""
     last = deque(shell.commands(f"{config.text}\n\n:", args, env), maxlen=1)
     variables = last[0].variables if last else {}
 
@@ -105,16 +102,12 @@ def read(config: Config, args: Sequence[str] | None = None, env: Mapping[str, st
             return True
         return scalar(words[0]) if _NUMBER.fullmatch(words[0]) else words[0]
 
-    data = {_key(flag): value_of(flag["value"]) for flag in _FLAG.finditer(shell.uncommented(config.text))}
-    return FlagScript(config.path, config.text, data)
-
-
-def _key(flag: regex.Match[str]) -> str:
-    return flags.key(flag["name"])
+    found = _FLAG.finditer(shell.uncommented(config.text))
+    return FlagScript(config.path, config.text, {flags.key(use["name"]): value_of(use["value"]) for use in found})
 
 
 def isolated(script: Config, training: TrainingCommand, out: Path | None, *, in_bash: bool) -> Config:
-    """A copy that uses the trial's port and cards, and shows its output. With no `out`, that is not moved."""
+    """A copy that uses the trial's port and cards, and shows its output. With no `out`, no file is moved."""
     text = script.text
     edits = [
         (slice(*use.span("value")), f"${name}")
@@ -140,7 +133,9 @@ def _values(text: str, before: str) -> list[re.Match[str]]:
     return [use for use in re.finditer(pattern, code) if not any(a < use.start() < b for a, b in literal)]
 
 
-def _output(text: str, training: TrainingCommand, out: Path, in_bash: bool) -> list[_Edit]:
+def _output(text: str, training: TrainingCommand, out: Path, in_bash: bool) -> list[tuple[slice, str]]:
+    """The edits that show the trainer's output on the console, and move its file into `out`."""
+
     def moved(span: slice) -> str:
         """A file that the script names again, as for a closing `grep`, stays in place."""
         name = PurePath(text[span].replace('"', "").replace("'", "")).name

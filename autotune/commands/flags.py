@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import PurePath
 
 from autotune.commands import shell
@@ -20,7 +20,7 @@ Argv = tuple[str, ...]
 SHELLS = ("bash", "sh", "zsh", "dash")
 MSRUN_SCRIPT = "msrun_launcher.sh"  # mindformers' wrapper, whose first argument is the command
 
-FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values
+FLAG = re.compile(r"--?[A-Za-z]")  # -1 and -.5 are values.
 OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w./-]*")
 
 
@@ -68,7 +68,7 @@ def key(flag: str) -> str:
 
 
 def set_flag(argv: Sequence[str], flag: str, value: Value) -> Argv:
-    """In place, or at the end. A tuple becomes separate arguments; `None` and `()` remove the flag."""
+    """Sets the flag in place, or adds it at the end. A tuple becomes separate words. `None` and `()` remove it."""
     if isinstance(value, tuple) and not flag.startswith("-"):
         value = f"[{','.join(map(str, value))}]"
     is_list = isinstance(value, tuple)
@@ -115,7 +115,7 @@ def drop_args(argv: Argv, args: Sequence[str]) -> Argv:
 
 
 def add_args(argv: Argv, args: Sequence[str]) -> Argv:
-    """A flag that the command has already takes the new values in place."""
+    """Adds arguments. A flag that the command has already takes the new values in place."""
     had = argv
     for flag, values, group in _parsed(args):
         if flag and has_flag(had, flag) and not has_args(argv, group):
@@ -127,7 +127,7 @@ def add_args(argv: Argv, args: Sequence[str]) -> Argv:
 
 
 def drop_flag(argv: Sequence[str], flag: str, *, values: int | None = None) -> Argv:
-    """Remove every use, each with at most `values` following words (by default, all up to the next flag)."""
+    """Removes every use, each with at most `values` following words (by default, all up to the next flag)."""
     words, close = editable(argv)
     for place in reversed(_places(words, flag)):
         del words[place : _end(words, place, values)]
@@ -142,22 +142,16 @@ def _places(words: Sequence[str], flag: str) -> list[int]:
 
 
 def _end(words: Sequence[str], place: int, values: int | None) -> int:
-    end = place + 1
-    if "=" in words[place]:
-        return end
-    last = len(words) if values is None else min(len(words), end + values)
-    while end < last and not FLAG.match(words[end]):
-        end += 1
-    return end
+    """Where the flag at `place` ends, if it takes at most so many values."""
+    following = [] if "=" in words[place] else words[place + 1 :][:values]
+    return place + 1 + len(list(takewhile(lambda word: not FLAG.match(word), following)))
 
 
 def quoted_command(argv: Sequence[str]) -> int | None:
     """Which argument is itself a command for a shell, if any."""
-    for place in range(1, len(argv)):
-        after_shell = re.fullmatch(r"-[a-z]*c", argv[place - 1]) and any(
-            PurePath(word).name in SHELLS for word in argv[: place - 1]
-        )
-        if after_shell or argv[place - 1].endswith(MSRUN_SCRIPT):
+    for place, before in enumerate(argv[:-1], 1):
+        after_shell = re.fullmatch(r"-[a-z]*c", before) and any(PurePath(w).name in SHELLS for w in argv[: place - 1])
+        if after_shell or before.endswith(MSRUN_SCRIPT):
             has_words = any(words for words, *_ in shell.simple_commands(argv[place]))
             return place if has_words and "$@" not in argv[place] else None  # With "$@", the flags follow it.
     return None
@@ -175,8 +169,8 @@ def editable(argv: Sequence[str]) -> tuple[list[str], Callable[[list[str]], Argv
     redirections = "".join(script[a.end() : b.start()].rstrip(" \t\\\n") for a, b in pairwise(tokens))
 
     def spelt(word: str) -> str:
-        """`{config}` is quoted when it is filled."""
-        return spelling_of.get(word) or (word if re.fullmatch(r"[\w=-]*\{config\}", word) else shlex.quote(word))
+        is_config = re.fullmatch(r"[\w=-]*\{config\}", word)  # That path is quoted when it is filled in.
+        return spelling_of.get(word) or (word if is_config else shlex.quote(word))
 
     def close(edited: list[str]) -> Argv:
         text = script[: tokens[0].start()] + " ".join(map(spelt, edited)) + redirections + script[tokens[-1].end() :]
@@ -191,7 +185,7 @@ def flag_groups(argv: Argv) -> list[str]:
 
 
 def fill_command(argv: Argv, values: Mapping[str, object]) -> Argv:
-    """Where the user's command hands a script to a shell, a value is quoted for the place in which it stands."""
+    """Fills the placeholders. Inside a script for a shell, a value is quoted for the place in which it stands."""
     script = quoted_command(argv)
     return tuple(_fill_script(word, values) if at == script else fill(word, values) for at, word in enumerate(argv))
 

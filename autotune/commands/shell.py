@@ -41,12 +41,13 @@ _ASSIGNMENT = regex.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", regex.DOTALL)
 _DEPTH = dict.fromkeys(("if", "case", "for", "while", "until"), 1) | dict.fromkeys(("fi", "esac", "done"), -1)
 _KEYWORDS = ("if", "then", "elif", "else", "do", "{", "!")
 _DECLARATIONS = ("export", "local", "declare", "readonly")
+Variables = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Command:
+class ShellCommand:
     words: tuple[str, ...]
-    variables: Mapping[str, str]
+    variables: Variables
     last_word: slice  # in the script's text
     output: slice | None  # the file that standard output is sent to
     end: str  # the operator after it, such as `|` or `&`
@@ -56,8 +57,8 @@ def is_known(word: str) -> bool:
     return "$" not in word
 
 
-def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str] | None = None) -> Iterator[Command]:
-    """`args` are the script's own, if they are known."""
+def commands(text: str, args: Sequence[str] | None = None, env: Variables | None = None) -> Iterator[ShellCommand]:
+    """The script's commands, with its variables expanded. `args` are its own arguments, if they are known."""
     positions = [_UNKNOWN] * 9 if args is None else args
     variables = {**(env or {}), **{str(place): word for place, word in enumerate(positions, 1)}}
     variables["@"] = variables["*"] = " ".join(positions)
@@ -76,7 +77,7 @@ def commands(text: str, args: Sequence[str] | None = None, env: Mapping[str, str
             assigned[assignment[1]] = _assigned(assignment, variables)
             del written[0]
         if words := tuple(part for word in written for part in expand(word, variables)):
-            yield Command(words, variables | assigned, slice(*tokens[-1].span()), output, end)
+            yield ShellCommand(words, variables | assigned, slice(*tokens[-1].span()), output, end)
             continue
         for name, value in assigned.items():
             depends_on_branch = (depth > 0 or is_chained) and variables.get(name, "") not in ("", value)
@@ -100,7 +101,7 @@ def simple_commands(text: str) -> Iterator[tuple[list[regex.Match[str]], slice |
             redirect = token["redirect"]
 
 
-def _assigned(assignment: regex.Match[str], variables: Mapping[str, str]) -> str:
+def _assigned(assignment: regex.Match[str], variables: Variables) -> str:
     name, appends, written = assignment.groups()
     before = variables.get(name, "") if appends else ""
     if written.startswith("("):
@@ -109,12 +110,12 @@ def _assigned(assignment: regex.Match[str], variables: Mapping[str, str]) -> str
     return before + _substitute(written, variables).replace(_KEPT_SPACE, " ")
 
 
-def expand(word: str, variables: Mapping[str, str]) -> list[str]:
+def expand(word: str, variables: Variables) -> list[str]:
     """The arguments that one written word becomes."""
     return [part.replace(_KEPT_SPACE, " ") for part in _substitute(word, variables).split()]
 
 
-def _substitute(word: str, variables: Mapping[str, str]) -> str:
+def _substitute(word: str, variables: Variables) -> str:
     def replace(piece: regex.Match[str]) -> str:
         text = piece[0]
         if text[0] == "\\":
@@ -129,7 +130,7 @@ def _substitute(word: str, variables: Mapping[str, str]) -> str:
     return result if len(result) <= _LONGEST_VALUE else _UNKNOWN
 
 
-def _value(expansion: str, variables: Mapping[str, str]) -> str:
+def _value(expansion: str, variables: Variables) -> str:
     if expansion.startswith("$(("):  # Launch scripts need only a product, for the number of ranks.
         factors = [factor.strip(" ${}") for factor in expansion[3:-2].split("*")]
         factors = [variables.get(factor, factor) for factor in factors]

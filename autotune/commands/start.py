@@ -23,7 +23,7 @@ for name in rest:
     found = found and importlib.machinery.PathFinder.find_spec(name, list(found.submodule_search_locations))
 print("found" if found else "missing")
 """
-# For the trainer's interpreter. After its opening imports, a script may change where modules are found.
+# The trainer's interpreter runs this. After its opening imports, a script may change where modules are found.
 _TRY_SCRIPT = r"""
 import ast, importlib.util, os, sys
 path = sys.argv[1]
@@ -87,10 +87,10 @@ def faults(training: TrainingCommand, env: Mapping[str, str], workdir: Path) -> 
             yield f"the config {file} is not in {workdir}"
     has_own_paths = bool(programs & _CHANGES_PATH) or "PATH=" in training.text
     found = find_program(program, workdir, env)
-    if training.in_shell and trainer.endswith(".py") and not (workdir / trainer).exists():
+    if training.in_shell and training.runs_python_file and not (workdir / trainer).exists():
         yield f"the training script, {trainer}, is not in {workdir}"
     elif training.in_shell and not (found or has_own_paths or program.endswith(".py")):
         yield f"the launch script runs {program}, which is not on PATH"
-    elif found and trainer.endswith(".py") and PYTHON.fullmatch(Path(program).name) and not has_own_paths:
+    elif found and training.runs_python_file and PYTHON.fullmatch(Path(program).name) and not has_own_paths:
         problems = output_of([found, "-c", _TRY_SCRIPT, trainer], env, workdir).splitlines()
         yield from (f"{trainer} {problem}" for problem in problems)

@@ -1,4 +1,4 @@
-"""Find the command that trains, also inside a launch script, and read its launcher and its cards from it."""
+"""Find the command that trains, also inside a launch script, and read and edit its launcher's arguments."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from autotune.core.programs import PYTHON
 from autotune.core.spec import MASKS
 
 CARDS_IN_A_SERVER = 8
+MSRUN_LOGS = "{out}/msrun"
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".prototxt", ".pbtxt", ".toml")
 
-# Where the ranks meet, by the usual variable: its placeholder, and its flags in the launchers.
+# These variables say where the ranks meet. Each has a placeholder, and flags in the launchers.
 RENDEZVOUS = {
     "MASTER_PORT": ("{port}", ("--master_port", "--master-port", "--main_process_port")),
     "MASTER_ADDR": ("{master_addr}", ("--master_addr", "--master-addr", "--main_process_ip")),
@@ -35,6 +36,8 @@ LAUNCHERS = {
     "accelerate.commands.launch": "accelerate",
     "paddle.distributed.launch": "paddle",
 }
+# These launchers are told where the ranks meet. Given one of its flags here, each ignores the trial's own cards.
+_TAKE_A_PORT = {"torchrun": (), "msrun": (), "deepspeed": ("--num_gpus", "--include"), "accelerate": ("--gpu_ids",)}
 _PER_NODE = ("--nproc_per_node", "--nproc-per-node", "--nproc", "--local_worker_num", "--num_gpus", "--npernode")
 _IN_ALL = ("--worker_num", "--num_processes", "--num-processes", "-n", "-np", "--np")
 _NODES = ("--nnodes", "--num_nodes", "--num_machines", "--num-machines")
@@ -61,8 +64,8 @@ class TrainingCommand:
     variables: Mapping[str, str] = field(default_factory=dict)
     script: Path | None = None  # the launch script that holds it
     text: str = ""  # of that script, or of the quoted command that holds it
-    in_shell: shell.Command | None = None
-    has_variants: bool = False  # the script starts the trainer in other ways too, so its cards are not certain
+    in_shell: shell.ShellCommand | None = None
+    has_variants: bool = False  # The script starts the trainer in other ways too, so its cards are not certain.
 
     @property
     def launcher(self) -> str | None:
@@ -88,6 +91,19 @@ class TrainingCommand:
         return self.words[self.entry] if self.words else ""
 
     @property
+    def runs_python_file(self) -> bool:
+        return self.trainer.endswith(".py")
+
+    @property
+    def runs_shell_script(self) -> bool:
+        return self.script is not None or self.trainer.endswith(".sh")
+
+    @property
+    def shows_all_flags(self) -> bool:
+        """False for a launch script or a program, which may add flags of its own."""
+        return self.runs_python_file and self.script is None
+
+    @property
     def is_known_program(self) -> bool:
         """True for a trainer such as `swift` or `yolo`, which has its own flags and starts its own ranks."""
         return _name(self.trainer) in _TRAINERS
@@ -97,19 +113,23 @@ class TrainingCommand:
         return self.words[self.entry + 1 :]
 
     @property
+    def values(self) -> dict[str, str | None]:
+        """The trainer's own flags and overrides, by their names as keys."""
+        return {flags.key(flag): value for flag, value in flags.named_values(self.trainer_args).items()}
+
+    @property
     def launcher_args(self) -> tuple[str, ...]:
         first = next((place for place, word in enumerate(self.words) if _name(word) in LAUNCHERS), self.entry)
         return self.words[first + 1 : self.entry]
 
     def option(self, *names: str) -> str | None:
+        """The launcher's value for the first of these flags that it is given."""
         return next(filter(None, (flags.get_flag(self.launcher_args, name) for name in names)), None)
 
     @property
     def nodes(self) -> int:
         in_all, per_node = _count(self.option(*_IN_ALL)), _count(self.option(*_PER_NODE))
-        own = (
-            n for flag, n in flags.named_values(self.trainer_args).items() if _TRAINER_NODES.fullmatch(flags.key(flag))
-        )
+        own = (count for name, count in self.values.items() if _TRAINER_NODES.fullmatch(name))
         stated = self.option(*_NODES) if self.launcher else next(own, self.variables.get("NNODES"))
         return _count(stated) or (max(1, in_all // per_node) if in_all and per_node else 1)
 
@@ -131,7 +151,7 @@ class TrainingCommand:
     def cards(self) -> int | None:
         """The cards on each node: the ranks, or else what the trainer's flags or the variables suggest."""
         signs = (
-            cards_named(flags.named_values(self.trainer_args)),
+            cards_named(self.values),
             *(_listed(self.variables.get(mask)) for mask in MASKS.values()),
             *(_count(self.variables.get(name)) for name in _CARD_VARIABLES),
         )
@@ -151,8 +171,7 @@ class TrainingCommand:
     @property
     def may_start_ranks(self) -> bool:
         """True if it may take several cards, although no count can be read from it."""
-        names = map(flags.key, flags.named_values(self.trainer_args))
-        says_so = any(re.search("distributed|ddp|local_rank", name) or _TRAINER_CARDS.fullmatch(name) for name in names)
+        says_so = any(re.search("distributed|ddp|local_rank", n) or _TRAINER_CARDS.fullmatch(n) for n in self.values)
         return says_so or self.trainer.endswith(".sh") or self.in_background or self.launcher is not None
 
     @property
@@ -172,10 +191,9 @@ class TrainingCommand:
         """The trainer's source, or its name if there is none to read. `None` if the file is not here."""
         if not shell.is_known(self.trainer):
             return self.trainer
-        module = workdir / f"{self.trainer.replace('.', '/')}.py"
         if self.trainer.endswith((".py", ".sh")):
             return _text(workdir / self.trainer) or None
-        return _text(module) or _name(self.trainer)
+        return _text(workdir / f"{self.trainer.replace('.', '/')}.py") or _name(self.trainer)
 
 
 def training_command(argv: tuple[str, ...], env: Mapping[str, str], workdir: Path) -> TrainingCommand:
@@ -210,7 +228,7 @@ def cards_named(values: Mapping[str, object]) -> int | None:
 
 @lru_cache(maxsize=16)
 def _in_script(text: str, args: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> TrainingCommand | None:
-    """A script also converts data and evaluates. The training has a launcher, or the most arguments."""
+    """The script's training command. Others convert data or evaluate, but it has a launcher or the most arguments."""
     found = []
     for command in shell.commands(text, args, dict(env)):
         words = _unwrapped(command.words)
@@ -222,7 +240,7 @@ def _in_script(text: str, args: tuple[str, ...], env: tuple[tuple[str, str], ...
     if best is None:
         return None
     variants = {(other.launcher, other.ranks) for other in found if other.trainer == best.trainer}
-    return replace(best, has_variants=len(variants) > 1 and best.trainer.endswith(".py"))
+    return replace(best, has_variants=len(variants) > 1 and best.runs_python_file)
 
 
 def _likelihood(command: TrainingCommand) -> tuple[bool, bool, int]:
@@ -243,11 +261,49 @@ def _unwrapped(words: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _as_msrun(words: Sequence[str], args: Sequence[str]) -> tuple[str, ...]:
-    """The wrapper's arguments are positional, in a short form for one node and a long one for several."""
+    """The command that `msrun_launcher.sh` runs. It takes a short form for one node and a long one for several."""
     one_node = ("worker_num", "master_port", "log_dir", "join")
     names = (one_node[0], "local_worker_num", "master_addr", one_node[1], "node_rank", *one_node[2:])
     given = zip(names if len(args) > 5 else one_node, args, strict=False)
     return ("msrun", *(f"--{name}={value}" for name, value in given), *words)
+
+
+def for_trials(argv: tuple[str, ...], training: TrainingCommand, nodes: int) -> tuple[str, ...]:
+    """The command for trials that run side by side: each has its own cards, port and logs, and waits for its ranks."""
+    place = flags.quoted_command(argv)
+    if place is not None and argv[place - 1].endswith(MSRUN_SCRIPT):
+        cards = str(training.ranks or "{devices}")
+        meeting = (cards, "{master_addr}", "{port}", "{node_rank}") if nodes > 1 else ("{port}",)
+        waiting = ("True", "7200")  # The wrapper joins its ranks, with its own default timeout.
+        return (*argv[: place + 1], training.option("--worker_num") or cards, *meeting, MSRUN_LOGS, *waiting)
+    words, close = flags.editable(argv)
+    own = TrainingCommand(tuple(word for word in words if word.partition("=")[0] not in MASKS.values()))
+    # A launcher's own flags end where the trainer's interpreter or `-m` begins.
+    start = max((at for at in range(own.entry) if _name(own.words[at]) in LAUNCHERS), default=0)
+    interpreter = re.compile(f"-m|--module|{PYTHON.pattern}")
+    end = next((at for at in range(start + 1, own.entry) if interpreter.fullmatch(_name(own.words[at]))), own.entry)
+    return close([*_with_rendezvous(own.words[:end], own.launcher, nodes), *own.words[end:]])
+
+
+def _with_rendezvous(words: tuple[str, ...], launcher: str | None, nodes: int) -> tuple[str, ...]:
+    wanted: dict[str, str] = {}
+    for name, (placeholder, spellings) in RENDEZVOUS.items():
+        is_needed = launcher in _TAKE_A_PORT and (nodes > 1 or name == "MASTER_PORT")
+        usual = [spellings[-1 if launcher == "accelerate" else 0]] if is_needed else []
+        wanted |= dict.fromkeys([flag for flag in spellings if flags.has_flag(words, flag)] or usual, placeholder)
+    if endpoint := next((flag for flag in ("--rdzv_endpoint", "--rdzv-endpoint") if flags.has_flag(words, flag)), None):
+        wanted = {endpoint: "{master_addr}:{port}"}
+    if "--standalone" in words:  # torchrun then finds a free port itself.
+        wanted = {}
+    if launcher == "msrun":
+        wanted |= {"--join": "True", "--log_dir": MSRUN_LOGS}
+    if launcher == "torchrun" and nodes > 1 and not flags.has_flag(words, "--nnodes"):
+        wanted["--nnodes"] = str(nodes)
+    for flag in _TAKE_A_PORT.get(launcher or "", ()):
+        words = flags.drop_flag(words, flag, values=1)
+    for flag, value in wanted.items():
+        words = flags.set_flag(words, flag, value) if flags.has_flag(words, flag) else (*words, f"{flag}={value}")
+    return words
 
 
 def _name(word: str) -> str:

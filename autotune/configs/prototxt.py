@@ -5,17 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autotune.configs import Config
 from autotune.configs.splice import line_end
 from autotune.core.errors import BadInputError
 
-if TYPE_CHECKING:
-    from google.protobuf.text_format import Tokenizer
-
 SUFFIXES = (".prototxt", ".pbtxt")
-DEEPEST = 32
+_DEEPEST = 32
 
 _STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 _PIECE = re.compile(rf"#.*|{_STRING}|[{{<]|[}}>]|(?P<name>\w+)\s*:\s*(?P<value>{_STRING}|[\w.+-]+)")
@@ -27,9 +24,7 @@ class Prototxt(Config):
     def rewrite(self, values: Mapping[str, object], *, relocated: bool = False) -> str:
         texts = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
         if nested := [name for name in texts if "." in name]:
-            raise BadInputError(
-                f"{self.path}: cannot set {nested[0]}: only a prototxt's top-level fields are rewritten."
-            )
+            raise BadInputError(f"{self.path}: cannot set {nested[0]}: only top-level fields are rewritten.")
         missing, depth = dict(texts), 0
 
         def edit(piece: re.Match[str]) -> str:
@@ -57,13 +52,13 @@ def read(config: Config) -> Prototxt:
 
 
 def listed(value: Any) -> list[Any]:
-    """A repeated field, however often it appears."""
+    """The values of a field, however often it appears."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _message(tokens: Tokenizer, closer: str | None, depth: int) -> dict[str, Any]:
-    if depth > DEEPEST:
-        raise tokens.ParseError(f"it is nested more than {DEEPEST} deep")
+def _message(tokens: Any, closer: str | None, depth: int) -> dict[str, Any]:
+    if depth > _DEEPEST:
+        raise tokens.ParseError(f"it is nested more than {_DEEPEST} deep")
     fields: dict[str, list[Any]] = {}
     while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
         values = fields.setdefault(tokens.ConsumeIdentifier(), [])
@@ -79,7 +74,7 @@ def _message(tokens: Tokenizer, closer: str | None, depth: int) -> dict[str, Any
     return {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
 
 
-def _value(tokens: Tokenizer, depth: int) -> Any:
+def _value(tokens: Any, depth: int) -> Any:
     for opener, closer in ("{}", "<>"):
         if tokens.TryConsume(opener):
             return _message(tokens, closer, depth + 1)

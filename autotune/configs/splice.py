@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from autotune.configs.tree import Node, Steps, parse_tree, scalar
+from autotune.configs.tree import Steps, YamlNode, parse_tree, scalar
 from autotune.core.errors import BadInputError
 
 _MOST_EDITS = 1000
@@ -18,7 +18,7 @@ _Edit = tuple[int, int, str]  # start, end, new text
 
 
 def splice(text: str, wanted: dict[Any, Any], path: Path) -> str:
-    """Mend the first difference, read the text again, and repeat.
+    """Edits the first difference away, reads the text again, and repeats.
 
     Reading again proves the result, and it deals with anchors: when a change reaches an alias that should have
     kept its value, that is simply the next difference.
@@ -28,7 +28,7 @@ def splice(text: str, wanted: dict[Any, Any], path: Path) -> str:
         steps = _difference(root.value or {}, wanted)
         if steps is None:
             return text
-        for start, end, new in sorted(_Editor(text, path, root).edits(steps, wanted), reverse=True):
+        for start, end, new in sorted(_Splicer(text, path, root).edits(steps, wanted), reverse=True):
             text = text[:start] + new + text[end:]
         try:
             before, root = root, parse_tree(text, path)
@@ -57,6 +57,7 @@ def flow_text(value: Any) -> str:
 
 
 def _difference(have: Any, want: Any) -> Steps | None:
+    """The way to the first value that differs, if any."""
     if isinstance(have, dict) and isinstance(want, dict) and have.keys() <= want.keys():
         keys = list(want)
     elif isinstance(have, list) and isinstance(want, list) and len(have) == len(want):
@@ -70,8 +71,8 @@ def _difference(have: Any, want: Any) -> Steps | None:
     return None
 
 
-class _Editor:
-    def __init__(self, text: str, path: Path, root: Node) -> None:
+class _Splicer:
+    def __init__(self, text: str, path: Path, root: YamlNode) -> None:
         self._text, self._root = text, root
         self._is_json = path.suffix.lower() == ".json"
         self._newline = line_end(text)
@@ -88,7 +89,7 @@ class _Editor:
                 return [self._add_item(node, wanted[kept])]
         return self._replace(node, wanted) + self._orphans(node)
 
-    def _written(self, value: Any, like: Node | None = None) -> str:
+    def _written(self, value: Any, like: YamlNode | None = None) -> str:
         if self._is_json:
             return json.dumps(value, ensure_ascii=False)
         if like and isinstance(value, str) and like.quote and value.isprintable():
@@ -98,7 +99,7 @@ class _Editor:
             return str(value) if next(models, self._root).written in ("True", "False") else flow_text(value)
         return flow_text(value)
 
-    def _replace(self, node: Node, value: Any) -> list[_Edit]:
+    def _replace(self, node: YamlNode, value: Any) -> list[_Edit]:
         new = (f"&{node.anchor} " if node.anchor else "") + self._written(value, node)
         if node.start == node.end:
             return [(node.start, node.end, (" " if self._text[node.start - 1] in ":-" else ": ") + new)]
@@ -110,7 +111,7 @@ class _Editor:
         comment = re.search(r"\s+#.*", self._text[colon:key_line_end])
         return [(colon, self._end_of_line(node.end), f" {new}{comment[0] if comment else ''}")]
 
-    def _orphans(self, replaced: Node) -> list[_Edit]:
+    def _orphans(self, replaced: YamlNode) -> list[_Edit]:
         """Aliases of anchors that go with the replaced text are written out."""
         inside = set(replaced.walk())
         return [
@@ -119,14 +120,14 @@ class _Editor:
             if node not in inside and node.alias_of in inside and node.alias_of is not replaced
         ]
 
-    def _add_item(self, node: Node, value: Any) -> _Edit:
+    def _add_item(self, node: YamlNode, value: Any) -> _Edit:
         last = node.children[len(node.children) - 1]
         if node.flow:
             return self._add_in_brackets(node, self._written(value, last))
         dashes = re.findall(r"^([ -]*)-(?:\s|$)", self._text[self._start_of_line(node.start) : last.start], re.M)
         return self._add_lines(node, [" " * min(map(len, dashes)) + f"- {self._written(value, last)}"])
 
-    def _add_key(self, node: Node, key: Any, value: Any) -> _Edit:
+    def _add_key(self, node: YamlNode, key: Any, value: Any) -> _Edit:
         entry = f"{self._written(key)}: {self._written(value)}"
         if node.alias_of:
             return node.start, node.end, f"{{<<: {self._text[node.start : node.end]}, {entry}}}"
@@ -141,13 +142,13 @@ class _Editor:
             return [f"{head} {self._written(value)}"]
         return [head, *(line for name, item in value.items() for line in self._block(name, item, indent + 2))]
 
-    def _add_lines(self, node: Node, lines: list[str]) -> _Edit:
+    def _add_lines(self, node: YamlNode, lines: list[str]) -> _Edit:
         at = self._end_of_line(node.end)
-        if not node.children and at == self._start_of_line(at):  # an empty document
+        if not node.children and at == self._start_of_line(at):  # The document is empty.
             return at, at, "".join(line + self._newline for line in lines)
         return at, at, "".join(self._newline + line for line in lines)
 
-    def _add_in_brackets(self, node: Node, entry: str) -> _Edit:
+    def _add_in_brackets(self, node: YamlNode, entry: str) -> _Edit:
         if not node.children:
             return node.end - 1, node.end - 1, entry
         last = max(node.children.values(), key=lambda child: child.end)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -25,7 +25,7 @@ BOM = "\ufeff"
 _STANDARD = "tag:yaml.org,2002:"
 _TYPED = {_STANDARD + name for name in ("null", "bool", "int", "float")}
 _HARMLESS = _TYPED | {"!", *(_STANDARD + name for name in ("str", "map", "seq"))}
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # PyYAML alone takes 1e-5 for a string
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # PyYAML alone takes 1e-5 for a string.
 _NOT_YAML = re.compile(r"[\t\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _RESOLVER: Any = yaml.resolver.Resolver()
 _CONSTRUCTOR: Any = yaml.constructor.SafeConstructor()
@@ -35,7 +35,9 @@ Steps = tuple[Any, ...]  # keys and indices, from the root down
 
 
 @dataclass(eq=False)
-class Node:
+class YamlNode:
+    """One value, and its place in the text."""
+
     start: int  # its anchor and tag included
     end: int
     line: int
@@ -45,18 +47,18 @@ class Node:
     quote: str = ""
     flow: bool = False
     anchor: str | None = None
-    alias_of: Node | None = None
+    alias_of: YamlNode | None = None
     size: int = 1
     depth: int = 0
-    children: dict[Any, Node] = field(default_factory=dict)  # by key or index; merged keys are only in `value`
-    key: Node | None = None
+    children: dict[Any, YamlNode] = field(default_factory=dict)  # by key or index; merged keys are only in `value`
+    key: YamlNode | None = None
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[YamlNode]:
         yield self
         for child in self.children.values():
             yield from child.walk()
 
-    def nearest(self, steps: Steps) -> tuple[Node, Steps]:
+    def nearest(self, steps: Steps) -> tuple[YamlNode, Steps]:
         """The deepest node that is written out along `steps`, and the steps left over."""
         if steps and steps[0] in self.children:
             return self.children[steps[0]].nearest(steps[1:])
@@ -90,12 +92,10 @@ def scalar(text: str) -> Any:
 
 
 def _construct(tag: str, text: str) -> Any:
-    if tag not in _TYPED:
-        return text
-    return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
+    return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text)) if tag in _TYPED else text
 
 
-def parse_tree(text: str, path: Path, *, strict: bool = False) -> Node:
+def parse_tree(text: str, path: Path, *, strict: bool = False) -> YamlNode:
     """The first document of `text`, which has no BOM.
 
     A training config is read as its repo would read it: the last of two equal keys holds, and a foreign tag is
@@ -142,10 +142,10 @@ class _Builder:
     def __init__(self, text: str, path: Path, strict: bool) -> None:
         self._text, self._path, self._strict = text, path, strict
         self._events: Iterator[Any] = yaml.parse(text, _PARSER)
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = 0
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         root = None
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
@@ -155,14 +155,14 @@ class _Builder:
                 root = root or later
                 if not self._strict:
                     break
-        return root or Node(len(self._text), len(self._text), 1, 0)
+        return root or YamlNode(len(self._text), len(self._text), 1, 0)
 
-    def _refuse(self, node: Node, message: str) -> BadInputError:
+    def _refuse(self, node: YamlNode, message: str) -> BadInputError:
         return BadInputError(f"{self._path}, line {node.line}: {message}")
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         mark = event.start_mark
-        node = Node(mark.index, event.end_mark.index, mark.line + 1, mark.column)
+        node = YamlNode(mark.index, event.end_mark.index, mark.line + 1, mark.column)
         is_alias = isinstance(event, yaml.AliasEvent)
         if is_alias:
             self._follow(node, event.anchor)
@@ -186,13 +186,13 @@ class _Builder:
             self._anchors[event.anchor] = node
         return node
 
-    def _follow(self, node: Node, anchor: str) -> None:
+    def _follow(self, node: YamlNode, anchor: str) -> None:
         if anchor not in self._anchors:
             raise self._refuse(node, f"*{anchor} is an alias of nothing complete above it. If it is text, quote it.")
         node.alias_of = source = self._anchors[anchor]
         node.value, node.written, node.size, node.depth = source.value, source.written, source.size, source.depth
 
-    def _scalar(self, node: Node, event: Any) -> None:
+    def _scalar(self, node: YamlNode, event: Any) -> None:
         node.written = event.value
         node.quote = event.style if event.style in ("'", '"') else ""
         if event.style in ("|", ">"):
@@ -202,13 +202,11 @@ class _Builder:
         except (ValueError, LookupError):
             raise self._refuse(node, f"{event.value[:40]!r} is not what its tag says. Remove the tag.") from None
 
-    def _collection(self, node: Node, opening: Any, depth: int) -> None:
-        node.flow = bool(opening.flow_style)
-        parts = []
+    def _collection(self, node: YamlNode, opening: Any, depth: int) -> None:
+        node.flow, parts = bool(opening.flow_style), []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             parts.append(self._node(event, depth + 1))
-        closing: Any = event
-        node.end = closing.end_mark.index if node.flow else parts[-1].end
+        node.end = cast(Any, event).end_mark.index if node.flow else parts[-1].end
         node.size += sum(part.size for part in parts)
         node.depth = 1 + max((part.depth for part in parts), default=0)
         if isinstance(opening, yaml.SequenceStartEvent):
@@ -223,7 +221,7 @@ class _Builder:
             node.children[key.value] = child
         node.value = self._merged(node) | {key: child.value for key, child in node.children.items() if key != "<<"}
 
-    def _merged(self, node: Node) -> dict[Any, Any]:
+    def _merged(self, node: YamlNode) -> dict[Any, Any]:
         if "<<" not in node.children:
             return {}
         merge = node.children["<<"]

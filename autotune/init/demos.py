@@ -19,7 +19,7 @@ _LEFT_BEHIND = shutil.ignore_patterns("__pycache__", "runs", ".*")
 
 
 def copy_demo(name: str, place: Path | None) -> Path:
-    """A demo is a folder; an example for a repo of the user's is one file. Returns the copy's target file."""
+    """Returns the copy's target file. A demo is a folder, and an example for one of the stacks is a single file."""
     targets = bundled("targets")
     demos = {path.parent.name: path.parent for path in sorted(targets.glob(f"*/{_TARGET}"))}
     demos |= {path.stem: path for path in sorted(targets.glob("*.yaml"))}
@@ -32,7 +32,7 @@ def copy_demo(name: str, place: Path | None) -> Path:
             raise BadInputError(f"{place} exists already, and init overwrites nothing. Name another with --output.")
         if demo.is_file():
             return shutil.copyfile(demo, place)
-        # Plain copies: an installed package's files may be read-only.
+        # Permissions are not copied, since an installed package's files may be read-only.
         shutil.copytree(demo, place, ignore=_LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
         _use_our_python(place / _TARGET)
     return place / _TARGET

@@ -11,21 +11,21 @@ from typing import Any
 from autotune.commands import flags
 from autotune.commands.flag_script import FlagScript
 from autotune.configs import Config
+from autotune.configs.prototxt import listed
 from autotune.configs.tree import scalar
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LR, SEED, WARMUP
 from autotune.stacks import Job
-from autotune.stacks.knobs import HALF_TYPES
+from autotune.stacks.knobs import HALF_TYPES, O_LEVELS
 from autotune.stacks.repos.huggingface import is_deepspeed
 
-OUTPUT = "output"
-
+_OUTPUT = "output"
 _NAMES = {
     AMP_LEVEL: r"(ms_)?amp_level|(apex_)?opt_level|(use_)?(amp|fp16|bf16)|(torch_)?dtype",
     LOSS_SCALE: r"loss_scale(_value)?",
     LR: r"((base|init|initial|max|peak)_)?(lr|learning_rate)|lr_(init|max)|lr0|blr",
     WARMUP: r"(lr_|num_)?warm_?up(_(epochs?|steps?|iters|iterations|updates|ratio|proportion))?",
     SEED: r"(random_|manual_)?seed",
-    OUTPUT: r"(output|out|work|save|ckpt_save)_?dir",
+    _OUTPUT: r"(output|out|work|save|ckpt_save)_?dir",
 }
 _DTYPES = ["float32", "bfloat16", "float16"]  # safest first
 
@@ -38,7 +38,7 @@ class FoundKnob:
 
 
 def find_knobs(job: Job) -> dict[str, FoundKnob]:
-    """A flag beats a key. Where two could be the knob, neither is taken, and attach applies it in the process."""
+    """Prefers a flag to a key. Where two names could be the knob, neither is taken, and attach applies it."""
     training = job.training
     given = flags.named_values(training.trainer_args)
     if training.script:  # Only the flags that the script passes on are knobs.
@@ -57,7 +57,7 @@ def find_knobs(job: Job) -> dict[str, FoundKnob]:
             if named:
                 break
     if training.trainer.endswith("yolo") and (in_command.get("optimizer") or keys.get("optimizer") or "auto") == "auto":
-        found.pop(LR, None)  # Ultralytics then chooses the LR itself
+        found.pop(LR, None)  # Ultralytics then chooses the LR itself.
     return deepspeed_knobs(job) | found
 
 
@@ -85,27 +85,23 @@ def _keys(job: Job, words: tuple[str, ...]) -> dict[str, Any]:
         passed = {flags.key(flag) for flag in flags.named_values(words)}
         passed -= {flags.key(flag) for flag in flags.named_values(job.argv)}
         return {key: value for key, value in config.data.items() if key in passed}
-    return {key: value for key, value in config.leaves().items() if key not in words}  # as in `--opts KEY VALUE`
+    # A key that the command names, as in `--opts KEY VALUE`, is overridden there.
+    return {key: value for key, value in config.leaves().items() if key not in words}
 
 
 def can_be_copied(config: Config, job: Job) -> bool:
     """False if the config includes a neighbour in a way that a copy would lose, such as Hydra's `defaults`."""
-    if config.is_opaque:
-        return True
-    values = (value for key, value in config.leaves().items() if key != config.base_key)
-    names = [
-        item for value in values for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
-    ]
-    files = [name for name in names if name.endswith((".yaml", ".yml", ".json"))]
+    items = (item for key, value in config.leaves().items() if key != config.base_key for item in listed(value))
+    files = (item for item in items if isinstance(item, str) and item.endswith((".yaml", ".yml", ".json")))
     includes = any(isfile(config.path.parent / name) and not isfile(job.workdir / name) for name in files)  # noqa: PTH113
-    return not (includes or isinstance(config.get("defaults"), list))
+    return config.is_opaque or not (includes or isinstance(config.get("defaults"), list))
 
 
 def _knob(knob: str, kind: str, name: str, value: Any, written: str | None) -> FoundKnob | None:
     place, is_number = {kind: name}, isinstance(value, int | float) and not isinstance(value, bool)
     if knob == AMP_LEVEL and value is True:
         return _half_precision_switch(kind, name, written)
-    if knob == AMP_LEVEL and (value in _DTYPES or value in ("O0", "O1", "O2", "O3")):
+    if knob == AMP_LEVEL and (value in _DTYPES or value in O_LEVELS):
         return FoundKnob(place, {"choices": _DTYPES if value in _DTYPES else ["O0", "O1", "O2"]})
     if knob == LOSS_SCALE and (is_number or value == DYNAMIC):
         return FoundKnob(place, {"choices": [1, 128, 1024, 16384]})
@@ -115,23 +111,20 @@ def _knob(knob: str, kind: str, name: str, value: Any, written: str | None) -> F
         return FoundKnob(place, _warmups(name.lower(), value))
     if knob == SEED and is_number:
         return FoundKnob(place)
-    if knob == OUTPUT and isinstance(value, str) and not value.startswith(("{out}", "{dir}")):
+    if knob == _OUTPUT and isinstance(value, str) and not value.startswith(("{out}", "{dir}")):
         return FoundKnob(place, start="{out}")
     return None
 
 
 def _half_precision_switch(kind: str, name: str, written: str | None) -> FoundKnob | None:
+    off: dict[str, Any] = {}
+    on: dict[str, Any] = {"args": [name]}
     if kind == "key":
-        return _choice_of(name, {"keys": {name: False}}, {"keys": {name: True}})
-    if written is None:
-        return _choice_of(name, {}, {"args": [name]})
-    # argparse takes `--amp False` for true in many scripts. An override is read as YAML.
-    return (
-        None if name.startswith("-") else _choice_of(name, {"args": [f"{name}=False"]}, {"args": [f"{name}={written}"]})
-    )
-
-
-def _choice_of(name: str, off: Mapping[str, Any], on: Mapping[str, Any]) -> FoundKnob:
+        off, on = {"keys": {name: False}}, {"keys": {name: True}}
+    elif written is not None:
+        if name.startswith("-"):  # argparse takes `--amp False` for true in many scripts. An override is read as YAML.
+            return None
+        off, on = {"args": [f"{name}=False"]}, {"args": [f"{name}={written}"]}
     values = {"fp32": off, "bf16" if "bf16" in name else "fp16": on}
     return FoundKnob({"values": values}, {"choices": list(values)})
 

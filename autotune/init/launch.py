@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +14,13 @@ from pathlib import Path
 from autotune import stacks
 from autotune.commands import flags, shell
 from autotune.commands.flag_script import FlagScript
-from autotune.commands.training import TrainingCommand
+from autotune.commands.training import CONFIG_SUFFIXES, MSRUN_LOGS, RENDEZVOUS, TrainingCommand, for_trials
 from autotune.configs import Config
 from autotune.core.errors import BadInputError
-from autotune.core.spec import Request
-from autotune.init import cards, guess
+from autotune.core.spec import MASKS, Request
+from autotune.init import guess
 from autotune.init.knobs import FoundKnob, can_be_copied, deepspeed_knobs, find_knobs
-from autotune.init.options import InitOptions
-from autotune.stacks import Job, Stack
+from autotune.stacks import STACKS, Job, Stack
 
 _LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # The shell hands these to us, not as words.
 
@@ -32,22 +33,46 @@ class Launch:
     knobs: dict[str, FoundKnob]
     log_files: str | None
     waits_for_all: bool
-    notes: tuple[str, ...]
+    notes: list[str]
 
 
-def find_launch(options: InitOptions) -> Launch:
-    named = stacks.get(options.stack.lower()) if options.stack else None
-    config = stacks.load_config(options.config, named) if options.config else None
-    is_guess = not options.command
-    words = options.command or guess.usual_command(config, named or (stacks.recognise(config) if config else None))
-    argv, env = _command_and_variables(words)
-    job = Job(config, argv, env)
-    job = replace(job, workdir=options.workdir or _workdir(job))
+def config_and_command(arguments: Sequence[str], command: str | None) -> tuple[Path | None, list[str]]:
+    """Splits `init`'s arguments, which are CONFIG, a command, or both. The parser has removed the `--` between them."""
+    words = list(arguments)
+    config = Path(words.pop(0)) if words and _is_config(words[0], is_alone=len(words) == 1) else None
+    if words and command:
+        raise BadInputError("the command is given twice. Keep either --command or the words after --.")
+    text = command or (words[0] if len(words) == 1 and not os.path.lexists(words[0]) else None)
+    try:
+        return config, words if text is None else shlex.split(text.replace("\\\n", ""))
+    except ValueError as error:
+        raise BadInputError(f"the command cannot be split into arguments: {str(error).lower()}.") from None
+
+
+def _is_config(word: str, *, is_alone: bool) -> bool:
+    """A script that is given alone counts as a config. A program does not, nor does a whole command in quotes."""
+    program = next(iter(word.split()), "")
+    if not os.path.lexists(word) and ("=" in program or shutil.which(program)):
+        return False
+    is_program = shutil.which(word) and not word.endswith((".sh", ".py"))
+    return word.lower().endswith(CONFIG_SUFFIXES) or (is_alone and not is_program)
+
+
+def find_launch(
+    path: Path | None, words: list[str], stack_name: str | None, workdir: Path | None, cards: Mapping[str, float] | None
+) -> Launch:
+    """Works out whatever the user did not give: the config's path, the command, the stack, the folder and the cards."""
+    if stack_name and stack_name not in STACKS:
+        raise BadInputError(f"there is no stack named {stack_name!r}; choose from {', '.join(STACKS)}")
+    named, is_guess = STACKS.get(stack_name or ""), not words
+    config = stacks.load_config(path, named) if path else None
+    job = _job(config, words or guess.usual_command(config, named or (stacks.recognise(config) if config else None)))
+    job = replace(job, workdir=workdir or _workdir(job))
     job = _using(job, config) if config else max(_ways_to_read(job, named), key=lambda way: _merit(way, named))
     stack = named or _stack_of(job)
     if stack and stack.base_key and job.config:  # Loading it again follows the stack's bases.
         job = replace(job, config=stacks.load_config(job.config.path, stack))
-    request, notes = cards.find_request(job, stack, options.resources, is_guess=is_guess)
+    request, notes = guess.find_request(job, stack, cards, is_guess=is_guess)
     job = replace(job, devices=request.devices if request.device != "CPU" else 1)
     if is_guess:
         job = replace(job, argv=guess.completed(job, stack, request))
@@ -55,24 +80,37 @@ def find_launch(options: InitOptions) -> Launch:
         notes.insert(0, "The command is a guess. To give your own: autotune init [OPTIONS] -- COMMAND")
     if job.config and not job.config.has_keys and job.argv[1:2] != ("{config}",):
         notes.append(f"{job.config.path.name} stays as it is: Python and TOML configs are not read, so attach is used.")
-    job = cards.for_trials(job, request.nodes)
-    return _with_logs(Launch(job, stack, request, {} if stack else find_knobs(job), None, False, tuple(notes)))
+    job = replace(job, argv=for_trials(job.argv, job.training, request.nodes), env=_variables(job, request.nodes))
+    training, knobs, logs = job.training, {} if stack else find_knobs(job), None
+    if is_msrun := training.launcher == "msrun":  # It writes each rank's output to a file, and may return at once.
+        folder = training.option("--log_dir") or "."
+        if isinstance(job.config, FlagScript) and "log_dir" in job.config:
+            folder, knobs["msrun_logs"] = MSRUN_LOGS, FoundKnob({"key": "log_dir"}, start=MSRUN_LOGS)
+        logs = f"{folder}/worker_*.log" if shell.is_known(folder) else None
+    waits = training.in_background or (is_msrun and training.option("--join") != "True")
+    return Launch(job, stack, request, knobs, logs, waits, notes)
 
 
-def _command_and_variables(words: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
-    argv, env = list(words), {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
-    while argv and (re.match(r"[A-Za-z_]\w*=", argv[0]) or (argv[0] in ("env", "nohup", "time") and _is_bare(argv))):
-        name, equals, text = argv.pop(0).partition("=")
+def _job(config: Config | None, argv: list[str]) -> Job:
+    """Takes the variables from the front of the command, and drops `env`, `nohup` and `time` if they have no flag."""
+    env = {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
+    while re.match(r"[A-Za-z_]\w*=|(env|nohup|time) (?!-)", " ".join(argv[:2])):
+        (name, equals, text), argv = argv[0].partition("="), argv[1:]
         env |= {name: text} if equals else {}
     if not argv or not argv[0]:
-        raise BadInputError(
-            "give your training command, as in `autotune init -- python train.py`, or name your training config."
-        )
-    return tuple(argv), env
+        example = "`autotune init -- python train.py`"
+        raise BadInputError(f"give your training command, as in {example}, or name your training config.")
+    return Job(config, tuple(argv), env)
 
 
-def _is_bare(argv: Sequence[str]) -> bool:
-    return bool(argv[1:]) and not argv[1].startswith("-")
+def _variables(job: Job, nodes: int) -> dict[str, str]:
+    """The job's variables for trials that run side by side, each on its own cards and port."""
+    training, env = job.training, {name: text for name, text in job.env.items() if name not in MASKS.values()}
+    starts_own_ranks = (training.is_known_program and training.ranks) or (nodes > 1 and not training.launcher)
+    for name, (placeholder, _) in RENDEZVOUS.items():
+        is_needed = starts_own_ranks and not isinstance(job.config, FlagScript) and (nodes > 1 or name == "MASTER_PORT")
+        env |= {name: placeholder} if is_needed or name in env else {}
+    return env
 
 
 def _workdir(job: Job) -> Path:
@@ -84,26 +122,25 @@ def _workdir(job: Job) -> Path:
 
 def _ways_to_read(job: Job, stack: Stack | None) -> Iterator[Job]:
     """The job with each file that may be its config, and then with none. The first wins a tie."""
-    own = TrainingCommand(tuple(flags.words_of(job.argv)))
     if script := job.training.script:
         yield _using(job, stacks.load_config(script, stack))
-    for file, is_deepspeed in own.configs.items():
+    for file, is_deepspeed in TrainingCommand(tuple(flags.words_of(job.argv))).configs.items():
         with suppress(BadInputError):  # The file may be data, or in a dialect that we cannot read.
             way = _using(job, stacks.load_config(job.workdir / file, stack))
-            if not is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is stacks.get("huggingface"):
+            if not is_deepspeed or deepspeed_knobs(way) or (stack or _stack_of(way)) is STACKS["huggingface"]:
                 yield way
     yield job
 
 
 def _merit(job: Job, named: Stack | None) -> tuple[bool, bool, int]:
-    """A script that sends the trainer's output to a file must be the config, for only its copy can show it."""
+    """Ranks a choice of config. A script that redirects the trainer's output wins, as only its copy can show that."""
     found, shows_output = _stack_of(job), isinstance(job.config, FlagScript) and job.training.output is not None
     fits = found is not None and named in (None, found)
     return shows_output, fits, 0 if fits else sum(bool(knob.search) for knob in find_knobs(job).values())
 
 
 def _using(job: Job, config: Config) -> Job:
-    """The command as the user types it names their own file, where a trial's names its copy."""
+    """The job with this config, and with `{config}` wherever its command names that file."""
     real = os.path.realpath(config.path)
 
     def swapped(word: str) -> str:
@@ -118,31 +155,15 @@ def _using(job: Job, config: Config) -> Job:
         return replace(job, config=config, argv=tuple(word.replace("{config}", relative) for word in job.argv))
     words, close = flags.editable(job.argv)
     argv = close([swapped(word) for word in words])
-    if isinstance(config, FlagScript):
-        argv = (
-            ("bash", *argv[argv[0] == "sh" :]) if argv[0] in ("{config}", "sh") else argv
-        )  # A copy cannot run itself.
-    return replace(job, config=config, argv=argv).started()
+    if isinstance(config, FlagScript) and argv[0] in ("{config}", "sh"):  # A copy is not executable.
+        argv = ("bash", *argv[argv[0] == "sh" :])
+    return replace(job, config=config, argv=argv).with_script_expanded()
 
 
 def _stack_of(job: Job) -> Stack | None:
-    training = job.training
-    if training.script and not job.config:
-        return None
+    """A stack is recognised only if all of the job's settings could be read."""
+    training, config = job.training, job.config
     names_yaml = any(file.endswith((".yaml", ".yml")) and not theirs for file, theirs in training.configs.items())
-    has_unread_config = names_yaml and (job.config is None or isinstance(job.config, FlagScript))
-    is_read = job.config is None or any("{config}" in word for word in job.argv) or can_be_copied(job.config, job)
-    return stacks.recognise_job(job) if is_read and not has_unread_config else None
-
-
-def _with_logs(launch: Launch) -> Launch:
-    """msrun writes each rank's output to a file, and returns at once unless it is told to join."""
-    training = launch.job.training
-    waits = training.in_background
-    if training.launcher != "msrun":
-        return replace(launch, waits_for_all=waits)
-    folder, knobs = training.option("--log_dir") or ".", launch.knobs
-    if isinstance(launch.job.config, FlagScript) and "log_dir" in launch.job.config:
-        folder, knobs = cards.MSRUN_LOGS, knobs | {"msrun_logs": FoundKnob({"key": "log_dir"}, start=cards.MSRUN_LOGS)}
-    files = f"{folder}/worker_*.log" if shell.is_known(folder) else None
-    return replace(launch, knobs=knobs, log_files=files, waits_for_all=waits or training.option("--join") != "True")
+    has_unread = (training.script and not config) or (names_yaml and (not config or isinstance(config, FlagScript)))
+    is_passed = config is None or any("{config}" in word for word in job.argv) or can_be_copied(config, job)
+    return stacks.recognise_job(job) if is_passed and not has_unread else None

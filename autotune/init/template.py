@@ -19,11 +19,9 @@ from autotune.core.layout import bundled
 from autotune.core.placeholders import PLACEHOLDERS, fill
 from autotune.core.recipe import SWITCHES
 from autotune.core.secrets import redact, secrets_in, secrets_in_text
-from autotune.init.launch import Launch, find_launch
-from autotune.init.options import InitOptions
-from autotune.init.reference import ReferenceDraft, draft_reference
-from autotune.target import Target
-from autotune.target.loading import load_draft
+from autotune.init.launch import Launch
+from autotune.init.reference import ReferenceDraft
+from autotune.target import Target, load_target
 
 _HEADING = "# Paths are relative to this file. `autotune check` validates it, and `autotune run` searches."
 _COMMENT_COLUMN = 36
@@ -33,27 +31,23 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./~$-]+|\d?[|&;<>]+\S*")  # The loader 
 _Line = tuple[str, str]  # YAML, and a comment on it
 
 
-def write_target(options: InitOptions, path: Path) -> tuple[list[str], bool]:
+def write_target(path: Path, name: str | None, launch: Launch, reference: ReferenceDraft) -> tuple[list[str], bool]:
     """Returns what to tell the user, and whether the target is ready to run.
 
     The file is loaded before it is written, so it has no mistake but the blanks that the user is told of.
     """
-    if os.path.lexists(path):
-        raise BadInputError(f"{path} exists already, and init overwrites nothing. Name another file with --output.")
-    launch, reference = find_launch(options), draft_reference(options)
-    folder, job, loadable = path.absolute().parent.resolve(), launch.job, (options, reference)
+    folder, job, loadable = path.absolute().parent.resolve(), launch.job, reference
     if reference.questions:  # Stand-ins for the answers let the rest of the file be checked.
-        loadable = replace(options, logs=()), replace(reference, metric="metric", mode="max", values=(1,), take="last")
-    name, secrets = options.name or _free_name(job, path), _variables_for_secrets(job)
+        loadable = replace(reference, logs=(), metric="metric", mode="max", values=(1,), take="last")
+    name, secrets = name or _free_name(job, path), _variables_for_secrets(job)
     header = [(_HEADING, ""), (f"name: {flow_text(name)}", "the run folder is runs/NAME")]
-    head = _text(header, _reference(*loadable, folder), _trial(launch, _command(job, {}), folder))
+    head = _text(header, _reference(loadable, folder), _trial(launch, _command(job, {}), folder))
     search = _search(launch, _loaded(path, head).space)
     target, command = _loaded(path, head + _text(search)), _command(job, secrets)
     budget = [("budget: {trials: 30}", "confirmation included; device_hours caps the card-hours")]
     with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
-    sections = (header, _reference(options, reference, folder), _trial(launch, command, folder), search, budget)
-    write_user_file(path, _text(*sections))
+    write_user_file(path, _text(header, _reference(reference, folder), _trial(launch, command, folder), search, budget))
     mismatches = check.compare(target)
     unset = [name for secret, name in secrets.items() if os.environ.get(name) != secret]
     faults = [
@@ -80,7 +74,7 @@ def _variables_for_secrets(job: stacks.Job) -> dict[str, str]:
 
 def _loaded(path: Path, text: str) -> Target:
     try:
-        return load_draft(path, text)
+        return load_target(path, text)
     except BadInputError as error:
         problem = re.sub(rf"^{re.escape(str(path))}(, line \d+)?: ", "", str(error), flags=re.MULTILINE)
         raise BadInputError(f"{path} was not written, as it would be mistaken: {problem}") from None
@@ -108,7 +102,7 @@ def _text(*sections: Sequence[_Line]) -> str:
 
 
 def _free_name(job: stacks.Job, path: Path) -> str:
-    """Two targets of one name would share a run folder."""
+    """A name that no other target in the folder has, since two of one name would share a run folder."""
     name = (job.config.path.stem if job.config else job.workdir.resolve().name)[:80] or "target"
     taken = set()
     for other in path.parent.glob("*.y*ml"):
@@ -124,8 +118,8 @@ def _section(heading: _Line, *entries: tuple[str, object, str]) -> list[_Line]:
     return [heading, *((f"  {key}: {text}", note) for key, text, note in entries if text or text == "")]
 
 
-def _reference(options: InitOptions, reference: ReferenceDraft, folder: Path) -> list[_Line]:
-    values, theirs, logs = reference.values, options.reference_config, [_path(log, folder) for log in options.logs]
+def _reference(reference: ReferenceDraft, folder: Path) -> list[_Line]:
+    values, theirs, logs = reference.values, reference.config, [_path(log, folder) for log in reference.logs]
     goal = (
         ("metric", flow_text(reference.metric) if reference.metric else "", "as the trainer's log names it"),
         ("mode", flow_text(reference.mode) if reference.mode else "", "max if higher is better, else min"),
@@ -138,7 +132,7 @@ def _reference(options: InitOptions, reference: ReferenceDraft, folder: Path) ->
         ("tolerance", flow_text(reference.tolerance), reference.why_tolerance),
         ("log", logs and f"[{', '.join(logs)}]", "trials that fall behind it are stopped early"),
         ("config", theirs and _path(theirs, folder), "`autotune check` compares yours with it"),
-        ("devices", options.reference_devices is not None and str(options.reference_devices), ""),
+        ("devices", reference.devices is not None and str(reference.devices), ""),
     )
 
 
@@ -155,7 +149,7 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
         ("resources", flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
         ("nodes", request.nodes > 1 and request.nodes, ""),
         ("stack", stack and stack.name, "knows this repo's keys, flags and log lines"),
-        ("attach", (not stack or stack.can_attach) and "true", "applies the other knobs inside the unedited script"),
+        ("attach", (not stack or stack.framework) and "true", "applies the other knobs inside the unedited script"),
         ("log", launch.log_files and flow_text({"files": [launch.log_files]}), ""),
         ("wait", launch.waits_for_all and "all", "the trainer runs in the background"),
         ("start", starts and flow_text(starts), "values that every trial starts from"),
@@ -166,7 +160,7 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
 
 
 def _search(launch: Launch, by_default: Collection[str]) -> list[_Line]:
-    """A named space does not know the units of a knob that was found by its name."""
+    """The space is written out if a knob was found by its name, since no named space knows that knob's units."""
     found = {name: dict(knob.search) for name, knob in launch.knobs.items() if knob.search}
     if not found:
         return [("# search: {lr: {choices: [...]}}", "by default, all that the stack and attach can set")]

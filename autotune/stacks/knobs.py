@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
-from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, Recipe, Value
-from autotune.stacks.resolved_args import ResolvedArgs, as_number
+from autotune.core.recipe import DYNAMIC, LOSS_SCALE, LOSS_SCALE_START, LOSS_SCALE_WINDOW, Recipe, Value
+from autotune.stacks.job import ResolvedArgs, as_number
 
 EMA = "ema"
-PRECISION_MODE = "precision_mode"
 OPTIMIZER_SCALE = "optimizer_scale"  # what the optimizer divides by, after the train step has unscaled
 USUAL_START = 65536  # A dynamic scale that starts at 1 takes 16 windows to get here.
-_OVERFLOW_MODES = ("SATURATION_MODE", "INFNAN_MODE")
 OF_DYNAMIC_SCALE = (LOSS_SCALE_START, LOSS_SCALE_WINDOW)
-START_ONLY = (LOSS_SCALE_START,)  # for a repo that fixes the window
 O_LEVELS = ("O0", "O1", "O2", "O3")
 HALF_TYPES = ("fp32", "bf16", "fp16")
 
-Name = str | Callable[[ResolvedArgs], str]  # a setting, or the way to tell which one a job uses
+Settings = Mapping[str, object]  # A value may be a function of the job's `ResolvedArgs`.
 WhyNot = Callable[[ResolvedArgs], str | None]
 
 
 @dataclass(frozen=True)
 class Knob:
     read: Callable[[ResolvedArgs], Value]
-    write: Callable[[ResolvedArgs, Value, Recipe], None]  # the recipe, for settings that two knobs share
-    why_not: WhyNot | None = None  # why this job cannot set it
+    write: Callable[[ResolvedArgs, Value, Recipe], None]  # It is given the whole recipe, as knobs may share a setting.
+    why_not: WhyNot | None = None  # why a job cannot set it
+    choices: tuple[str, ...] = ()  # the only values that the repo takes, if they are few
 
 
-def number(name: Name, *, whole: bool = False, why_not: WhyNot | None = None) -> Knob:
-    def setting(args: ResolvedArgs) -> str:
-        return name if isinstance(name, str) else name(args)
+def number(name: str | Callable[[ResolvedArgs], str], *, whole: bool = False, why_not: WhyNot | None = None) -> Knob:
+    """A number in one setting. `name` may be a function that tells which setting a job uses."""
+    setting = (lambda args: name) if isinstance(name, str) else name
 
     def write(args: ResolvedArgs, value: Value, recipe: Recipe) -> None:
         amount = as_number(value)
@@ -41,30 +39,37 @@ def number(name: Name, *, whole: bool = False, why_not: WhyNot | None = None) ->
     return Knob(lambda args: args.number(setting(args)), write, why_not)
 
 
-def word(name: str, *, why_not: WhyNot | None = None) -> Knob:
-    return Knob(lambda args: args.text(name) or None, lambda args, v, _: args.set(name, v), why_not)
+def word(name: str, choices: tuple[str, ...] = (), *, why_not: WhyNot | None = None) -> Knob:
+    return Knob(lambda args: args.text(name) or None, lambda args, text, _: args.set(name, text), why_not, choices)
 
 
 def switch(name: str, *, inverted: bool = False) -> Knob:
     return Knob(lambda args: args.is_on(name) != inverted, lambda args, on, _: args.set(name, bool(on) != inverted))
 
 
-def by_variables(modes: Mapping[Value, Mapping[str, str]]) -> Knob:
-    """A knob whose values each set some variables. The first variable tells the value."""
+def by_settings(read: Callable[[ResolvedArgs], Value], choices: Mapping[str, Settings]) -> Knob:
+    """A knob whose values each stand for several settings."""
+    return Knob(read, lambda args, value, _: args.update(choices.get(str(value), {})), choices=tuple(choices))
+
+
+def _by_variables(modes: Mapping[Value, Mapping[str, str]]) -> Knob:
+    """A knob whose values each set some variables, of which the first tells the value."""
 
     def read(args: ResolvedArgs) -> Value:
-        return next((mode for mode, env in modes.items() if next(iter(env.items())) in args.job.env.items()), None)
+        return next((mode for mode, env in modes.items() if next(iter(env.items())) in args.env.items()), None)
 
     return Knob(read, lambda args, mode, _: args.env.update(modes.get(mode, {})))
 
 
-MINDSPORE_OVERFLOW_MODE = by_variables({mode: {"MS_ASCEND_CHECK_OVERFLOW_MODE": mode} for mode in _OVERFLOW_MODES})
+_OVERFLOW_MODES = ("SATURATION_MODE", "INFNAN_MODE")
 _SATURATES = {"INF_NAN_MODE_ENABLE": "0", "INF_NAN_MODE_FORCE_DISABLE": "1"}  # torch_npu refuses the first alone.
-TORCH_OVERFLOW_MODE = by_variables({"SATURATION_MODE": _SATURATES, "INFNAN_MODE": {"INF_NAN_MODE_ENABLE": "1"}})
+MINDSPORE_OVERFLOW_MODE = _by_variables({mode: {"MS_ASCEND_CHECK_OVERFLOW_MODE": mode} for mode in _OVERFLOW_MODES})
+TORCH_OVERFLOW_MODE = _by_variables({"SATURATION_MODE": _SATURATES, "INFNAN_MODE": {"INF_NAN_MODE_ENABLE": "1"}})
 
 
-def needs(name: str) -> WhyNot:
-    return lambda args: None if args.has(name) else f"the config has no {name}"
+def unless(why_not: WhyNot, knobs: Mapping[str, Knob]) -> dict[str, Knob]:
+    """These knobs, none of which a job can set if `why_not` gives a reason."""
+    return {name: replace(knob, why_not=why_not) for name, knob in knobs.items()}
 
 
 def needs_config(args: ResolvedArgs) -> str | None:
@@ -73,7 +78,7 @@ def needs_config(args: ResolvedArgs) -> str | None:
 
 @dataclass(frozen=True)
 class Fixed:
-    """A scale of 1 is no scaling."""
+    """A fixed loss scale. A scale of 1 is no scaling."""
 
     scale: float
 
@@ -83,7 +88,7 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """`None` leaves a field to the repo."""
+    """A dynamic loss scale. A field that is `None` is left to the repo."""
 
     start: float | None = None
     window: float | None = None
@@ -95,7 +100,7 @@ class Dynamic:
 Policy = Fixed | Dynamic
 
 
-def policy_of(recipe: Recipe) -> Policy | None:
+def policy_of(recipe: Mapping[str, Value]) -> Policy | None:
     scale = recipe.get(LOSS_SCALE)
     if scale == DYNAMIC:
         return Dynamic(_tidy(recipe.get(LOSS_SCALE_START)), _tidy(recipe.get(LOSS_SCALE_WINDOW)))
@@ -113,7 +118,6 @@ def scale_knobs(
     read: Callable[[ResolvedArgs], Policy | None],
     write: Callable[[ResolvedArgs, Policy], None],
     parts: Collection[str] = OF_DYNAMIC_SCALE,
-    why_not: WhyNot | None = None,
 ) -> dict[str, Knob]:
     """The knob `loss_scale`, and those `parts` of a dynamic scale that the repo has. Each writes the whole policy."""
 
@@ -126,20 +130,29 @@ def scale_knobs(
         if policy := policy_of(recipe):
             write(args, policy)
 
-    return {name: Knob(partial(read_knob, name), write_policy, why_not) for name in (LOSS_SCALE, *parts)}
+    return {name: Knob(partial(read_knob, name), write_policy) for name in (LOSS_SCALE, *parts)}
 
 
-def scale_rules(recipe: Recipe, changed: Mapping[str, Value]) -> Iterator[str]:
-    policy = policy_of(recipe)
-    if LOSS_SCALE in changed and not (isinstance(policy, Dynamic) or (policy and policy.scale >= 1)):
-        yield f"a loss scale is a number that is not below 1, `dynamic` or `none`, and not {recipe[LOSS_SCALE]}"
-    for knob in (knob for knob in OF_DYNAMIC_SCALE if changed.get(knob) is not None):
-        if not isinstance(policy, Dynamic):
-            yield f"{knob} does nothing unless the loss scale is dynamic"
-        if (as_number(changed[knob]) or 0) < 1:
-            yield f"{knob} must be a number, 1 or more"
+@dataclass(frozen=True)
+class ScaleSettings:
+    """A loss scale that a repo keeps as a kind and a number. The number is also where a dynamic scale starts."""
 
+    kind: str
+    value: str
+    window: str | None = None
+    fixed_kind: str = "static"
 
-def fp16_scale_rules(recipe: Recipe, changed: Collection[str]) -> Iterator[str]:
-    if recipe.get(AMP_LEVEL) != "fp16" and any(knob.startswith(LOSS_SCALE) for knob in changed):
-        yield "only fp16 uses a loss scale here"
+    def read(self, args: ResolvedArgs) -> Policy | None:
+        kind, scale = args.text(self.kind).lower(), args.number(self.value)
+        if kind == DYNAMIC:
+            return Dynamic(scale, args.number(self.window) if self.window else None)
+        return Fixed(1) if kind == "none" or not args.text(self.value) else None if scale is None else Fixed(scale)
+
+    def write(self, args: ResolvedArgs, policy: Policy) -> None:
+        args.set(self.kind, self.fixed_kind if isinstance(policy, Fixed) else DYNAMIC)
+        args.set(self.value, policy.scale if isinstance(policy, Fixed) else policy.start or USUAL_START)
+        if self.window and isinstance(policy, Dynamic) and policy.window:
+            args.set(self.window, policy.window)
+
+    def knobs(self) -> dict[str, Knob]:
+        return scale_knobs(self.read, self.write, OF_DYNAMIC_SCALE if self.window else [LOSS_SCALE_START])

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from autotune.core.problem import Diagnostic
-from autotune.stacks.job import Job
-from autotune.stacks.resolved_args import ResolvedArgs
+from autotune.stacks.job import Job, ResolvedArgs
 from autotune.stacks.stack import Stack
 
 # Each entry has settings, known by the last part of their names, and the value that turns each of them off.
@@ -37,8 +36,8 @@ def _still_on(args: ResolvedArgs, entry: str) -> dict[str, object]:
 
 def _uses_torch_npu(job: Job, stack: Stack | None) -> bool:
     """A repo's framework is known. Any other script may use torch_npu unless its nodes were seen to lack it."""
-    if stack and not stack.in_trainer:
-        return stack.launcher == "torchrun"
+    if stack and not stack.is_kit:
+        return stack.framework == "torch"
     return "torch_npu" in job.versions or not job.versions
 
 
@@ -48,7 +47,7 @@ def _acts_on_npu(job: Job, entry: str) -> bool:
 
 def available(args: ResolvedArgs, stack: Stack | None, *, attach: bool) -> tuple[str, ...]:
     """The entries that would change this job. Until its nodes are known, an NPU may be any chip."""
-    job, is_repo = args.job, stack is not None and not stack.in_trainer
+    job, is_repo = args.job, stack is not None and not stack.is_kit
     needed = {"no-flash-attention"} if args.count("context_parallel_size") > 1 else set()
     entries = [entry for entry in SETTINGS if is_repo and entry not in needed and _still_on(args, entry)]
     is_later, has_torch_npu = not job.on_first_generation, _uses_torch_npu(job, stack)
@@ -67,7 +66,6 @@ def diagnostics(job: Job, stack: Stack | None) -> tuple[Diagnostic, ...]:
 
 
 def apply(args: ResolvedArgs, entry: str) -> None:
-    for name, off in _still_on(args, entry).items():
-        args.set(name, off)
+    args.update(_still_on(args, entry))
     if entry in _VARIABLES:
         args.env[_VARIABLES[entry]] = "1"

@@ -4,18 +4,8 @@ Nothing here knows how recipes are chosen or where trials run, and nothing here 
 """
 
 from autotune.target.loading import load_log_spec, load_target
-from autotune.target.observed import with_observed
-from autotune.target.references import LogSpec
 from autotune.target.render import render_baseline, render_trial
-from autotune.target.target import ReferenceSetup, Target
+from autotune.target.spaces import with_observed
+from autotune.target.target import Target
 
-__all__ = [
-    "LogSpec",
-    "ReferenceSetup",
-    "Target",
-    "load_log_spec",
-    "load_target",
-    "render_baseline",
-    "render_trial",
-    "with_observed",
-]
+__all__ = ["Target", "load_log_spec", "load_target", "render_baseline", "render_trial", "with_observed"]

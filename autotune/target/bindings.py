@@ -3,80 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from autotune.commands import flags
-from autotune.commands.flags import Argv, add_args, drop_args, has_args
 from autotune.configs.tree import scalar
 from autotune.core.attach import ATTACH_KNOBS
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    CPU_OPS,
-    FP32_OPS,
-    FULL_PRECISION,
-    LOSS_SCALE,
-    LR_FACTOR,
-    OVERFLOW_MODE,
-    SEED,
-    SWITCHES,
-    WARMUP,
-    Recipe,
-    Value,
-    number,
-    show_value,
-)
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, LOSS_SCALE, SEED, SWITCHES, Value, show_value
 from autotune.core.space import names_in
-from autotune.stacks import Job, Stack, switches
-from autotune.stacks.resolved_args import ResolvedArgs, Syntax
+from autotune.stacks import Job, ResolvedArgs, Stack, switches
+from autotune.stacks.job import Syntax
 from autotune.target.commands import mentions
+from autotune.target.schema import Setting
 
-# Attach's knobs that every recipe holds. The first run shows the script's own amp level and loss scale.
-_ATTACH_START: Mapping[str, Value] = {
-    AMP_LEVEL: None,
-    FP32_OPS: (),
-    CPU_OPS: (),
-    LOSS_SCALE: None,
-    LR_FACTOR: 1,
-    WARMUP: 0,
-}
+# Every recipe holds these of attach's knobs. The first run shows the script's own amp level and loss scale.
+_ATTACH_START = {"amp_level": None, "fp32_ops": (), "cpu_ops": (), "loss_scale": None, "lr_factor": 1, "warmup": 0}
 
 
-@dataclass
-class Draft:
+class Draft(ResolvedArgs):
     """A job while it is being edited."""
 
-    argv: Argv
-    env: dict[str, str]
-    keys: dict[str, object] = field(default_factory=dict)
-    attached: dict[str, Value] = field(default_factory=dict)  # applied inside the trainer's process
-    kit_recipe: dict[str, Value] | None = None  # what `autotune_kit.get` answers
-
-    def take(self, edits: ResolvedArgs) -> None:
-        self.argv = edits.argv
-        self.env |= edits.env
-        self.keys |= edits.keys
+    def __init__(self, job: Job, stack: Stack | None) -> None:
+        super().__init__(job, stack.syntax if stack else Syntax())
+        self.attached: dict[str, Value] = {}  # what attach applies inside the trainer's process
+        self.kit_recipe: dict[str, Value] | None = None  # what `autotune_kit.get` answers
 
 
-@dataclass(frozen=True)
-class Choice:
-    """What one value of a knob sets."""
+def same(one: Value, other: Value) -> bool:
+    """1024, 1024.0 and "1024" are one value, and 1 and true are two."""
+    return show_value(one) == show_value(other)
 
-    keys: Mapping[str, Any]
-    args: Argv
-    env: Mapping[str, str]
 
-    @property
-    def size(self) -> int:
-        return len(self.keys) + len(self.args) + len(self.env)
-
-    def holds_in(self, job: Job) -> bool:
-        return (
-            all(job.config is not None and job.config.get(key) == value for key, value in self.keys.items())
-            and has_args(job.argv, self.args)
-            and all(job.env.get(name) == text for name, text in self.env.items())
-        )
+def _word(value: Value) -> str:
+    return repr(float(value)) if isinstance(value, float) else show_value(value)
 
 
 @dataclass(frozen=True)
@@ -86,7 +46,8 @@ class Binding:
     key: str | None = None
     flag: str | None = None
     env: str | None = None
-    values: Mapping[Value, Choice] = field(default_factory=dict)
+    values: Mapping[Value, Setting] = field(default_factory=dict)  # with their arguments split into words
+    is_list: bool = False
 
     @property
     def takes_any_value(self) -> bool:
@@ -96,33 +57,36 @@ class Binding:
     def keys(self) -> list[str]:
         return [*([self.key] if self.key else []), *(key for choice in self.values.values() for key in choice.keys)]
 
-    def choice_for(self, value: Value) -> Choice | None:
+    def choice_for(self, value: Value) -> Setting | None:
         return next((choice for name, choice in self.values.items() if same(name, value)), None)
 
-    def read(self, job: Job, is_list: bool) -> Any:
-        """The value that the user's job has; `None` if it does not say."""
-        held = [name for name, choice in self.values.items() if choice.holds_in(job)]
-        fullest = max(held, key=lambda name: self.values[name].size, default=None)
-        plain = self._read_plain(job, is_list)
-        return fullest if held and (plain is None or self.values[fullest].size) else plain
+    def read(self, job: Job) -> Any:
+        """The value that the user's job has, or `None` if it does not say."""
+        sizes = {
+            name: choice.size
+            for name, choice in self.values.items()
+            if all(job.config is not None and job.config.get(key) == value for key, value in choice.keys.items())
+            and flags.has_args(job.argv, choice.args)
+            and choice.env.items() <= job.env.items()
+        }
+        fullest, plain = max(sizes, key=sizes.__getitem__, default=None), self._read_plain(job)
+        return fullest if sizes and (plain is None or sizes[fullest]) else plain
 
-    def _read_plain(self, job: Job, is_list: bool) -> Any:
+    def _read_plain(self, job: Job) -> Any:
         if self.flag and (words := flags.flag_values(job.argv, self.flag)):
-            return words if is_list else scalar(words[0])
-        if self.env and self.env in job.env:
-            text = job.env[self.env]
-            return tuple(filter(None, text.split(","))) if is_list else scalar(text)
+            return words if self.is_list else scalar(words[0])
+        if (text := job.env.get(self.env or "")) is not None:
+            return tuple(filter(None, text.split(","))) if self.is_list else scalar(text)
         value = job.config.get(self.key) if self.key and job.config else None
         return tuple(value) if isinstance(value, list) else value
 
-    def write(self, draft: Draft, value: Value, is_list: bool) -> None:
+    def write(self, draft: Draft, value: Value) -> None:
         chosen = self.choice_for(value)
-        for other in self.values.values():
-            if other is not chosen:
-                draft.argv = drop_args(draft.argv, other.args)
-                draft.env = {name: text for name, text in draft.env.items() if other.env.get(name) != text}
+        for other in (other for other in self.values.values() if other is not chosen):
+            draft.argv = flags.drop_args(draft.argv, other.args)
+            draft.env = {name: text for name, text in draft.env.items() if other.env.get(name) != text}
         if chosen:
-            draft.argv = add_args(draft.argv, chosen.args)
+            draft.argv = flags.add_args(draft.argv, chosen.args)
             draft.keys |= chosen.keys
             draft.env |= chosen.env
             return
@@ -130,27 +94,19 @@ class Binding:
         if self.key:
             draft.keys[self.key] = value
         if self.flag:
-            draft.argv = flags.set_flag(draft.argv, self.flag, () if is_list and words is None else words)
+            draft.argv = flags.set_flag(draft.argv, self.flag, () if self.is_list and words is None else words)
         if self.env:
             draft.env.pop(self.env, None)
             draft.env |= {} if words is None else {self.env: words if isinstance(words, str) else ",".join(words)}
 
 
-def _word(value: Value) -> str:
-    return repr(float(value)) if isinstance(value, float) else show_value(value)
-
-
-def same(one: Value, other: Value) -> bool:
-    """1024, 1024.0 and "1024" are one value, and 1 and true are two."""
-    return show_value(one) == show_value(other)
-
-
 @dataclass(frozen=True)
 class Wiring:
+    """Routes each knob: to the user's own binding, or else to the stack's, or else to attach."""
+
     job: Job  # as the user wrote it
     stack: Stack | None
-    bindings: Mapping[str, Binding]  # the user's, which override the stack's
-    lists: frozenset[str]  # the knobs whose values are lists
+    bindings: Mapping[str, Binding]
     attach: bool = False
     observes_level: bool = False  # A stack's fp32 is left to attach, which sees whether the script casts all the same.
     half_weights: bool = False  # Attach saw half-precision weights or buffers, which no flag may be able to undo.
@@ -158,8 +114,8 @@ class Wiring:
 
     @property
     def by_kit(self) -> bool:
-        """The kit hands the trainer any knob, whatever its name."""
-        return self.stack is not None and self.stack.in_trainer
+        """True if the kit hands the trainer any knob, whatever its name."""
+        return self.stack is not None and self.stack.is_kit
 
     @cached_property
     def of_stack(self) -> tuple[str, ...]:
@@ -168,30 +124,32 @@ class Wiring:
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
-        found = switches.available(self._resolve(self.job), self.stack, attach=self.attach)
+        found = switches.available(Draft(self.job, self.stack), self.stack, attach=self.attach)
         return () if SWITCHES in self.bindings else found
 
-    def _resolve(self, job: Job) -> ResolvedArgs:
-        return ResolvedArgs(job, self.stack.syntax if self.stack else Syntax())
-
     @cached_property
+    def stated(self) -> dict[str, Any]:
+        """The values that the user's config, command and variables hold."""
+        of_stack = self.stack.read(self.job) if self.stack else {}
+        return of_stack | {knob: binding.read(self.job) for knob, binding in self.bindings.items()}
+
+    @property
     def dtype(self) -> str | None:
         """The half type, if the config names it. A job that it calls fp32 may still cast, or be rounded by its chip."""
-        binding, of_stack = self.bindings.get(AMP_LEVEL), self.stack.read(self.job) if self.stack else {}
-        level = binding.read(self.job, is_list=False) if binding else of_stack.get(AMP_LEVEL)
+        level = self.stated.get(AMP_LEVEL)
         return "bf16" if level in ("bf16", "bfloat16") else "fp16" if level in ("fp16", "float16") else None
 
     @cached_property
     def attached(self) -> tuple[str, ...]:
         """The knobs that only attach can apply. A key or a flag always wins, since it exports best."""
         bound = {*self.bindings, *self.of_stack, *([SEED] if self.has_seed_placeholder else [])}
-        if AMP_LEVEL in bound and self.dtype:  # Its amp level names the half type.
+        if AMP_LEVEL in bound and self.dtype:  # The job's amp level names the half type.
             bound.add("amp_dtype")
         return tuple(knob for knob in ATTACH_KNOBS if knob not in bound) if self.attach and not self.by_kit else ()
 
     @property
     def shares_pins(self) -> bool:
-        """The stack has a list of fp32 ops, and attach pins those that it cannot take."""
+        """True if the stack has a list of fp32 ops, and attach pins those that the list cannot take."""
         return self.attach and FP32_OPS in self.of_stack
 
     @property
@@ -208,63 +166,48 @@ class Wiring:
         return self.by_kit or is_switch_list or knob in (*self.bindings, *self.of_stack, *self.attached)
 
     def read(self) -> dict[str, Any]:
-        found: dict[str, Any] = dict(self.stack.read(self.job)) if self.stack else {}
-        start = {**dict.fromkeys(self.lists, ()), **_ATTACH_START}
-        found |= {knob: start[knob] for knob in self.attached if knob in start}
-        found |= {SWITCHES: ()} if self.switches else {}
-        return found | {knob: binding.read(self.job, knob in self.lists) for knob, binding in self.bindings.items()}
+        """Each knob's value before any change."""
+        attached = {knob: _ATTACH_START[knob] for knob in self.attached if knob in _ATTACH_START}
+        return self.stated | attached | ({SWITCHES: ()} if self.switches else {})
 
     def write(self, changes: Mapping[str, Value], *, isolated: bool) -> Draft:
-        draft = Draft(self.job.argv, dict(self.job.env))
+        draft, (for_stack, pins) = Draft(self.job, self.stack), self._split(changes)
         if self.stack:
-            if isolated:
-                draft.take(self.stack.isolate(self.job))
-            its_own = self._for_stack(changes)
-            job = replace(self.job, argv=draft.argv, env=draft.env)
-            draft.take(self.stack.write(job, Recipe(its_own), set(its_own)))
+            self.stack.write(self.stack.isolate(draft) if isolated else draft, for_stack)
         for knob, value in changes.items():
             if knob in self.bindings:
-                self.bindings[knob].write(draft, value, knob in self.lists)
+                self.bindings[knob].write(draft, value)
             elif knob in self.attached and value is not None:
                 draft.attached[knob] = value
         entries = names_in(changes.get(SWITCHES)) if self.switches else ()
-        if in_process := tuple(entry for entry in entries if entry in switches.IN_PROCESS):
-            draft.attached[SWITCHES] = in_process
         for entry in entries:
-            switches.apply(args := self._resolve(replace(self.job, argv=draft.argv)), entry)
-            draft.take(args)
+            switches.apply(draft, entry)
         scale = 1 if changes.get(LOSS_SCALE) == "none" else changes.get(LOSS_SCALE)
-        for copy in self.scale_copies if number(scale) else ():
-            copy.write(draft, number(scale) if isinstance(copy.read(self.job, False), float) else scale, False)
-        if self.half_weights and changes.get(AMP_LEVEL) in FULL_PRECISION:
-            draft.attached[AMP_LEVEL] = "O0"
-        if pins := self._attached_pins(changes):
-            draft.attached[FP32_OPS] = pins
+        if isinstance(scale, int | float) and scale:
+            for copy in self.scale_copies:
+                copy.write(draft, float(scale) if isinstance(copy.read(self.job), float) else scale)
+        in_process = {
+            SWITCHES: tuple(entry for entry in entries if entry in switches.IN_PROCESS),
+            AMP_LEVEL: "O0" if self.half_weights and changes.get(AMP_LEVEL) in FULL_PRECISION else None,
+            FP32_OPS: pins,
+        }
+        draft.attached |= {knob: value for knob, value in in_process.items() if value}
         return draft
 
     def forbids(self, changes: Mapping[str, Value]) -> str | None:
-        if self.job.on_first_generation and (OVERFLOW_MODE in changes or {"bf16", "bfloat16"} & {*changes.values()}):
-            return "a first-generation 910 has no bf16, and always saturates"
-        return self.stack.forbids(self.job, Recipe(self._for_stack(changes))) if self.stack else None
+        by_chip = self.job.chip_forbids(changes)
+        return by_chip if by_chip or not self.stack else self.stack.forbids(self.job, self._split(changes)[0])
 
-    def _for_stack(self, changes: Mapping[str, Value]) -> dict[str, Value]:
-        its_own = {knob: changes[knob] for knob in self.of_stack if knob in changes}
-        if attached := self._attached_pins(changes):
-            its_own[FP32_OPS] = tuple(name for name in names_in(changes[FP32_OPS]) if name not in attached)
-            if its_own[FP32_OPS] == self._own_pins:
-                del its_own[FP32_OPS]
-        return its_own
-
-    def _attached_pins(self, changes: Mapping[str, Value]) -> tuple[str, ...]:
-        pins = names_in(changes.get(FP32_OPS)) if self.shares_pins else ()
-        return tuple(name for name in pins if not self._stack_takes(name))
-
-    def _stack_takes(self, pin: str) -> bool:
-        """Its list holds classes or parts, never a path or a pattern."""
-        assert self.stack is not None
-        listed = Recipe({FP32_OPS: (*self._own_pins, pin)})
-        return pin in self._own_pins or (pin.isidentifier() and self.stack.forbids(self.job, listed) is None)
-
-    @cached_property
-    def _own_pins(self) -> tuple[str, ...]:
-        return names_in(self.read().get(FP32_OPS))
+    def _split(self, changes: Mapping[str, Value]) -> tuple[dict[str, Value], tuple[str, ...]]:
+        """The stack's share of the changes, and the pins that are left to attach, such as paths and patterns."""
+        for_stack = {knob: changes[knob] for knob in self.of_stack if knob in changes}
+        if not (self.stack and self.shares_pins):
+            return for_stack, ()
+        own, wanted = names_in(self.stated[FP32_OPS]), names_in(changes.get(FP32_OPS))
+        added = {pin: {FP32_OPS: (*own, pin)} for pin in wanted if pin not in own}
+        left = tuple(pin for pin, edit in added.items() if not pin.isidentifier() or self.stack.forbids(self.job, edit))
+        if left:
+            del for_stack[FP32_OPS]
+            listed = tuple(pin for pin in wanted if pin not in left)
+            for_stack |= {} if listed == own else {FP32_OPS: listed}
+        return for_stack, left

@@ -2,74 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from autotune.commands import flags
 from autotune.commands.training import unread_arguments
-from autotune.configs.tree import Steps
+from autotune.configs.tree import Steps, scalar
 from autotune.core.attach import ATTACH_KNOBS
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    FP32_OPS,
-    FULL_PRECISION,
-    LOSS_SCALE,
-    LR,
-    LR_FACTOR,
-    SEED,
-    SWITCHES,
-    Value,
-    show_value,
-)
+from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, LOSS_SCALE, LR, SEED, SWITCHES, Value, number, show_value
 from autotune.core.space import Choices, Dimension, Range, Space, Subset, names_in
-from autotune.core.spec import MASKS
 from autotune.stacks import Job, Stack
-from autotune.target.bindings import Binding, Choice, Draft, Wiring
+from autotune.target.bindings import Binding, Draft, Wiring
 from autotune.target.commands import IN_COMMANDS, IN_VALUES, check_placeholders, mentions, split_words
 from autotune.target.located_yaml import LocatedYaml, nearest, suggest
-from autotune.target.loss_scale_copies import with_scale_copies
-from autotune.target.schema import KnobSection, TrialSection
+from autotune.target.schema import TrialSection
 
 _MARK = "autotune-mark"  # a value that is traced through a launch script
 _A_SLIP = 0.88  # Two keys that are this alike are taken for one, misspelt.
+# These match a name in lower case, without its separators.
+_LOSS_SCALE = re.compile(r"(loss|grad|gradient|amp|fp16|static|fixed|un)scal|scalesense|(?<!con)sens(value)?$")
+_OTHER_PURPOSE = re.compile(r"window|interval|init|^min|min$|max|mode$|enable|^(use|is|need)|dynamic|power|growth")
+_SIZE = re.compile(r"im(a?ge?)|size|res|crop|lr")
 
 
 def wire(source: LocatedYaml, trial: TrialSection, job: Job, stack: Stack | None, lists: Collection[str]) -> Wiring:
-    bindings = {knob: _binding(source, knob, section, trial, job) for knob, section in trial.knobs.items()}
+    """Checks `trial.knobs` and `trial.start`. `lists` names the knobs whose values are lists."""
+    bindings = {knob: _binding(source, trial, job, knob, is_list=knob in lists) for knob in trial.knobs}
     places: dict[tuple[str, str], str] = {}
     for knob, binding in bindings.items():
         for kind, place in (("key", binding.key), ("flag", binding.flag), ("env", binding.env)):
             if place and places.setdefault((kind, place), knob) != knob:
                 message = f"'{places[kind, place]}' goes to {place} too. Give each knob a place of its own."
                 raise source.error(("trial", "knobs", knob, kind), message)
-    device = next((kind for kind in MASKS if kind in map(str.upper, trial.resources)), "CPU")
-    job = replace(job, device=device, emulated=trial.emulate)
     has_own_levels = source.data.get("search") is not None or AMP_LEVEL in (*bindings, *trial.start)
     is_fp32 = stack is not None and stack.read(job).get(AMP_LEVEL) in FULL_PRECISION
-    observes_level = trial.attach and is_fp32 and not has_own_levels
-    wiring = Wiring(job, stack, bindings, frozenset(lists), trial.attach, observes_level)
+    wiring = Wiring(job, stack, bindings, trial.attach, observes_level=trial.attach and is_fp32 and not has_own_levels)
     for knob, value in trial.start.items():
         if knob != SEED:
             require_knob(source, ("trial", "start", knob), wiring, knob)
         check_value(source, ("trial", "start", knob), wiring, knob, value)
-    return with_scale_copies(source, wiring)
+    for knob, binding in bindings.items():
+        at, value = ("trial", "knobs", knob), wiring.stated[knob]
+        if isinstance(value, tuple) and any(isinstance(item, dict | list) for item in value):
+            raise source.error(at, f"'{binding.key}' is a list of sections. Name one value, as in {binding.key}.0.lr.")
+        if value is None and not (binding.takes_any_value or None in binding.values or knob in trial.start):
+            raise source.error(at, "none of its values matches your job as it stands. Name one under trial.start.")
+    return replace(wiring, scale_copies=_scale_copies(source, wiring))
 
 
-def _binding(source: LocatedYaml, knob: str, section: KnobSection, trial: TrialSection, job: Job) -> Binding:
-    at = ("trial", "knobs", knob)
+def _binding(source: LocatedYaml, trial: TrialSection, job: Job, knob: str, *, is_list: bool) -> Binding:
+    at, section, flag = ("trial", "knobs", knob), trial.knobs[knob], trial.knobs[knob].flag
     if section.key:
         _check_key(source, (*at, "key"), section.key, job, may_be_new=knob in trial.start)
         if isinstance(job.config and job.config.get(section.key), dict):
             raise source.error((*at, "key"), f"'{section.key}' is a whole section. Name one key inside it.")
-    is_override = section.flag is not None and not section.flag.startswith("-")
-    if is_override and not any(map(flags.OVERRIDE.fullmatch, flags.named_values(flags.words_of(job.argv)))):
-        fix = f"Write the flag with its dashes, or put {section.flag}=VALUE into the command."
+    names = flags.named_values(flags.words_of(job.argv))
+    if flag and not flag.startswith("-") and not any(map(flags.OVERRIDE.fullmatch, names)):
+        fix = f"Write the flag with its dashes, or put {flag}=VALUE into the command."
         raise source.error((*at, "flag"), f"the command has no override in the style of name=value. {fix}")
-    if section.flag and flags.has_flag(job.argv, section.flag) and not flags.flag_values(job.argv, section.flag):
-        example = f"values: {{true: {{args: [{section.flag}]}}, false: {{}}}}"
-        if not section.values:
-            raise source.error((*at, "flag"), f"{section.flag} has no value in the command. For a switch: {example}")
+    if flag and not section.values and flags.has_flag(job.argv, flag) and not flags.flag_values(job.argv, flag):
+        example = f"values: {{true: {{args: [{flag}]}}, false: {{}}}}"
+        raise source.error((*at, "flag"), f"{flag} has no value in the command. For a switch: {example}")
     values = {}
     for name, setting in section.values.items():
         here = (*at, "values", name)
@@ -78,8 +72,8 @@ def _binding(source: LocatedYaml, knob: str, section: KnobSection, trial: TrialS
             check_placeholders(source, (*here, "keys", key), str(value), IN_VALUES, quoted=True)
         for text in setting.env.values():
             check_placeholders(source, (*here, "env"), text, IN_COMMANDS, quoted=True)
-        values[name] = Choice(setting.keys, tuple(split_words(source, (*here, "args"), setting.args)), setting.env)
-    binding = Binding(section.key, section.flag, section.env, values)
+        values[name] = setting.model_copy(update={"args": split_words(source, (*here, "args"), setting.args)})
+    binding = Binding(section.key, flag, section.env, values, is_list)
     if not binding.takes_any_value and not any(choice.size for choice in values.values()):
         raise source.error(at, "goes nowhere. Give it a key, a flag, an env or values.")
     return binding
@@ -112,7 +106,7 @@ def require_knob(source: LocatedYaml, at: Steps, wiring: Wiring, knob: str) -> N
         close = nearest(knob, [*wiring.bindings, *wiring.of_stack, *wiring.attached], 0.7)
         fix = f"Did you mean '{close}'?" if close else f"Say where it goes under trial.knobs, as {knob}: {{key: ...}}."
         if knob == LR and wiring.attach:
-            fix += f" Or search {LR_FACTOR}, which attach applies."
+            fix += " Or search lr_factor, which attach applies."
         elif knob in ATTACH_KNOBS and not close:
             fix += " Or set trial.attach: true."
         raise source.error(at, f"the knob '{knob}' goes nowhere: {why_unreachable(wiring, knob)}. {fix}")
@@ -143,29 +137,17 @@ def _not_attachable(knob: str, value: Value) -> str | None:
     amount = value if isinstance(value, int | float) and not isinstance(value, bool) else -1
     pins = ("a list of paths, patterns, classes, lines, functions or operators", isinstance(value, tuple))
     wanted, holds = {
-        AMP_LEVEL: ("O0, O1, O2, O3 or auto", value in ("O0", "O1", "O2", "O3", "auto")),
+        "amp_level": ("O0, O1, O2, O3 or auto", value in ("O0", "O1", "O2", "O3", "auto")),
         "amp_dtype": ("fp16 or bf16", value in ("fp16", "bf16")),
-        **dict.fromkeys((FP32_OPS, "cpu_ops"), pins),
-        LOSS_SCALE: ("a number of at least 1, or dynamic,", value == "dynamic" or amount >= 1),
+        **dict.fromkeys(("fp32_ops", "cpu_ops"), pins),
+        "loss_scale": ("a number of at least 1, or dynamic,", value == "dynamic" or amount >= 1),
         "drop_overflow": ("true or false", isinstance(value, bool)),
-        LR_FACTOR: ("a number above 0", amount > 0),
+        "lr_factor": ("a number above 0", amount > 0),
     }.get(knob, ("a whole number", amount >= 0 and amount == int(amount)))
     return None if holds else wanted
 
 
-def own_values(source: LocatedYaml, wiring: Wiring, given: Mapping[str, Value]) -> dict[str, Value]:
-    """What the user's config, command and variables hold now."""
-    found: dict[str, Any] = wiring.read()
-    for knob, binding in wiring.bindings.items():
-        at, value = ("trial", "knobs", knob), found[knob]
-        if isinstance(value, tuple) and any(isinstance(item, dict | list) for item in value):
-            raise source.error(at, f"'{binding.key}' is a list of sections. Name one value, as in {binding.key}.0.lr.")
-        if value is None and not binding.takes_any_value and None not in binding.values and knob not in given:
-            raise source.error(at, "none of its values matches your job as it stands. Name one under trial.start.")
-    return found
-
-
-def require_config_in_command(source: LocatedYaml, wiring: Wiring, searched: Space) -> None:
+def require_knobs_arrive(source: LocatedYaml, wiring: Wiring, searched: Space) -> None:
     """Refuses a command through which a knob cannot reach the trainer, since every trial would then be the same."""
     _require_arguments_read(source, wiring, searched)
     _require_not_overridden(source, wiring)
@@ -219,3 +201,38 @@ def _require_not_overridden(source: LocatedYaml, wiring: Wiring) -> None:
         if script and got and _MARK not in got and "$" not in got:
             cause = f"{script.name} sets {binding.flag or binding.env} to {got} itself"
             raise source.error(("trial", "knobs", knob), f"{cause}, so the knob would have no effect. Remove it there.")
+
+
+def _scale_copies(source: LocatedYaml, wiring: Wiring) -> tuple[Binding, ...]:
+    """The other places that are named like a loss scale and hold the same number. A less certain one gets a note.
+
+    One place multiplies the loss and the other divides the gradient, so moving only one would change the LR.
+    """
+    own, job, stack = wiring.bindings.get(LOSS_SCALE), wiring.job, wiring.stack
+    if own is None and LOSS_SCALE in wiring.of_stack:
+        own = Binding(LOSS_SCALE, f"--{LOSS_SCALE}")
+    is_kept_once = stack and stack.name not in ("modelzoo", "kit")  # These two stand for many scripts.
+    if own is None or is_kept_once or (scale := number(wiring.stated[LOSS_SCALE])) is None:
+        return ()
+    taken = {name for at in (own, *wiring.bindings.values()) for name in (*at.keys, at.flag, at.env)}
+    taken.add(own.flag and flags.key(own.flag))  # A flag beats the key of its own name.
+    places = {name: Binding(env=name) for name in job.env}
+    places |= {name: Binding(flag=name) for name in flags.named_values(flags.words_of(job.argv))}
+    places |= {name: Binding(key=name) for name in (job.config.leaves() if job.config else ())}
+    copies, suspects = {}, []
+    for name, place in places.items():
+        plain, value = re.sub(r"[\W_]", "", name.lower()), number(scalar(str(place.read(job))))
+        if name in taken or not value or _OTHER_PURPOSE.search(re.sub(r".*\.|[\W_]", "", name.lower())):
+            continue
+        is_named = bool(_LOSS_SCALE.search(plain))
+        if is_named and value == scale and (not place.key or mentions("config", [*job.argv, *job.env.values()])):
+            copies[name] = place
+        elif is_named or (value == scale > 1 and "scal" in plain and not _SIZE.search(plain)):
+            suspects.append(name)
+    if copies:
+        undo = "If it is something else, give it an entry of its own in trial.knobs."
+        source.note(("trial",), f"{', '.join(copies)} holds the loss scale too, so it moves with loss_scale. {undo}")
+    if suspects:
+        fix = "If so, set both under trial.knobs.loss_scale.values, or a new scale would act as a new LR."
+        source.note(("trial",), f"{', '.join(suspects)} may be the same loss scale, and is not moved with it. {fix}")
+    return tuple(copies.values())

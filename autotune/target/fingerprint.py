@@ -61,8 +61,8 @@ def fingerprint(target: Target) -> dict[str, str]:
     entries = {key: _written(target, key) for key in keys if key not in ("trial.knobs", "trial.start")}
     entries |= {
         "reference.metric": target.reference.metric,
-        "trial.command": " ".join(target.argv),
-        "trial.workdir": os.path.relpath(target.workdir, target.path.parent),  # so that a moved checkout resumes
+        "trial.command": " ".join(target.job.argv),
+        "trial.workdir": os.path.relpath(target.workdir, target.path.parent),  # A moved checkout resumes.
         "trial.config": _values_of(target.config),
         "trial.resources": f"{target.request.devices:g} {target.request.device}",
         "trial.env": "\n".join(f"{name}={text}" for name, text in sorted(target.job.env.items())),
@@ -82,10 +82,9 @@ def edits(before: Mapping[str, str], target: Target) -> dict[str, tuple[str, str
 
 
 def _is_unchanged(then: str, now: str) -> bool:
-    """A value that was masked then, and is no secret now, cannot be compared."""
-    return then == now or (
-        MASK in then and bool(re.fullmatch(_MASKED_VALUE.join(map(re.escape, then.split(MASK))), now))
-    )
+    """A masked value matches any other, because it may be no secret now, and then cannot be compared."""
+    pattern = _MASKED_VALUE.join(map(re.escape, then.split(MASK)))
+    return then == now or (MASK in then and bool(re.fullmatch(pattern, now)))
 
 
 def _written(target: Target, key: str) -> str:

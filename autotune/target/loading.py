@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,88 +10,83 @@ from autotune import stacks
 from autotune.configs import Config
 from autotune.core.errors import BadInputError
 from autotune.core.placeholders import PLACEHOLDERS
-from autotune.core.recipe import FP32_OPS, SEED, Recipe, Value
-from autotune.core.space import Choices, Dimension, Space, Subset
-from autotune.core.spec import Evaluation, Request
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, LOSS_SCALE, SEED, Recipe, Value
+from autotune.core.space import Choices, Dimension, Subset
+from autotune.core.spec import MASKS, Evaluation, Request
 from autotune.core.trial import History, Plan, Purpose, Trial
-from autotune.stacks import Job, Stack
+from autotune.stacks.knobs import O_LEVELS
+from autotune.stacks.stack import Resume
 from autotune.target.bindings import same
-from autotune.target.check_bindings import check_value, own_values, require_config_in_command, require_knob, wire
+from autotune.target.check_bindings import check_value, require_knob, require_knobs_arrive, wire
 from autotune.target.commands import IN_COMMANDS, check_placeholders, cleanup_glob, mentions, split_command, split_words
-from autotune.target.lint import lint
 from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.references import LogSpec, read_reference, tried_outcome
 from autotune.target.schema import TargetSection, TrialSection
 from autotune.target.spaces import build_space, default_space, find_space
-from autotune.target.target import ReferenceSetup, Target
+from autotune.target.target import Target
 
 _DEVICES = ("NPU", "GPU", "CPU")
+_WIDE_TOLERANCE = 0.25  # as a share of the reference's value
 
 
 def load_log_spec(path: Path) -> LogSpec:
-    """The reference and the log patterns alone: the trainer and its config need not be on this machine."""
-    source, file, stack = _open(path)
-    return read_reference(source, file, stack.log_format if stack else None)
+    """Reads only the reference and the log patterns, so the trainer and its config need not be on this machine."""
+    source = LocatedYaml(path)
+    return read_reference(source, _validated(source))
 
 
-def load_target(path: Path) -> Target:
-    return resolve(*_open(path))
-
-
-def load_draft(path: Path, text: str) -> Target:
-    """As `load_target` would read `text` if it stood at `path`."""
-    return resolve(*_open(path, text))
-
-
-def _open(path: Path, text: str | None = None) -> tuple[LocatedYaml, TargetSection, Stack | None]:
+def load_target(path: Path, text: str | None = None) -> Target:
+    """Reads the target file, or `text` as if it stood at that path."""
     source = LocatedYaml(path, text)
-    if not isinstance(source.data, dict) or not source.data.keys() & TargetSection.model_fields:
-        raise source.error((), "this is not a target file, which has reference and trial. `autotune init` writes one.")
-    file = source.validated(TargetSection, source.data)
-    return source, file, _stack(source, "trial", file.trial.stack)
-
-
-def resolve(source: LocatedYaml, file: TargetSection, stack: Stack | None) -> Target:
-    trial = file.trial
-    request = _request(source, trial)
-    job = _job(source, trial, stack, request)
-    job = replace(job, keeps_resume=bool(file.reference.window) and not trial.from_checkpoint)
-    written = find_space(source, file.search, stack, attach=trial.attach)
-    lists = written.lists | {knob for knob, value in trial.start.items() if isinstance(value, tuple)}
+    file, where = _validated(source), source.folder / path.name
+    trial, stack, request = file.trial, stacks.STACKS.get(file.trial.stack or ""), _request(source, file.trial)
+    job = _job(source, file, request)
+    written = find_space(source, file.search, trial.stack, attach=trial.attach)
     has_default_space = trial.attach and file.search is None
-    wiring = wire(source, trial, job, stack, lists | {FP32_OPS} if has_default_space else lists)
-    own = own_values(source, wiring, trial.start)
+    lists = [*written.lists(), *(knob for knob, value in trial.start.items() if isinstance(value, tuple))]
+    wiring = wire(source, trial, job, stack, [*lists, FP32_OPS] if has_default_space else lists)
+    own = wiring.read()
     space = (default_space if has_default_space else build_space)(source, written, wiring, own | trial.start)
-    own |= {knob: () for knob, kind in space.items() if isinstance(kind, Subset) and knob in wiring.bindings
-            and own[knob] is None}  # fmt: skip
-    require_config_in_command(source, wiring, space)
+    own |= {knob: () for knob in wiring.bindings if isinstance(space.get(knob), Subset) and own[knob] is None}
+    require_knobs_arrive(source, wiring, space)
     for glob in trial.log.files:
         check_placeholders(source, ("trial", "log", "files"), glob, IN_COMMANDS)
-    checkpoint = trial.from_checkpoint
     _check_lengths(source, file)
-    where = source.folder / source.path.name
+    values = (own | trial.start).items()
+    paths = {knob for knob, value in values if any(mentions(name, [value]) for name in PLACEHOLDERS)} - set(space)
+    record, checkpoint_args = file.reference.record, trial.from_checkpoint.args if trial.from_checkpoint else []
     target = Target(
         path=where,
         name=file.name or (where.parent.name if where.stem == "target" else "") or where.stem,
         file=file,
-        reference_setup=_reference_setup(source, file),
+        record=source.existing(("reference", "record"), record) if record else None,
+        reference_config=_config(source, "reference", file.reference.config, file.reference.stack),
         wiring=wiring,
         own=own,
-        start=_start(own | trial.start, space),
+        # Neither the seed nor an output path that is not searched is part of a recipe.
+        start=Recipe(dict.fromkeys(space) | {knob: value for knob, value in values if knob not in (SEED, *paths)}),
         space=space,
         awaits_start=bool(wiring.in_process),
         request=request,
         evaluation=_evaluation(source, file),
-        checkpoint_args=tuple(
-            split_words(source, ("trial", "from_checkpoint", "args"), checkpoint.args) if checkpoint else ()
-        ),
+        checkpoint_args=split_words(source, ("trial", "from_checkpoint", "args"), checkpoint_args),
         resume=_resume(source, trial),
         cleanup=tuple(cleanup_glob(source, ("trial", "cleanup"), glob) for glob in trial.cleanup),
-        log_spec=read_reference(source, file, stack.log_format if stack else None),  # last: logs can be long
+        **vars(read_reference(source, file)),  # This comes last, because logs can be long.
     )
     tried = _tried(source, target)
-    lint(source, target)
-    return replace(target, tried=tried, notes=(*source.notes, *(stack.isolate(job).notes if stack else ())))
+    _note_likely_slips(source, target)
+    return replace(target, tried=tried, notes=(*source.notes, *wiring.write({}, isolated=True).notes))
+
+
+def _validated(source: LocatedYaml) -> TargetSection:
+    if not isinstance(source.data, dict) or not source.data.keys() & TargetSection.model_fields:
+        raise source.error((), "this is not a target file, which has reference and trial. `autotune init` writes one.")
+    file: TargetSection = source.validated(TargetSection, source.data)
+    for section, name in (("trial", file.trial.stack), ("reference", file.reference.stack)):
+        if name is not None and name not in stacks.STACKS:
+            raise source.error((section, "stack"), f"there is no stack '{name}'. {suggest(name, stacks.STACKS)}")
+    return file
 
 
 def _check_lengths(source: LocatedYaml, file: TargetSection) -> None:
@@ -104,17 +99,11 @@ def _check_lengths(source: LocatedYaml, file: TargetSection) -> None:
         raise source.error(at, f"lies past trial.steps ({steps}). Lower it.")
 
 
-def _resume(source: LocatedYaml, trial: TrialSection) -> tuple[str, tuple[str, ...]] | None:
+def _resume(source: LocatedYaml, trial: TrialSection) -> Resume | None:
     if trial.resume is None:
         return None
     glob = cleanup_glob(source, ("trial", "resume", "checkpoint"), trial.resume.checkpoint)
-    return glob, tuple(split_words(source, ("trial", "resume", "args"), trial.resume.args, PLACEHOLDERS))
-
-
-def _stack(source: LocatedYaml, section: str, name: str | None) -> Stack | None:
-    if name is not None and name not in stacks.NAMES:
-        raise source.error((section, "stack"), f"there is no stack '{name}'. {suggest(name, stacks.NAMES)}")
-    return stacks.get(name) if name else None
+    return Resume(glob, args=split_words(source, ("trial", "resume", "args"), trial.resume.args, PLACEHOLDERS))
 
 
 def _request(source: LocatedYaml, trial: TrialSection) -> Request:
@@ -131,43 +120,29 @@ def _request(source: LocatedYaml, trial: TrialSection) -> Request:
     return Request(resources or {"CPU": 1}, trial.nodes)
 
 
-def _job(source: LocatedYaml, trial: TrialSection, stack: Stack | None, request: Request) -> Job:
-    argv, env = split_command(source, ("trial", "command"), trial.command)
+def _job(source: LocatedYaml, file: TargetSection, request: Request) -> stacks.Job:
+    trial = file.trial
+    argv, env = split_command(source, ("trial", "command"), trial.command, IN_COMMANDS)
     for name, text in trial.env.items():
         check_placeholders(source, ("trial", "env", name), text, IN_COMMANDS, quoted=True)
     workdir = source.existing(("trial", "workdir"), trial.workdir, folder=True)
-    config = _config(source, "trial", trial.config, stack)
-    return Job(config, argv, trial.env | env, request.devices, workdir).started()
+    config = _config(source, "trial", trial.config, trial.stack)
+    keeps_resume = bool(file.reference.window) and not trial.from_checkpoint
+    job = stacks.Job(config, argv, trial.env | env, request.devices, workdir, request.device, trial.emulate)
+    return replace(job, keeps_resume=keeps_resume).with_script_expanded()
 
 
-def _config(source: LocatedYaml, section: str, written: str | None, stack: Stack | None) -> Config | None:
+def _config(source: LocatedYaml, section: str, written: str | None, stack: str | None) -> Config | None:
     if written is None:
         return None
     path = source.existing((section, "config"), written)
     try:
-        config = stacks.load_config(path, stack)
+        config = stacks.load_config(path, stacks.STACKS.get(stack or ""))
     except BadInputError as error:
         raise source.error((section, "config"), str(error)) from None
     if not config.text.strip():
         raise source.error((section, "config"), f"{path} is empty. Name the config that the run used.")
     return config
-
-
-def _start(values: Mapping[str, Value], space: Space) -> Recipe:
-    """An output path is no part of a recipe, unless it is searched."""
-    kept = {
-        knob: value
-        for knob, value in values.items()
-        if knob != SEED and (knob in space or not any(mentions(name, [value]) for name in PLACEHOLDERS))
-    }
-    return Recipe(dict.fromkeys(space) | kept)
-
-
-def _reference_setup(source: LocatedYaml, file: TargetSection) -> ReferenceSetup:
-    section = file.reference
-    stack = _stack(source, "reference", section.stack)
-    record = None if section.record is None else source.existing(("reference", "record"), section.record)
-    return ReferenceSetup(_config(source, "reference", section.config, stack), stack, section.devices, record)
 
 
 def _evaluation(source: LocatedYaml, file: TargetSection) -> Evaluation | None:
@@ -191,17 +166,15 @@ def _evaluation(source: LocatedYaml, file: TargetSection) -> Evaluation | None:
 def _tried(source: LocatedYaml, target: Target) -> History:
     trials = []
     for index, tried in enumerate(target.file.tried):
-        at, changes = ("tried", index), {}
-        for knob, value in tried.recipe.items():
-            if knob == SEED:
-                continue
+        at, changes = ("tried", index), dict(tried.recipe)
+        seed = changes.pop(SEED, None)
+        for knob, value in changes.items():
             require_knob(source, (*at, "recipe", knob), target.wiring, knob)
             check_value(source, (*at, "recipe", knob), target.wiring, knob, value)
             changes[knob] = _as_searched(value, target.space.get(knob), target.start.get(knob))
-        seed = tried.recipe.get(SEED)
         why = f"you ran it before: {tried.log}" if tried.log else "you ran it before"
         plan = Plan(target.start | changes, seed if isinstance(seed, int) else None, Purpose.TRIED, why)
-        trials.append(Trial(-1 - index, plan, tried_outcome(source, at, tried, target.file, target.log_spec)))
+        trials.append(Trial(-1 - index, plan, tried_outcome(source, at, tried, target.file, target)))
     return tuple(trials)
 
 
@@ -213,3 +186,28 @@ def _as_searched(value: Value, dimension: Dimension | None, start: Value) -> Val
         return ordered if set(names) == set(ordered if isinstance(ordered, tuple) else ()) else names
     known = (start, *(dimension.choices if isinstance(dimension, Choices) else ()))
     return next((choice for choice in known if same(choice, value)), value)
+
+
+def _note_likely_slips(source: LocatedYaml, target: Target) -> None:
+    """Points out what a valid target probably did not mean. Each would waste runs, or pass a recipe that failed."""
+    reference, written = target.reference, target.file.reference.tolerance
+    # An error or a loss may lie near 0, where a wide tolerance is in order.
+    if reference.mode == "max" and not isinstance(written, str) and 0 < _WIDE_TOLERANCE * reference.value < written:
+        effect = f"so {reference.value - written:.4g} would pass for {reference.value:.6g}"
+        source.note(("reference", "tolerance"), f"is in the metric's units, {effect}. Did you mean {written:g}%?")
+    for choice in _as_written(target, AMP_LEVEL) if target.start.get(AMP_LEVEL) in O_LEVELS else ():
+        if re.fullmatch(r"[o0]?[0-3]", choice):
+            source.note(("search", AMP_LEVEL), f"has {choice}. Did you mean O{choice[-1]}, with a capital O?")
+    for choice in _as_written(target, LOSS_SCALE):
+        if power := re.fullmatch(r"2 ?(?:\*\*|\^) ?(\d{1,2})", choice):
+            source.note(("search", LOSS_SCALE), f"{choice} is text, not a number. Did you mean {2 ** int(power[1])}?")
+    if target.job.env.get(mask := MASKS.get(target.request.device, "")) not in (None, "", "-1"):
+        fix = f"each trial is given its own cards. To keep the study to some, set {mask} for autotune itself."
+        source.note(("trial",), f"{mask} is ignored: {fix}")
+
+
+def _as_written(target: Target, knob: str) -> list[str]:
+    """The searched choices that no `values` entry translates, so that the trainer gets them as they are."""
+    dimension, binding = target.space.get(knob), target.wiring.bindings.get(knob)
+    choices = dimension.choices if isinstance(dimension, Choices) else ()
+    return [str(choice) for choice in choices if not (binding and binding.choice_for(choice))]

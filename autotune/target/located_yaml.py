@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from autotune.configs.tree import BOM, Node, Steps, parse_tree, read_text
+from autotune.configs.tree import BOM, Steps, YamlNode, parse_tree, read_text
 from autotune.core.errors import BadInputError
 
 _MOST_ERRORS = 10
-_KEPT_AS_WRITTEN = {"command", "args", "env"}  # 010, 1.10 and `on` must reach a process as they were typed
+_KEPT_AS_WRITTEN = {"command", "args", "env"}  # 010, 1.10 and `on` must reach a process as they were typed.
 _PLAIN_WORDS = {
     "dict_type": "should hold 'key: value' pairs",
     "model_type": "should hold 'key: value' pairs",
@@ -49,6 +49,8 @@ def suggest(word: object, known: Iterable[object]) -> str:
 
 
 class LocatedYaml:
+    """A YAML file's data. Its errors and notes name the file, the line and the key."""
+
     def __init__(self, path: Path, text: str | None = None) -> None:
         self.path = path
         self.folder = path.absolute().parent.resolve()
@@ -106,7 +108,7 @@ def _dotted(steps: Steps) -> str:
     return "".join(f"[{step}]" if type(step) is int else f".{step}" for step in steps).lstrip(".")
 
 
-def _data(node: Node, as_written: bool) -> Any:
+def _data(node: YamlNode, as_written: bool) -> Any:
     node = node.alias_of or node
     if isinstance(node.value, list):
         return [_data(child, as_written) for child in node.children.values()]
@@ -132,7 +134,7 @@ def _explain(error: Any, kind: Any) -> str:
 
 
 def _section_of(location: Steps) -> str:
-    """For an entry of `knobs` or `tried`, that section; otherwise the key itself."""
+    """The section that holds an entry of `knobs` or `tried`. For any other key, it is the key itself."""
     if location[:2] == ("trial", "knobs") or location[:1] == ("tried",):
         return str(location[-2]) if location[1:] else ""
     return str(location[-1]) if location else ""
@@ -156,7 +158,7 @@ def _models_in(kind: Any) -> Iterator[type[BaseModel]]:
 def _fields_at(kind: Any, steps: Steps) -> dict[str, Any]:
     """The keys of the section at `steps`."""
     if typing.get_origin(kind) in (dict, list):
-        steps = steps[1:]  # a name or an index of the user's own
+        steps = steps[1:]  # This step is a name or an index of the user's own.
     model = next(_models_in(kind))
     return _fields_at(model.model_fields[steps[0]].annotation, steps[1:]) if steps else dict(model.model_fields)
 

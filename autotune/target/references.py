@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from autotune import divergence, scoring
 from autotune.configs.tree import Steps
@@ -17,8 +18,11 @@ from autotune.logs import files as log_files
 from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import ReferenceSection, TargetSection, TriedSection
 
-_WIDEST_PLAIN_TOLERANCE = 0.25  # one in the metric's units, left over in the file, would let any loss pass
+_WIDEST_PLAIN_TOLERANCE = 0.25  # A wider one is probably left over from a metric, and would let any loss pass.
 _FEWEST_IN_A_WINDOW = 4
+_LOG = ("reference", "log")
+
+Curves = tuple[Curve, ...]
 
 
 @dataclass(frozen=True)
@@ -31,18 +35,18 @@ class LogSpec:
     steps: int | None
 
 
-def read_reference(source: LocatedYaml, file: TargetSection, log_format: str | None) -> LogSpec:
-    section = file.reference
+def read_reference(source: LocatedYaml, file: TargetSection) -> LogSpec:
+    section, log_format = file.reference, None if file.trial.stack == "kit" else file.trial.stack
     patterns = LogPatterns(**file.trial.log.model_dump(exclude={"files"}))
-    curves = tuple(
-        _read_log(source, ("reference", "log"), log, section, patterns, section.metric) for log in section.log
-    )
+    curves = tuple(_read_log(source, _LOG, log, section, patterns, section.metric) for log in section.log)
     if section.take == "curve":
         reference = _by_curve(source, section, curves)
     else:
         reference = _by_metric(source, section, curves, bool(patterns.metric))
         ends_without = any(scoring.lacks_final_evaluation(c) and scoring.is_whole(c, c.steps) for c in curves)
-        ends_early = any(not scoring.is_whole(c, c.steps) and _ends_on_a_plateau(c, reference) for c in curves)
+        # A run that stopped by design ends once its metric no longer improves. A log that was cut off seldom does.
+        short = (curve for curve in curves if not scoring.is_whole(curve, curve.steps) and curve.ends_with_evaluation)
+        ends_early = any(not scoring.was_improving(curve, reference) for curve in short)
         reference = replace(
             reference,
             needs_final_evaluation=not (ends_without or FINAL_EVALUATION in file.accept),
@@ -51,11 +55,6 @@ def read_reference(source: LocatedYaml, file: TargetSection, log_format: str | N
     if patterns.loss and curves and not any(curve.loss for curve in curves):
         source.note(("trial", "log", "loss"), "matches no line of reference.log. Check that it matches your trainer's.")
     return LogSpec(reference, patterns, log_format, file.trial.steps)
-
-
-def _ends_on_a_plateau(curve: Curve, reference: Reference) -> bool:
-    """As a run that stopped by design does, and a log that was cut off seldom does."""
-    return curve.ends_with_evaluation and not scoring.was_improving(curve, reference)
 
 
 def _read_log(
@@ -72,16 +71,15 @@ def _read_log(
     return curve
 
 
-def _by_curve(source: LocatedYaml, section: ReferenceSection, curves: tuple[Curve, ...]) -> Reference:
+def _by_curve(source: LocatedYaml, section: ReferenceSection, curves: Curves) -> Reference:
     if not curves or not all(curve.loss for curve in curves):
-        raise source.error(("reference", "log"), "take: curve needs the reference's log, with its loss in it.")
-    at = ("reference", "log")
+        raise source.error(_LOG, "take: curve needs the reference's log, with its loss in it.")
     if curves[1:]:
         fix = "Keep the log of the run whose seed and data order the port repeats."
-        raise source.error(at, f"take: curve compares with one log, and there are {len(curves)}. {fix}")
+        raise source.error(_LOG, f"take: curve compares with one log, and there are {len(curves)}. {fix}")
     if not any(is_measured(value) for _, value in curves[0].loss):
         fix = "Check trial.log.loss or reference.columns, or give another log."
-        raise source.error(at, f"its loss is 0 or not finite throughout, so no error can be measured. {fix}")
+        raise source.error(_LOG, f"its loss is 0 or not finite throughout, so no error can be measured. {fix}")
     if any(section.value):
         source.note(("reference", "value"), "is not used, since take: curve scores the error against the log's loss.")
     if section.window:
@@ -97,16 +95,12 @@ def _check_window(source: LocatedYaml, section: ReferenceSection, window: tuple[
     spacing = (steps[-1] - steps[0]) / max(1, len(steps) - 1)
     inside = sum(window[0] <= step <= window[1] for step in steps)
     if window[0] < steps[0] - spacing or window[1] > steps[-1] + spacing or inside < _FEWEST_IN_A_WINDOW:
-        raise source.error(
-            ("reference", "window"),
-            f"needs {_FEWEST_IN_A_WINDOW} or more of the reference's losses, from end to end. reference.log has one "
-            f"about every {spacing:.0f} steps from {steps[0]} to {steps[-1]}. Choose a window inside that.",
-        )
+        needed = f"needs {_FEWEST_IN_A_WINDOW} or more of the reference's losses, from end to end."
+        logged = f"reference.log has one about every {spacing:.0f} steps from {steps[0]} to {steps[-1]}."
+        raise source.error(("reference", "window"), f"{needed} {logged} Choose a window inside that.")
 
 
-def _by_metric(
-    source: LocatedYaml, section: ReferenceSection, curves: tuple[Curve, ...], has_pattern: bool
-) -> Reference:
+def _by_metric(source: LocatedYaml, section: ReferenceSection, curves: Curves, has_pattern: bool) -> Reference:
     if section.metric is None:
         raise source.error(("reference", "metric"), "is missing. Add the metric's name, as the log prints it.")
     if section.mode is None:
@@ -114,35 +108,29 @@ def _by_metric(
     draft = Reference(section.metric, section.mode, (0.0,), 1.0, section.take, curves, needs_final_evaluation=False)
     scores = [scoring.score(curve, draft) for curve in curves]
     logged = [score for score in scores if score is not None and math.isfinite(score)]
-    if not section.value:
-        _require_scores(source, section, scores, has_pattern)
+    if not (section.value or scores):
+        raise source.error(("reference", "value"), "is missing. Add what the reference reached, or reference.log.")
+    for log, score in () if section.value else zip(section.log, scores, strict=True):
+        if score not in logged:
+            pattern = "mend trial.log.metric" if has_pattern else "a pattern as trial.log.metric"
+            fix = _other_metric(source.locate(log), section.metric) or f"Add reference.value, or {pattern}."
+            raise source.error(("reference", "metric"), f"{log} ends with no finite '{section.metric}'. {fix}")
     draft = replace(draft, values=tuple(section.value or logged))
     reference = replace(draft, tolerance=_tolerance(section, draft.value))
     if reference.tolerance == 0:
         raise source.error(("reference", "tolerance"), "a share of 0 is 0. Give it in the metric's units.")
     if logged and min(abs(reference.shortfall(score)) for score in logged) > reference.tolerance and section.value:
-        source.note(
-            ("reference", "value"),
-            f"is {reference.value:.6g}, but the {section.take} {section.metric} in reference.log is {logged[0]:.6g}. "
-            "Check its units, and reference.take.",
-        )
+        found = f"the {section.take} {section.metric} in reference.log is {logged[0]:.6g}"
+        fix = "Check its units, and reference.take."
+        source.note(("reference", "value"), f"is {reference.value:.6g}, but {found}. {fix}")
     return reference
 
 
-def _require_scores(
-    source: LocatedYaml, section: ReferenceSection, scores: list[float | None], has_pattern: bool
-) -> None:
-    if not scores:
-        raise source.error(("reference", "value"), "is missing. Add what the reference reached, or reference.log.")
-    for log, score in zip(section.log, scores, strict=True):
-        if score is None or not math.isfinite(score):
-            try:
-                others = [name for name in log_files.survey(source.locate(log)).metrics if name != section.metric]
-            except BadInputError:
-                others = []
-            pattern = "mend trial.log.metric" if has_pattern else "a pattern as trial.log.metric"
-            fix = suggest(section.metric, others) or f"Add reference.value, or {pattern}."
-            raise source.error(("reference", "metric"), f"{log} ends with no finite '{section.metric}'. {fix}")
+def _other_metric(log: Path, metric: str) -> str:
+    try:
+        return suggest(metric, [name for name in log_files.survey(log).metrics if name != metric])
+    except BadInputError:
+        return ""
 
 
 def _tolerance(section: ReferenceSection, whole: float) -> float:
@@ -150,17 +138,15 @@ def _tolerance(section: ReferenceSection, whole: float) -> float:
     return abs(whole) * float(written[:-1]) / 100 if isinstance(written, str) else float(written)
 
 
-def tried_outcome(
-    source: LocatedYaml, at: Steps, tried: TriedSection, file: TargetSection, log_spec: LogSpec
-) -> Outcome:
+def tried_outcome(source: LocatedYaml, at: Steps, tried: TriedSection, file: TargetSection, spec: LogSpec) -> Outcome:
     """What a trial that printed this log would have come to. It cost the study nothing."""
-    reference = log_spec.reference
+    reference = spec.reference
     if tried.log is None and tried.value is None:
         raise source.error(at, "says nothing of how the run went. Add its log, or the value that it reached.")
     curve = Curve()
     if tried.log is not None:
-        curve = _read_log(source, (*at, "log"), tried.log, file.reference, log_spec.patterns, reference.metric)
-    steps = log_spec.steps or curve.steps
+        curve = _read_log(source, (*at, "log"), tried.log, file.reference, spec.patterns, reference.metric)
+    steps = spec.steps or curve.steps
     replayed = divergence.replay(curve, reference, steps=steps, stop_if_behind=False)
     stopped, findings, score = replayed.stopped, replayed.findings, tried.value
     if score is None and scoring.is_whole(curve, steps or min((c.last_step for c in reference.curves), default=0)):

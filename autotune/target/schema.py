@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _SCALARS = ["string", "number", "boolean", "null"]
 _TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
+_NUMBERS = {"type": ["number", "array"], "items": {"type": "number"}}
+_NAMES_A_FOLDER = "it names a folder: keep it short, with no '/'"
 
 
 def _lower(value: Any) -> Any:
@@ -38,10 +40,9 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _knob_value(value: Any) -> Any:
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, dict | list) for item in items):
+    if any(isinstance(item, dict | list) for item in _listed(value)):
         raise ValueError("should be a number, a word or a list of them. Quote a value that begins with '{'")
-    if any(isinstance(item, float) and not math.isfinite(item) for item in items):
+    if any(isinstance(item, float) and not math.isfinite(item) for item in _listed(value)):
         raise ValueError("should be a finite number")
     return tuple(value) if isinstance(value, list) else value
 
@@ -97,16 +98,19 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(_TEXTS)]
 Words = Annotated[Any, AfterValidator(_words), WithJsonSchema(_TEXTS | {"items": {"type": _SCALARS}})]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Numbers = Annotated[list[Number], BeforeValidator(_listed), WithJsonSchema(_NUMBERS)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Step = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Flag = Annotated[str, _matching(r"(--?|\+{0,2})[^\s=+-][^\s=]*", "write the name alone, such as --lr or optim.lr")]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name is letters, digits and '_'")]
 Variables = dict[Variable, Annotated[str, WithJsonSchema({"type": _SCALARS})]]
 KnobValue = Annotated[Any, AfterValidator(_knob_value), WithJsonSchema({"type": [*_SCALARS, "array"]})]
+Tolerance = Annotated[Any, AfterValidator(_tolerance), WithJsonSchema({"type": ["number", "string"]})]
+FolderName = Annotated[str, _matching(r"(?!\.\.?$)[^/\\\x00-\x1f]{1,80}", _NAMES_A_FOLDER)]
 Word = Annotated[T, BeforeValidator(_lower)]
-StackName = Annotated[str, BeforeValidator(_lower), WithJsonSchema({"enum": list(stacks.NAMES)})]
+StackName = Annotated[str, BeforeValidator(_lower), WithJsonSchema({"enum": list(stacks.STACKS)})]
 
 
 class Section(BaseModel):
@@ -133,17 +137,11 @@ class Columns(Section):
 class ReferenceSection(Section):
     metric: Text | None = _key("The metric's name, as the log prints it. Needed unless take is curve.")
     mode: Word[Literal["max", "min"]] | None = _key("Whether higher or lower is better. Needed unless take is curve.")
-    value: Annotated[
-        list[Number],
-        BeforeValidator(_listed),
-        WithJsonSchema({"type": ["number", "array"], "items": {"type": "number"}}),
-    ] = _key("What the reference run reached, or a list with one value for each seed. Default: read from log.", [])
-    tolerance: Annotated[Any, AfterValidator(_tolerance), WithJsonSchema({"type": ["number", "string"]})] = Field(
-        description="How much worse still counts, in the metric's units (0.3) or relative (0.5%)."
-    )
+    value: Numbers = _key("What the reference reached, or a list with one value a seed. Default: from log.", [])
+    tolerance: Tolerance = Field(description="How much worse still counts, in the metric's units (0.3) or as 0.5%.")
     log: Texts = _key("The reference run's logs: text, CSV, trainer_state.json or TensorBoard.", [])
     take: Word[Literal["last", "best", "curve"]] = _key("Which value is scored, on both sides.", "last")
-    window: Annotated[tuple[Step, Step], AfterValidator(_ascending)] | None = _key(
+    window: Annotated[tuple[Whole, Whole], AfterValidator(_ascending)] | None = _key(
         "[FROM, TO]: judge the loss between these steps only, in trials that start from your checkpoint."
     )
     columns: Columns | None = _key("Columns of a CSV file, or tags of a TensorBoard file.")
@@ -161,6 +159,10 @@ class Setting(Section):
     keys: dict[Text, Any] = _key("Config keys, dotted, and their values.", {})
     args: Words = _key("Arguments to add. Those of the other choices are taken out.", [])
     env: Variables = _key("Variables to set.", {})
+
+    @property
+    def size(self) -> int:
+        return len(self.keys) + len(self.args) + len(self.env)
 
 
 class KnobSection(Section):
@@ -229,13 +231,8 @@ class DimensionSection(Section):
     relative: bool = _key("The numbers are multiples of the starting value.", False)
 
 
-SpaceSection = dict[
-    Text,
-    Annotated[
-        DimensionSection,
-        BeforeValidator(_dimension, json_schema_input_type=DimensionSection | list[KnobValue] | Literal["auto"]),
-    ],
-]
+_ANY_FORM = BeforeValidator(_dimension, json_schema_input_type=DimensionSection | list[KnobValue] | Literal["auto"])
+SpaceSection = dict[Text, Annotated[DimensionSection, _ANY_FORM]]
 
 
 class BudgetSection(Section):
@@ -245,9 +242,7 @@ class BudgetSection(Section):
 
 
 class ConfirmSection(Section):
-    runs: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = _key(
-        "Full runs on fresh seeds. Fewer than 3 gives inconclusive.", None
-    )
+    runs: Whole | None = _key("Full runs on fresh seeds. Fewer than 3 gives inconclusive.")
 
 
 class TriedSection(Section):
@@ -261,10 +256,7 @@ class TargetSection(Section):
 
     model_config = ConfigDict(title="autotune target")
 
-    name: (
-        Annotated[str, _matching(r"(?!\.\.?$)[^/\\\x00-\x1f]{1,80}", "it names a folder: keep it short, with no '/'")]
-        | None
-    ) = _key("Names the run folder. Default: the file's name, or its folder's for target.yaml.")
+    name: FolderName | None = _key("Names the run folder. Default: the file's name, or its folder's for target.yaml.")
     reference: ReferenceSection = Field(description="What the GPU run achieved.")
     trial: TrialSection = Field(description="How to train once.")
     search: Annotated[Any, BeforeValidator(lambda value: value, json_schema_input_type=SpaceSection | str | None)] = (

@@ -32,23 +32,22 @@ def code_digests(target: Target) -> dict[str, str]:
 
 def source_files(target: Target) -> dict[Path, str]:
     """Each file with its digest. Installed packages are not followed."""
-    words = [*target.argv, *(target.evaluation.argv if target.evaluation else ())]
+    words = [*target.job.argv, *(target.evaluation.argv if target.evaluation else ())]
     config = target.config.text if target.config and target.config.path.suffix == ".sh" else ""
     listed = target.job.env.get("PYTHONPATH", "").split(os.pathsep)
     roots = [target.workdir, target.workdir / "src", *(target.workdir / folder for folder in listed if folder)]
-    pending = [target.workdir / word for word in words if _is_script(word, words[0])]
-    if (program := shutil.which(words[0])) and _is_python_script(Path(program)):  # such as llamafactory-cli
+    # A script is taken as a whole word here, so that its path may have spaces.
+    scripts = [word for word in words if word.endswith((".py", ".sh")) or (word == words[0] and word.startswith("./"))]
+    pending = [target.workdir / word for word in scripts]
+    if (program := shutil.which(words[0])) and _is_python_script(Path(program)):  # llamafactory-cli is one.
         pending += _imported(Path(program).read_bytes(), Path(program), roots)
     pending += _started_by(f"{' '.join(words)}\n{config}", roots)
     pending += _configs_named("\n".join([*words, *target.job.env.values()]), roots)
     if target.config:
         pending += _configs_named(target.config.text, [target.config.path.parent, target.workdir])
     # The study follows edits to these by their meaning.
-    known = {
-        os.path.realpath(path)
-        for path in (target.path, *target.reference_logs, target.config and target.config.path)
-        if path
-    }
+    followed = (target.path, *target.reference_logs, target.config and target.config.path)
+    known = {os.path.realpath(path) for path in followed if path}
     seen: dict[Path, str] = {}
     while pending and len(seen) < _MOST_FILES:
         path = Path(os.path.normpath(pending.pop()))
@@ -65,7 +64,7 @@ def source_files(target: Target) -> dict[Path, str]:
             pending += _configs_named(text, nearby)
             if not _CONFIG.fullmatch(path.name):
                 pending += _imported(data, path, nearby) if is_python else _started_by(text, nearby)
-            if is_python and _COMPUTED_IMPORT.search(text):  # a registry may load any module of its package
+            if is_python and _COMPUTED_IMPORT.search(text):  # A registry may load any module of its package.
                 pending += _packages_in(path.parent)
     return seen
 
@@ -88,15 +87,10 @@ def _configs_named(text: str, folders: Iterable[Path]) -> list[Path]:
     return [folder / name for folder in folders for name in set(_CONFIG.findall(text))]
 
 
-def _is_script(word: str, program: str) -> bool:
-    """A whole word, so that its path may have spaces."""
-    return word.endswith((".py", ".sh")) or (word == program and word.startswith("./"))
-
-
 def _started_by(text: str, folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
         for name in _SCRIPT.findall(re.sub(r"\$\w+", "", text)):
-            yield from (folder / name, folder / name.lstrip("/"))  # the second follows a variable, as in $ROOT/train.py
+            yield from (folder / name, folder / name.lstrip("/"))  # A variable may lead, as in $ROOT/train.py.
         for module in _MODULE.findall(text):
             yield from _files_of(f"{module}.__main__", folder)
 
@@ -117,7 +111,7 @@ def _imported(source: bytes, path: Path, folders: Iterable[Path]) -> Iterator[Pa
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
-    """Importing `a.b` runs `a` too."""
+    """The files that importing a module may run, those of its packages included."""
     for name in module.split("."):
         yield folder / f"{name}.py"
         folder /= name

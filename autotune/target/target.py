@@ -12,35 +12,25 @@ from pathlib import Path
 from autotune import scoring
 from autotune.configs import Config
 from autotune.core.attach import Observed
-from autotune.core.events import LogPatterns
 from autotune.core.problem import Budget, Cure, Problem
 from autotune.core.recipe import SEED, Recipe, Value
-from autotune.core.reference import SAME_SEED, Reference
+from autotune.core.reference import SAME_SEED
 from autotune.core.secrets import secrets_in, secrets_in_text
 from autotune.core.space import Space, Subset
 from autotune.core.spec import Evaluation, Request
 from autotune.core.trial import History
 from autotune.stacks import Job, Stack, switches
+from autotune.stacks.stack import Resume
 from autotune.target.bindings import Wiring
 from autotune.target.references import LogSpec
 from autotune.target.schema import TargetSection
 
 
 @dataclass(frozen=True)
-class ReferenceSetup:
-    config: Config | None = None
-    stack: Stack | None = None
-    devices: int | None = None
-    record: Path | None = None
-
-
-@dataclass(frozen=True)
-class Target:
+class Target(LogSpec):
     path: Path
     name: str
     file: TargetSection  # as written
-    log_spec: LogSpec
-    reference_setup: ReferenceSetup
     wiring: Wiring
     own: Mapping[str, Value]  # what the user's job holds, before `trial.start`
     start: Recipe
@@ -49,37 +39,19 @@ class Target:
     tried: History = ()
     evaluation: Evaluation | None = None
     checkpoint_args: tuple[str, ...] = ()
-    resume: tuple[str, tuple[str, ...]] | None = None  # the glob and the arguments of `trial.resume`
+    resume: Resume | None = None  # `trial.resume`
+    reference_config: Config | None = None
+    record: Path | None = None  # `reference.record`
     cleanup: tuple[str, ...] = ()
-    cures: tuple[Cure, ...] = ()  # of the pitfalls that `check` knows
+    cures: tuple[Cure, ...] = ()  # for the pitfalls that `check` found
     notes: tuple[str, ...] = ()
     observed: Observed | None = None
-    awaits_start: bool = False  # no run has yet shown attach the script's own values
+    awaits_start: bool = False  # No run has yet shown attach the script's own values.
     unsupported: Mapping[str, str] = field(default_factory=dict)  # the knobs that attach cannot apply to it, and why
-
-    @property
-    def reference(self) -> Reference:
-        return self.log_spec.reference
-
-    @property
-    def record(self) -> Path | None:
-        return self.reference_setup.record
 
     @property
     def reference_logs(self) -> list[Path]:
         return [self.path.parent / Path(log).expanduser() for log in self.file.reference.log]
-
-    @property
-    def patterns(self) -> LogPatterns:
-        return self.log_spec.patterns
-
-    @property
-    def log_format(self) -> str | None:
-        return self.log_spec.log_format
-
-    @property
-    def steps(self) -> int | None:
-        return self.log_spec.steps
 
     @property
     def job(self) -> Job:
@@ -94,16 +66,8 @@ class Target:
         return self.job.config
 
     @property
-    def argv(self) -> tuple[str, ...]:
-        return self.job.argv
-
-    @property
     def workdir(self) -> Path:
         return self.job.workdir
-
-    @property
-    def budget(self) -> Budget:
-        return Budget(self.file.budget.trials, self.file.budget.device_hours)
 
     @property
     def pruner(self) -> str | None:
@@ -117,10 +81,9 @@ class Target:
     def own_seed(self) -> int:
         """What `{seed}` stands for when a run keeps the user's seed."""
         seed = self.file.trial.start.get(SEED, self.own.get(SEED))
-        # Some trainers refuse 0. Attach shifts the script's seeds by this much, and a curve was recorded with 0.
-        return (
-            seed if isinstance(seed, int) else int(SEED not in self.wiring.attached and self.reference.take != "curve")
-        )
+        # Some trainers refuse 0. But attach shifts the script's seeds by this much, and a curve was recorded with 0.
+        default = 0 if SEED in self.wiring.attached or self.reference.take == "curve" else 1
+        return seed if isinstance(seed, int) else default
 
     @property
     def uses_kit(self) -> bool:
@@ -133,7 +96,7 @@ class Target:
             reference=self.reference,
             start=self.start,
             space=self.space,
-            budget=self.budget,
+            budget=Budget(self.file.budget.trials, self.file.budget.device_hours),
             confirm_runs=self.file.confirm.runs,
             sampler=self.file.sampler,
             seed=seed,
@@ -162,8 +125,8 @@ class Target:
 
     @cached_property
     def secrets(self) -> dict[str, str]:
-        """Those typed into the target file or the config, each with the name of a variable that could hold it."""
-        commands = (self.argv, self.evaluation.argv if self.evaluation else (), self.checkpoint_args)
+        """The secrets in the target file and the config, each with the name of a variable that could hold it."""
+        commands = (self.job.argv, self.evaluation.argv if self.evaluation else (), self.checkpoint_args)
         config = [self.config.text, *(f'{k}: "{v}"' for k, v in self.config.leaves().items())] if self.config else []
         return secrets_in_text("\n".join([*map(" ".join, commands), *config])) | secrets_in(self.job.env)
 
@@ -172,9 +135,8 @@ class Target:
         """Whether the goal is what the reference's logs end with. `init` copies it from there."""
         reference = replace(self.reference, needs_final_evaluation=False)
         scores = [scoring.score(curve, reference) for curve in reference.curves if reference.take != "curve"]
-        return bool(scores) and all(
-            any(score and math.isclose(value, score, rel_tol=1e-4) for score in scores) for value in reference.values
-        )
+        found = (any(s and math.isclose(value, s, rel_tol=1e-4) for s in scores) for value in reference.values)
+        return bool(scores) and all(found)
 
     @property
     def shared_outputs(self) -> list[str]:

@@ -34,11 +34,11 @@ def write(tmp_path):
     def place(folder, stack, name, keys):
         shutil.copytree(SAMPLES, tmp_path / folder, dirs_exist_ok=True)
         path = tmp_path / folder / name
-        path.write_text(stacks.load_config(path, stacks.get(stack)).rewrite(keys))
+        path.write_text(stacks.load_config(path, stacks.STACKS[stack]).rewrite(keys))
         return {"stack": stack, "config": f"{folder}/{name}"}
 
     def write(port, reference=None, *, cards=8, gpus=8, flags=""):
-        trial = {"command": f"{stacks.get(port[0]).command} {flags}", "resources": {"NPU": cards}, "workdir": "port"}
+        trial = {"command": f"{stacks.STACKS[port[0]].command} {flags}", "resources": {"NPU": cards}, "workdir": "port"}
         goal = {"metric": "accuracy", "mode": "max", "value": 70, "tolerance": 1}
         if reference:
             goal |= place("gpu", *reference) | {"devices": gpus}
@@ -53,7 +53,7 @@ def found(path):
     return {mismatch.kind: mismatch.evidence for mismatch in check.compare(load_target(path))}
 
 
-@pytest.mark.parametrize("stack", [name for name in stacks.NAMES if name != "kit"])
+@pytest.mark.parametrize("stack", [name for name in stacks.STACKS if name != "kit"])
 def test_a_config_matches_itself(write, stack):
     comparison = check.examine(load_target(write(side(stack), side(stack))))
     assert not comparison.mismatches

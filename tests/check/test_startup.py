@@ -91,6 +91,6 @@ def test_a_script_that_is_not_copied_is_warned_of(check):
 def test_cards_that_trials_would_share_or_never_see_are_pointed_out(check, monkeypatch):
     assert "would share cards" in check("CUDA_VISIBLE_DEVICES=3 python3 train.py").stdout
     assert "see none" not in check("python3 train.py").stdout
-    monkeypatch.setattr(sys.modules["autotune.check.cautions"], "this_machine", lambda: Request({"CPU": 8, "NPU": 8}))
+    monkeypatch.setattr(sys.modules["autotune.check.pitfalls"], "this_machine", lambda: Request({"CPU": 8, "NPU": 8}))
     assert "Add resources: {NPU: 1}" in check("python3 train.py").stdout
     assert "see none" not in check("python3 train.py", resources={"CPU": 1}).stdout

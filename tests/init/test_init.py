@@ -45,7 +45,7 @@ def test_a_checkout_needs_no_edit(tmp_path, output):
     target = load_target(Path(output))
     reference = target.reference
     assert (target.name, target.stack.name, target.workdir) == ("net", "mindcv", tmp_path / "我的 repo")
-    assert (target.argv[1:], target.request.resources) == (("train.py", "--config", "{config}"), {"CPU": 1})
+    assert (target.job.argv[1:], target.request.resources) == (("train.py", "--config", "{config}"), {"CPU": 1})
     assert (reference.metric, reference.mode, reference.values) == ("Top_1_Accuracy", "max", (78.3,))
     assert reference.tolerance == pytest.approx(78.3 * 0.005)
     assert len(reference.curves) == 1
@@ -69,17 +69,17 @@ def test_options_override_every_guess(tmp_path):
         f"--workdir . --command {shlex.quote(command)} --reference-config {NET} --reference-devices 8"
     )
     target = load_target(Path("target.yaml"))
-    assert target.argv == ("python", "my run.py", "-c", "{config}", "--tag", "a: #b")
+    assert target.job.argv == ("python", "my run.py", "-c", "{config}", "--tag", "a: #b")
     assert (target.name, target.workdir, target.request.resources) == ("mine", tmp_path, {"NPU": 4})
-    assert (target.reference.value, target.reference.tolerance, target.reference_setup.devices) == (95, 0.95, 8)
+    assert (target.reference.value, target.reference.tolerance, target.file.reference.devices) == (95, 0.95, 8)
 
 
 def test_a_distributed_config_gets_a_launcher():
     Path("我的 repo/configs/net.yaml").write_text(MINDCV + "distribute: True\n")
     assert "assumes a server of NPUs" in init(f"{NET} --reference gpu.log")
     target = load_target(Path("target.yaml"))
-    assert (target.argv[0], target.request.resources) == ("msrun", {"NPU": 8})
-    assert "--join=True" in target.argv
+    assert (target.job.argv[0], target.request.resources) == ("msrun", {"NPU": 8})
+    assert "--join=True" in target.job.argv
 
 
 def test_an_unknown_repo_gets_knobs_by_their_usual_names():

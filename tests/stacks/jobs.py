@@ -13,7 +13,7 @@ SAMPLES = Path(__file__).with_name("samples")
 
 def job_of(folder, stack, config=None, flags="", *, devices=8, command=None, **keys):
     """A copy of a sample config, with `keys` (`__` for a dot) written into it."""
-    stack = stacks.get(stack)
+    stack = stacks.STACKS[stack]
     shutil.copytree(SAMPLES, folder, dirs_exist_ok=True)
     loaded = config and stacks.load_config(folder / config, stack)
     if keys:
@@ -31,8 +31,12 @@ def applied(stack, job, edits):
         copy = config.path.with_name(f"edited-{config.path.name}")
         copy.write_text(config.rewrite(keys))
         config = stacks.load_config(copy, stack)
-    return replace(job, config=config, argv=edits.argv, env={**job.env, **edits.env})
+    return replace(job, config=config, argv=edits.argv, env=edits.env)
 
 
 def edits_for(stack, job, **changes):
-    return stack.write(job, changes, set(changes))
+    return stack.write(stack.resolve(job), changes)
+
+
+def isolated(stack, job):
+    return stack.isolate(stack.resolve(job))

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from autotune import stacks
-from autotune.check.comparison import setup_of
+from autotune.check.repo_setups import setup_of
 from autotune.logs import FORMAT_NAMES
-from tests.stacks.jobs import SAMPLES, applied, edits_for, job_of
+from tests.stacks.jobs import SAMPLES, applied, edits_for, isolated, job_of
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
 KNOBS = ("amp_level", "fp32_ops", "loss_scale", "lr", "warmup")
@@ -99,7 +99,7 @@ def single_changes(stack, start):
 
 
 def test_every_stack_but_the_kit_has_a_case():
-    assert {case.stack for case in CASES.values()} | {"kit"} == set(stacks.NAMES)
+    assert {case.stack for case in CASES.values()} | {"kit"} == set(stacks.STACKS)
 
 
 def test_the_starting_lr_is_the_one_that_takes_effect(case, pair):
@@ -110,7 +110,7 @@ def test_the_starting_lr_is_the_one_that_takes_effect(case, pair):
 def test_the_users_own_recipe_is_allowed_and_changes_nothing(pair):
     stack, job = pair
     start = stack.read(job)
-    edits = stack.write(job, start, set())
+    edits = edits_for(stack, job)
     assert stack.forbids(job, start) is None
     assert (edits.keys, edits.argv, edits.env) == ({}, job.argv, {})
 
@@ -148,9 +148,9 @@ def test_a_seed_arrives(pair):
 
 def test_isolation_moves_the_output_and_keeps_the_recipe(case, pair):
     stack, job = pair
-    isolated = applied(stack, job, stack.isolate(job))
-    assert stack.resolve(isolated).text(case.output).startswith(("{out}", "/trial/out"))
-    assert stack.read(isolated) == stack.read(job)
+    trial = applied(stack, job, isolated(stack, job))
+    assert stack.resolve(trial).text(case.output).startswith(("{out}", "/trial/out"))
+    assert stack.read(trial) == stack.read(job)
 
 
 def test_each_knob_is_settable_or_says_why_not(pair):
@@ -161,7 +161,7 @@ def test_each_knob_is_settable_or_says_why_not(pair):
 
 @pytest.mark.parametrize(("name", "config"), sorted({(c.stack, c.config) for c in CASES.values() if c.config}))
 def test_its_config_is_recognised(name, config):
-    twin = stacks.get(name) if name == "nvcaffe" else None  # one prototxt suits both Caffes
+    twin = stacks.STACKS[name] if name == "nvcaffe" else None  # one prototxt suits both Caffes
     assert stacks.recognise(stacks.load_config(SAMPLES / config), prefer=twin).name == name
 
 
@@ -170,11 +170,11 @@ def test_a_healthy_job_has_a_batch(pair):
     assert setup_of(stack, job).batch.value >= 8
 
 
-@pytest.mark.parametrize("name", [name for name in stacks.NAMES if name != "kit"])
+@pytest.mark.parametrize("name", [name for name in stacks.STACKS if name != "kit"])
 def test_its_space_log_format_and_refusals_exist(name):
-    stack = stacks.get(name)
+    stack = stacks.STACKS[name]
     assert set(default_space(stack)) <= set(stack.bindings)
-    assert stack.log_format in FORMAT_NAMES
+    assert name in FORMAT_NAMES
     assert not any(re.search(refusal, "ValueError: something else") for refusal in stack.refusals)
 
 

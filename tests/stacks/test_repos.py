@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.stacks.jobs import applied, edits_for, job_of
+from tests.stacks.jobs import applied, edits_for, isolated, job_of
 
 NORMS = "nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm"
 SCALE = "runner_wrapper.scale_sense"
@@ -146,11 +146,11 @@ def test_forbidden(make, stack, own, changes, reason):
 )
 def test_a_trial_never_resumes_and_says_so(make, stack, flags, own, resume):
     stack, job = make(stack, flags, **own)
-    edits = stack.isolate(job)
+    edits = isolated(stack, job)
     assert stack.resolve(job).is_on(resume)
     assert not stack.resolve(applied(stack, job, edits)).is_on(resume)
     assert "from_checkpoint" in edits.notes[0]
-    into_a_window = stack.isolate(replace(job, keeps_resume=True))
+    into_a_window = isolated(stack, replace(job, keeps_resume=True))
     assert stack.resolve(applied(stack, job, into_a_window)).is_on(resume)
     assert not into_a_window.notes
 
@@ -164,14 +164,14 @@ def test_a_trial_never_resumes_and_says_so(make, stack, flags, own, resume):
 )
 def test_weights_to_fine_tune_are_kept(make, stack, own, weights):
     stack, job = make(stack, **own)
-    assert stack.resolve(applied(stack, job, stack.isolate(job))).text(weights) == "pretrained"
+    assert stack.resolve(applied(stack, job, isolated(stack, job))).text(weights) == "pretrained"
 
 
 @pytest.mark.parametrize(("iteration", "is_kept"), [("release", True), ("2000", False)])
 def test_megatron_keeps_a_converted_checkpoint(make, tmp_path, iteration, is_kept):
     stack, job = make("megatron", load=str(tmp_path))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text(iteration)
-    assert ("load" not in stack.isolate(job).keys) == is_kept
+    assert ("load" not in isolated(stack, job).keys) == is_kept
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_megatron_keeps_a_converted_checkpoint(make, tmp_path, iteration, is_kep
 )
 def test_a_trial_opens_the_first_of_its_own_cards(make, stack, key):
     stack, job = make(stack, **{key: 7})
-    assert stack.isolate(job).keys[key] == 0
+    assert isolated(stack, job).keys[key] == 0
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,8 @@ def test_the_way_to_resume_is_preset(make, tmp_path, stack, own, saved, beside, 
         (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "out" / name).touch()
     assert list(tmp_path.glob(stack.resume.checkpoint.format(out="out"))) == [tmp_path / "out" / saved]
-    resumed = stack.resumed(job)
+    resumed = stack.resolve(job)
+    resumed.update(stack.resume_for(resumed).settings)
     assert (resumed.keys or resumed.argv[len(job.argv) :]) == edits
 
 
@@ -249,7 +250,7 @@ def test_the_way_to_resume_is_preset(make, tmp_path, stack, own, saved, beside, 
 )
 def test_a_job_that_saves_no_optimizer_or_has_no_preset_does_not_resume(make, stack, flags):
     stack, job = make(stack, flags)
-    assert stack.resumed(job) is None
+    assert stack.resume_for(stack.resolve(job)) is None
 
 
 def test_mindcv_turns_dropping_off_by_removing_the_flag(make):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.core.errors import BadInputError
-from autotune.export import build_export
+from autotune.export import build_export, command_line
 from autotune.target import load_target
 from tests.target.project import TARGET, load, log_of, on_mindcv, render, write
 
@@ -159,4 +159,4 @@ def test_no_odd_value_gives_a_traceback(tmp_path, place, odd):
     with contextlib.suppress(BadInputError):
         target = load_target(path)
         assert render(target, seed=1, from_checkpoint=True).argv
-        assert build_export(target, target.start, target.workdir / "run").command
+        assert command_line(build_export(target, target.start, target.workdir / "run"))

@@ -7,38 +7,31 @@ from dataclasses import replace
 from autotune.configs import prototxt
 from autotune.core.recipe import LR, SEED, WARMUP
 from autotune.stacks import knobs
-from autotune.stacks.resolved_args import ResolvedArgs, Syntax
-from autotune.stacks.stack import Stack
+from autotune.stacks.job import ResolvedArgs, Syntax
+from autotune.stacks.stack import Signature, Stack
 
-_SYNTAX = Syntax(spell=lambda name: (), aliases={"resume": ("--snapshot", "-snapshot")})
-_SOLVER_KEYS = ("base_lr", "lr_policy", "max_iter", "net", "train_net", "net_param", "train_net_param")
+_SOLVER_KEYS = "base_lr lr_policy max_iter net train_net net_param train_net_param"
+_KEYS = f"{_SOLVER_KEYS} snapshot_prefix solver_mode layer layers name"
 
 
 def needs_solver(args: ResolvedArgs) -> str | None:
-    return None if args.first(*_SOLVER_KEYS) else "name the solver prototxt as trial.config"
+    return None if args.first(*_SOLVER_KEYS.split()) else "name the solver prototxt as trial.config"
 
 
-CAFFE = Stack(
+STACK = Stack(
     name="caffe",
+    framework=None,
     command="caffe train --solver {config}",
-    bindings={
-        LR: knobs.number("base_lr", why_not=needs_solver),
-        SEED: knobs.number("random_seed", why_not=needs_solver),
-    },
-    syntax=_SYNTAX,
-    signature=(*_SOLVER_KEYS, "snapshot_prefix", "solver_mode", "layer", "layers", "name"),
-    can_attach=False,
-    suffixes=prototxt.SUFFIXES,
-    code_marker=r"\Acaffe",
+    signature=Signature(_KEYS, suffixes=prototxt.SUFFIXES, code=r"\Acaffe"),
+    bindings=knobs.unless(needs_solver, {LR: knobs.number("base_lr"), SEED: knobs.number("random_seed")}),
+    syntax=Syntax({"rampup_interval": 0}, spell=lambda name: (), aliases={"resume": ("--snapshot", "-snapshot")}),
     isolation={"snapshot_prefix": "{out}/snapshot"},
     fresh_start={"resume": {"resume": None}},
     longest_warmup=lambda args: args.number("max_iter"),
 )
-
-NVCAFFE = replace(
-    CAFFE,
+NVIDIA = replace(
+    STACK,
     name="nvcaffe",
-    bindings={**CAFFE.bindings, WARMUP: knobs.number("rampup_interval", whole=True, why_not=needs_solver)},
-    syntax=replace(_SYNTAX, defaults={"rampup_interval": 0}),
-    signature=(*CAFFE.signature, "rampup_interval", "larc", "default_forward_type", "global_grad_scale"),
+    signature=replace(STACK.signature, own=f"{_KEYS} rampup_interval larc default_forward_type global_grad_scale"),
+    bindings={**STACK.bindings, WARMUP: knobs.number("rampup_interval", whole=True, why_not=needs_solver)},
 )

@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
 
 from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe
 from autotune.stacks import knobs
+from autotune.stacks.job import ResolvedArgs
 from autotune.stacks.knobs import OPTIMIZER_SCALE, Dynamic, Fixed, Policy, policy_of
-from autotune.stacks.resolved_args import ResolvedArgs
-from autotune.stacks.stack import Stack
+from autotune.stacks.stack import FindSetting, Signature, Stack
 
 IS_DYNAMIC = "is_dynamic_loss_scale"
 _LR_KEYS = ("lr_max", "learning_rate", "lr", "base_lr", "lr_init")
 _SEED_KEYS = ("random_seed", "seed")
-_DISTRIBUTION_KEYS = ("run_distribute", "is_distributed", "distribute", "distributed")
 _CHECKPOINT_KEYS = ("ckpt_path", "checkpoint_path", "save_checkpoint_path", "save_ckpt_path", "ckpt_save_dir")
 _CONFIG = r"(?i:conf|cfg|arg|hparam)\w*"
 _READ = re.compile(rf"""{_CONFIG}(?:(?:\.get\(|\[|, )["']|\.)(\w+)\b(?! *=[^=])""")
@@ -38,7 +37,7 @@ def _read_source(script: Path, modified: int) -> tuple[str, frozenset[str]]:
 
 
 def source(args: ResolvedArgs) -> tuple[str, frozenset[str]]:
-    """The training script's code, and the keys that it and its `src` folder read. Empty if it is not here."""
+    """The training script's code, and the keys that it and its `src` folder read. Both are empty if it is not here."""
     job = args.job
     scripts = [job.workdir / word for word in (job.training.trainer, *job.training.trainer_args)]
     scripts += [folder / "train.py" for folder in job.config.path.parents[:3]] if job.config else []
@@ -53,7 +52,7 @@ def _in_effect(args: ResolvedArgs, *keys: str) -> list[str]:
     return [key for key in keys if args.has(key) and (key in read or not code)]
 
 
-def _first(*keys: str) -> Callable[[ResolvedArgs], str | None]:
+def _first(*keys: str) -> FindSetting:
     return lambda args: next(iter(_in_effect(args, *keys)), None)
 
 
@@ -67,15 +66,22 @@ def _needs(*keys: str) -> knobs.WhyNot:
 
 
 def alexnet_dataset(args: ResolvedArgs) -> str | None:
-    """AlexNet's script has a schedule of its own for each data set. Any other model gives `None`."""
+    """The data set if the model is AlexNet, whose script treats each in a way of its own. Otherwise `None`."""
     named = "".join(args.text(key) for key in ("model_name", "net_name", "air_name", "file_name", "ckpt_file"))
     is_alexnet = "alexnet" in named.lower() if named else args.has("dataset_name") and args.has("learning_rate")
     return args.text("dataset_name") if is_alexnet else None
 
 
+def alexnet_lr_factor(args: ResolvedArgs) -> int:
+    """What AlexNet's script multiplies the LR by. Its latest copies leave that to a separate config."""
+    code, _ = source(args)
+    scales = not code or re.search(r"learning_rate\s*\*=?\s*(\w+\.)?device_num", code)
+    return args.devices if alexnet_dataset(args) == "cifar10" and scales else 1
+
+
 def wrong_card_counts(args: ResolvedArgs) -> list[str]:
     """The keys from which a distributed run takes the number of cards, and which give another number."""
-    is_distributed = args.devices > 1 and MODELZOO.is_distributed(args.job)
+    is_distributed = args.devices > 1 and STACK.is_distributed(args.job)
     keys, code = _in_effect(args, "device_num", "rank_size") if is_distributed else [], source(args)[0]
     return [key for key in keys if args.number(key) != args.devices and not re.search(rf"\.{key}\s*=[^=]", code)]
 
@@ -94,9 +100,8 @@ def _why_no_lr(args: ResolvedArgs) -> str | None:
 
 
 def _why_no_scale(args: ResolvedArgs) -> str | None:
-    if alexnet_dataset(args) == "cifar10":
-        return "AlexNet's script ignores the loss scale on CIFAR-10"
-    return _needs("loss_scale")(args)
+    is_ignored = alexnet_dataset(args) == "cifar10"
+    return "AlexNet's script ignores the loss scale on CIFAR-10" if is_ignored else _needs("loss_scale")(args)
 
 
 def divides_twice(args: ResolvedArgs, *, dynamic: bool) -> bool:
@@ -116,13 +121,11 @@ def _why_no_optimizer_scale(args: ResolvedArgs) -> str | None:
     return None if is_apart else "the optimizer has no loss scale of its own"
 
 
-def read_scale(args: ResolvedArgs) -> Policy | None:
+def _read_scale(args: ResolvedArgs) -> Policy | None:
     if alexnet_dataset(args) == "cifar10":
         return Fixed(1)
-    if args.is_on(IS_DYNAMIC):
-        return Dynamic(knobs.USUAL_START, 2000)
     scale = args.number("loss_scale")
-    return None if scale is None else Fixed(scale)
+    return Dynamic() if args.is_on(IS_DYNAMIC) else None if scale is None else Fixed(scale)
 
 
 def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
@@ -146,36 +149,25 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
         yield f"a new loss scale sets {OPTIMIZER_SCALE} too"
 
 
-def epochs(args: ResolvedArgs) -> float | None:
-    return args.number(args.first("epoch_size", "max_epoch", "epochs", "num_epochs") or "epoch_size")
-
-
-MODELZOO = Stack(
+STACK = Stack(
     name="modelzoo",
+    framework="mindspore",
     command="python train.py --config_path {config}",
-    init_args=lambda args: [f"--{key}={args.devices}" for key in wrong_card_counts(args)],
+    signature=Signature(
+        own=f"enable_modelarts checkpoint_url lr_decay_mode sink_size file_format ckpt_file {IS_DYNAMIC}",
+        shared="data_url train_url output_path device_target lr_max dataset_name net_name epoch_size save_checkpoint",
+    ),
     bindings={
-        AMP_LEVEL: knobs.word("amp_level", why_not=_needs("amp_level")),
-        **knobs.scale_knobs(read_scale, _write_scale, (), _why_no_scale),
+        AMP_LEVEL: knobs.word("amp_level", knobs.O_LEVELS, why_not=_needs("amp_level")),
+        **knobs.unless(_why_no_scale, knobs.scale_knobs(_read_scale, _write_scale, parts=())),
         OPTIMIZER_SCALE: knobs.number("loss_scale", why_not=_why_no_optimizer_scale),
         LR: knobs.number(lambda args: lr_keys(args)[0], why_not=_why_no_lr),
         WARMUP: knobs.number("warmup_epochs", whole=True, why_not=_needs("warmup_epochs")),
         OVERFLOW_MODE: knobs.MINDSPORE_OVERFLOW_MODE,
         SEED: knobs.number(lambda args: _in_effect(args, *_SEED_KEYS)[0], why_not=_needs(*_SEED_KEYS)),
     },
-    scale_key="loss_scale",
-    refusals=(r"error: argument --\w+: invalid (int|float) value", r"ValueError: Only `loss_scale_manager=None`"),
-    signature=(
-        *("enable_modelarts", "checkpoint_url", "lr_decay_mode", "sink_size", "file_format", "ckpt_file"),
-        IS_DYNAMIC,
-    ),
-    hints=(
-        *("data_url", "train_url", "output_path", "device_target", "lr_max", "dataset_name", "net_name"),
-        *("epoch_size", "save_checkpoint"),
-    ),
     metric_switch=_first("run_eval", "train_with_eval", "eval_while_train"),
-    distribution_switch=_first(*_DISTRIBUTION_KEYS),
-    amp_levels=knobs.O_LEVELS,
+    distribution_switch=_first("run_distribute", "is_distributed", "distribute", "distributed"),
     isolation={
         # Checkpoints go one folder down, because some scripts add the rank to the folder's name.
         **dict.fromkeys(_CHECKPOINT_KEYS, "{out}/checkpoints"),
@@ -187,6 +179,7 @@ MODELZOO = Stack(
         "has_trained_epoch": {"pre_trained": "", "has_trained_epoch": 0, "has_trained_step": 0},
     },
     rules=_rules,
-    longest_warmup=epochs,
+    longest_warmup=lambda args: args.number("epoch_size", "max_epoch", "epochs", "num_epochs"),
     final_lr="lr_end",
+    refusals=(r"error: argument --\w+: invalid (int|float) value", r"ValueError: Only `loss_scale_manager=None`"),
 )

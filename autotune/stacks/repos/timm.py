@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import math
 
-from autotune.core.recipe import AMP_LEVEL, LR, OVERFLOW_MODE, SEED, WARMUP, Recipe, Value
+from autotune.core.recipe import AMP_LEVEL, LR, OVERFLOW_MODE, SEED, WARMUP
 from autotune.stacks import knobs
-from autotune.stacks.resolved_args import ResolvedArgs, Syntax, dashed
-from autotune.stacks.stack import Stack
+from autotune.stacks.job import ResolvedArgs, Syntax, dashed
+from autotune.stacks.stack import Signature, Stack
 
 _AMP_SWITCHES = ("amp", "native_amp", "apex_amp")  # The last two are in older copies of timm.
+_LEVELS: dict[str, knobs.Settings] = {
+    "fp32": dict.fromkeys(_AMP_SWITCHES, False),
+    "bf16": {"model_dtype": None, "amp": True, "amp_dtype": "bfloat16"},  # timm refuses --model-dtype beside --amp.
+    "fp16": {"model_dtype": None, "amp": True, "amp_dtype": "float16"},
+}
 
 
 def read_level(args: ResolvedArgs) -> str:
     """`--model-dtype` casts the whole model, with no autocast."""
     dtype = args.text("amp_dtype" if any(map(args.is_on, _AMP_SWITCHES)) else "model_dtype")
     return {"bfloat16": "bf16", "float16": "fp16"}.get(dtype, "fp32")
-
-
-def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
-    if level == "fp32":
-        for switch in _AMP_SWITCHES:
-            args.set(switch, False)
-    else:
-        args.set("model_dtype", None)  # timm refuses it beside --amp.
-        args.set("amp", True)
-        args.set("amp_dtype", "bfloat16" if level == "bf16" else "float16")
 
 
 def lr_scaling(args: ResolvedArgs) -> float:
@@ -39,44 +34,42 @@ def _read_lr(args: ResolvedArgs) -> float:
     return args.number("lr") or (args.number("lr_base") or 0) * lr_scaling(args)
 
 
-TIMM = Stack(
+_DEFAULTS = {
+    "amp_dtype": "float16",
+    "batch_size": 128,
+    "decay_epochs": 90,
+    "decay_milestones": [90, 180, 270],
+    "decay_rate": 0.1,
+    "device": "cuda",
+    "epochs": 300,
+    "lr_base": 0.1,
+    "lr_base_size": 256,
+    "min_lr": 0,
+    "model_ema_decay": 0.9998,
+    "sched": "cosine",
+    "warmup_epochs": 5,
+    "weight_decay": 2e-5,
+}
+_SWITCHES = dict.fromkeys((*_AMP_SWITCHES, "model_ema", "warmup_prefix"), 0)
+STACK = Stack(
     name="timm",
+    framework="torch",
     command="python train.py --config {config}",
-    launcher="torchrun",
+    signature=Signature(
+        own="sched lr_base model_ema warmup_lr cooldown_epochs reprob",
+        shared="amp amp_dtype grad_accum_steps smoothing epochs warmup_epochs opt model",
+        suffixes=(".yaml", ".yml", ".sh"),
+        code=r"(?s)\A(?=.*\btimm\b)(?=.*--(amp-dtype|native-amp))",
+    ),
     bindings={
-        AMP_LEVEL: knobs.Knob(read_level, _write_level),
+        AMP_LEVEL: knobs.by_settings(read_level, _LEVELS),
         LR: knobs.Knob(_read_lr, lambda args, lr, _: args.set("lr", lr)),
         WARMUP: knobs.number("warmup_epochs", whole=True),
         knobs.EMA: knobs.switch("model_ema"),
         OVERFLOW_MODE: knobs.TORCH_OVERFLOW_MODE,
         SEED: knobs.number("seed"),
     },
-    syntax=Syntax(
-        defaults={
-            "amp_dtype": "float16",
-            "batch_size": 128,
-            "decay_epochs": 90,
-            "decay_milestones": [90, 180, 270],
-            "decay_rate": 0.1,
-            "device": "cuda",
-            "epochs": 300,
-            "lr_base": 0.1,
-            "lr_base_size": 256,
-            "min_lr": 0,
-            "model_ema_decay": 0.9998,
-            "sched": "cosine",
-            "warmup_epochs": 5,
-            "weight_decay": 2e-5,
-        },
-        spell=dashed,
-        aliases={"batch_size": ("-b",), "decay_rate": ("--dr",)},
-        switches=dict.fromkeys((*_AMP_SWITCHES, "model_ema", "warmup_prefix"), 0),
-    ),
-    signature=("sched", "lr_base", "model_ema", "warmup_lr", "cooldown_epochs", "reprob"),
-    hints=("amp", "amp_dtype", "grad_accum_steps", "smoothing", "epochs", "warmup_epochs", "opt", "model"),
-    suffixes=(".yaml", ".yml", ".sh"),
-    code_marker=r"(?s)\A(?=.*\btimm\b)(?=.*--(amp-dtype|native-amp))",
-    amp_levels=knobs.HALF_TYPES,
+    syntax=Syntax(_DEFAULTS, dashed, aliases={"batch_size": ("-b",), "decay_rate": ("--dr",)}, switches=_SWITCHES),
     output="output",
     # The experiment's name is joined to the output folder, so it could lead out of it.
     isolation={"experiment": lambda args: args.text("experiment").replace("..", "").lstrip("/")},
