@@ -114,8 +114,7 @@ def render_baseline(target: Target, number: int, folder: TrialFolder) -> TrialSp
 
 def _config_name(name: str, folder: TrialFolder) -> str:
     """The copy keeps the config's name, which some trainers read, unless one of the trial's own files has it."""
-    ours = (folder.out, folder.log, folder.command, folder.events, folder.outcome, folder.curve)
-    return f"config-{name}" if folder.path / name in ours else name
+    return f"config-{name}" if folder.path / name in vars(folder).values() else name
 
 
 def filled(value: Any, placeholders: Mapping[str, object]) -> Any:

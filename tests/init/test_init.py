@@ -155,7 +155,7 @@ def test_a_mistake_writes_nothing(tmp_path, line, message):
 def test_a_demo_is_copied_to_run_on_this_interpreter():
     init("--demo downsampler")
     copy, original = (load_target(folder / "downsampler/target.yaml") for folder in (Path(), bundled("targets")))
-    assert copy.argv == (sys.executable, *original.argv[1:])
+    assert copy.job.argv == (sys.executable, *original.job.argv[1:])
     assert copy.problem() == original.problem()
 
 

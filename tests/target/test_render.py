@@ -117,7 +117,7 @@ def test_the_seed_placeholder_falls_back_to_the_users_seed(tmp_path):
 @pytest.mark.parametrize("style", ["|", ">"])
 def test_a_command_may_run_over_several_lines(tmp_path, style):
     command = f"{style}\n    python train.py \\\n    --config {{config}} \\\n      --tag 'a b'"
-    argv = load(tmp_path, {"python train.py --config {config}": command}).argv
+    argv = load(tmp_path, {"python train.py --config {config}": command}).job.argv
     assert argv == ("python", "train.py", "--config", "{config}", "--tag", "a b")
 
 
