@@ -35,7 +35,7 @@ def without_numbers(path: str) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """A file that exists keeps its mode, its owner and the symbolic links to it."""
+    """Replaces the file in one step. One that exists keeps its mode, its owner and the symbolic links to it."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -53,7 +53,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_user_file(path: Path, content: str | bytes) -> None:
-    """For a path that the user named. If this fails, the file is as it was."""
+    """Writes to a path that the user named. If this fails, the file is as it was."""
     with writing(path):
         if path.exists() and not os.access(path, os.W_OK):  # a rename would replace it all the same
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))

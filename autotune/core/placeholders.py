@@ -10,5 +10,5 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # `${NAME}` belongs to t
 
 
 def fill(text: str, values: Mapping[str, object]) -> str:
-    """One pass, so that a value is never read as a placeholder. Other braces stay as they are."""
+    """Fills them in one pass, so that a value is never read as a placeholder. Other braces stay as they are."""
     return PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), text)

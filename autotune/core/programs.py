@@ -27,7 +27,7 @@ print(json.dumps(found))
 
 
 def output_of(argv: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> str:
-    """Nothing, if the program is missing or fails."""
+    """What the program prints, or nothing if it is missing or fails."""
     try:
         return subprocess.run(
             argv,
@@ -50,7 +50,7 @@ def find_program(word: str, workdir: Path, env: Mapping[str, str]) -> str | None
 
 
 def trainer_versions(argv: Sequence[str], workdir: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """Of Python and the frameworks, as the trainer's interpreter has them, which need not be ours."""
+    """The versions of Python and the frameworks in the trainer's interpreter, which need not be ours."""
     named = [word for word in argv if PYTHON.fullmatch(Path(word).name)]
     beside_launcher = [str(Path(word).with_name("python")) for word in argv[:1] if "/" in word and Path(word).name]
     python = next(

@@ -12,9 +12,9 @@ Mode = Literal["max", "min"]
 Take = Literal["last", "best", "curve"]
 
 FINAL_EVALUATION = "final-evaluation"  # in `accept`, it lets a score from before the run's end count
-WINDOW_START = "window-start"  # likewise, trials that do not continue a checkpoint
-EARLY_STOP = "early-stop"  # likewise, a run that ends before the length that its log announces
-SAME_SEED = "same-seed"  # likewise, a window that is confirmed by repeats
+WINDOW_START = "window-start"  # in `accept`, it allows trials that do not continue a checkpoint
+EARLY_STOP = "early-stop"  # in `accept`, it allows a run that ends before the length that its log announces
+SAME_SEED = "same-seed"  # in `accept`, it lets repeats on one seed confirm a recipe
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def secrets_in(*environments: Mapping[str, str]) -> dict[str, str]:
 
 
 def secrets_in_text(text: str) -> dict[str, str]:
-    """The same for a command line, a config or a script."""
+    """The secrets in a command line, a config or a script, each with the name of a variable that could hold it."""
     settings = (
         (re.sub(r"[.-]", "_", (m["flag"] or m["name"]).lstrip("-")).upper(), m["double"] or m["single"] or m["bare"])
         for m in _SETTING.finditer(text)
@@ -76,7 +76,7 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def shell_word(word: str, secrets: Mapping[str, str]) -> str:
-    """Quoted for a shell, which takes each secret from the variable that `secrets` names."""
+    """The word quoted for a shell, which takes each secret from the variable that `secrets` names."""
     found = sorted((secret for secret in secrets if secret in word), key=len, reverse=True)
     if not found:
         return shlex.quote(word)

@@ -1,4 +1,4 @@
-"""The facts of a trial. Never pass or fail: the tolerance can change after the trial has ended."""
+"""The facts of a trial. They never say whether it passed, since the tolerance can change after it has ended."""
 
 from __future__ import annotations
 
@@ -75,9 +75,7 @@ class FileUse:
     read: tuple[str, ...] = ()  # of those that earlier trials wrote
     read_first: tuple[str, ...] = ()  # of those, the ones that it read before writing them, while it ran alone
     shared: tuple[str, ...] = ()  # checkpoints and results that another trial wrote, and that were read while it ran
-    older: tuple[
-        str, ...
-    ] = ()  # weights and results from before the study that it read, though its settings do not name them
+    older: tuple[str, ...] = ()  # weights and results from before the study that it read, but was not given
     leftover: str | None = None  # one of those that it treated as its own checkpoint
     skipped: str | None = None  # the line of its log which says that a file made it resume or skip some training
     restored: tuple[str, ...] = ()  # sentences on the user's files that its node put back
@@ -159,6 +157,6 @@ def step_seconds_of(history: History, recipe: Recipe) -> float | None:
 
 
 def is_timed_well(history: History, recipe: Recipe) -> bool:
-    """Half a minute of steps: the first ones warm caches, and other work comes and goes."""
+    """Whether the recipe has run for half a minute. The first steps warm caches, and other work comes and goes."""
     costs = (t.outcome.cost for t in history if t.outcome and t.plan.recipe == recipe)
     return sum(cost.steps * (cost.step_seconds or 0) for cost in costs) >= 30

@@ -36,7 +36,7 @@ def attributed(plan: Plan, outcome: Outcome, earlier: History) -> Outcome:
 
 
 def failures_of_the_setup(trials: History, *, at_the_end: bool = False) -> History:
-    """The latest trials, if they all failed and their recipes cannot explain it."""
+    """Returns the latest trials if they all failed and their recipes cannot explain it, and else none."""
     counted = [(t, t.outcome) for t in trials if t.outcome and t.outcome.ending in (*TRAINED, Ending.INVALID)]
     trained = [trial.plan.recipe for trial, outcome in counted if outcome.ending in TRAINED]
     if at_the_end and not trained:

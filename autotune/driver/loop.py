@@ -48,7 +48,7 @@ class Loop:
         while len(self._configs) < slots:
             move = search.next_move(session.problem, session.history)
             if isinstance(move, Verdict) and not self._configs and not session.has_own_result:
-                # `tried` cannot show that the command works.
+                # The user's `tried` runs cannot show that the command works, so the search is asked without them.
                 move = search.next_move(session.problem, self._store.trials)
             if isinstance(move, Verdict):
                 self._cancel(*self._configs)  # the search is asked again once they have ended

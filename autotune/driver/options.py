@@ -38,7 +38,7 @@ class Options:
         return RunFolder((self.out or Path("runs", target.name)).expanduser().resolve())
 
     def declared_resources(self, target: Target) -> Mapping[str, float] | None:
-        """Cores can be shared, so for trials that need no card `--parallel` has the last word."""
+        """Cores can be shared, so trials that need no card get as many CPUs as `--parallel` takes."""
         if self.parallel and not self.address and target.request.device == "CPU":
             return {"CPU": self.parallel * target.request.devices, **(self.resources or {})}
         return self.resources

@@ -145,8 +145,12 @@ class _AcceptedEdits:
     def _has(self, effect: Effect) -> bool:
         return any(effect_of(label) is effect for label in self.labels)
 
+    @property
+    def _has_new_loss_pattern(self) -> bool:
+        return "trial.log.loss" in self.labels or "trial.log.step" in self.labels
+
     def _why_outdated(self, trial: Trial, outcome: Outcome) -> str | None:
-        if outcome.fault is Fault.USER and self.before.verdict:  # which said that running again retries it
+        if outcome.fault is Fault.USER and self.before.verdict:  # That verdict said that running again retries it.
             return "you ended it"
         if outcome.ending is Ending.INVALID or outcome.fault is Fault.EVALUATION:
             has_new_limit = "trial.hang_minutes" in self.labels or self.before.problem.steps != self.target.steps
@@ -160,9 +164,7 @@ class _AcceptedEdits:
             return "its seed went elsewhere"
         if (trial.plan.from_checkpoint or self.target.reference.window) and "trial.from_checkpoint.args" in self.labels:
             return "it started from another checkpoint"
-        if outcome.ending is not Ending.FINISHED and (
-            "trial.log.loss" in self.labels or "trial.log.step" in self.labels
-        ):
+        if outcome.ending is not Ending.FINISHED and self._has_new_loss_pattern:
             return "its loss was read by another pattern"
         if outcome.ending is Ending.DIVERGED and outcome.findings and not self._would_stop_again(outcome):
             return "it would not be stopped today"
@@ -191,7 +193,7 @@ class _AcceptedEdits:
         if not files.log.exists():
             return not_counted(outcome, "its log could not be read again")
         curve = read_again(replace(render_baseline(self.target, trial.number, files), plan=trial.plan), files)
-        if not curve.loss:  # It came from a file that has gone, or from another node.
+        if (outcome.attach and not self._has_new_loss_pattern) or not curve.loss:  # The stored loss still holds.
             curve = replace(scoring.with_metric(outcome.curve, curve.metric), rivals=curve.rivals)
         read = self._scored(replace(outcome, curve=curve, unmatched=()))
         return not_counted(outcome, "its metric could not be read") if read.is_unread else read

@@ -86,7 +86,7 @@ class StudySession:
         return searched_problem(self.facts(), comparable=self.comparable)
 
     def facts(self) -> audit.Facts:
-        """The code is read only at the start and the end: an edit while trials run must not cancel them."""
+        """The audit's facts, with the job's code as it was at the start, so that an edit cancels no running trial."""
         return resume.facts_of(self.target, self.manifest, self.store.trials, self.manifest.code)
 
     def require_premises(self, facts: audit.Facts) -> None:
@@ -159,7 +159,7 @@ class StudySession:
         return taken_over
 
     def settle_unended(self) -> None:
-        """For trials whose processes are gone but whose ending no driver heard."""
+        """Stores an outcome for each trial whose processes are gone, but whose ending no driver heard."""
         for trial in self.store.trials:
             if trial.outcome is None:
                 self.end(trial.number, resume.left_by_last_driver(self.folder.trial(trial.number), self.target))
@@ -240,7 +240,7 @@ def new_manifest(target: Target, options: Options) -> Manifest:
 
 
 def _keep_reference_logs(target: Target, folder: RunFolder, trials: History) -> None:
-    """A log that the trainer also writes may have been replaced by a run of the port, outside any study."""
+    """Copies them into the folder. A run of the port, outside any study, may replace one that the trainer writes."""
     written = {path for trial in trials if trial.outcome for path in trial.outcome.files.written}
     for log in filter(Path.is_file, target.reference_logs):
         copy = folder.reference_logs / f"{hashlib.sha256(bytes(log)).hexdigest()[:8]}-{log.name}"
@@ -256,7 +256,7 @@ def _keep_reference_logs(target: Target, folder: RunFolder, trials: History) -> 
 
 
 def closed_to(target: Target, folder: RunFolder) -> int:
-    """The permission bits of those who cannot read the config or the target file."""
+    """The permission bits that the run folder must lack: those of people who cannot read the config or the target."""
     bits, group = 0, folder.path.stat().st_gid
     for file in (target.path.resolve(), *([target.config.path.resolve()] if target.config else [])):
         for path in (file, *(parent for parent in file.parents if not folder.path.is_relative_to(parent))):

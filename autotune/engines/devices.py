@@ -31,6 +31,8 @@ class Node:
     problem: str = ""  # why no trial can run there
     set_aside: bool = False  # it keeps failing, or lacks the command: used only if nothing else will do
     chip: str = ""  # as npu-smi names it, if it is known
+    ray_id: str = ""
+    address: str = "127.0.0.1"
 
     def slots(self, request: Request) -> int:
         """How many such trials it can hold at once."""

@@ -62,17 +62,21 @@ def _server(url: str) -> RDBStorage:
         ) from None
 
 
+def create_database(path: Path) -> None:
+    """Optuna makes its tables in several steps, and cannot open the file if it is killed between them."""
+    draft = path.with_name(f".{path.name}.new")
+    for leftover in path.parent.glob(f"{draft.name}*"):
+        leftover.unlink()
+    RDBStorage(URL.create("sqlite", database=str(draft)).render_as_string()).engine.dispose()
+    with closing(sqlite3.connect(draft)) as connection:
+        connection.execute("PRAGMA journal_mode=WAL")  # so that a dashboard's reads never block us
+    draft.replace(path)
+
+
 def _sqlite(folder: RunFolder) -> RDBStorage:
     path = folder.database.resolve()
     if not path.exists():
-        # Optuna makes its tables in several steps, and cannot open the file if it is killed between them.
-        draft = path.with_name(f".{path.name}.new")
-        for leftover in path.parent.glob(f"{draft.name}*"):
-            leftover.unlink()
-        RDBStorage(URL.create("sqlite", database=str(draft)).render_as_string()).engine.dispose()
-        with closing(sqlite3.connect(draft)) as connection:
-            connection.execute("PRAGMA journal_mode=WAL")  # so that a dashboard's reads never block us
-        draft.replace(path)
+        create_database(path)
     url = URL.create("sqlite", database=str(path)).render_as_string()
     can_write = is_writable(folder)
     # A reader that cannot write connects afresh each time, because the folder's owner may resume the study.
@@ -106,13 +110,13 @@ def storage_for(folder: RunFolder, manifest: Manifest, url: str | None) -> BaseS
 
 
 def original_names(storage: BaseStorage) -> dict[str, str]:
-    """The name that each study was created with, to the one that it has now."""
+    """Maps the name that each study was created with to the one that it has now."""
     names = [(s.user_attrs.get(CREATED_AS, s.study_name), s.study_name) for s in storage.get_all_studies()]
     return dict(names) | {first: now for first, now in names if first == now}  # not a copy, while the original is there
 
 
 def unused_name(storage: BaseStorage, name: str) -> str:
-    """A database can be shared by run folders whose targets have the same name."""
+    """The name, with a number if it is taken. Run folders whose targets have the same name may share a database."""
     taken = {*optuna.get_all_study_names(storage), *original_names(storage)}
     candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)

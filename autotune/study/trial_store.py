@@ -85,7 +85,7 @@ class TrialStore:
             user_attrs={"purpose": plan.purpose.value, "why": plan.why, "seed": plan.seed},
             system_attrs={"fixed_params": params, ATTR: attr_of(plan)},
         )
-        for waiting in self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):  # someone else's
+        for waiting in self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):  # enqueued by someone else
             self._storage.set_trial_state_values(self._id(waiting.number), TrialState.FAIL)
         self._study.add_trial(enqueued)
         number = self._study.ask(distributions).number
@@ -135,7 +135,7 @@ class TrialStore:
         self._report(number, outcome.curve.loss, self._problem.steps or outcome.curve.steps)
         readable = {"ending": outcome.ending.value, "reason": outcome.reason}
         try:
-            if outcome.ending is Ending.DIVERGED and outcome.curve.loss:  # the last point is the one that tells
+            if outcome.ending is Ending.DIVERGED and outcome.curve.loss:  # the last point shows the divergence
                 self._storage.set_trial_intermediate_value(self._id(number), *outcome.curve.loss[-1])
             for key, value in readable.items():
                 self._storage.set_trial_user_attr(self._id(number), key, value)
@@ -147,7 +147,7 @@ class TrialStore:
         return self._trials[number]
 
     def correct(self, number: int, outcome: Outcome) -> None:
-        """In memory and in the curve's file; the manifest stores the rest."""
+        """Replaces an outcome in memory, and its curve's file. The caller stores the rest in the manifest."""
         before, self._trials[number] = self._trials[number].outcome, replace(self._trials[number], outcome=outcome)
         if self._folder.trial(number).path.is_dir() and (before is None or before.curve is not outcome.curve):
             write_atomically(self._folder.trial(number).curve, to_json(outcome.curve))

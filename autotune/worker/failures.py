@@ -20,7 +20,7 @@ class Cause:
 
 
 def _codes(*codes: int) -> str:
-    """A bare six-digit number is more often a step, a process id or the end of a loss."""
+    """A pattern for these error codes. It needs a label, as a bare number is more often a step or a process id."""
     label = r"(?i:\b(?:error_?code|code|error|ret|result|status)(?: is)?)[ :=\[(]{1,4}"
     return rf"{label}(?:{'|'.join(map(str, codes))})\b"
 
@@ -121,7 +121,7 @@ def announces_early_stop(lines: Sequence[str]) -> bool:
 
 
 def ends_in_traceback(lines: Sequence[str]) -> bool:
-    """Python also prints harmless ones as it shuts down, and says that it ignores them."""
+    """Whether the log ends in an uncaught error. Tracebacks that Python ignores as it shuts down do not count."""
     starts = [index for index, line in enumerate(lines) if "Traceback (most recent call last)" in line]
     if not starts or "Exception ignored" in "".join(lines[max(0, starts[-1] - 1) : starts[-1]]):
         return False

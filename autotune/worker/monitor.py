@@ -11,21 +11,109 @@ import re
 from collections import deque
 from collections.abc import Hashable
 
-from autotune import logs, scoring
+from autotune import divergence, logs, scoring
 from autotune.core.attach import AttachReport
-from autotune.core.curve import Curve
+from autotune.core.curve import Curve, Points
 from autotune.core.events import Event, GaveUp, Length, Loss, LossScale, Metric, Overflows, Restart, UpdateError
 from autotune.core.findings import PRECISION_ERROR, Finding
 from autotune.core.probe import Probe
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import Ending
-from autotune.worker.account import Account
 from autotune.worker.attach import announced_updates
 
 _MOST_KEPT = 30_000
 _NO_STEP = -1
 _LONGEST_LAST_LINE = 200
 _SPARE_STEPS = 20
+
+
+class Account:
+    """The run as one source tells it, in that source's own steps: the log, or the kit inside the process."""
+
+    def __init__(self, spec: TrialSpec, earlier: Curve | None, *, stop_if_behind: bool) -> None:
+        """`earlier` is the curve of the interrupted attempt that this one goes on from."""
+        self._spec, self._earlier = spec, earlier
+        self.judge = divergence.RunJudge(spec.reference, steps=spec.steps, stop_if_behind=stop_if_behind)
+        self.ending: Ending | None = None  # once the trial should end, if this account is the one that counts
+        self.counts_steps = False  # False while `step` only numbers the records
+        self.stated_steps: int | None = None
+        self.first_losses: Points = ()  # two at most
+        self.first_step: int | None = None
+        self.step = self.steps_repeated = 0  # The step goes on counting after the ending, as those were paid for.
+        self.last_loss: Loss | None = None
+        self.metric: float | None = None
+        self.new_losses: list[tuple[int, float]] = []  # until the caller takes them
+        self._at_ending: tuple[Curve, tuple[Finding, ...]] | None = None
+        self._unjoined: list[Metric] | None = (
+            None if earlier is None else []
+        )  # metrics that wait until the first loss shows where it resumed
+
+    @property
+    def result(self) -> tuple[Curve, tuple[Finding, ...]]:
+        return self._at_ending or (self.judge.curve, self.judge.findings)
+
+    @property
+    def steps(self) -> int | None:
+        """A full run's length, in the units of `step`. Where the source and the user differ, the shorter one counts."""
+        return min(filter(None, [self.stated_steps, self.counts_steps and self._spec.steps]), default=None)
+
+    def take(self, event: Event) -> None:
+        if self._unjoined is not None and isinstance(event, Metric):
+            self._unjoined.append(event)
+            return
+        if self._unjoined is not None and isinstance(event, Loss | Overflows | LossScale):
+            self._join(event.step)
+        if isinstance(event, Length):
+            self.stated_steps = event.steps
+        elif isinstance(event, Restart) and event.after_range_test:
+            self.step = 0
+        elif isinstance(event, Loss | Metric):
+            self.step = max(self.step, event.step)
+            self.first_step = event.step if self.first_step is None else self.first_step
+        self._record(event)
+        if self.ending:
+            return
+        if isinstance(event, Loss):
+            self.last_loss = event
+            self.new_losses.append((event.step, event.value))
+        elif isinstance(event, Metric) and event.may_be(self._spec.reference.metric):
+            self.metric = event.value
+        self.end(self._ending_at(event))
+
+    def end(self, ending: Ending | None) -> None:
+        if ending and not self.ending:
+            self.ending, self._at_ending = ending, self.result
+
+    def close(self) -> None:
+        if self._earlier and (metrics := self._unjoined) is not None:  # The checkpoint was its last, or unreadable.
+            self._join(self._earlier.last_step + 1)
+            for metric in metrics:
+                self.take(dataclasses.replace(metric, step=self.step))
+
+    def _join(self, step: int) -> None:
+        """Takes in the earlier attempt's curve, up to the step from which this one reports."""
+        assert self._earlier is not None
+        self._unjoined = None
+        for event in divergence.events_of(self._earlier, self._spec.reference.metric):
+            if event.step < step:
+                self._record(event)
+                self.step = event.step
+        self.steps_repeated = max(0, self._earlier.last_step - self.step)
+
+    def _record(self, event: Event) -> None:
+        self.judge.feed(event)
+        if isinstance(event, Loss) and len(self.first_losses) < 2 and event.step not in dict(self.first_losses):
+            self.first_losses += ((event.step, event.value),)
+
+    def _ending_at(self, event: Event) -> Ending | None:
+        until, window = self._spec.plan.until, self._spec.reference.window
+        if self.judge.stop:
+            return Ending.DIVERGED
+        if window and isinstance(event, Loss) and event.step >= window[1]:
+            return Ending.FINISHED
+        if until is not None and isinstance(event, Loss) and until <= event.step < (self.steps or math.inf):
+            return Ending.CUT_SHORT
+        return None
 
 
 class TrialMonitor:
@@ -96,7 +184,7 @@ class TrialMonitor:
                 self._take_from_kit(event if isinstance(event, Length) else self._placed(event))
 
     def close(self, *, exited_cleanly: bool) -> None:
-        """Only a trainer that ended by itself has surely finished its last line."""
+        """Takes in what is left. An unfinished last line counts only if the trainer ended by itself."""
         self._settle(is_log_late=False)
         for source, reader in self._readers.items():
             self._take_logged(source, [*reader.feed("\n" * exited_cleanly), *reader.close()])
@@ -176,7 +264,7 @@ class TrialMonitor:
 
     @property
     def _steps_before_attach(self) -> int | None:
-        """Attach counts the updates of this process. None for a resumed optimizer that keeps no count."""
+        """The updates made before this process began. None for a resumed optimizer that keeps no count."""
         spec, observed = self._spec, self.attach and self.attach.observed
         is_resumed = self._is_continued or spec.plan.from_checkpoint or spec.reference.window
         return observed.optimizer_step if observed and is_resumed else 0
@@ -229,7 +317,7 @@ class TrialMonitor:
         return [Overflows(step, count) if kind is Overflows else event for kind, event in latest.items()]
 
     def _is_new(self, source: Hashable, event: Event) -> bool:
-        """Every rank's file may tell the same steps, and those of one are read after those of another."""
+        """Whether no other file has reported this. Every rank's file may tell the same steps, one after another."""
         if isinstance(event, Length | GaveUp):
             return True
         if isinstance(event, Restart):

@@ -42,17 +42,22 @@ def sweep(run_folder: Path) -> None:
 
 def sweep_unsupervised(trials: Path) -> None:
     """Ends any trial in this folder whose supervisor was killed along with its worker. Its leases went with them."""
-    environments = list(map(environment_of, supervisor.all_pids()))
-    running, supervised = ({Path(env[key]) for env in environments if key in env} for key in _MARKERS)
+    running, supervised = (set(logs.values()) for logs in _marked())
     if logs := {log for log in running - supervised if log.is_relative_to(trials)}:
         end_marked(logs.__contains__)
+
+
+def _marked() -> list[dict[int, Path]]:
+    """The commands' processes, and then the supervisors, each with its command's log."""
+    environments = {pid: environment_of(pid) for pid in supervisor.all_pids()}
+    return [{pid: Path(env[marker]) for pid, env in environments.items() if marker in env} for marker in _MARKERS]
 
 
 def end_marked(is_ours: Callable[[Path], bool]) -> None:
     began = time.monotonic()
     warned: set[int] = set()
     while True:
-        ranks, supervisors = _marked(is_ours)
+        ranks, supervisors = ({pid for pid, log in logs.items() if is_ours(log)} for logs in _marked())
         # A process with an empty environment is known only by its parent, which may exit first.
         ranks |= {pid for pid in {*warned, *supervisor.descendants(*ranks)} - supervisors if supervisor.is_alive(pid)}
         left = ranks | supervisors
@@ -86,14 +91,3 @@ def kill_session(leader: int) -> None:
         for pid in left:
             supervisor.send(pid, signal.SIGKILL)
         time.sleep(0.02)
-
-
-def _marked(is_ours: Callable[[Path], bool]) -> tuple[set[int], set[int]]:
-    ranks: set[int] = set()
-    supervisors: set[int] = set()
-    for pid in supervisor.all_pids():
-        environment = environment_of(pid)
-        for marker, found in zip(_MARKERS, (ranks, supervisors), strict=True):
-            if marker in environment and is_ours(Path(environment[marker])):
-                found.add(pid)
-    return ranks, supervisors

@@ -13,9 +13,8 @@ from autotune.core.reference import EARLY_STOP
 from autotune.core.spec import JobSpec, ReplaySpec, TrialSpec
 from autotune.core.trial import TRAINED, Ending, Fault, Outcome
 from autotune.worker import attach, failures
-from autotune.worker.account import Account
 from autotune.worker.failures import Cause
-from autotune.worker.monitor import TrialMonitor
+from autotune.worker.monitor import Account, TrialMonitor
 from autotune.worker.supervised import Exit
 
 _FEWEST_FOR_A_PLATEAU = 4
@@ -162,7 +161,7 @@ def combine(spec: JobSpec, outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def _precedence(outcome: Outcome) -> int:
-    """One node's failure makes the others crash or hang, so those explain least."""
+    """The lowest explains the trial's ending. One node's failure makes the others crash or hang, so those come late."""
     if outcome.ending in (Ending.DIVERGED, Ending.CUT_SHORT):
         return 0
     if outcome.ending in (Ending.CANCELLED, Ending.FINISHED):

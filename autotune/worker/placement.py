@@ -52,12 +52,12 @@ class Lease:
 
 
 def lease_cards(place: Placement, kind: str) -> Lease | None:
-    """All of the cards, or none while a process of another trial is still on one of them."""
+    """Leases all of the cards, or none while a process of another trial is still on one of them."""
     return _lease(f"{place.node}/{kind}/{card}" for card in place.ascending_cards)
 
 
 def lease_ports(node: str) -> Lease:
-    """A block that nothing uses. It is drawn at random, so that a retry does not meet the same clash."""
+    """Leases a block that nothing uses. It is drawn at random, so that a retry does not meet the same clash."""
     used = _ports_in_use()
     for port in random.Random().sample(_PORTS, len(_PORTS)):
         # The name without a node keeps apart nodes that share a machine.

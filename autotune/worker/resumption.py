@@ -26,7 +26,7 @@ from autotune.worker.tails import Tail
 class Continued:
     launch: LaunchSpec  # with the arguments and the config that resume
     checkpoint: str  # inside `{out}`
-    curve: Curve  # so far
+    curve: Curve  # up to the interruption
     cost: Cost
 
     def with_earlier(self, outcome: Outcome) -> Outcome:
@@ -47,7 +47,8 @@ def continued(spec: TrialSpec, folder: TrialFolder, values: Mapping[str, object]
             found = _checkpoint(spec, folder.out, values)  # another node that shares the folder has moved it
         if found is None:
             continue
-        curve = curve if curve.loss else read_again(spec, earlier)  # A worker that was killed left only its logs.
+        if not curve.loss:  # A worker that was killed left only its logs.
+            curve = read_again(spec, earlier, from_json_file(Curve, earlier.earlier_curve))
         write_atomically(folder.earlier_curve, to_json(curve))
         with suppress(FileNotFoundError):
             earlier.out.replace(folder.out)
@@ -75,9 +76,8 @@ def _checkpoint(spec: TrialSpec, out: Path, values: Mapping[str, object]) -> str
     return str(path.relative_to(out)) if path else None
 
 
-def read_again(spec: TrialSpec, folder: TrialFolder) -> Curve:
-    """The curve in the logs that an earlier run left in `folder`, read as `spec` says."""
-    before = from_json_file(Curve, folder.earlier_curve)
+def read_again(spec: TrialSpec, folder: TrialFolder, before: Curve | None = None) -> Curve:
+    """The curve in the logs that a run left in `folder`, read as `spec` says and joined to `before`."""
     monitor, events, log = TrialMonitor(spec, before), Tail(folder.events), Tail(folder.log)
     while any(chunks := (events.read(), log.read())):
         monitor.feed_kit(events.decode(chunks[0]))

@@ -4,11 +4,14 @@ import random
 import signal
 import time
 from collections import Counter
+from pathlib import Path
 
+import psutil
 import pytest
 from optuna.trial import TrialState
 
-from tests.support.project import Project, autotune, wait_until
+from tests.engines.bench import processes_with
+from tests.support.project import Project, autotune, is_alive, wait_until
 
 
 def start_and_hold(project, **options):
@@ -22,16 +25,22 @@ def start_and_hold(project, **options):
 
 @pytest.mark.parametrize("engine", ["local", "ray"])
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "sigkill"])
-def test_no_process_outlives_the_driver_and_the_study_resumes(tmp_path, engine, sent, status):
+def test_no_process_outlives_the_driver_and_the_study_resumes(tmp_path, monkeypatch, engine, sent, status):
+    monkeypatch.setenv("TEST_MARK", str(tmp_path))
     project = Project(tmp_path, ranks=2, failure="none")
     driver = start_and_hold(project, engine=engine)
     assert len(project.survivors()) == 3
+    # Ray's workers overwrite their environment, and a supervisor leaves the tree.
+    children = processes_with("TEST_MARK", str(tmp_path)) + psutil.Process(driver.pid).children(recursive=True)
+    ray_folders = {Path(process.cwd()) for process in children if process.name() == "gcs_server"}
+    assert len(ray_folders) == (engine == "ray")
 
     (os.killpg if sent == signal.SIGINT else os.kill)(driver.pid, sent)
 
     assert "Traceback" not in driver.communicate()[1]
     assert driver.returncode == status
-    wait_until(lambda: not project.survivors())
+    wait_until(lambda: not (project.survivors() or any(is_alive(process.pid) for process in children)))
+    assert not any(folder.exists() for folder in ray_folders)
     (project.path / "hold").unlink()
     assert project.edit({"budget.trials": 1, "confirm.runs": 1}).run().returncode == 1
     assert [trial.state for trial in project.study().trials] == [TrialState.FAIL, TrialState.COMPLETE]

@@ -7,7 +7,7 @@ import pytest
 from autotune.core.errors import BrokenSetupError
 from autotune.core.layout import TrialFolder
 from autotune.core.serialize import from_json
-from autotune.core.spec import Request
+from autotune.core.spec import ReplaySpec, Request
 from autotune.core.trial import Ending, Fault, Outcome
 from autotune.engines import open_engine
 from tests.engines.bench import Bench
@@ -53,7 +53,8 @@ def test_a_trial_reports_while_it_runs_then_ends_with_its_score_and_its_files(be
 
 def test_poll_returns_for_news_rather_than_at_its_timeout(bench):
     assert bench.engine.poll(0) == []
-    number = bench.start()
+    spec = bench.spec()
+    number = bench.submit(ReplaySpec(spec.launch, spec.stop, {"mode": "replay"}))  # the other kind of job
     while number not in bench.outcomes:
         bench.listen(timeout=10**6)
     assert bench.outcomes[number].ending is Ending.FINISHED

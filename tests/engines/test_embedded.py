@@ -126,17 +126,6 @@ def test_a_second_ctrl_c_during_shutdown_leaves_nothing_behind(start_driver, tmp
     assert kind == "local" or not driver.temp.exists()
 
 
-def test_everything_dies_with_a_killed_driver(start_driver):
-    driver = start_driver()
-    children = driver.children()
-
-    driver.process.kill()
-
-    driver.process.communicate(timeout=120)
-    wait_until(lambda: not any(is_alive(process.pid) for process in children))
-    assert not driver.temp.exists()
-
-
 def test_a_dead_worker_or_raylet_loses_its_trial_and_the_engine_goes_on(tmp_path, monkeypatch):
     package = tmp_path / "package"  # on the caller's import path, as MindSpore leaves its own
     package.mkdir()

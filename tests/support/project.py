@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +17,7 @@ from autotune.cli.main import main
 
 AUTOTUNE = [sys.executable, "-m", "autotune"]
 TRAINER = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("trainer.py"))])
+_EMPTY_DATABASE = bytearray()
 
 
 def autotune(*args, **options):
@@ -38,6 +39,21 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextmanager
+def shared_empty_database():
+    """Optuna is slow to make its tables, so the studies of one process all start from a copy of the first one's."""
+    from autotune.study.storage import create_database
+
+    def copy(path):
+        if not _EMPTY_DATABASE:
+            create_database(path)
+            _EMPTY_DATABASE.extend(path.read_bytes())
+        path.write_bytes(_EMPTY_DATABASE)
+
+    with mock.patch("autotune.study.storage.create_database", copy):
+        yield
 
 
 class Project:
@@ -83,6 +99,7 @@ class Project:
         common = ["run", self.target, "--out", self.out, "--engine", engine, "--parallel", parallel]
         return [str(word) for word in (*common, *options)]
 
+    @shared_empty_database()
     def run(self, *options, **keywords):
         """In this process, which saves seconds of imports. `start` gives a process of its own."""
         arguments, stdout, stderr = self.arguments(*options, **keywords), io.StringIO(), io.StringIO()

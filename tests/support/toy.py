@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 import sys
+from unittest import mock
 
 from tests.support.project import Project
 
@@ -54,6 +55,11 @@ class Toy(Project):
         lines = (f"step {step} loss {factor * (0.2 + 2 * math.pow(0.9, step)):.5f}\n" for step in range(1, steps + 1))
         (self.path / "reference.log").write_text("".join(lines))
         return self.edit({"reference": {"take": "curve", "log": "reference.log", "tolerance": "2%"}})
+
+    def run(self, *options, **keywords):
+        """It copies fewer losses into Optuna, which takes a transaction for each. No verdict rests on that copy."""
+        with mock.patch("autotune.study.trial_store._GRID_POINTS", 4):
+            return super().run(*options, **keywords)
 
     def answer(self, *options, **keywords):
         """The verdict with its changes, or the exit status with the message."""

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from autotune.core.curve import Curve
 from autotune.core.events import LogPatterns
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
-from autotune.core.spec import Request
+from autotune.core.spec import ReplaySpec, Request
 from autotune.core.trial import Ending, Outcome
 from autotune.worker.outcomes import combine
 from tests.support.attached import scripted
@@ -88,3 +89,20 @@ def test_a_card_is_numbered_as_its_mask_leaves_it(tmp_path):
         spec = spec_for(tmp_path, code, request=Request({"NPU": len(cards)}))
         run(spec, cards=cards, environ=outer)
         assert (spec.launch.folder / "train.log").read_text() == seen
+
+
+@pytest.mark.parametrize(
+    ("code", "ending", "detail"),
+    [
+        ("open(os.environ['AUTOTUNE_EVENTS'], 'a').write('{\"replay\": {}}\\n'); time.sleep(300)", Ending.FINISHED, ""),
+        ("train(); time.sleep(300)", Ending.FINISHED, ""),
+        ("print('a node that reports nothing')", Ending.FINISHED, ""),
+        ("raise KeyError(os.environ['AUTOTUNE_ATTACH'])", Ending.INVALID, '{"mode": "replay"}'),
+    ],
+    ids=["replayed", "training where attach does not see it", "silent", "crashed"],
+)
+def test_a_comparison_ends_once_it_has_nothing_more_to_give(tmp_path, code, ending, detail):
+    spec = spec_for(tmp_path, code)
+    launch = replace(spec.launch, argv=(sys.executable, spec.launch.argv[-1]))  # Attach cannot get into `python -S`.
+    outcome = run(ReplaySpec(launch, spec.stop, {"mode": "replay"}))
+    assert (outcome.ending, detail in outcome.detail) == (ending, True)

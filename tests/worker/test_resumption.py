@@ -7,10 +7,11 @@ import pytest
 
 from autotune.core.curve import Curve
 from autotune.core.layout import TrialFolder
+from autotune.core.recipe import Recipe
 from autotune.core.spec import Request, Resumption
 from autotune.core.trial import Ending
 from autotune.worker.folder import prepare
-from autotune.worker.resumption import continued
+from autotune.worker.resumption import continued, read_again
 from tests.worker.support import run, spec_for
 
 
@@ -57,3 +58,13 @@ def test_nodes_that_share_a_folder_go_on_from_one_attempt_whatever_a_later_one_l
         prepare(spec.launch, folder)
         found = continued(replace(spec, resume=resume), folder, {})
         assert (found.checkpoint, found.curve) == ("10.ckpt", curve)
+
+
+def test_old_logs_give_the_loss_of_the_process_and_each_score_at_its_own_step(tmp_path):
+    spec = spec_for(tmp_path, attach=Recipe({}))
+    folder = TrialFolder(tmp_path)
+    folder.events.write_text("".join(f'{{"step": {step}, "loss": {1 / step}}}\n' for step in range(1, 21)))
+    folder.log.write_text("step 10 loss 9\naccuracy 0.5\nstep 20 loss 8\naccuracy 0.7\nstep 21 loss 7\naccuracy 0.")
+    curve = read_again(spec, folder)
+    assert curve.loss == tuple((step, 1 / step) for step in range(1, 21))
+    assert curve.metric == ((10, 0.5), (20, 0.7))

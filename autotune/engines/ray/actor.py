@@ -38,7 +38,7 @@ class Chunk:
 class Update:
     progress: list[Progress]
     chunks: list[Chunk]
-    outcome: Outcome | None  # in the last one
+    outcome: Outcome | None  # only in the last update
 
 
 class TrialActor:

@@ -112,7 +112,7 @@ class Broker:
         self._exit()
 
     def _exit(self) -> NoReturn:
-        """Each trial's supervisor has a session of its own, and ends its trial when the worker goes."""
+        """Kills our Ray. Each supervisor has a session of its own, and ends its trial when its worker goes."""
         kill_session(os.getpid())
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

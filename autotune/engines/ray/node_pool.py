@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
@@ -25,13 +25,6 @@ _INSPECT_SECONDS = 180
 _RAYS_OWN = ("node:", "accelerator_type:", "memory", "object_store_memory", "bundle_group_")
 MOST_FAILURES = 3
 ASIDE_SECONDS = 1800  # then it gets one more trial: people repair servers while a study runs
-
-
-@dataclass(frozen=True)
-class Member:
-    id: str
-    address: str
-    node: Node
 
 
 class NodeHealth:
@@ -64,17 +57,17 @@ class NodePool:
         self._where = opening.where
         self._report = report
         self._lock = threading.RLock()
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, Node] = {}
         self._surveys: dict[str, Any] = {}  # of nodes that have not answered yet
         self.health = NodeHealth()
         self._unable: set[str] = set()  # where the trial's command or paths are missing
         self._reported: Members | None = None
         self._heard = time.monotonic()
 
-    def members(self) -> list[Member]:
+    def members(self) -> tuple[Node, ...]:
         with self._lock:
             aside = self.health.set_aside(time.monotonic()) | self._unable
-            return [replace(m, node=replace(m.node, set_aside=m.node.name in aside)) for m in self._members.values()]
+            return tuple(replace(node, set_aside=node.name in aside) for node in self._members.values())
 
     def silence(self) -> float:
         """Seconds since the cluster's head last answered."""
@@ -102,28 +95,25 @@ class NodePool:
             return aside if len(self._members) > 1 else []
 
     def inspect(self, launch: LaunchSpec | None) -> tuple[NodeFacts, ...]:
-        members = self.members()
-        asked = {m.id: _run_on(m.id, Node.facts, m.node, launch) for m in members if not m.node.problem}
-        deadline = time.monotonic() + _INSPECT_SECONDS
+        nodes, deadline = self.members(), time.monotonic() + _INSPECT_SECONDS
+        asked = {node.ray_id: _run_on(node.ray_id, Node.facts, node, launch) for node in nodes if not node.problem}
 
-        def answer(member: Member) -> NodeFacts:
-            node = member.node
-            if node.problem:
-                return NodeFacts(node.name, node.resources, problems=(node.problem,))
+        def answer(node: Node) -> NodeFacts:
             try:
-                facts: NodeFacts = ray.get(asked[member.id], timeout=max(1, deadline - time.monotonic()))
+                if not (problem := node.problem):
+                    return cast(NodeFacts, ray.get(asked[node.ray_id], timeout=max(1, deadline - time.monotonic())))
             except RayError as error:
-                return NodeFacts(node.name, node.resources, problems=(f"it gave no answer ({type(error).__name__})",))
-            return facts
+                problem = f"it gave no answer ({type(error).__name__})"
+            return NodeFacts(node.name, node.resources, problems=(problem,))
 
-        answers = tuple(map(answer, members))
+        answers = tuple(map(answer, nodes))
         self._unable = {facts.name for facts in answers if facts.problems}
         self._publish()
         return answers
 
     def _publish(self) -> None:
         with self._lock:
-            now = Members(tuple(member.node for member in self.members()))
+            now = Members(self.members())
             if now != self._reported:
                 self._reported = now
                 self._report(now)
@@ -132,14 +122,12 @@ class NodePool:
         live = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}  # type: ignore[no-untyped-call]
         self._heard = time.monotonic()
         self._surveys = {node_id: survey for node_id, survey in self._surveys.items() if node_id in live}
-        members = {}
+        members = []
         for node_id, entry in live.items():
-            if node_id in self._members:
-                members[node_id] = self._members[node_id]
-            elif node := self._describe(entry, live.values()):
-                members[node_id] = Member(node_id, entry["NodeManagerAddress"], node)
+            if node := self._members.get(node_id) or self._describe(entry, live.values()):
+                members.append(replace(node, ray_id=node_id, address=entry["NodeManagerAddress"]))
         with self._lock:
-            self._members = dict(sorted(members.items(), key=lambda item: item[1].node.name))
+            self._members = {node.ray_id: node for node in sorted(members, key=lambda node: node.name)}
 
     def _describe(self, entry: Mapping[str, Any], live: Iterable[Mapping[str, Any]]) -> Node | None:
         """None until the node has said which autotune and which cards it has."""
@@ -174,7 +162,7 @@ def _version_problem(found: str | None) -> str:
 
 def _survey(node_id: str) -> Any:
     def survey(variables: Mapping[str, str], ours: str) -> tuple[str | None, str, dict[str, str | None]]:
-        # Nested, so that it travels by value and runs on a node with another autotune, or none.
+        # It is nested, so that it travels by value and runs on a node with another autotune, or none.
         import importlib
         import os
 

@@ -26,7 +26,7 @@ from autotune.engines.devices import Cards, Node, choose_cards, needs, usable
 from autotune.engines.engine import WAITING, broken
 from autotune.engines.ray.actor import TrialActor, Update, write_chunks
 from autotune.engines.ray.broker_process import Open
-from autotune.engines.ray.node_pool import Member, NodePool
+from autotune.engines.ray.node_pool import NodePool
 from autotune.worker import Placement, sweep
 from autotune.worker.outcomes import combine
 
@@ -50,8 +50,8 @@ class LostError(Exception):
 class Part:
     """A trial's share of one node."""
 
-    name: str  # the node's
-    member: Member
+    rank: int
+    node: Node
     actor: Any
     cards: Cards | None = None  # those of its grant that can work together
 
@@ -86,7 +86,7 @@ class RemoteTrial:
             return self._recorded(self._lost(error), [error.node])
         # A node that was only stopped for another's sake is not to blame.
         fault = outcome.fault if outcome.ending is Ending.INFRASTRUCTURE else None
-        names = [part.name for part, own in zip(parts, outcomes, strict=True) if fault in (None, own.fault)]
+        names = [part.node.name for part, own in zip(parts, outcomes, strict=True) if fault in (None, own.fault)]
         return self._recorded(outcome, names)
 
     @contextmanager
@@ -100,12 +100,12 @@ class RemoteTrial:
                 parts = self._reserve(held, avoid, spare)
                 granted = self._ask_each(parts, lambda part: part.actor.granted.remote(request.device))
                 for part, cards in zip(parts, granted, strict=True):
-                    part.cards = choose_cards(cards, request, part.member.node.chip)
+                    part.cards = choose_cards(cards, request, part.node.chip)
                 if parts and all(part.cards is not None for part in parts):
                     yield parts
                     return
             if parts:  # Ray knows nothing of a server's halves, but among more cards there may be a whole group
-                misaligned |= {part.name for part in parts if part.cards is None}
+                misaligned |= {part.node.name for part in parts if part.cards is None}
                 spare += 1
             else:
                 if spare and avoid:  # no whole group anywhere, and each attempt starts a process on a node
@@ -123,13 +123,13 @@ class RemoteTrial:
         except RayError as error:
             cause = getattr(error, "cause", None)
             how = f"failed: {cause}" if cause else "died, or its node did"
-            raise LostError(part.name, "stopped answering" if isinstance(error, TimeoutError) else how) from None
+            raise LostError(part.node.name, "stopped answering" if isinstance(error, TimeoutError) else how) from None
 
     def _reserve(self, held: ExitStack, avoid: set[str], spare: int) -> list[Part]:
-        """The parts in order of rank. None if the nodes change meanwhile, or `avoid` or `spare` is not met soon."""
+        """Asks Ray for the parts. It gives up if the nodes change meanwhile, or `avoid` or `spare` takes long."""
         request = self._spec.launch.request
         members = self._usable()
-        wanted = [member.id for member in members.values() if member.node.name not in avoid]
+        wanted = [node.ray_id for node in members.values() if node.name not in avoid]
         if len(wanted) < request.nodes:
             wanted = list(members)
         bundle = needs(request)
@@ -161,16 +161,13 @@ class RemoteTrial:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             ).remote()
             held.callback(ray.kill, actor)
-            member = members[node_ids[rank]]
-            parts.append(Part(member.node.name, member, actor))
+            parts.append(Part(rank, members[node_ids[rank]], actor))
         return parts
 
-    def _usable(self) -> dict[str, Member]:
+    def _usable(self) -> dict[str, Node]:
         if self._cancelled.is_set():
             raise CancelledError
-        members = self._pool.members()
-        names = {node.name for node in usable([member.node for member in members], self._spec.launch.request)}
-        return {member.id: member for member in members if member.node.name in names}
+        return {node.ray_id: node for node in usable(self._pool.members(), self._spec.launch.request)}
 
     def _say_waiting(self) -> None:
         if not self._said_waiting:
@@ -181,15 +178,14 @@ class RemoteTrial:
         environ = self._opening.environ if isinstance(self._opening.where, Node) else None
         if environ is None:
             self._find_who_shares_folder(parts)
-        first, port, master = parts[0], None, "127.0.0.1"
+        first, port, master = parts[0].node, None, "127.0.0.1"
         if len(parts) > 1:
-            port = self._answer_of(first, first.actor.lease_port.remote(first.name))
-            master = first.member.address
+            port, master = self._answer_of(parts[0], parts[0].actor.lease_port.remote(first.name)), first.address
         if self._cancelled.is_set():
             raise CancelledError
         self._began = time.monotonic()
-        places = (Placement(p.name, p.cards or (), rank, master, port, environ) for rank, p in enumerate(parts))
-        self._ask_each(parts, lambda part: part.actor.start.remote(self._spec, next(places)))
+        places = [Placement(part.node.name, part.cards or (), part.rank, master, port, environ) for part in parts]
+        self._ask_each(parts, lambda part: part.actor.start.remote(self._spec, places[part.rank]))
 
     def _find_who_shares_folder(self, parts: list[Part]) -> None:
         mark = self._spec.launch.folder / f".driver-{uuid.uuid4().hex}"
@@ -208,12 +204,12 @@ class RemoteTrial:
                 asked[parts[rank].actor.next_update.remote()] = (rank, time.monotonic())
             for answer in ray.wait(list(asked), timeout=0.2)[0]:
                 rank, _ = asked.pop(answer)
-                if outcome := self._take(parts[rank], rank, answer):
+                if outcome := self._take(parts[rank], answer):
                     outcomes[rank] = outcome
             for answer, (rank, since) in list(asked.items()):
                 if time.monotonic() - since > self._opening.patience and not ray.wait([answer], timeout=1)[0]:
                     del asked[answer]
-                    outcomes[rank] = self._lost(LostError(parts[rank].name, "stopped answering"))
+                    outcomes[rank] = self._lost(LostError(parts[rank].node.name, "stopped answering"))
             failed = any(outcome.ending is not Ending.FINISHED for outcome in outcomes.values())
             if not stopping and (failed or self._cancelled.is_set()):
                 stopping = True
@@ -221,19 +217,19 @@ class RemoteTrial:
                     part.actor.cancel.remote()
         return [outcomes[rank] for rank in range(len(parts))]
 
-    def _take(self, part: Part, rank: int, answer: Any) -> Outcome | None:
+    def _take(self, part: Part, answer: Any) -> Outcome | None:
         try:
-            next_update: Update = self._answer_of(part, answer)
+            update: Update = self._answer_of(part, answer)
         except LostError as error:
             return self._lost(error)
-        write_chunks(self._spec.launch.folder, next_update.chunks)
-        for progress in next_update.progress:
+        write_chunks(self._spec.launch.folder, update.chunks)
+        for progress in update.progress:
             if self._reporter is None and progress.loss:
-                self._reporter, self._steps_before = rank, max(0, progress.loss[0][0] - 1)
-            if rank == (self._reporter or 0):
+                self._reporter, self._steps_before = part.rank, max(0, progress.loss[0][0] - 1)
+            if part.rank == (self._reporter or 0):
                 self._step = max(self._step, progress.step)
                 self._emit(progress)
-        return next_update.outcome
+        return update.outcome
 
     def _conclude(self, parts: list[Part], outcomes: list[Outcome]) -> Outcome:
         outcome = combine(self._spec, outcomes)

@@ -49,7 +49,7 @@ def status_of(pid: int) -> list[bytes]:
 
 
 def is_alive(pid: int) -> bool:
-    """It shows as a zombie once its first thread has gone, while the others may still hold a card."""
+    """A process shows as a zombie once its first thread has gone, but its other threads may still hold a card."""
     status = status_of(pid)
     return bool(status) and (status[0] not in (b"Z", b"X") or int(status[17]) > 1)
 
@@ -74,7 +74,7 @@ def descendants(*roots: int) -> dict[int, list[bytes]]:
 
 
 def send(pid: int, number: int) -> None:
-    # One that we may not signal is waited for all the same: its cards are not free.
+    # A process that we may not signal is still waited for, since its cards are not free.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
@@ -143,7 +143,7 @@ class _Log:
 
 
 def _take_priority_of(pid: int) -> None:
-    """Ray makes its workers nice, and the first to be killed when memory is short."""
+    """Undoes what Ray does to its workers, which get a low priority and are killed first when memory is short."""
     with contextlib.suppress(OSError):  # needs privilege; `autotune doctor` says what to set instead
         os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, pid))
     with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "rb") as theirs:
@@ -190,7 +190,7 @@ class _ProcessTree:
         self._failures: set[int] = set()
 
     def watch(self, owners: list[int]) -> bool:
-        """Until all are gone (False) or must be ended (True)."""
+        """Waits until all have gone (False), or until we are told to end them or an owner has died (True)."""
         checked = time.monotonic()
         while self._reap(report=True):
             if self._pause(0.2, [0]):
@@ -227,7 +227,7 @@ class _ProcessTree:
         return 0 in ready
 
     def _reap(self, *, report: bool) -> bool:
-        """Whether any process is left."""
+        """Collects the processes that have exited, and returns whether any is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)

@@ -45,7 +45,7 @@ class Backups:
         return descriptor
 
     def new_changes(self) -> list[FileChange]:
-        """Those that any command has made since the last call."""
+        """The changes that any command has made since the last call."""
         changes = []
         with contextlib.suppress(FileNotFoundError, EOFError, ValueError), open(self._journal, "rb") as journal:
             journal.seek(self._read_up_to)
