@@ -8,14 +8,15 @@ from dataclasses import replace
 
 from autotune_kit._step.schema import Replay, Side
 
-from autotune.compare import backward, evaluation, forward, loop, optimizer, start, structure
+from autotune.compare import backward, evaluation, forward, loop, start, structure
 from autotune.compare.causes import explain
 from autotune.compare.evidence import Lead, Sides, listed, percent
 from autotune.compare.structure import LEAST_SHARE
 from autotune.core.comparison import PortComparison, PortFinding
 
 # What is learnt comes before how fast it is learnt. The kinds of the forward pass come in the order of their layers.
-HARM = "data,checkpoint,structure layer wiring,loss,ranks,update,precision,schedule,evaluation,dropout,init,statistics"
+HARM: tuple[str, ...] = ("data", "checkpoint", "teacher", "structure layer wiring", "loss", "ranks", "update")
+HARM += ("precision", "schedule", "evaluation", "dropout", "init", "statistics")
 _UNSHARDED = "FSDP and ZeRO ran with whole weights on every rank"
 PARTS = "data weights layers loss gradients optimizer schedule ranks evaluation metric precision"
 
@@ -43,15 +44,16 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
     left_out = {"sharding": _UNSHARDED} if port.is_unsharded or reference.is_unsharded else {}
     for sides in (each for each in every if each.port.role != "training"):
         sides.port.shape_varies = port.shape_varies or reference.shape_varies
-        harm = "evaluation" if sides.port.role == "evaluation" else "checkpoint"
-        found = [replace(_with_line(sides, lead), harm=harm) for lead in evaluation.inference(sides, leads)]
-        is_cause = found and sides.port.role == "teacher"  # of another range of its output, which is in the batch
-        leads = [lead for lead in leads if not (is_cause and str(lead.cause).startswith("range"))] + found
-        outcome, text = evaluation.metric(sides) if harm == "evaluation" else ("agrees", "")
-        if outcome == "differs":
-            leads.append(Lead("metric", None, text, explain("metric", "value"), line=sides.port.line, harm=harm))
-        elif outcome != "agrees":
-            (gaps if outcome == "unchecked" else left_out)["metric"] = text
+        found = [_with_line(sides, lead) for lead in evaluation.inference(sides, leads)]
+        if sides.port.role == "evaluation":
+            outcome, text = evaluation.metric(sides)
+            if outcome == "differs":
+                found.append(Lead("metric", None, text, explain("metric", "value"), line=sides.port.line))
+            elif outcome != "agrees":
+                (gaps if outcome == "unchecked" else left_out)["metric"] = text
+        elif found:  # Another teacher explains another range of its output, which is in the batch.
+            leads = [lead for lead in leads if not str(lead.cause).startswith("range")]
+        leads += (replace(lead, harm=sides.port.role) for lead in found)
     gaps |= {part: why for part, why in _other_gaps(first, every, roles[0] - roles[1]) if why}
     seen = {"ranks": port.processes > 1, "precision": bool(reference.types)}
     seen["evaluation"] = seen["metric"] = is_evaluated = bool(roles[1]["evaluation"])
@@ -76,7 +78,7 @@ def _leads(sides: Sides) -> Iterator[Lead]:
     loaded = list(start.checkpoint(sides))
     yield from (*leads, *loaded, *start.init(sides, {lead.module for lead in loaded}))
     checks = forward.dropout, backward.loss_and_gradients, loop.gradient_handling, loop.mode_after_evaluation
-    for check in (*checks, loop.precision, optimizer.update, optimizer.schedule):
+    for check in (*checks, loop.precision, loop.update, loop.schedule):
         yield from check(sides)
 
 
@@ -93,7 +95,7 @@ def _with_line(sides: Sides, lead: Lead) -> Lead:
 
 def _merged(leads: Sequence[Lead]) -> tuple[PortFinding, ...]:
     def harm(lead: Lead) -> tuple[bool, int, int]:
-        rank = next(rank for rank, kinds in enumerate(HARM.split(",")) if (lead.harm or lead.kind) in kinds)
+        rank = next(rank for rank, kinds in enumerate(HARM) if (lead.harm or lead.kind) in kinds)
         return lead.is_slight, rank, lead.position
 
     causes: dict[Hashable, list[Lead]] = {}
@@ -140,7 +142,7 @@ def _gaps(sides: Sides, first: Sides) -> Iterator[tuple[str, str]]:
     yield "loss", loss
     if loss or backward.loss_differs(sides):
         yield "gradients", "they can be compared only once the loss agrees"
-    yield "schedule", optimizer.schedule_gap(sides, first)
+    yield "schedule", loop.schedule_gap(sides, first)
     for name, side in ("port", port), ("reference", reference):
         if all(weight.group is None for weight in side.weights):
             copies = side.groups and f"the {name}'s optimizer holds copies of the weights"
@@ -204,5 +206,5 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
         ours, theirs = port.groups[0], reference.groups[0]
         if ours.is_assumed or theirs.is_assumed:
             yield "The learning rate's scheduler is taken to be stepped once an epoch, which was too long to wait for."
-        if (last := optimizer.common_steps(ours, theirs)[-1] + 1) < 0.9 * (ours.length or theirs.length or 1e9):
+        if (last := loop.common_steps(ours, theirs)[-1] + 1) < 0.9 * (ours.length or theirs.length or 1e9):
             yield f"The learning rate was compared up to update {last}."

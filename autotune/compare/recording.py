@@ -99,7 +99,11 @@ def _side(text: bytes) -> Side:
 def _is_consistent(side: Side, shapes: dict[str, list[int]]) -> bool:
     values = [each for call in side.calls for each in (call.input, call.output, call.labels, *call.statistics) if each]
     arrays: list[StoredTensor | Weight] = [*values, *side.weights]
-    names = [*(each.array for each in side.inputs), *(weight.gradient for weight in side.weights)]
+    names = [
+        *(each.array for each in side.inputs),
+        *(weight.gradient for weight in side.weights),
+        *side.buffers.values(),
+    ]
     return (
         all(shapes.get(value.array) == value.shape for value in arrays if value.array)
         and all(name in shapes for name in names if name)

@@ -46,8 +46,8 @@ def relation(sides: Sides) -> tuple[float, str]:
 
 
 def data_gap(sides: Sides) -> str:
-    port, reference, (errors, what) = sides.port, sides.reference, relation(sides)
-    if {*sides.replay.fed} <= {None} and not (port.first_layer_input and reference.first_layer_input):
+    errors, what = relation(sides)
+    if {*sides.replay.fed} <= {None} and not (sides.port.first_layer_input and sides.reference.first_layer_input):
         return "no tensor of the port's batch has a counterpart in the reference's"
     if errors > STANDARD_ERRORS and is_prepared_elsewhere(sides):
         return "one side mixes the model's input within the step, and the other before it"

@@ -30,7 +30,7 @@ PAIRS = {
 
 def batches(seed, size, samples):
     random = np.random.default_rng(seed)
-    for _ in range(2):
+    for _ in range(3):
         yield random.normal(size=(samples, 3, size, size)).astype(np.float32), random.integers(0, CLASSES, samples)
 
 

@@ -262,6 +262,26 @@ def distillation(*words):
         optimizer.step()
 
 
+class Fourier(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.register_buffer("frequencies", scale * torch.randn(8, 16))
+
+    def forward(self, x):
+        return (x @ self.frequencies).sin()
+
+
+def random_buffers(*words):
+    torch.manual_seed(len(words))
+    first, last = nn.utils.spectral_norm(nn.Linear(16, 24)), nn.utils.parametrizations.spectral_norm(nn.Linear(24, 4))
+    model = nn.Sequential(Fourier(4 if "scale" in words else 1), first, nn.Tanh(), last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        optimizer.zero_grad()
+        model(torch.randn(16, 8)).square().mean().backward()
+        optimizer.step()
+
+
 def scored(*words):
     """It prints the accuracy on held-out samples, which it takes in batches."""
     data = torch.Generator().manual_seed(words.count("other samples"))

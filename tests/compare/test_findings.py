@@ -186,6 +186,7 @@ def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
         (scripts.attention, "npu"),
         (scripts.diffusion, "other seeds"),
         (scripts.distillation, "other seeds"),
+        (scripts.random_buffers, "other seeds"),
         (None, "unordered sum"),
     ],
 )
@@ -218,6 +219,7 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.distillation, "no eval", "dropout", "2", "call `train(False)`"),
         (scripts.distillation, "temperature", "data", None, "Tensor 2 of the first batch runs from"),
         (scripts.scored, "top 5", "metric", None, "On the same outputs for the same 400 samples"),
+        (scripts.random_buffers, "scale", "layer", "0", "On the same input, its output differs"),
         (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
         (None, "token tail", "data", None, "all within [:, 10:12], and the first is 30 against 31"),
         (None, "dropout in evaluation", "dropout", "qkv", "In evaluation: The port drops 10%"),

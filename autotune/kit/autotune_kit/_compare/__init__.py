@@ -12,17 +12,21 @@ import sys
 import threading
 import traceback
 from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 from autotune_kit import _events
 from autotune_kit._frameworks import FRAMEWORKS
-from autotune_kit._step import adapter_class
 from autotune_kit._watch.run import AttachedProcess
 
 
 def install(process: AttachedProcess) -> None:
     for name in FRAMEWORKS:
-        process.on_import(name, lambda module: adapter_class(module.__name__)(process, _session_of(process)))
+        process.on_import(name, partial(_adapt, process))
+
+
+def _adapt(process: AttachedProcess, framework: Any) -> None:
+    import_module(f"autotune_kit._step.{framework.__name__}").ADAPTER(process, _session_of(process))
 
 
 @lru_cache(maxsize=None)

@@ -30,7 +30,8 @@ class Moments:
         self._means: dict[int, list[float]] = defaultdict(list)
 
     def add(self, framework: Framework, batch: Sequence[Any]) -> None:
-        floats = [i for i, x in enumerate(batch) if "float" in framework.type_of(x) and size_of(x.shape[1:]) > 1]
+        wide = [i for i, each in enumerate(batch) if size_of(each.shape[1:]) > 1]
+        floats = [i for i in wide if "float" in framework.type_of(batch[i])]
         pairs = [(i, j) for i, j in combinations(floats, 2) if batch[i].shape == batch[j].shape and self.wants_more]
         rows = [np.nan_to_num(framework.to_numpy(each)).reshape(len(each), -1) for each in batch if pairs]
         rows = [each[:, sample_indices(each.shape[1])].astype(np.float64) for each in rows]

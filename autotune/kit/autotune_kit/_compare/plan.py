@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 from autotune_kit._compare.pairing import Pairing
-from autotune_kit._step.arrays import arranged_like, error
+from autotune_kit._step.arrays import are_two_draws, arranged_like, error
 from autotune_kit._step.schema import Call, Side, StoredTensor, Weight
 from autotune_kit._step.tracer import CallTracer
 
@@ -41,6 +41,16 @@ class ReplayPlan:
     def load(self, numbers: Iterable[int]) -> None:
         for number in filter(self.can_load, numbers):
             self.survey.framework.overwrite(self.survey.weights.tensors[number], self.expected(number))
+
+    def random_buffers(self) -> Iterator[tuple[Any, Any]]:
+        """Yields the port's with the reference's values. A buffer that is computed or loaded is left to be compared."""
+        framework = self.survey.framework
+        for name, tensor in self.survey.buffers.items():
+            ours, theirs = framework.to_numpy(tensor), self.arrays.get(self.reference.buffers.get(name) or "")
+            if theirs is not None and theirs.shape == ours.shape:
+                is_spectral_norm = name.endswith(("_u", "_v"))  # Each pass moves its vectors.
+                if is_spectral_norm or (are_two_draws(ours, theirs) and not framework.is_loaded(tensor)):
+                    yield tensor, theirs
 
     def transpose(self, call: Call) -> bool:
         """Transposes the call's square matrices, whose shape does not show which way round they are kept."""

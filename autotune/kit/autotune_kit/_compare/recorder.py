@@ -78,9 +78,11 @@ class Recording(Session):
         self._store_weights(current, middle, room - _bytes_needed(side, middle, weights=False))
         left_out = {key for key, call in zip(survey.keys, side.calls) if _is_within(call.path, middle)}
         recorder = Recorder(current.weights, self._store, left_out)
+        buffers = {name: self.framework.to_numpy(each) for name, each in survey.buffers.items()}
         recorder.trace(step, arrays, gradients=True)
         recorder.name_paths()
         side.calls, side.loss = recorder.calls, recorder.loss if step.loss_is_whole else None
+        side.buffers = {name: self._store.add(array) for name, array in buffers.items()}
         if self.passes:
             self.side.later.append(side)
         return recorder, arrays
@@ -90,8 +92,9 @@ class Recording(Session):
         side, chosen = current.side, None
         for samples in (count for count in SLICES if count < side.batch_size):
             sliced = [resized(array, side.batch_size, samples) for array in own]
-            survey = self.survey(current, step, sliced)
-            if survey is None:  # the script's code counts on the size of its batch
+            try:
+                survey = self.survey(current, step, sliced)
+            except Exception:  # The script's code counts on the size of its batch.
                 break
             side.samples, side.calls, chosen = samples, survey.calls, (survey, sliced)
             values = _bytes_needed(side, set(), weights=False)
@@ -101,7 +104,7 @@ class Recording(Session):
             if spare >= 0 and (chosen is None or values <= SLICE_BYTES):
                 break
         if chosen is None:
-            chosen = self.required(self.survey(current, step, own)), list(own)
+            chosen = self.survey(current, step, own), list(own)
             side.samples, side.calls = side.batch_size, chosen[0].calls
         return chosen
 

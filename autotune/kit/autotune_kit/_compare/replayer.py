@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path
@@ -18,17 +19,18 @@ from autotune_kit._compare.session import SECONDS, Session, StepPass
 from autotune_kit._step.arrays import error, relation, sample_indices
 from autotune_kit._step.framework import Function, Step
 from autotune_kit._step.layers import PASSIVE
-from autotune_kit._step.schema import HEADER, Difference, Replay, Side, side_from
+from autotune_kit._step.schema import HEADER, Difference, Replay, Side, parse_side
 from autotune_kit._step.tracer import CallTracer
 
 LARGEST_ROUNDING = 5e-3  # A value that changes more between two passes is random.
 
 
 class Replaying(Session):
-    # These three belong to the pass that is being examined.
+    # These four belong to the pass that is being examined.
     _current: StepPass
     _reference: Side
     _plan: ReplayPlan
+    _buffers: list[tuple[Any, Any]]
 
     def __init__(self, path: str, on_end: Function, recording: str) -> None:
         super().__init__(path, on_end)
@@ -44,6 +46,7 @@ class Replaying(Session):
             for n in self._reference.varying:
                 step.numbers[n] = self._reference.numbers[n]
         fed, arrays = self._choose_batch(step, own)
+        self._buffers = list(self._plan.random_buffers())
         replaced = {key for each in self.passes.values() for key in each.weights.numbers}
         fresh = (n for key, n in current.weights.numbers.items() if key not in replaced and self._plan.can_load(n))
         own_weights = {number: self.framework.to_numpy(current.weights.tensors[number]) for number in fresh}
@@ -56,7 +59,7 @@ class Replaying(Session):
             replay, perturbed = self._replay(step, arrays), None
         is_steady = not self._faults(replay)[1]
         if replay.differences or not is_steady:  # A pass is slow, and only doubt needs a second.
-            perturbed = perturbed or self.required(self._perturb(step, shifted))
+            perturbed = perturbed or self._replay(step, shifted, is_perturbed=True)
             is_steady |= error(np.array([replay.loss]), np.array([perturbed.loss])) <= self._plan.tolerance
         is_counted_alike = replay.labels or (side.label_count is None) == (self._reference.label_count is None)
         is_whole = replay.has_their_loss_inputs and step.loss_is_whole and is_counted_alike
@@ -96,7 +99,7 @@ class Replaying(Session):
         if not self._references:
             with np.load(self._recording, allow_pickle=False) as archive:
                 self._arrays = dict(archive)
-            first = side_from(json.loads(self._arrays[HEADER].tobytes()))
+            first = parse_side(self._arrays[HEADER].tobytes())
             self._references = [first, *first.later]
         taken, ours = {result.partner for result, _, _ in self._results.values()}, set(side.trained)
         free = [
@@ -117,9 +120,11 @@ class Replaying(Session):
 
     def _has_labels_from_elsewhere(self, step: Step, arrays: Sequence[Any], replay: Comparer) -> bool:
         """Whether the labels stay as they are when the batch changes, as those in a global variable do."""
-        other = self._perturb(step, [np.roll(array, 1, axis=0) for array in arrays])
-        is_same = other and other.other_labels and np.array_equal(other.other_labels[0], replay.other_labels[0])
-        return bool(is_same) and any(np.ptp(array * 1.0, axis=0).any() for array in arrays)
+        with suppress(Exception):
+            other = self._replay(step, [np.roll(array, 1, axis=0) for array in arrays], is_perturbed=True)
+            is_same = other.other_labels and np.array_equal(other.other_labels[0], replay.other_labels[0])
+            return bool(is_same) and any(np.ptp(array * 1.0, axis=0).any() for array in arrays)
+        return False
 
     def _choose_batch(self, step: Step, own: Sequence[Any]) -> tuple[list[int | None], list[Any]]:
         """Takes as much of the reference's as makes the calls fit best, or failing that the port's own."""
@@ -127,14 +132,12 @@ class Replaying(Session):
         if side.inputs and reference.inputs and side.inputs[0].own.is_transposed(reference.inputs[0].own):
             reference.samples = reference.samples * side.batch_size // reference.batch_size
         options = []
-        for fed in batch.likely_matches(side.inputs, own, reference.inputs):
+        for fed in batch.likely_matches(side.inputs, own, reference.inputs) if own else ():
             arrays = [self._input(array, number, j) for number, (array, j) in enumerate(zip(own, fed))]
-            tracer = self.survey(self._current, step, arrays) if own else None
-            if tracer:
-                options.append((self._planned(tracer, fed), list(fed), arrays, reference.samples))
+            with suppress(Exception):
+                options.append((self._planned(step, arrays, fed), list(fed), arrays, reference.samples))
         if not options:
-            survey = self.required(self.survey(self._current, step, own))
-            options.append((self._planned(survey, [None] * len(own)), [None] * len(own), list(own), side.batch_size))
+            options.append((self._planned(step, own, [None] * len(own)), [None] * len(own), list(own), side.batch_size))
         self._plan, fed_best, arrays, side.samples = max(options, key=lambda option: option[0].pairing.score)
         side.calls = self._plan.survey.calls
         return fed_best, arrays
@@ -147,7 +150,8 @@ class Replaying(Session):
         their = self._reference.inputs[j]
         return batch.converted(self._arrays[their.array or ""], their.own, side.inputs[number].own, len(resized))
 
-    def _planned(self, survey: CallTracer, fed: Sequence[int | None]) -> ReplayPlan:
+    def _planned(self, step: Step, arrays: Sequence[Any], fed: Sequence[int | None]) -> ReplayPlan:
+        survey = self.survey(self._current, step, arrays)
         pairing = pair(replace(self._current.side, calls=survey.calls), self._reference)
         tolerance = max(self._current.side.tolerance, self._reference.tolerance)
         is_fed = any(j is not None for j in fed)
@@ -162,10 +166,11 @@ class Replaying(Session):
 
     def _choose_order(self, step: Step, arrays: Sequence[Any]) -> Comparer:
         """One side may compute q, k and v in another order than the other, which only their use shows."""
-        best = self._perturb(step, arrays)
-        if best is None:
+        try:
+            best = self._replay(step, arrays, is_perturbed=True)
+        except Exception:  # The script's code cannot go on from an output of another size.
             self._plan = replace(self._plan, resizes=False)
-            best = self.required(self._perturb(step, arrays))
+            best = self._replay(step, arrays, is_perturbed=True)
         lengths = {len(group) for side in (self._current.side, self._reference) for group in sibling_groups(side)}
         chosen: list[Sequence[int]] = []
         for length in sorted(lengths & {2, 3}):
@@ -175,25 +180,23 @@ class Replaying(Session):
                     break
                 kept = self._plan
                 self._plan = replace(kept, pairing=pair(self._current.side, self._reference, [*earlier, order]))
-                other = self._perturb(step, arrays)
-                if other and self._faults(other) < self._faults(best):
-                    best, chosen = other, [*earlier, order]
-                else:
-                    self._plan = kept
+                with suppress(Exception):
+                    other = self._replay(step, arrays, is_perturbed=True)
+                    if self._faults(other) < self._faults(best):
+                        best, chosen, kept = other, [*earlier, order], self._plan
+                self._plan = kept
         return best
 
     def _faults(self, comparer: Comparer) -> tuple[int, bool]:
         losses = [np.array([loss or 0.0]) for loss in (comparer.loss, self._reference.loss)]
         return sum(each.kind == "wiring" for each in comparer.differences), error(*losses) > self._plan.tolerance
 
-    def _perturb(self, step: Step, arrays: Sequence[Any]) -> Comparer | None:
+    def _replay(self, step: Step, arrays: Sequence[Any], *, is_perturbed: bool = False) -> Comparer:
         self._plan.load(self._plan.pairing.sources)
-        return self.attempt(Comparer(self._plan, is_perturbed=True), step, arrays)
-
-    def _replay(self, step: Step, arrays: Sequence[Any]) -> Comparer:
-        self._plan.load(self._plan.pairing.sources)
-        replay = Comparer(self._plan)
-        replay.trace(step, arrays, gradients=True)
+        for tensor, array in self._buffers:
+            self.framework.overwrite(tensor, array)
+        replay = Comparer(self._plan, is_perturbed=is_perturbed)
+        replay.trace(step, arrays, gradients=not is_perturbed)
         return replay
 
     def _weighed(self, difference: Difference, replay: Comparer, perturbed: Comparer | None) -> list[Difference]:

@@ -16,7 +16,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.util import Finalize
-from typing import Any, Callable, Hashable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -38,8 +38,6 @@ MOST_PASSES = 4  # of each role
 MOST_HASHED = 1024  # samples of a batch
 MOST_ACCUMULATED = 4096
 _PARTS = {"training": "loss", "teacher": "data", "evaluation": "evaluation"}  # that go unchecked if such a pass fails
-
-AnyTracer = TypeVar("AnyTracer", bound=CallTracer)
 
 
 @dataclass(eq=False)
@@ -65,7 +63,6 @@ class Session(StepListener):
         self.updates = 0
         self.passes: dict[Hashable, StepPass] = {}
         self.optimizers: dict[int, Optimizer] = {}
-        self.failure: Exception | None = None  # of the latest attempt
         self._deadline = math.inf
         self._skipped_at = 0  # the update after which the rest of an epoch was skipped
         self._groups: list[Group] = []
@@ -187,26 +184,13 @@ class Session(StepListener):
                 ranks.compare(self.path, side)
             self._on_end(self, None)
 
-    def attempt(self, tracer: AnyTracer, step: Step, arrays: Sequence[Any]) -> AnyTracer | None:
-        try:
-            tracer.trace(step, arrays)
-        except Exception as error:  # The script's code may raise anything for a batch that it did not expect.
-            self.failure = error
-            return None
-        return tracer
-
-    def survey(self, current: StepPass, step: Step, arrays: Sequence[Any]) -> CallTracer | None:
-        """Lists the calls, with their paths and sizes."""
-        tracer, side = self.attempt(CallTracer(current.weights), step, arrays), current.side
-        if tracer:
-            tracer.name_paths()
-            side.noise, side.label_count = max(side.noise or 0, tracer.noise), tracer.label_count
-            side.exact = side.noise * MARGIN <= LEAST_TOLERANCE
-        return tracer
-
-    def required(self, tracer: AnyTracer | None) -> AnyTracer:
-        if tracer is None:
-            raise self.failure or AssertionError
+    def survey(self, current: StepPass, step: Step, arrays: Sequence[Any]) -> CallTracer:
+        """Lists the calls, with their paths and sizes. The script's code may raise anything for a foreign batch."""
+        tracer, side = CallTracer(current.weights), current.side
+        tracer.trace(step, arrays)
+        tracer.name_paths()
+        side.noise, side.label_count = max(side.noise or 0, tracer.noise), tracer.label_count
+        side.exact = side.noise * MARGIN <= LEAST_TOLERANCE
         return tracer
 
     def _add(self, key: Hashable, step: Step, role: str) -> None:

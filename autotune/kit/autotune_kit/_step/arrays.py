@@ -98,6 +98,13 @@ def relation(ours: Any, theirs: Any) -> str:
     return "similar" if np.vdot(a, b) > (0.2 + 6 / math.sqrt(a.size)) * norm(a) * norm(b) else "unrelated"
 
 
+def are_two_draws(ours: Any, theirs: Any) -> bool:
+    """Whether they are uncorrelated, of one distribution, and not the same values in another order."""
+    a, b, chance = ours - ours.mean(), theirs - theirs.mean(), 4 / math.sqrt(ours.size)
+    is_alike = abs(norm(a) - norm(b)) <= chance * norm(b) and abs(ours.mean() - theirs.mean()) < 2 * chance * b.std()
+    return is_alike and abs(np.vdot(a, b)) < min(chance, 0.8) * norm(a) * norm(b) and relation(a, b) == "unrelated"
+
+
 def summary(array: Any) -> Summary:
     rows = np.nan_to_num(array.astype(np.float32)).reshape(len(array) if array.ndim else 1, -1)
     mean, spread, root = float(rows.mean(dtype=np.float64)), float(rows.std(dtype=np.float64)), math.sqrt(len(rows))

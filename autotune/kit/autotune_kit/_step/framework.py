@@ -111,12 +111,16 @@ class Framework(ABC):
     def processes(self) -> int:
         return world_size(sys.modules[self.name])
 
+    def buffers(self, module: Any) -> dict[str, Any]:
+        """Returns the floats that it holds beside `own_state`."""
+        return {}
+
     def is_loaded(self, weight: Any) -> bool:
         return id(weight) in self.loaded
 
     def type_of(self, tensor: Any) -> str:
         """The type in which the script keeps a tensor that may have been widened."""
-        return type_name(getattr(tensor, "autotune_dtype", tensor.dtype))
+        return str(getattr(tensor, "autotune_dtype", tensor.dtype)).lower().replace("torch.", "")
 
     def line(self, *, own: bool = False) -> str | None:
         """The line that is running, outside the framework and, if `own`, outside every library."""
@@ -137,7 +141,8 @@ class Framework(ABC):
         return value if isinstance(like, float) else self.from_numpy(np.array(value), like)
 
     def _step_of(self, function: Function, args: Any, kwargs: Any) -> Step:
-        batch = batch_among([x for x in self.tensors_in((args, kwargs)) if not isinstance(x, self.weight_type)])
+        tensors = self.tensors_in((args, kwargs))
+        batch = batch_among([each for each in tensors if not isinstance(each, self.weight_type)])
         keywords = {id(value): name for name, value in kwargs.items()}
         scalars = list(filter(self.is_number, leaves_of((args, kwargs))))
         numbers = list(map(number, scalars))
@@ -168,10 +173,6 @@ class Framework(ABC):
         vars(__made)[MADE_AT] = self._sites.here(None, frame=frame).line
 
 
-def type_name(dtype: Any) -> str:
-    return str(dtype).lower().rpartition(".")[2]
-
-
 def with_leaves(value: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
     replacements = dict(zip(map(id, old), new))
     return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), value)
@@ -182,7 +183,7 @@ def batch_among(tensors: Sequence[Any]) -> list[Any]:
     shaped = list({id(tensor): tensor for tensor in tensors if tensor.ndim and all(tensor.shape)}.values())
     size = max((each.shape[0] for each in shaped), key=[each.shape[0] for each in shaped].count, default=0)
     rows = [each for each in shaped if each.shape[0] == size]
-    labels = (each for each in shaped if each.ndim == 1 and len(each) != size and "int" in type_name(each.dtype))
+    labels = (each for each in shaped if each.ndim == 1 and len(each) != size and "int" in str(each.dtype).lower())
     return rows + [each for each in labels if not len(each) % size or (len(each),) == tuple(rows[0].shape[1:2])]
 
 

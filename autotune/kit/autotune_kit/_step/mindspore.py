@@ -19,7 +19,7 @@ from mindspore.experimental import optim
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._events import number
 from autotune_kit._nested import map_leaves, replaced
-from autotune_kit._step.framework import Framework, Function, StepListener, type_name, with_leaves
+from autotune_kit._step.framework import Framework, Function, StepListener, with_leaves
 from autotune_kit._step.layers import DRAW, FUNCTION, family_of
 from autotune_kit._step.optimizers import TRIAL_RATE, GroupedOptimizer, Optimizer, settings_in, until_decayed
 
@@ -96,7 +96,7 @@ class MindSporeAdapter(Framework):
 
     def own_types(self) -> dict[str, str]:
         half = next((dtype for dtype in self._casts.values() if dtype != ms.float32), ms.float32)
-        return {"activations": type_name(half), "gradients": "float32"}
+        return {"activations": str(half).lower(), "gradients": "float32"}
 
     def _to_float(self, to_float: Function, cell: Any, dst_type: Any) -> Any:
         self._casts.update((each, dst_type) for _, each in cell.cells_and_names())
@@ -295,3 +295,6 @@ def _hold(rates: Sequence[Any], undo: ExitStack) -> None:
 
 def _is_table(value: Any) -> bool:
     return type(value).__name__ in ("_IteratorLearningRate", "_IteratorWeightDecay")
+
+
+ADAPTER = MindSporeAdapter

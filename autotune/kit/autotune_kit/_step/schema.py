@@ -6,6 +6,7 @@ Every field that format 1 lacks has a default.
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from operator import mul
@@ -153,6 +154,7 @@ class Side:
     later: list[Side] = field(default_factory=list)
     role: str = "training"  # or "evaluation", or "teacher" for any model that runs beside each step and is not trained
     moments: dict[str, list[float]] = field(default_factory=dict)  # see `batch.Moments`
+    buffers: dict[str, str | None] = field(default_factory=dict)  # by path, the name in the archive
     printed: str | None = None  # from the start of the evaluation until the training went on, if that was seen
     scored: list[float] = field(default_factory=list)  # the number of samples, and the extremes of their outputs
     scores_latest: bool = True  # the evaluation runs on the weights that are trained, and not on an average
@@ -189,20 +191,16 @@ class Side:
         return json.dumps(asdict(self))
 
 
-def side_from(fields: dict[str, Any]) -> Side:
-    """Builds what a replay needs of a recording's header, which `autotune.compare` has checked."""
-    side = Side(**fields)
-    side.inputs = [Input(**{**each, "own": Summary(**each["own"])}) for each in fields["inputs"]]
-    side.calls = [_call(each) for each in fields["calls"]]
-    side.weights = [Weight(**each) for each in fields["weights"]]
-    side.groups = [Group(**each) for each in fields["groups"]]
-    side.later = [side_from(each) for each in fields.get("later", ())]
-    return side
+def parse_side(text: bytes) -> Any:
+    """Builds a recording's header, which `autotune.compare` has checked. Its fields tell each object's class."""
 
+    def build(fields: dict[str, Any]) -> Any:
+        for kind in (StoredTensor, Summary, Input, Call, Weight, Group, Rounding, Side):
+            with suppress(TypeError):
+                return kind(**fields)
+        return fields
 
-def _call(fields: dict[str, Any]) -> Call:
-    values = {name: fields[name] and StoredTensor(**fields[name]) for name in ("input", "output", "labels")}
-    return Call(**{**fields, **values, "statistics": [StoredTensor(**each) for each in fields["statistics"]]})
+    return json.loads(text, object_hook=build)
 
 
 @dataclass

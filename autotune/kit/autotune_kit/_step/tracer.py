@@ -11,16 +11,7 @@ from typing import Any, Hashable, Iterator, Sequence
 import numpy as np
 
 from autotune_kit._nested import replaced
-from autotune_kit._step.framework import (
-    MADE_AT,
-    STATISTICS,
-    Framework,
-    Function,
-    Step,
-    instances_of,
-    type_name,
-    with_leaves,
-)
+from autotune_kit._step.framework import MADE_AT, STATISTICS, Framework, Function, Step, instances_of, with_leaves
 from autotune_kit._step.layers import family_of, settings_in
 from autotune_kit._step.schema import Call, StoredTensor, Weight, size_of
 
@@ -66,6 +57,7 @@ class CallTracer:
         self.calls: list[Call] = []
         self.keys: list[Hashable] = []  # by which another pass knows the same call
         self.modules: list[Any] = []  # for a function, its caller
+        self.buffers: dict[str, Any] = {}  # by path
         self.loss: float | None = None
         self.gradients: dict[int, Any] = {}
         self.noise = 0.0  # from the script's own casts to half precision
@@ -194,7 +186,7 @@ class CallTracer:
         result = self.framework.first_tensor(output)
         if result is not None:
             call.output = call.output or StoredTensor(list(result.shape))
-        kinds = (type_name(each.dtype) for each in (given, result) if each is not None)
+        kinds = (self.framework.type_of(each) for each in (given, result) if each is not None)
         self.noise = max([self.noise, *(ROUNDING.get(kind, 0.0) for kind in kinds)])
         self._leaf = None
         return output
@@ -242,6 +234,9 @@ class CallTracer:
             call.path = paths.get(id(module)) or (call.name if call.is_module else "")
         for weight, owner in zip(self.weights.described, self.weights.owners):
             weight.path = paths.get(id(owner), "")
+        for module in {id(each): each for each in (*self.modules, *self.weights.owners) if each is not None}.values():
+            for _, part in self._walk(module):
+                self.buffers.update((f"{paths.get(id(part))}.{n}", x) for n, x in self.framework.buffers(part).items())
 
     def _outermost(self) -> list[Any]:
         modules = instances_of(lambda kind: issubclass(kind, self.framework.module_type))

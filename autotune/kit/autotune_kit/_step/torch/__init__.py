@@ -20,15 +20,7 @@ from autotune_kit._apply.patcher import Patcher
 from autotune_kit._apply.torch.engines import patch_on_import
 from autotune_kit._apply.torch.optimizers import around_updates
 from autotune_kit._nested import leaves_of, replaced
-from autotune_kit._step.framework import (
-    STATISTICS,
-    Framework,
-    Function,
-    StepListener,
-    batch_among,
-    type_name,
-    with_leaves,
-)
+from autotune_kit._step.framework import STATISTICS, Framework, Function, StepListener, batch_among, with_leaves
 from autotune_kit._step.layers import DRAW, FUNCTION
 from autotune_kit._step.optimizers import FIRST_RATES, TRIAL_RATE, GroupedOptimizer
 from autotune_kit._step.torch import tape
@@ -37,6 +29,7 @@ from autotune_kit._step.torch.sharding import HALF, WholeModels
 RANDOM = re.compile(r"rand\w*|(bernoulli|normal|uniform|multinomial|gumbel_softmax)_?")
 # For each fused attention: the name and position of its dropout argument, and the value that turns dropout off.
 ATTENTIONS = {"scaled_dot_product_attention": ("dropout_p", 4, 0.0), "npu_fusion_attention": ("keep_prob", 9, 1.0)}
+LARGEST_BUFFER = 1 << 20  # A larger one is a mask or a table, and would only take room.
 PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
@@ -109,6 +102,10 @@ class TorchAdapter(Framework):
         state = {**module._parameters, **{name: module._buffers.get(name) for name in STATISTICS}}
         return {name: tensor for name, tensor in state.items() if tensor is not None}
 
+    def buffers(self, module: Any) -> dict[str, Any]:
+        held = ((name, each) for name, each in module._buffers.items() if each is not None and name not in STATISTICS)
+        return {name: each for name, each in held if each.is_floating_point() and 0 < each.numel() <= LARGEST_BUFFER}
+
     def gradient_of(self, weight: Any) -> Any:
         return weight.grad
 
@@ -124,7 +121,7 @@ class TorchAdapter(Framework):
         models, self.is_unsharded = self._models, self._models.is_unsharded
         half = self._any_autocast or models.computes_in or models.keeps_in or torch.float32
         types = {**models.buffer_types(), "activations": half, "gradients": models.reduces_in or torch.float32}
-        return {name: type_name(dtype) for name, dtype in types.items()}
+        return {name: str(dtype).replace("torch.", "") for name, dtype in types.items()}
 
     @contextmanager
     def tracing(self, *, gradients: bool) -> Iterator[None]:
@@ -229,14 +226,16 @@ class TorchAdapter(Framework):
         return iterate(loader)
 
     def _read(self, __read: Function, *args: Any, **kwargs: Any) -> Any:
-        self._has_read_a_file = True
-        return __read(*args, **kwargs)
+        self._has_read_a_file, found = True, __read(*args, **kwargs)
+        self.loaded.update(map(id, found.parameters() if isinstance(found, torch.nn.Module) else ()))
+        return found
 
     def _load(self, load: Function, module: Any, state: Any, prefix: str, *rest: Any) -> None:
         """A state that is not from a file may be another model's random one."""
         load(module, state, prefix, *rest)
         if self._has_read_a_file:
-            self.loaded.update(id(each) for name, each in module._parameters.items() if prefix + name in state)
+            held = {**module._parameters, **module._buffers}
+            self.loaded.update(id(each) for name, each in held.items() if prefix + name in state)
 
     def _enter_autocast(self, enter: Function, autocast: Any) -> Any:
         self._autocasts.append(autocast.fast_dtype if autocast._enabled and autocast.fast_dtype in HALF else None)
@@ -329,3 +328,6 @@ def _set_gradient(weight: Any, gradient: Any) -> None:
 def _without_checkpoint(_: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
     """A checkpoint's second forward pass, during the backward one, would not see the replay's values."""
     return function(*args, **{name: value for name, value in kwargs.items() if name not in CHECKPOINT_OPTIONS})
+
+
+ADAPTER = TorchAdapter
