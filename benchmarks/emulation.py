@@ -1,6 +1,8 @@
-"""Trains the zoo's PyTorch scripts in fp32 under each emulated chip, and says which still meet their reference.
+"""Trains the zoo's PyTorch scripts under each emulated chip, and says which still meet their reference.
 
-python benchmarks/emulation.py [NAME...]
+python benchmarks/emulation.py [--half] [NAME...]
+
+They train in fp32 or, with `--half`, in their own half-precision set-up.
 """
 
 import contextlib
@@ -20,25 +22,34 @@ ZOO = Path(__file__).with_name("zoo")
 SEED = "101"
 
 
-def score(name, metric, chip):
-    patcher, sys.argv = Patcher(), [f"{name}.py", "--fp32", "--seed", SEED]
+def score(name, metric, chip, is_half):
+    patcher, sys.argv = Patcher(), [f"{name}.py", "--seed", SEED, *["--fp32"] * (not is_half)]
     with patcher.undo, contextlib.redirect_stdout(io.StringIO()) as printed:
         install(patcher, chip)
         runpy.run_path(str(ZOO / f"{name}.py"), run_name="__main__")
     return float(re.findall(rf"{metric} (\S+)", printed.getvalue())[-1])
 
 
-def main(names):
+def verdict(name, truth, chip, is_half):
+    try:
+        value = score(name, truth["metric"], chip, is_half)
+    except RuntimeError as error:
+        if "which the emulated" not in str(error):
+            raise
+        return "refuses bf16"
+    shortfall = (statistics.mean(truth["reference"]) - value) * (1 if truth["mode"] == "max" else -1)
+    return f"{value:.4g} {'meets' if shortfall <= truth['tolerance'] else 'MISSES'}"
+
+
+def main(names, is_half):
     torch.set_num_threads(1)
     for name, truth in json.loads((ZOO / "truth.json").read_text()).items():
         if truth["framework"] == "torch" and (name in names or not names):
-            reference, row = statistics.mean(truth["reference"]), []
-            for chip in ("ascend910a", "ascend910b"):
-                value = score(name, truth["metric"], chip)
-                shortfall = (reference - value) * (1 if truth["mode"] == "max" else -1)
-                row.append(f"{chip} {value:.4g} {'meets' if shortfall <= truth['tolerance'] else 'MISSES'}")
-            print(f"{name}: reference {reference:.4g}, {', '.join(row)}", flush=True)
+            row = [f"reference {statistics.mean(truth['reference']):.4g}"]
+            row += [f"{truth['kind']}, {truth['dtype']} on a CPU {truth['plain'][0]:.4g}"] * is_half
+            row += [f"{chip} {verdict(name, truth, chip, is_half)}" for chip in ("ascend910a", "ascend910b")]
+            print(f"{name}: {', '.join(row)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([word for word in sys.argv[1:] if word != "--half"], "--half" in sys.argv)
