@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 
 from autotune.core.recipe import Recipe
+from autotune.core.serialize import from_json
 
 
 @dataclass(frozen=True)
 class Suspect:
     name: str  # as `fp32_ops` takes it
     score: float  # 1 or more for a fault, less for a remark, and 0 when the probe saw nothing wrong
-    evidence: str
+    evidence: str = ""
     module_class: str = ""
     module: str | None = None  # the path of the enclosing module
     line: str | None = None  # such as `train.py:24`
@@ -61,3 +63,8 @@ class Probe:
     @property
     def has_fault(self) -> bool:
         return bool(self.faulty or self.needed_scale)
+
+
+def probe_of(fields: object) -> Probe:
+    """Reads the kit's line. Raises ValueError if it is malformed."""
+    return from_json(Probe, json.dumps(fields))

@@ -25,5 +25,5 @@ def why_not_emulated(env: Mapping[str, str], events: Path) -> str | None:
             return None
     return (
         f"{env[EMULATE]} was not emulated in any training step. The emulator needs a Python process that keeps "
-        "PYTHONPATH, and it does not emulate MindSpore"
+        "PYTHONPATH, and a backward pass in PyTorch or MindSpore"
     )

@@ -11,12 +11,11 @@ from typing import Any
 from autotune.core.errors import BadInputError, BrokenSetupError
 from autotune.core.findings import NON_FINITE
 from autotune.core.layout import TrialFolder
-from autotune.core.probe import Probe
+from autotune.core.probe import Probe, probe_of
 from autotune.core.recipe import AMP_LEVEL, CPU_OPS, FP32_OPS, LOSS_SCALE, Recipe
 from autotune.core.space import names_in
 from autotune.core.spec import LaunchSpec
 from autotune.core.trial import Ending, Outcome
-from autotune.logs.probe import probe_of
 from autotune.worker.one_off import run_attached
 from autotune.worker.supervised import Invocation
 

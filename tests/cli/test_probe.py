@@ -82,7 +82,7 @@ def test_a_remark_is_no_finding_but_a_needed_scale_and_a_gap_are(facts, status):
 
 
 def test_a_loss_that_is_not_finite_is_a_finding_even_with_no_suspect():
-    status, out, _ = invoke("probe", "--steps", 10, "--", *scripted(probe={"suspects": []}))
+    status, out, _ = invoke("probe", "--steps", 10, "--", *scripted(probe={"faulty": []}))
     assert (status, "why the loss is not finite" in out) == (1, True)
     assert "one could hide in what was not checked" in out.splitlines()[0]
 
@@ -98,8 +98,8 @@ def test_a_loss_that_is_not_finite_is_a_finding_even_with_no_suspect():
         (python(ENDLESS), "imported PyTorch or MindSpore"),
         (python("raise KeyError('data')"), "no training step was seen: the command exited with status 1: KeyError"),
         (scripted(unsupported=["fp32_ops"]), "could not be probed: the model is compiled"),
-        (scripted(probe={"suspects": [], "failure": "out of memory"}), "could not be probed: out of memory"),
-        (scripted(detaches=2, probe={"suspects": []}), "attach failed inside the trainer"),
+        (scripted(probe={"faulty": [], "failure": "out of memory"}), "could not be probed: out of memory"),
+        (scripted(detaches=2, probe={"faulty": []}), "attach failed inside the trainer"),
     ],
 )
 def test_what_was_not_probed_is_never_an_all_clear(command, cause):

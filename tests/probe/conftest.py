@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autotune.logs.probe import probe_of
+from autotune.core.probe import probe_of
 from tests.probe.running import probe_job
 
 

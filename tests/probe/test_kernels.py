@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune.logs.probe import probe_of
+from autotune.core.probe import probe_of
 
 pytestmark = pytest.mark.xdist_group("kernels")
 

@@ -36,8 +36,9 @@ if unsupported := options.get("unsupported"):
     write(unsupported={"knobs": unsupported, "reason": "the model is compiled"})
 elif os.environ.get("AUTOTUNE_PROBE") or request.get("mode") == "probe":
     ranking = [{"name": "attention", "score": 5, "evidence": "it overflows"}, {"name": "head", "score": 0}]
-    found = {"suspects": [{"module": "attention", "evidence": "it overflows"}], "step": request.get("updates", 4)}
-    write(probe={"ranking": ranking, "modules": modules, **found, **options.get("probe", {})})
+    ranking = [{**each, "module": each["name"], "module_class": modules[each["name"]]} for each in ranking]
+    counts = dict.fromkeys(("step", "updates"), request.get("updates", 4))
+    write(probe={"ranking": ranking, "faulty": ["attention"], **counts, **options.get("probe", {})})
 
 not_applied = {knob: "the script undid it" for knob in options.get("ignores", ()) if knob in knobs}
 for step in range(1, options.get("steps", 60) + 1):

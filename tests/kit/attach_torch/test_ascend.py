@@ -11,8 +11,8 @@ from autotune_kit._probe.torch.operators import product_type
 from torch import nn
 
 from autotune import compare, worker
+from autotune.core.probe import probe_of
 from autotune.core.recipe import Recipe
-from autotune.logs.probe import probe_of
 from autotune.worker.probing import with_smallest_fix
 from tests.kit.attach_torch.scripts import nanogpt, no_scaler
 from tests.kit.attach_torch.test_emulation import emulated

@@ -33,7 +33,7 @@ class Model(nn.Module):
 torch.manual_seed(0)
 model = Model().to(DEVICE)
 optimizer = (torch_npu.optim.NpuFusedAdamW if DEVICE == "npu" else torch.optim.AdamW)(model.parameters(), lr=0.01)
-for _ in range(12):
+for _ in range(2 if "short" in WORDS else 12):
     torch.save(model.state_dict(), "best.pt")
     x = torch.randn(32, 6, 8).to(DEVICE)
     optimizer.zero_grad()

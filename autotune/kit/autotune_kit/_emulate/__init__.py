@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 
 from autotune_kit._apply.imports import on_import
@@ -26,4 +27,9 @@ def start() -> None:
     if _patcher.is_first("emulation"):  # Another copy of our sitecustomize may be further down the path.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiled code would hide its operators.
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # A GPU would round the operands of a product a second time.
-        on_import(_patcher, "torch", lambda _: import_module(f"{__name__}.torch").install(_patcher, chip))
+        for framework in ("torch", "mindspore"):
+            on_import(_patcher, framework, partial(_install, framework, chip))
+
+
+def _install(framework: str, chip: str, _: object) -> None:
+    import_module(f"{__name__}.{framework}").install(_patcher, chip)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from autotune_kit._probe.sites import CallSite
-from autotune_kit._settings import HALVES as HALVES
-from autotune_kit._settings import Half as Half
 
 NOISE = 0.02  # an error below this has no origin: a few layers of bf16 add up to it
 SPOILED = 0.05  # an error from here on has one, even if it grew by small steps
@@ -18,6 +16,18 @@ JUMP = 3  # the least growth of the error that makes one operator its origin
 LARGEST_ERROR = 10.0
 MASK = -9900.0  # attention masks are -10000 or lower, and would drown every other element
 KEPT_SOURCES = 8
+
+
+class Half(NamedTuple):
+    """The range and precision of a narrow format."""
+
+    name: str
+    largest: float
+    smallest: float  # above 0
+    epsilon: float
+
+
+HALVES = {"fp16": Half("fp16", 65504.0, 2.0**-24, 2.0**-10), "bf16": Half("bf16", 3.39e38, 2.0**-133, 2.0**-7)}
 
 
 @dataclass
@@ -146,6 +156,3 @@ def _sources(
         for source, share in each.sources.items():
             sources[source] = sources.get(source, 0.0) + weight * share
     return dict(sorted(sources.items(), key=lambda item: -item[1])[:KEPT_SOURCES])
-
-
-Origin = ErrorOrigin

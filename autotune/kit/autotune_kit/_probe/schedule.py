@@ -54,6 +54,3 @@ class ProbeSchedule:
 
 def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
-
-
-Schedule = ProbeSchedule

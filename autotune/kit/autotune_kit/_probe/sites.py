@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import weakref
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Callable, Iterable
@@ -81,16 +82,17 @@ class Sites:
         )
 
     def _file(self, frame: FrameType) -> str:
-        """The path from the working folder or, for a package elsewhere, from the package's parent."""
-        name, package = frame.f_code.co_filename, frame.f_globals.get("__package__")
-        path = self._folder / name
-        if _is_library(name) or (package and self._folder not in path.parents):
-            return "/".join(path.parts[-(package.count(".") + 2 if package else 1) :])
-        return os.path.relpath(path, self._folder)
+        return _short_path(self._folder, frame.f_code.co_filename, frame.f_globals.get("__package__"))
+
+
+@lru_cache(maxsize=None)
+def _short_path(folder: Path, name: str, package: str | None) -> str:
+    """The path from the working folder or, for a package elsewhere, from the package's parent."""
+    path = folder / name
+    if _is_library(name) or (package and folder not in path.parents):
+        return "/".join(path.parts[-(package.count(".") + 2 if package else 1) :])
+    return os.path.relpath(path, folder)
 
 
 def _is_library(path: str) -> bool:
     return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
-
-
-Site = CallSite

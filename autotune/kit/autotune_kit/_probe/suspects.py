@@ -106,6 +106,3 @@ def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSit
         **{field: getattr(finding, field) for field in ("evidence", "kind", "error", "inputs")},
         **{field: getattr(site, field) for field in ("line", "source", "op", "function", "called_from")},
     }
-
-
-Finding = Symptom

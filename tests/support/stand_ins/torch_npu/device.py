@@ -4,9 +4,9 @@ A process can never take the device back, so it is set up only where `STAND_IN_C
 """
 
 import os
-import threading
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from autotune_kit._apply.patcher import Patcher
@@ -34,7 +34,7 @@ aten, keys = torch.ops.aten, torch._C.DispatchKey
 libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
 generator = torch.Generator()  # The card has a random stream of its own.
 planted = {}  # By an operator's name, a function that is called with its kernel and arguments in the kernel's place.
-threads = set()  # in which kernels have run
+runtime = SimpleNamespace(is_up=True, options={})
 chip = None
 
 
@@ -77,7 +77,8 @@ def _aten_kernel(name, *args, **kwargs):
 
 def launch(name, kernel, /, *args, **kwargs):
     """Runs a kernel on CPU tensors that share the memory of its operands."""
-    threads.add(threading.get_ident())
+    if not runtime.is_up:
+        raise RuntimeError("the runtime has been finalized")
     originals = {}
 
     def on_host(x):

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from autotune_kit._apply.patcher import Patcher
+
 
 class ProbeMode(TorchDispatchMode):
     supports_higher_order_operators = True
@@ -22,9 +24,9 @@ class ProbeMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         wrappers = [kind for kind in types if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__]
         if any(kind.__name__ in ("FakeTensor", "FunctionalTensor") for kind in wrappers):
-            return func(*args, **(kwargs or {}))  # these only work out shapes
+            return func(*args, **(kwargs or {}))  # These only work out shapes.
         if wrappers:
-            return NotImplemented  # a DTensor or the like comes back as plain tensors
+            return NotImplemented  # A DTensor or the like comes back as plain tensors.
         with torch._C.DisableTorchFunction():
             return self._dispatch(func, args, kwargs or {})
 
@@ -37,13 +39,10 @@ class ProbeMode(TorchDispatchMode):
             stack._push_mode(mode)
 
 
-def before_compiled_code(callback: Callable[[], None]) -> Callable[[], None]:
-    """Calls back before any compiled code runs. Returns the function that undoes that."""
-    plain = torch.compile
-
-    def compile(model: Any = None, **options: Any) -> Any:
-        if model is None:  # it is used as a decorator
-            return partial(compile, **options)
+def before_compiled_code(patcher: Patcher, callback: Callable[[], None]) -> None:
+    def compile(plain: Any, model: Any = None, **options: Any) -> Any:
+        if model is None:  # It is used as a decorator.
+            return partial(compile, plain, **options)
         compiled = plain(model, **options)
         if options.get("disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return compiled
@@ -52,51 +51,39 @@ def before_compiled_code(callback: Callable[[], None]) -> Callable[[], None]:
             return compiled
 
         @wraps(compiled)
-        def called(*args: Any, **kwargs: Any) -> Any:  # libraries compile functions that a job may never call
+        def called(*args: Any, **kwargs: Any) -> Any:  # Libraries compile functions that a job may never call.
             callback()
             return compiled(*args, **kwargs)
 
         return called
 
-    return _replace(torch, "compile", compile)
+    patcher.patch(torch, "compile", compile)
 
 
-def show_rounding_of_literals(name: str) -> Callable[[], None]:
-    """`torch.tensor` rounds its data before any operator runs, so it is made to cast them. Returns the undoing."""
-    plain = getattr(torch, name)
+def show_rounding_of_literals(patcher: Patcher) -> None:
+    """`torch.tensor` rounds its data before any operator runs, so it is made to cast them."""
 
-    @wraps(plain)
-    def made(*args: Any, **kwargs: Any) -> Any:
+    def made(plain: Any, *args: Any, **kwargs: Any) -> Any:
         real = plain(*args, **kwargs)
         if kwargs.get("dtype") not in (torch.float16, torch.bfloat16) or not args or torch.is_tensor(args[0]):
             return real
         cast = plain(*args, **{**kwargs, "dtype": torch.float32}).detach().to(real.dtype)
         return cast.requires_grad_(real.requires_grad) if not real.is_meta and torch.equal(cast, real) else real
 
-    torch.jit._builtins._register_builtin(made, f"aten::{name}")
-    return _replace(torch, name, made)
+    for name in ("tensor", "as_tensor"):
+        patcher.patch(torch, name, made)
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
 
 
-def _replace(owner: Any, name: str, new: Any) -> Callable[[], None]:
-    old = getattr(owner, name)
-    setattr(owner, name, new)
-    return lambda: setattr(owner, name, old) if getattr(owner, name) is new else None
-
-
-def run_modules_in_fp16(unchecked: list[str]) -> Callable[[], None]:
-    """Puts each outermost module call under fp16 autocast. Returns the function that undoes that."""
-    plain = torch.nn.Module.__call__
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        weight = next(args[0].parameters(), None)
-        if weight is None or torch._C._is_any_autocast_enabled():
-            return plain(*args, **kwargs)
-        try:
-            with torch.autocast(weight.device.type, torch.float16):
-                output = plain(*args, **kwargs)
-        except RuntimeError:  # its parts are then tried one by one
-            unchecked.extend([f"{type(args[0]).__name__}, which does not run in fp16 here"] * (not args[0]._modules))
-            return plain(*args, **kwargs)
-        return tree_map(lambda x: x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x, output)
-
-    return _replace(torch.nn.Module, "__call__", call)
+def call_in_fp16(__unchecked: list[str], __call: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Module.__call__`, and puts each outermost call under fp16 autocast."""
+    weight = next(__module.parameters(), None)
+    if weight is None or torch._C._is_any_autocast_enabled():
+        return __call(__module, *args, **kwargs)
+    try:
+        with torch.autocast(weight.device.type, torch.float16):
+            output = __call(__module, *args, **kwargs)
+    except RuntimeError:  # Its parts are then tried one by one.
+        __unchecked += [f"{type(__module).__name__}, which does not run in fp16 here"] * (not __module._modules)
+        return __call(__module, *args, **kwargs)
+    return tree_map(lambda x: x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x, output)

@@ -34,7 +34,7 @@ class ShadowTracer:
         self.shadows, self._findings, self._kernels = Shadows(), findings, kernels
         self.changes = Changes(self.shadows)
         self.gradients: dict[int, tuple[Any, Gradient]] = {}  # with a weak reference to each one's weight
-        self.has_trained = False
+        self.has_trained = self.has_failed_loss = False
         plugin = PathFinder.find_spec("torch_npu")
         folders = [*torch.__path__, *((plugin and plugin.submodule_search_locations) or ())]
         self._sites = Sites(folders, torch.nn.Module._call_impl.__code__)
@@ -83,7 +83,10 @@ class ShadowTracer:
         else:
             self._take_for_exact(call, site, result)
         if is_seed:  # a backward pass starts from it
-            seed = self.shadows.ensure(result).lineage
+            loss, seed = (self.shadows.ensure(x).lineage for x in (call.tensors[0], result))
+            # Outside a module it may be a dynamic loss scale that overflows, which is no fault.
+            origin = loss.origin if loss.is_broken and self._findings.failed_losses else None
+            self.has_failed_loss = bool(origin and origin.site.module() and origin.measurement.kind != "kernel")
             seed.is_gradient = True
             self._findings.note_result(site, seed, Measurement(0.0, 1.0, 1.0, half=HALF_TYPES.get(result.dtype)))
 

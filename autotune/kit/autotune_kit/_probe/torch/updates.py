@@ -7,7 +7,8 @@ import gc
 import math
 import os
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median_high
 from typing import Any, Callable, Iterator, Mapping
@@ -16,15 +17,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autotune_kit import _events
+from autotune_kit._apply.patcher import Patcher
 from autotune_kit._probe.findings import Findings, Gradient
 from autotune_kit._probe.schedule import ProbeSchedule
 from autotune_kit._probe.torch.kernels import KernelChecks
-from autotune_kit._probe.torch.modes import (
-    ProbeMode,
-    before_compiled_code,
-    run_modules_in_fp16,
-    show_rounding_of_literals,
-)
+from autotune_kit._probe.torch.modes import ProbeMode, before_compiled_code, call_in_fp16, show_rounding_of_literals
 from autotune_kit._probe.torch.operators import OperatorCall, operator_of
 from autotune_kit._probe.torch.shadows import HALF_TYPES, is_float
 from autotune_kit._probe.torch.tracing import ShadowTracer, is_in_backward
@@ -56,7 +53,7 @@ class TorchProbe:
         folder = options.get("folder") or Path(os.environ.get("AUTOTUNE_EVENTS", "")).parent
         self._kernels = KernelChecks(self._findings, Path(folder))
         self._tracer = ShadowTracer(self._findings, self._kernels)
-        self._mode, self._undo = ProbeMode(self._dispatch), ExitStack()
+        self._mode, self._patcher = ProbeMode(self._dispatch), Patcher()
         self._is_on = self._is_closed = self._was_in_backward = False
         self._step = self._skipped = self._operators = 0
         self._operator_limit = math.inf
@@ -71,13 +68,12 @@ class TorchProbe:
             if storage() is not storage():  # the shadows are kept by storage
                 raise RuntimeError("the probe needs PyTorch 2.3 or later")
             atexit.register(self.finish)
-            self._undo.callback(atexit.unregister, self.finish)
+            self._patcher.undo.callback(atexit.unregister, self.finish)
             os.register_at_fork(after_in_child=self._abandon)
-            for name in ("tensor", "as_tensor"):
-                self._undo.callback(show_rounding_of_literals(name))
+            show_rounding_of_literals(self._patcher)
             if not updates:
-                self._undo.callback(before_compiled_code(self._stop_for_compiler))
-                self._undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(self._called).remove)
+                before_compiled_code(self._patcher, self._stop_for_compiler)
+                self._patcher.undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._called))
             self._switch(on=True)
 
     def before_update(self, optimizer: Any) -> None:
@@ -111,7 +107,7 @@ class TorchProbe:
     def close(self) -> None:
         self._abandon()
         self._switch(on=False)
-        self._undo.close()
+        self._patcher.undo.close()
 
     def _abandon(self) -> None:
         if not self._is_closed:
@@ -185,11 +181,8 @@ class TorchProbe:
             self._findings.unchecked.append(f"{func.name()}, which runs code that the probe cannot follow")
             return None
         operator = operator_of(func)
-        return (
-            OperatorCall(operator, args, kwargs, self._tracer.shadows)
-            if self._is_on and not operator.is_skipped
-            else None
-        )
+        is_followed = self._is_on and not operator.is_skipped
+        return OperatorCall(operator, args, kwargs, self._tracer.shadows) if is_followed else None
 
     def _stop_for_compiler(self) -> None:
         """Compiled code hides its operators, and uncompiled it would give other numbers."""
@@ -203,6 +196,11 @@ class TorchProbe:
         self._tracer.has_trained = True
         if not _events.listening():  # one rank is probed
             self._abandon()
+        elif self._last and self._tracer.has_failed_loss:  # The backward pass would take long, and show nothing more.
+            self._findings.blame_failed_loss()
+            self._findings.gradient_error = 1.0
+            self._findings.end_step(self._step + 1)
+            self._stop()
         elif self._passes and not self._has_optimizer:
             if self._has_optimizer is None:
                 self._has_optimizer = any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
@@ -251,7 +249,7 @@ class TorchProbe:
         if self._may_predict and not (is_ruined or findings.has_certain_fault or findings.half):
             self._may_predict = False
             self._facts["is_prediction"] = True  # a script in fp32 is asked what fp16 would do
-            self._undo.callback(run_modules_in_fp16(findings.unchecked))
+            self._patcher.patch(torch.nn.Module, "__call__", partial(call_in_fp16, findings.unchecked))
         elif is_ruined or (self._last and (self._step >= self._last or findings.has_certain_fault)):
             self._stop()  # values that are not finite hide every other fault
         if optimizer:

@@ -18,7 +18,7 @@ class _Convolutions:
 
 
 conv, matmul = _Convolutions(), SimpleNamespace(allow_hf32=False)
-config, runtime = SimpleNamespace(allow_internal_format=True), SimpleNamespace(is_up=True, options={})
+config, runtime = SimpleNamespace(allow_internal_format=True), card.runtime
 set_option, device = runtime.options.update, nullcontext
 
 
