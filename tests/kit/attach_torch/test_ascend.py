@@ -1,21 +1,30 @@
 """Attach, the probe, `compare` and the hook file, with the stand-in for torch_npu and the emulated chips."""
 
 import atexit
+import json
+import os
+import shutil
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from autotune_kit._apply.knobs import RecipeError
 from autotune_kit._probe.torch.operators import product_type
+from autotune_kit.torch import configure_ascend
 from torch import nn
 
 from autotune import compare, worker
+from autotune.core.attach import Observed
 from autotune.core.probe import probe_of
 from autotune.core.recipe import Recipe
+from autotune.export.hook import hook_source
 from autotune.worker.probing import with_smallest_fix
 from tests.kit.attach_torch.scripts import nanogpt, no_scaler
 from tests.kit.attach_torch.test_emulation import emulated
+from tests.support.attached import invoke
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -148,6 +157,35 @@ def test_a_fixed_scaler_that_checks_nothing_reports_no_count(attached, trial, to
     assert (trial.values("observed")[0]["start"]["loss_scale"], trial.values("overflows")) == (128, overflows)
 
 
+@pytest.mark.parametrize(("dynamic", "own"), [(True, "dynamic"), (False, 128)])
+def test_torch_npus_own_scaler_is_observed_and_steered(attached, trial, torch_npu, dynamic, own):
+    losses, _ = attached(lambda: nanogpt(scaler=partial(torch_npu().npu.amp.GradScaler, 128.0, dynamic)), loss_scale=32)
+    assert trial.values("observed")[0]["start"]["loss_scale"] == own
+    assert (trial.values("loss"), trial.values("loss_scale")) == (pytest.approx(losses), [32] * 4)
+
+
+@pytest.mark.parametrize(("gradient", "moves"), [(torch.inf, False), (1.0, True)])
+def test_a_fused_optimizer_is_really_skipped(attached, torch_npu, gradient, moves):
+    def script():
+        weight = nn.Parameter(torch.ones(()))
+        optimizer = torch_npu().optim.NpuFusedAdamW([weight])
+        (weight * gradient).backward()
+        optimizer.step()
+        return weight.item()
+
+    assert (attached(script, loss_scale=8) != 1) == moves
+
+
+def test_the_kits_options_go_to_what_torch_npu_has(trial, torch_npu, monkeypatch):
+    trial.set(precision_mode="must_keep_origin_dtype")
+    npu = torch_npu().npu
+    monkeypatch.delattr(npu, "matmul")
+    configure_ascend(conv_allow_hf32=False)
+    assert (npu.runtime.options, npu.conv.allow_hf32) == ({"ACL_PRECISION_MODE": "must_keep_origin_dtype"}, False)
+    with pytest.raises(RecipeError, match="matmul_allow_hf32"):
+        configure_ascend(matmul_allow_hf32=True)
+
+
 def test_a_fused_optimizer_takes_the_knobs_and_is_probed(attached, trial, torch_npu):
     def script(kind):
         return nanogpt(dtype=None, optimizer=kind(), scaler=partial(torch.amp.GradScaler, "cpu", enabled=False))[0]
@@ -180,3 +218,22 @@ def test_compare_is_sharp_on_a_fused_port_and_keeps_its_checkpoint(trial, tmp_pa
     assert compare.compare(tmp_path / "reference.npz", [*PORT, "npu"]).findings == ()
     assert compare.compare(tmp_path / "reference.npz", [*PORT, "npu", "slightly-off"]).findings
     assert (tmp_path / "best.pt").read_text() == "the user's"
+
+
+def test_a_wrong_fused_kernel_is_named_and_a_hook_file_moves_it_to_the_cpu(trial, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CHIP", "910B")
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path.parent))
+    monkeypatch.chdir(tmp_path)
+    source = Path(shutil.copy(PORT[1], "port.py")).read_text()
+    command = [sys.executable, "port.py", "npu", "GELU's gradient is 20% off"]
+    status, out, _ = invoke("probe", "--steps", 1, "--json", "--", *command)
+    found = json.loads(out)
+    (suspect,) = found["suspects"]
+    assert (status, suspect["kind"], suspect["op"], round(suspect["error"], 2)) == (1, "kernel", "npu_gelu", 0.2)
+    assert (found["fix"], "npu_gelu" in suspect["source"]) == ({"cpu_ops": [suspect["line"]]}, True)
+    assert torch.load(suspect["inputs"])["arguments"]["self"].shape == (32, 6, 8)
+
+    Path("fix.py").write_text(hook_source({"cpu_ops": ["op:npu_gelu"]}, Observed("torch", {})))
+    Path("port.py").write_text(f"import fix\n{source}")
+    assert invoke("probe", "--steps", 1, "--", *command)[1].count("kernel calls against the CPU") == 1
