@@ -228,7 +228,7 @@ def cards_named(values: Mapping[str, object]) -> int | None:
 
 @lru_cache(maxsize=16)
 def _in_script(text: str, args: tuple[str, ...], env: tuple[tuple[str, str], ...]) -> TrainingCommand | None:
-    """The script's training command. Others convert data or evaluate, but it has a launcher or the most arguments."""
+    """The script's training command. It has a launcher or the most arguments, unlike an evaluation."""
     found = []
     for command in shell.commands(text, args, dict(env)):
         words = _unwrapped(command.words)

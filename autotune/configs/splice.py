@@ -112,7 +112,7 @@ class _Splicer:
         return [(colon, self._end_of_line(node.end), f" {new}{comment[0] if comment else ''}")]
 
     def _orphans(self, replaced: YamlNode) -> list[_Edit]:
-        """Aliases of anchors that go with the replaced text are written out."""
+        """The edits that write out each alias whose anchor is removed with the replaced text."""
         inside = set(replaced.walk())
         return [
             (node.start, node.end, flow_text(node.value))

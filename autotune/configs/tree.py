@@ -103,7 +103,7 @@ def parse_tree(text: str, path: Path, *, strict: bool = False) -> YamlNode:
     """
     try:
         if path.suffix.lower() == ".json":
-            # Only the places are taken from YAML, so all that JSON alone allows is masked at the same length.
+            # The YAML parser gives only the positions, so what it would refuse is masked by text of the same length.
             masked = re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", _NOT_YAML.sub(" ", text))
             root = _Builder(masked, path, strict).document()
             root.value = json.loads(text)

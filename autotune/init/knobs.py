@@ -50,7 +50,7 @@ def find_knobs(job: Job) -> dict[str, FoundKnob]:
         for kind, values in (("flag", in_command), ("key", keys)):
             named = [name for name in values if re.fullmatch(pattern, flags.key(name).rpartition(".")[2].lower())]
             usable = [made for name in named if (made := _knob(knob, kind, name, values[name], given.get(name)))]
-            if knob == AMP_LEVEL:  # A level says more than the switch beside it.
+            if knob == AMP_LEVEL:  # A named level is preferred to an on/off switch.
                 usable = [made for made in usable if "values" not in made.binding] or usable
             if len(usable) == 1 and (len(named) == 1 or knob == AMP_LEVEL):
                 found[knob] = usable[0]

@@ -22,7 +22,7 @@ from autotune.init import guess
 from autotune.init.knobs import FoundKnob, can_be_copied, deepspeed_knobs, find_knobs
 from autotune.stacks import STACKS, Job, Stack
 
-_LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # The shell hands these to us, not as words.
+_LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES", "FORCE_TORCHRUN")  # These reach `init` in its environment.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def find_launch(
     job = replace(job, workdir=workdir or _workdir(job))
     job = _using(job, config) if config else max(_ways_to_read(job, named), key=lambda way: _merit(way, named))
     stack = named or _stack_of(job)
-    if stack and stack.base_key and job.config:  # Loading it again follows the stack's bases.
+    if stack and stack.base_key and job.config:  # Loading the config again follows the stack's bases.
         job = replace(job, config=stacks.load_config(job.config.path, stack))
     request, notes = guess.find_request(job, stack, cards, is_guess=is_guess)
     job = replace(job, devices=request.devices if request.device != "CPU" else 1)
@@ -82,7 +82,7 @@ def find_launch(
         notes.append(f"{job.config.path.name} stays as it is: Python and TOML configs are not read, so attach is used.")
     job = replace(job, argv=for_trials(job.argv, job.training, request.nodes), env=_variables(job, request.nodes))
     training, knobs, logs = job.training, {} if stack else find_knobs(job), None
-    if is_msrun := training.launcher == "msrun":  # It writes each rank's output to a file, and may return at once.
+    if is_msrun := training.launcher == "msrun":  # msrun writes each rank's output to a file, and may not wait.
         folder = training.option("--log_dir") or "."
         if isinstance(job.config, FlagScript) and "log_dir" in job.config:
             folder, knobs["msrun_logs"] = MSRUN_LOGS, FoundKnob({"key": "log_dir"}, start=MSRUN_LOGS)

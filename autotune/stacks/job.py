@@ -153,7 +153,7 @@ class ResolvedArgs:
             self.set(name, value)
 
     def set(self, name: str, value: Any) -> None:
-        """A function is asked for the value. A setting that has the value already is left, to keep exports small."""
+        """Sets a value, or the result of a function. One that holds already is not written, to keep exports small."""
         value = value(self) if callable(value) else value
         if not self._holds(name, value) and (value is None or name in self._syntax.switches):
             for flag in self._flags_used(name):

@@ -23,7 +23,7 @@ WhyNot = Callable[[ResolvedArgs], str | None]
 @dataclass(frozen=True)
 class Knob:
     read: Callable[[ResolvedArgs], Value]
-    write: Callable[[ResolvedArgs, Value, Recipe], None]  # It is given the whole recipe, as knobs may share a setting.
+    write: Callable[[ResolvedArgs, Value, Recipe], None]  # Knobs may share a setting, so this gets the recipe.
     why_not: WhyNot | None = None  # why a job cannot set it
     choices: tuple[str, ...] = ()  # the only values that the repo takes, if they are few
 
@@ -109,7 +109,7 @@ def policy_of(recipe: Mapping[str, Value]) -> Policy | None:
 
 
 def _tidy(value: object) -> int | float | None:
-    """A whole number becomes an integer, because some repos refuse 1024.0 as a flag."""
+    """Makes a whole number an integer, because some repos refuse 1024.0 as a flag."""
     number = as_number(value)
     return int(number) if number is not None and number == int(number) else number
 

@@ -52,18 +52,18 @@ class Stack:
     framework: Literal["mindspore", "torch"] | None  # Attach needs one of the two.
     command: str  # a typical one
     signature: Signature = field(default_factory=Signature)
-    # These say where its values go.
+    # These fields say where the repo's values go.
     bindings: Mapping[str, Knob] = field(default_factory=dict)
     syntax: Syntax = field(default_factory=Syntax)
     base_key: str | None = None  # the config key that names files to inherit from
     metric_switch: FindSetting = lambda args: None  # the setting without which it prints no metric
     distribution_switch: FindSetting = lambda args: None  # the setting without which each card trains alone
-    # These keep trials apart.
+    # These fields keep trials apart.
     output: str | None = None  # the setting that sends its checkpoints to `{out}`
     isolation: Settings = field(default_factory=dict)  # a trial's values for other settings, where the job has them on
     fresh_start: Mapping[str, Settings] = field(default_factory=dict)  # each setting that resumes, and how to undo it
     resume: Resume | None = None
-    # These say what it forbids.
+    # These fields say what the repo forbids.
     rules: Rules = lambda args, recipe, changed: ()
     longest_warmup: Callable[[ResolvedArgs], float | None] = lambda args: None  # the run's length, in its unit
     final_lr: str = "min_lr"  # the setting that the schedule decays to
@@ -159,7 +159,7 @@ class Stack:
 
 
 def _widen_dtypes(args: ResolvedArgs) -> None:
-    """Turning autocast off leaves the weights in half precision if another setting loads or builds them so."""
+    """Sets every half dtype to fp32, since turning autocast off leaves weights that were built in half precision."""
     for name in args.names():
         half = re.fullmatch(r"((?:torch\.|mstype\.)?)(?:(b?float16|half)|[bf][fp]16)", args.text(name))
         if half and re.search(r"(?<!amp_)dtype$|_type$", name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from autotune.core.problem import Diagnostic
@@ -14,6 +15,7 @@ SETTINGS: Mapping[str, Mapping[str, object]] = {
     "no-fused-rmsnorm": {"use_fused_rmsnorm": False},
     "no-fused-swiglu": {"use_fused_swiglu": False},
     "no-fused-rotary": {"use_fused_rotary_pos_emb": False},
+    "no-fused-optimizer": {"optim": "adamw_torch"},
     "no-overlap-param-gather": {"overlap_param_gather": False},
     # Megatron refuses to overlap the gather unless the reduction overlaps too.
     "no-overlap-grad-reduce": {"overlap_grad_reduce": False, "overlap_param_gather": False, "overlap_comm": False},
@@ -31,6 +33,8 @@ _LAUNCH_BLOCKING = Diagnostic("launch-blocking", "ASCEND_LAUNCH_BLOCKING=1", "th
 def _still_on(args: ResolvedArgs, entry: str) -> dict[str, object]:
     table = SETTINGS.get(entry, {})
     offs = {name: table[last] for name in args.names() if (last := name.rpartition(".")[2]) in table}
+    if entry == "no-fused-optimizer":  # Any other optimizer is the user's choice of method, and not of kernel.
+        return {name: off for name, off in offs.items() if re.fullmatch(r"adamw_\w*fused", args.text(name))}
     return {name: off for name, off in offs.items() if args.is_on(name) and args.text(name) != off}
 
 

@@ -31,7 +31,7 @@ class Draft(ResolvedArgs):
 
 
 def same(one: Value, other: Value) -> bool:
-    """1024, 1024.0 and "1024" are one value, and 1 and true are two."""
+    """Compares values as they are written: 1024, 1024.0 and "1024" are the same, but 1 and true differ."""
     return show_value(one) == show_value(other)
 
 

@@ -211,7 +211,7 @@ def _scale_copies(source: LocatedYaml, wiring: Wiring) -> tuple[Binding, ...]:
     own, job, stack = wiring.bindings.get(LOSS_SCALE), wiring.job, wiring.stack
     if own is None and LOSS_SCALE in wiring.of_stack:
         own = Binding(LOSS_SCALE, f"--{LOSS_SCALE}")
-    is_kept_once = stack and stack.name not in ("modelzoo", "kit")  # These two stand for many scripts.
+    is_kept_once = stack and stack.name not in ("modelzoo", "kit")  # Any other stack is one known trainer.
     if own is None or is_kept_once or (scale := number(wiring.stated[LOSS_SCALE])) is None:
         return ()
     taken = {name for at in (own, *wiring.bindings.values()) for name in (*at.keys, at.flag, at.env)}

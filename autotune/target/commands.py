@@ -63,6 +63,8 @@ def _refuse_shell_syntax(source: LocatedYaml, at: Steps, unquoted: str) -> None:
         cause = f"'{operator[0]}' needs a shell, and none runs this command. Output is logged already"
         fix = "use trial.workdir for cd and trial.env for export, or put the steps in a script and run that."
         raise source.error(at, f"{cause}; {fix}")
+    if re.search("[\xa0\u3000]", unquoted):
+        raise source.error(at, "has a no-break or full-width space. Type a plain one, or quote the word that holds it.")
     if name := _SHELL_VARIABLE.search(unquoted):
         source.note(at, f"{name[0]} reaches the command as it is written, since no shell expands it. See {{env:NAME}}.")
 

@@ -62,7 +62,7 @@ def fingerprint(target: Target) -> dict[str, str]:
     entries |= {
         "reference.metric": target.reference.metric,
         "trial.command": " ".join(target.job.argv),
-        "trial.workdir": os.path.relpath(target.workdir, target.path.parent),  # A moved checkout resumes.
+        "trial.workdir": os.path.relpath(target.workdir, target.path.parent),  # Thus a moved checkout resumes.
         "trial.config": _values_of(target.config),
         "trial.resources": f"{target.request.devices:g} {target.request.device}",
         "trial.env": "\n".join(f"{name}={text}" for name, text in sorted(target.job.env.items())),

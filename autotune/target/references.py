@@ -18,7 +18,7 @@ from autotune.logs import files as log_files
 from autotune.target.located_yaml import LocatedYaml, suggest
 from autotune.target.schema import ReferenceSection, TargetSection, TriedSection
 
-_WIDEST_PLAIN_TOLERANCE = 0.25  # A wider one is probably left over from a metric, and would let any loss pass.
+_WIDEST_PLAIN_TOLERANCE = 0.25  # A wider tolerance is probably in a metric's units, and would pass any loss.
 _FEWEST_IN_A_WINDOW = 4
 _LOG = ("reference", "log")
 

@@ -73,7 +73,7 @@ def render_trial(target: Target, number: int, plan: Plan, folder: TrialFolder) -
 
 def _launch(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> LaunchSpec:
     trial, config, evaluation = target.file.trial, target.config, target.evaluation
-    # The worker fills in which checkpoint, once it has looked.
+    # `{checkpoint}` is left for the worker, which looks for the newest one.
     paths = {"dir": folder.path, "out": folder.out, "checkpoint": folder.out / "{checkpoint}"}
     known: dict[str, object] = {SEED: target.own_seed if plan.seed is None else plan.seed, **paths}
     env, files = variables_of(draft, known), {}
@@ -88,7 +88,7 @@ def _launch(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> La
         known["config"] = folder.path / name if config.has_keys else config.path
     env |= ({"AUTOTUNE_PROBE": "1"} if plan.probe else {}) | ({EMULATE: trial.emulate} if trial.emulate else {})
     argv = fill_command(draft.argv, known)
-    del known["checkpoint"]  # In the evaluation's command, it stands for a whole path.
+    del known["checkpoint"]  # The worker gives the evaluation's command a whole path.
     return LaunchSpec(
         folder.path,
         argv,
@@ -108,7 +108,7 @@ def _launch(target: Target, plan: Plan, folder: TrialFolder, draft: Draft) -> La
 
 
 def render_baseline(target: Target, number: int, folder: TrialFolder) -> TrialSpec:
-    """The user's job as it is, for a look at it before any trial."""
+    """The user's job with no change, for the checks that come before any trial."""
     return render_trial(target, number, Plan(target.start, None, Purpose.BASELINE, ""), folder)
 
 

@@ -39,13 +39,13 @@ def source_files(target: Target) -> dict[Path, str]:
     # A script is taken as a whole word here, so that its path may have spaces.
     scripts = [word for word in words if word.endswith((".py", ".sh")) or (word == words[0] and word.startswith("./"))]
     pending = [target.workdir / word for word in scripts]
-    if (program := shutil.which(words[0])) and _is_python_script(Path(program)):  # llamafactory-cli is one.
+    if (program := shutil.which(words[0])) and _is_python_script(Path(program)):  # llamafactory-cli is such a script.
         pending += _imported(Path(program).read_bytes(), Path(program), roots)
     pending += _started_by(f"{' '.join(words)}\n{config}", roots)
     pending += _configs_named("\n".join([*words, *target.job.env.values()]), roots)
     if target.config:
         pending += _configs_named(target.config.text, [target.config.path.parent, target.workdir])
-    # The study follows edits to these by their meaning.
+    # These files need no digest, because a study compares what they mean.
     followed = (target.path, *target.reference_logs, target.config and target.config.path)
     known = {os.path.realpath(path) for path in followed if path}
     seen: dict[Path, str] = {}
@@ -90,7 +90,7 @@ def _configs_named(text: str, folders: Iterable[Path]) -> list[Path]:
 def _started_by(text: str, folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
         for name in _SCRIPT.findall(re.sub(r"\$\w+", "", text)):
-            yield from (folder / name, folder / name.lstrip("/"))  # A variable may lead, as in $ROOT/train.py.
+            yield from (folder / name, folder / name.lstrip("/"))  # The second is for $ROOT/train.py.
         for module in _MODULE.findall(text):
             yield from _files_of(f"{module}.__main__", folder)
 

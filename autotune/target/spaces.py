@@ -207,8 +207,11 @@ def with_observed(target: Target, trials: History) -> Target:
 
 def _narrowed(target: Target, knob: str, report: AttachReport) -> Dimension | None:
     dimension, is_attached = target.space[knob], knob in target.wiring.attached
+    if knob in report.unsupported and is_attached:
+        return None
     if knob in report.unsupported and knob in target.wiring.in_process and isinstance(dimension, Subset):
-        return Subset(dimension.subset_of) if dimension.subset_of and not is_attached else None  # A stack's list stays.
-    if is_attached and knob == AMP_LEVEL and isinstance(dimension, Choices) and report.observed:
-        dimension = Choices(tuple(level for level in dimension.choices if level in report.observed.levels))
-    return None if (is_attached and knob in report.unsupported) or dimension == Choices(()) else dimension
+        return Subset(dimension.subset_of) if dimension.subset_of else None  # The stack's own list still works.
+    if knob == AMP_LEVEL and is_attached and isinstance(dimension, Choices) and report.observed:
+        levels = tuple(level for level in dimension.choices if level in report.observed.levels)
+        return Choices(levels) if levels else None
+    return dimension

@@ -81,7 +81,7 @@ class Target(LogSpec):
     def own_seed(self) -> int:
         """What `{seed}` stands for when a run keeps the user's seed."""
         seed = self.file.trial.start.get(SEED, self.own.get(SEED))
-        # Some trainers refuse 0. But attach shifts the script's seeds by this much, and a curve was recorded with 0.
+        # The default is 1, as some trainers refuse 0. It is 0 for a curve, and where attach shifts the script's seeds.
         default = 0 if SEED in self.wiring.attached or self.reference.take == "curve" else 1
         return seed if isinstance(seed, int) else default
 

@@ -75,6 +75,16 @@ def test_a_switch_changes_its_flags_keys_or_variable_and_nothing_else(load, tmp_
     assert "false" in render(zero, {"switches": ("no-overlap-grad-reduce",)}).files["ds.json"]
 
 
+def test_only_a_fused_adamw_gives_way_to_the_plain_one(load):
+    fused = load("python t.py --optim adamw_torch_npu_fused", stack="huggingface")
+    assert render(fused, {"switches": ("no-fused-optimizer",)}).argv[2:4] == ("--optim", "adamw_torch")
+    assert offered(load("python t.py --optim adafactor", stack="huggingface")) == VARIABLES
+
+
+def test_a_pytorch_repo_on_an_npu_has_torch_npu_although_its_node_lists_none(load):
+    assert offered(on(load("python t.py", stack="timm"), chip="910B3")) == VARIABLES
+
+
 def test_launch_blocking_is_a_control_of_torch_npu_and_never_a_candidate(load):
     target = load("python t.py --fp16", stack="huggingface", search={"lr": [0.1]})
     assert len(target.problem().diagnostics) == 1

@@ -53,6 +53,7 @@ def swap(old, new):
         (swap("{config}", "{confg}"), "unknown placeholder {confg}. Did you mean {config}?"),
         (swap("{config}", "{config} {checkpoint}"), "{checkpoint} has no value here"),
         (swap("{config}", "{config} | tee log"), "trial.command: '|' needs a shell"),
+        (swap("{config}", "{config} --lr\xa00.1"), "trial.command: has a no-break"),
         (swap("python", "cd repo && python"), "'&&' needs a shell"),
         (swap("{config}", "{config} --tag 'a"), "no closing quotation"),
         ({"search": "warmup: [1]"}, "search.warmup: the knob 'warmup' goes nowhere"),

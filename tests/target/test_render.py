@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from autotune.core.spec import Evaluation
+from autotune.target import load_target
 from tests.target.project import CONFIG, MINDCV, load, on_mindcv, render, spec_of
 
 PRECISION = """precision:
@@ -141,3 +142,11 @@ def test_a_stacks_whole_way_to_resume_reaches_the_worker(tmp_path):
     assert (config["loss_scale"], config["ckpt_path"]) == (128, str(tmp_path / "7/out/{checkpoint}"))
     assert preset.shared_state and preset.last_line
     assert (resume.shared_state, resume.last_line) == (preset.shared_state, preset.last_line)
+
+
+@pytest.mark.parametrize("name", ["command.sh", "evaluate.sh"])
+def test_a_configs_copy_never_takes_the_name_of_a_trials_own_file(tmp_path, name):
+    (tmp_path / name).write_text("python train.py --lr 0.1\n")
+    trial = f"trial: {{command: 'bash {{config}}', config: {name}, attach: true}}"
+    (tmp_path / "target.yaml").write_text(f"reference: {{metric: acc, mode: max, value: 1, tolerance: 0.1}}\n{trial}")
+    assert list(render(load_target(tmp_path / "target.yaml")).files) == [f"config-{name}"]

@@ -43,7 +43,7 @@ def is_deepspeed(job: Job) -> bool:
 
 
 def deepspeed(args: ResolvedArgs) -> ResolvedArgs:
-    """DeepSpeed's settings, with no config if the job has none. Edits are kept only if they are the trial's config."""
+    """DeepSpeed's settings, with no config if the job has none. Edits last only if the JSON is `trial.config`."""
     job, named = args.job, args.given("deepspeed")
     if is_deepspeed(job):
         view = ResolvedArgs(Job(job.config), _DEEPSPEED)

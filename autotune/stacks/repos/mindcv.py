@@ -18,7 +18,7 @@ NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm")  # O2's own l
 
 
 def drops(args: ResolvedArgs) -> bool:
-    """The flag is parsed with `bool`, so any text at all turns it on."""
+    """True if overflowed steps are dropped. The flag is parsed with `bool`, so any text at all turns it on."""
     return bool(args.get(DROP))
 
 

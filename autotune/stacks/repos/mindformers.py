@@ -35,7 +35,8 @@ def _is_mcore(args: ResolvedArgs) -> bool:
 def _parts(args: ResolvedArgs) -> dict[str, tuple[str, object]]:
     """Each part that the config has, with the setting that keeps it in fp32. A model ignores any other key."""
     found = {part: args.first(*(_MODEL + key for key in keys)) for part, keys in _PARTS.items()}
-    switches = {"residual": (f"{_MODEL}fp32_residual_connection", True)} if _is_mcore(args) else {}  # It has no dtype.
+    # An mcore model has a switch for its residuals, and reads no dtype for them.
+    switches = {"residual": (f"{_MODEL}fp32_residual_connection", True)} if _is_mcore(args) else {}
     return {**{part: (key, "float32") for part, key in found.items() if key and part not in switches}, **switches}
 
 
@@ -44,7 +45,7 @@ def _read_level(args: ResolvedArgs) -> str | None:
 
 
 def _write_level(args: ResolvedArgs, level: Value, recipe: Recipe) -> None:
-    """Parts in half precision follow, or `fp32` would be no control and `bf16` would keep fp16's range."""
+    """Also sets the half-precision parts, or `fp32` would be no control and `bf16` would keep fp16's range."""
     halves = [key for key, full in _parts(args).values() if full is not True and args.text(key) != full]
     args.update(dict.fromkeys((_DTYPE, *halves), _DTYPES[str(level)]))
     if level == "fp32":
@@ -79,7 +80,7 @@ def _write_scale(args: ResolvedArgs, policy: Policy) -> None:
     is_cell, was_fixed = args.has(f"{_SCALE}.type"), isinstance(_read_scale(args), Fixed)
     if not args.has("runner_wrapper"):
         args.update({"runner_wrapper.type": "MFTrainOneStepCell", "runner_wrapper.use_clip_grad": True})
-    if isinstance(policy, Fixed):  # It must be a float, as the wrapper makes a tensor of the number's own type.
+    if isinstance(policy, Fixed):  # The scale must be a float, as the wrapper makes a tensor of its own type.
         args.set(f"{_SCALE}.loss_scale_value" if is_cell and was_fixed else _SCALE, float(policy.scale))
         return
     cell = {
@@ -125,7 +126,7 @@ def _rules(args: ResolvedArgs, recipe: Recipe, changed: Collection[str]) -> Iter
 
 
 def cards_needed(args: ResolvedArgs) -> int | None:
-    """The cards over which the config shards the model. With no `data_parallel`, mindformers fills any number."""
+    """The cards over which the config shards the model. With no `data_parallel`, any number will do."""
     is_semi_auto = args.text("parallel.parallel_mode").lower() in ("1", "semi_auto_parallel")
     if not (args.is_on("use_parallel") and is_semi_auto) or args.number("parallel_config.data_parallel") is None:
         return None

@@ -37,7 +37,7 @@ def _read_source(script: Path, modified: int) -> tuple[str, frozenset[str]]:
 
 
 def source(args: ResolvedArgs) -> tuple[str, frozenset[str]]:
-    """The training script's code, and the keys that it and its `src` folder read. Both are empty if it is not here."""
+    """The training script's code, and the keys that it and its `src` folder read. A missing script gives neither."""
     job = args.job
     scripts = [job.workdir / word for word in (job.training.trainer, *job.training.trainer_args)]
     scripts += [folder / "train.py" for folder in job.config.path.parents[:3]] if job.config else []
