@@ -15,6 +15,8 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
+from autotune_kit._apply.patcher import Patcher
+from autotune_kit._step.torch import without_checkpoint
 
 from benchmarks.compare.in_process import Comparing
 
@@ -124,6 +126,7 @@ if __name__ == "__main__":
     os.chdir(comparing.folder)
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": "cache", "MODELSCOPE_CACHE": "cache"}
     prepare()
+    Patcher().patch(torch.utils.checkpoint, "checkpoint", without_checkpoint)  # Transformers binds it on import.
     import_module(TRAINERS[options.trainer])
     recording = forked(options.trainer, None, {})
     print("unchanged", *forked(options.trainer, recording, {}).lines(), sep="\n    ", flush=True)

@@ -13,7 +13,7 @@ from autotune.compare import read_recording
 from benchmarks.compare import seeded, styles, whole_scripts
 from benchmarks.compare.in_process import Comparing
 from benchmarks.compare.scripts import silent
-from tests.compare import loops
+from tests.compare import loops, scripts
 
 comparing = cache(Comparing)
 ports = cache(lambda: seeded.Ports(comparing()))
@@ -114,6 +114,21 @@ def mindspore_in_half(factor):
 
 def half_backward(factor):
     return comparing().compare(recorded(mindspore_in_half, 1.0), partial(mindspore_in_half, factor))
+
+
+def mindspore_scored(k):
+    """The port of `scripts.scored`."""
+    x, y = scripts.validation_set(0)
+    held_out, data = (ms.dataset.NumpySlicesDataset((each, y.astype("int32")), shuffle=False) for each in (x, -x))
+    net = ms.nn.SequentialCell(ms.nn.Dense(8, 32), ms.nn.ReLU(), ms.nn.Dense(32, 10))
+    metrics = {"accuracy": ms.train.TopKCategoricalAccuracy(k)}
+    model = ms.train.Model(net, ms.nn.CrossEntropyLoss(), ms.nn.SGD(net.trainable_params(), 0.1), metrics=metrics)
+    model.train(1, data.batch(16))
+    print(model.eval(held_out.batch(100)))
+
+
+def metric_in_mindspore(k):
+    return comparing().compare(recorded(scripts.scored), partial(mindspore_scored, k))
 
 
 plain_loop = cache(lambda: comparing().record(loops.train))

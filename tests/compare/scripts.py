@@ -246,6 +246,17 @@ def diffusion(*words):
         optimizer.step()
 
 
+def regression(*words):
+    """Its target is a map of its input that depends on the seed."""
+    torch.manual_seed(5 * len(words))
+    model, x = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 4)), torch.randn(256, 4)
+    optimizer, y = torch.optim.SGD(model.parameters(), 0.1), x @ torch.linalg.qr(torch.randn(4, 4)).Q
+    for _ in range(10):
+        optimizer.zero_grad()
+        functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+
 def distillation(*words):
     """Its teacher is untrained, and of a spread that depends on the seed."""
     torch.manual_seed(3 * len(words))
@@ -282,10 +293,14 @@ def random_buffers(*words):
         optimizer.step()
 
 
+def validation_set(seed):
+    random = np.random.default_rng(seed)
+    return random.normal(size=(400, 8)).astype(np.float32), random.integers(10, size=400)
+
+
 def scored(*words):
     """It prints the accuracy on held-out samples, which it takes in batches."""
-    data = torch.Generator().manual_seed(words.count("other samples"))
-    held_out, labels = torch.randn(400, 8, generator=data), torch.randint(10, (400,), generator=data)
+    held_out, labels = map(torch.from_numpy, validation_set(words.count("other samples")))
     torch.manual_seed(len(words))
     model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 10))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

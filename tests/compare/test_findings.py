@@ -187,6 +187,7 @@ def test_a_scheduler_that_was_not_seen_to_be_stepped_is_a_note(case):
         (scripts.diffusion, "other seeds"),
         (scripts.distillation, "other seeds"),
         (scripts.random_buffers, "other seeds"),
+        (scripts.regression, "other seeds"),
         (None, "unordered sum"),
     ],
 )
@@ -244,6 +245,12 @@ def test_a_metric_is_compared_or_the_headline_says_that_it_was_not(case, change,
     found = case("changed", scripts.scored, (), change)
     assert (found.findings, "metric" in found.checked, found.gaps) == ((), is_checked, gaps)
     assert found.lines()[0].endswith("(not looked at: metric).") == left_out
+
+
+def test_a_metric_is_compared_across_frameworks(case):
+    found = case("metric_in_mindspore", 1)
+    assert (found.is_clear, "metric" in found.checked) == (True, True), found
+    assert places(case("metric_in_mindspore", 2)) == [("metric", None)]
 
 
 def test_an_input_that_only_one_side_mixes_within_the_step_is_unchecked_and_no_finding(case):

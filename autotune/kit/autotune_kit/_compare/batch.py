@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from itertools import combinations, product
 from typing import Any, Sequence
 
@@ -15,6 +14,7 @@ from autotune_kit._step.tracer import CallTracer, Weights
 
 ANOTHER_SHAPE = 20  # the cost of feeding an input of another length or resolution
 MOMENT_SAMPLES = 512
+FEWEST_SAMPLES = 16  # whose standard error can be trusted
 
 
 class Moments:
@@ -25,28 +25,38 @@ class Moments:
     """
 
     def __init__(self) -> None:
-        self.wants_more = True
-        self._products: dict[tuple[int, int], list[float]] = defaultdict(list)  # a number for each sample
-        self._means: dict[int, list[float]] = defaultdict(list)
+        self.wants_more, self._count = True, 0
+        self._pairs: list[tuple[int, int]] = []
+        self._feature_errors: list[float] = []  # Data that is made up anew for each run differs by about these.
+        self._samples: dict[tuple[float, ...], Any] = {}  # each pair's product, by the means of a sample's tensors
 
     def add(self, framework: Framework, batch: Sequence[Any]) -> None:
         wide = [i for i, each in enumerate(batch) if size_of(each.shape[1:]) > 1]
         floats = [i for i in wide if "float" in framework.type_of(batch[i])]
-        pairs = [(i, j) for i, j in combinations(floats, 2) if batch[i].shape == batch[j].shape and self.wants_more]
-        rows = [np.nan_to_num(framework.to_numpy(each)).reshape(len(each), -1) for each in batch if pairs]
-        rows = [each[:, sample_indices(each.shape[1])].astype(np.float64) for each in rows]
-        for i, j in pairs:
-            self._products[i, j] += (_standardised(rows[i]) * _standardised(rows[j])).mean(axis=1).tolist()
-        for k, each in enumerate(rows):
-            self._means[k] += each.mean(axis=1).tolist()
-        self.wants_more = bool(pairs) and len(self._means[0]) < MOMENT_SAMPLES
+        pairs = [(i, j) for i, j in combinations(floats, 2) if batch[i].shape == batch[j].shape]
+        self._pairs = self._pairs or pairs
+        self.wants_more = bool(pairs) and pairs == self._pairs and self._count < MOMENT_SAMPLES
+        if self.wants_more:
+            rows = [np.nan_to_num(framework.to_numpy(each)).reshape(len(each), -1) for each in batch]
+            rows = [each[:, sample_indices(each.shape[1])].astype(np.float64) for each in rows]
+            products = [_standardised(rows[i]) * _standardised(rows[j]) for i, j in pairs]
+            means = (np.resize(each.mean(axis=1), len(products[0])) for each in rows)
+            self._samples.update(zip(zip(*means), zip(*(each.mean(axis=1) for each in products))))
+            self._feature_errors = self._feature_errors or [_standard_error(each.mean(axis=0)) for each in products]
+            self._count += len(products[0])
 
     def estimates(self) -> dict[str, list[float]]:
-        terms = {f"{i} {j}": np.array(products) for (i, j), products in self._products.items()}
-        for ((i, j), products), (k, means) in product(self._products.items(), self._means.items()):
-            if k not in (i, j) and len(means) == len(products):
-                terms[f"{i} {j} {k}"] = (np.array(products) - np.mean(products)) * _standardised(np.array(means))
-        return {key: [each.mean(), each.std() / len(each) ** 0.5] for key, each in terms.items()}
+        found, columns = {}, np.transpose([*self._samples.values()]) if len(self._samples) >= FEWEST_SAMPLES else ()
+        for (i, j), error, products in zip(self._pairs, self._feature_errors, columns):
+            found[f"{i} {j}"] = [products.mean(), max(_standard_error(products), error)]
+            for k, means in enumerate(zip(*self._samples)):
+                terms = (products - products.mean()) * _standardised(np.array(means))
+                found.update({} if k in (i, j) else {f"{i} {j} {k}": [terms.mean(), _standard_error(terms)]})
+        return found
+
+
+def _standard_error(array: Any) -> float:
+    return float(array.std() / len(array) ** 0.5)
 
 
 def _standardised(array: Any) -> Any:

@@ -67,7 +67,7 @@ class TorchAdapter(Framework):
         patcher.patch(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
         patcher.patch(torch.autocast, "__enter__", self._enter_autocast)
         patcher.patch(torch.autocast, "__exit__", self._exit_autocast)
-        patcher.patch(torch.utils.checkpoint, "checkpoint", _without_checkpoint)
+        patcher.patch(torch.utils.checkpoint, "checkpoint", without_checkpoint)
         patcher.patch(torch.jit, "script", lambda _, obj, *__, **___: obj)
         patcher.patch(torch, "load", self._read)
         patch_on_import(patcher, "safetensors", "safe_open", self._read)
@@ -325,7 +325,7 @@ def _set_gradient(weight: Any, gradient: Any) -> None:
         weight.grad.detach().copy_(gradient)
 
 
-def _without_checkpoint(_: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+def without_checkpoint(_: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
     """A checkpoint's second forward pass, during the backward one, would not see the replay's values."""
     return function(*args, **{name: value for name, value in kwargs.items() if name not in CHECKPOINT_OPTIONS})
 
