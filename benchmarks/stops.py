@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from autotune.core.curve import Curve
+from autotune.core.curve import Curve, Points
 from autotune.core.events import Event, Loss, Metric
 from autotune.core.reference import Reference
 from autotune.diagnosis.comparison import compare
@@ -151,9 +151,12 @@ def mismatches(samples: list[Sample]) -> None:
         context = Context(replace(reference, curves=reference.curves[:1]))
         return float(np.mean([compare(curve, RawLoss(), context).loss_gap is not None for curve in curves]))
 
+    def points(run: list[Event], kind: type) -> Points:
+        return tuple((event.step, event.value) for event in run if isinstance(event, kind))
+
     rows = []
     for sample in samples:
-        losers = (Curve(tuple((e.step, e.value) for e in run if isinstance(e, Loss))) for run in sample.losers)
+        losers = (Curve(points(run, Loss), points(run, Metric)) for run in sample.losers)
         seeds = with_other_seeds(sample.scenario, range(8))
         rows.append((share(seeds.curves[1:], seeds), share(losers, seeds)))
     print("called a mismatch: {:.0%} of other seeds, {:.0%} of losers".format(*np.mean(rows, 0)))

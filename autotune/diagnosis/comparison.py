@@ -12,7 +12,7 @@ from autotune import divergence, scoring
 from autotune.core.curve import MOST_POINTS, Curve, Points
 from autotune.core.reference import Reference
 from autotune.diagnosis.context import Context, RawLoss
-from autotune.divergence.stats import mean
+from autotune.divergence.stats import CLEAR, mean
 from autotune.logs.files import Survey
 
 # The usual acceptance limits for a port to Ascend, as shares of the reference's loss.
@@ -52,9 +52,11 @@ def compare(curve: Curve, raw_loss: RawLoss, context: Context) -> ReferenceCompa
     pairs = [(curve, theirs) for theirs in reference.curves]
     for index, their_loss in enumerate(context.raw_losses):
         pairs[index] = _at_shared_steps(curve, raw_loss, reference.curves[index], their_loss)
-    errors = filter(None, (divergence.loss_error(*pair) for pair in pairs))
-    error = min(errors, key=lambda error: error.mean, default=None)  # The closest is the one on the same seed.
     value = scoring.score(curve, reference) if context.metric else None
+    # A score that agrees speaks for the run, so the loss of another seed then needs clearer evidence against it.
+    agrees = reference.take != "curve" and reference.is_met_by(value)
+    errors = filter(None, (divergence.loss_error(*pair, noise=CLEAR if agrees else 3) for pair in pairs))
+    error = min(errors, key=lambda error: error.mean, default=None)  # The closest is the one on the same seed.
     noise = _noise(curve.metric, reference.curves[0].metric) if len(reference.curves) == 1 else None
     longest = max((other.last_step for other in reference.curves), default=0)
     is_whole = scoring.is_whole(curve, curve.steps or context.steps or longest)
@@ -85,9 +87,7 @@ def _loss_gap(error: divergence.LossError) -> float | None:
     is_offset = min(gap * late for gap in error.gaps) > 0 and whole > _SEEDS_OFFSET
     if has_parted or is_offset:
         return late
-    # Other initial weights can set one quarter far apart, so with another seed the usual quarter must differ.
-    usual = whole if error.shares_batches else median(abs(gap) for gap in error.gaps)
-    return math.copysign(whole, sum(error.gaps)) if usual > _SEEDS_DIFFER else None
+    return math.copysign(whole, sum(error.gaps)) if whole > _SEEDS_DIFFER else None
 
 
 def _norm_ratio(curve: Curve, references: tuple[Curve, ...], *, shares_batches: bool) -> float | None:

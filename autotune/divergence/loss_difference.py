@@ -12,7 +12,7 @@ from statistics import median
 from autotune.core.curve import MOST_POINTS, Curve, Points, is_measured
 from autotune.core.reference import Reference
 from autotune.divergence.reference_curves import Series
-from autotune.divergence.stats import CLEAR, jitter, mean
+from autotune.divergence.stats import jitter, mean
 
 _SAME_BATCHES = 0.005
 _PARTS = 4  # of a run or a window: enough that a loss which parts late is not averaged away
@@ -29,8 +29,11 @@ class LossError:
     shares_batches: bool = False  # The two begin so alike that they had one seed and one data order.
 
 
-def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
-    """Compares two losses where both have steps, if they do. A loss that ends as NaN is infinitely wrong."""
+def loss_error(curve: Curve, reference_curve: Curve, *, noise: float = 3) -> LossError | None:
+    """Compares two losses where both have steps, if they do. A loss that ends as NaN is infinitely wrong.
+
+    Between runs on different batches, a gap within `noise` standard errors counts as none.
+    """
     stretch = curve.steps / reference_curve.steps if curve.steps and reference_curve.steps else 1
     theirs = tuple((round(step * stretch), value) for step, value in reference_curve.loss if is_measured(value))
     has_recovered = bool(curve.loss) and is_measured(curve.loss[-1][1])
@@ -45,7 +48,7 @@ def loss_error(curve: Curve, reference_curve: Curve) -> LossError | None:
         readings.append(_pair(_means_like(ours, theirs), theirs))
     if len(curve.loss) > MOST_POINTS / 2:
         readings.append(_pair(ours, _means_like(theirs, ours)))
-    return min(filter(None, map(_error_of, readings)), key=lambda error: error.mean, default=None)
+    return min((_error_of(pairs, noise) for pairs in readings if pairs), key=lambda error: error.mean, default=None)
 
 
 def window_error(loss: Points, reference: Reference) -> float | None:
@@ -73,34 +76,28 @@ def _means_like(points: Points, other: Points) -> Points:
     return tuple((ends[at], mean([value for _, value in group])) for at, group in groups if at < len(ends))
 
 
-def _error_of(pairs: list[tuple[int, float, float]]) -> LossError | None:
-    if not pairs:
-        return None
+def _error_of(pairs: list[tuple[int, float, float]], noise: float) -> LossError:
     # Where the reference passes through 0, an error relative to that one point would swamp the mean.
     least = median(abs(expected) for _, _, expected in pairs) / 10
     errors = [(ours - expected) / max(abs(expected), least, math.ulp(0)) for _, ours, expected in pairs]
     errors = [error if math.isfinite(error) else math.inf for error in errors]
     parting = _parting(errors)
     sizes = [abs(error) for error in errors]
-    early = sizes[: max(3, len(sizes) // 4)]
+    shares_batches = median(sizes[: max(3, len(sizes) // 4)]) < _SAME_BATCHES
     parts_at = None if parting is None else pairs[parting][0]
-    shares_batches = median(early) < _SAME_BATCHES
-    # With other batches, each loss wanders by itself for several reports, which second differences understate.
-    gaps = tuple(_gaps(pairs, 3 if shares_batches else CLEAR))
-    return LossError(sizes[0], mean(sizes), parts_at, gaps, shares_batches)
+    return LossError(
+        sizes[0], mean(sizes), parts_at, tuple(_gaps(pairs, 3 if shares_batches else noise)), shares_batches
+    )
 
 
-def _gaps(pairs: list[tuple[int, float, float]], errors: float) -> Iterator[float]:
-    """The gap in each part, or 0 within this many standard errors.
-
-    A loss that has all but vanished varies manyfold, so a gap is a share of at least a twentieth of its start.
-    """
+def _gaps(pairs: list[tuple[int, float, float]], noise: float) -> Iterator[float]:
+    """A loss that has all but vanished varies manyfold, so a gap is a share of at least a twentieth of its start."""
     parts = min(_PARTS, len(pairs) // 5) or 1
     for part in range(parts):
         block = pairs[part * len(pairs) // parts : (part + 1) * len(pairs) // parts]
         differences = [ours - theirs for _, ours, theirs in block]
         gap, size = mean(differences), max(mean([abs(theirs) for *_, theirs in block]), abs(pairs[0][2]) / 20)
-        is_noise = abs(gap) <= errors * jitter(differences) / math.sqrt(len(block))
+        is_noise = abs(gap) <= noise * jitter(differences) / math.sqrt(len(block))
         yield math.inf if not math.isfinite(gap) else 0.0 if is_noise else gap / (size or 1)
 
 

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from autotune.core.events import Metric, Overflows, UpdateError
 from autotune.divergence import loss_error
 from tests.divergence.runs import curve_of, evaluations, falling, goal, judged, losses, merged, stop
+from tests.worker.support import run, spec_for
 
 LEARNING = [30, 48, 58, 64, 68, 71, 74, 76, 78, 79, 79.7, 80]
 STEP_SCHEDULE = [25, 45, 52, 54, 54.5, 54.2, 54.6, 54.4, 76, 77, 80, 80]
@@ -162,3 +164,21 @@ def test_faulty_updates_stop_a_run_that_trails_a_little_but_not_one_that_keeps_u
     found = stop(merged(process, evaluations([1, 25, 40, 55, *LEARNING[4:]])), LOGGED, steps=1200)
     assert (found.step == 100 and cause in found.evidence) if cause else found is None or found.step > 100
     assert stop(merged(process, evaluations(LEARNING)), LOGGED, steps=1200) is None
+
+
+@pytest.mark.parametrize(
+    ("probed", "cause"),
+    [({"lost_updates": 0.9}, "Rounding lost 90%"), ({"gradient_error": 0.8}, "80% off"), ({}, None)],
+)
+def test_the_probes_reading_reaches_the_rules_of_a_live_trial(tmp_path, probed, cause):
+    """The trainer reports what the probe found, and then trails a little, as it might in a longer warm-up."""
+    line = json.dumps({"probe": {"ranking": [], "faulty": ["head"], **probed}})
+    script = f"""
+        with open(os.environ["AUTOTUNE_EVENTS"], "a") as events:
+            print({line!r}, file=events)
+        for step, score in enumerate({[1, 25, 40, 55, *LEARNING[4:]]}, 1):
+            print(f"step {{step}}00 loss {{2 / step:.4f}}\\naccuracy {{score}}")
+    """
+    outcome = run(spec_for(tmp_path, script, reference=LOGGED, steps=1200))
+    first = [finding.evidence for finding in outcome.findings if finding.step == 100]
+    assert (cause in first[0]) if cause else not first

@@ -4,6 +4,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.core.curve import Curve
+from autotune.diagnosis.comparison import compare
+from autotune.diagnosis.context import Context, RawLoss
 from autotune.divergence import loss_error
 from autotune.scoring import reference_of, score
 from tests.divergence.runs import curve_of, evaluations, falling, goal, listed, losses
@@ -52,6 +54,13 @@ def test_a_log_that_counts_from_0_matches_one_that_counts_from_1():
 def test_noise_is_no_parting():
     for seed in range(1, 20):
         assert loss_error(curve_of(losses(falling, seed=seed)), curve_of(losses(falling))).parts_at is None
+
+
+@pytest.mark.parametrize(("offset", "score", "gap"), [(0.11, 80, None), (0.11, 60, 0.11), (0.2, 80, 0.2)])
+def test_a_gap_near_the_noise_is_a_mismatch_only_if_the_score_differs_too(offset, score, gap):
+    theirs = Curve(tuple((step, 1.0) for step in range(1, 41)), ((40, 80),))
+    ours = Curve(tuple((step, 1 + offset + 0.05 * (-1) ** step) for step in range(1, 41)), ((40, score),))
+    assert compare(ours, RawLoss(), Context(reference_of([theirs], "top1"))).loss_gap == pytest.approx(gap)
 
 
 def test_an_offset_that_is_smaller_than_the_noise_parts_from_the_start():
