@@ -24,7 +24,7 @@ class Curve:
     steps: int | None = None  # of a full run, where the log says so
     step_seconds: float | None = None  # on average, where the log has times
     epochs: tuple[int, int] | None = None  # the last that was begun and those of a full run, where the log says so
-    is_later_stage: bool = False  # the steps began again while the loss carried on, as when layers are unfrozen
+    is_later_stage: bool = False  # The steps began again while the loss carried on, as when layers are unfrozen.
     rivals: tuple[Rival, ...] = ()  # none, or at least two, of which the first is the one that `metric` holds
     grad_norm: Points = ()
 

@@ -117,6 +117,7 @@ class Analysis:
         has_results = not stop or stop.kind == findings.BEHIND_REFERENCE
         runs = tuple(run for each in surveys if has_results and (run := run_of(each, context)))
         found = (*judge.findings, *self._noticed()) or _never_scored(metric or "", curve.metric)
+        advice = advise(found, curve, overflows, gave_up, self._notices, began_late=judge.began_late)
         doubts = tuple(self._doubts(log.unit))
         diagnosis = Diagnosis(
             name,
@@ -126,17 +127,15 @@ class Analysis:
             overflows,
             found,
             stop.step if stop else None,
-            None
-            if is_cleared
-            else advise(found, curve, overflows, gave_up, self._notices, began_late=judge.began_late),
+            None if is_cleared else advice,
             # After a trainer gave up, the rest of the run was never going to be paid for.
             None if is_cleared else self._stopwatch.saving(None if gave_up else judge.steps),
             comparison,
             spread_of(runs, context.reference),
             (*filter(None, [judge.too_little]), *doubts, *log.notes, *self._notes(survey, log.unit)),
         )
-        verdict = bool(judge.too_little), has_recovered, bool(stop) and not is_cleared
-        return DiagnosedLog(diagnosis, curve, metric, runs, log.unit, *verdict, doubts)
+        is_too_little, should_stop = bool(judge.too_little), bool(stop) and not is_cleared
+        return DiagnosedLog(diagnosis, curve, metric, runs, log.unit, is_too_little, has_recovered, should_stop, doubts)
 
     def _note(self, event: Event) -> None:
         match event:

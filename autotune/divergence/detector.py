@@ -120,9 +120,8 @@ class Detector:
                 self._updates.error = event
             case events.MissingLoss():
                 self._on_report(event.step)
-                self._consider_unless_skipped(
-                    self._invalid.non_finite(event.step, None, is_last=self._is_last(event.step))
-                )
+                found = self._invalid.non_finite(event.step, None, is_last=self._is_last(event.step))
+                self._consider_unless_skipped(found)
             case events.Reward():
                 self._has_reward = True
             case events.Length():
@@ -313,7 +312,7 @@ class RunJudge(Detector):
 
     def feed(self, event: Event) -> Finding | None:
         self._recorder.feed(event)
-        return Detector.feed(self, event)
+        return Detector.feed(self, event)  # `super()` would slow every line of a log.
 
 
 def replay(curve: Curve, reference: Reference, *, steps: int | None, stop_if_behind: bool = True) -> RunJudge:

@@ -49,7 +49,7 @@ class LossSelector:
                 self.followed = layout
             return [record], False
         is_vouched_for = layout.names.get("loss", "").lower() != "total" and layout.slots.keys() & {"step", "epoch"}
-        if record.values["loss"].isdecimal() and not (layout.format.is_known or is_vouched_for):
+        if record.values["loss"].isdecimal() and not is_vouched_for:
             return [], False  # The number is a setting, a count, or in a traceback's code.
         if len(self._waiting) == _MOST_SERIES:
             self._waiting.clear()

@@ -67,7 +67,7 @@ class UserPattern:
             match = self._regex.search(line, start, None, False, False, patience)  # Keywords slow it down.
         except TimeoutError:
             self.timeouts += 1
-            self._longest = len(line) // 2 if self.timeouts > _FORGIVEN else self._longest
+            self._longest = max(self._harmless, len(line) // 2) if self.timeouts > _FORGIVEN else self._longest
             return None
         if match is None:
             tag = LAUNCHER.match(line) if self._anchored and not start else None

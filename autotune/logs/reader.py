@@ -204,9 +204,9 @@ class LogReader:
                 timeline.events.append(MissingLoss(timeline.counter.step))
         if "step" in values:
             timeline.add_scaling(values)
-        if "step" in values and not format.is_known and (timeline.unit == "step" or not timeline.latest):
-            self._headings.note_step(record)
-        if "epoch" in values and not format.is_known:
+            if timeline.unit == "step" or not timeline.latest:
+                self._headings.note_step(record)
+        if "epoch" in values:
             self._headings.note_epoch(record, timeline.latest)
 
     def _add_results(self, record: Record) -> None:

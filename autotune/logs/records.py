@@ -192,7 +192,7 @@ def _layouts_from(start: int, text: str, format: Format, metric: str | None) -> 
 
 @lru_cache(maxsize=2048)
 def _read_piece(text: str, format: Format, metric: str | None) -> tuple[Layout, ...]:
-    if not format.is_known and len(set(_SWITCH.findall(text))) > 2:
+    if len(set(_SWITCH.findall(text))) > 2:
         return ()  # The line lists the job's settings.
     layouts = (layout_by_names(record, format, metric) for record in _fields_by_record(text))
     return tuple(layout for layout in layouts if layout.slots) or ((Layout(format=format),) if format.is_known else ())
