@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from autotune import search
 from autotune.core.curve import Curve
 from autotune.core.findings import LOSS_RISE, Finding
+from autotune.core.probe import Probe
 from autotune.core.problem import Problem
 from autotune.core.recipe import Recipe
 from autotune.core.reference import Reference
@@ -35,50 +36,65 @@ class Case:
     fault_at: int | None = None  # where the user's config collapses; None if only its final score is far off
     collapses: float = 0  # the share of seeds on which the recipe collapses too
     collapses_at: int | None = None  # None is at any step
+    is_probed: bool = False  # The probe finds the config's fault and its cure. It gives no warning of anything else.
+    is_unchanged: bool = False  # The user's own config is the recipe on offer.
+
+
+def _cases(name: str, base: Case) -> dict[str, Case]:
+    cases = {
+        f"{name}; noise {noise:.2f}, {seeds} reference seed{'s' * (seeds > 1)}; short by {shortfall}": replace(
+            base, shortfall=shortfall, noise=noise, reference_seeds=seeds
+        )
+        for noise, seeds in ((1 / 3, 3), (1.0, 1), (1.0, 3))
+        for shortfall in (0, 1.25, 2)
+    }
+    for share, words in ((1 / 2, "two"), (1 / 6, "six")) if base.fault_at else ():
+        cases[f"{name}; returns on one seed in {words}"] = replace(base, collapses=share, collapses_at=base.fault_at)
+    return cases | {f"{name}; one seed in six collapses at any step": replace(base, collapses=1 / 6)}
 
 
 CASES = {
-    **{
-        f"{name}; noise {noise:.2f}, {seeds} reference seed{'s' * (seeds > 1)}; short by {shortfall}": Case(
-            shortfall, noise, seeds, fault_at
-        )
-        for name, fault_at in (("Final score only", None), ("Early fault", EARLY))
-        for noise, seeds in ((1 / 3, 3), (1.0, 1), (1.0, 3))
-        for shortfall in (0, 1.25, 2)
-    },
-    "Late fault; cured": Case(fault_at=LATE),
-    "Late fault; returns on one seed in two": Case(fault_at=LATE, collapses=1 / 2, collapses_at=LATE),
-    "Late fault; returns on one seed in six": Case(fault_at=LATE, collapses=1 / 6, collapses_at=LATE),
-    "Early fault; returns on one seed in two": Case(fault_at=EARLY, collapses=1 / 2, collapses_at=EARLY),
-    "Early fault; returns on one seed in six": Case(fault_at=EARLY, collapses=1 / 6, collapses_at=EARLY),
-    "Early fault; one seed in six collapses at any step": Case(fault_at=EARLY, collapses=1 / 6),
+    **_cases("Final score only", Case()),
+    **_cases("Early fault", Case(fault_at=EARLY)),
+    **_cases("Late fault", Case(fault_at=LATE)),
+    **_cases("Probed early fault", Case(fault_at=EARLY, is_probed=True)),
+    **_cases("Unchanged config", Case(is_unchanged=True)),
 }
 
 
 def study_of(case: Case, dice: random.Random, confirm_runs: int | None = None) -> tuple[Problem, Study]:
     noise = case.noise if case.reference_seeds > 1 else 0
     reference = Reference("score", "max", tuple(dice.gauss(0, noise) for _ in range(case.reference_seeds)), 1.0)
-    problem = Problem(
-        reference, Recipe({"knob": "off"}), {"knob": Choices(("on",))}, confirm_runs=confirm_runs, steps=STEPS
+    space = (
+        {}
+        if case.is_unchanged
+        else {"fp32_ops": Choices((("line",),))}
+        if case.is_probed
+        else {"knob": Choices(("on",))}
     )
+    problem = Problem(reference, Recipe(dict.fromkeys(space)), space, confirm_runs=confirm_runs, steps=STEPS)
+    problem = replace(problem, attached=tuple(space) * case.is_probed)
     fates: dict[object, tuple[float, float]] = {}
 
-    def fate(*, is_changed: bool) -> tuple[float, float]:
+    def fate(*, is_on_offer: bool) -> tuple[float, float]:
         """The step at which a run collapses, and its score if it does not."""
-        if not is_changed:
+        if not is_on_offer:
             return case.fault_at or math.inf, dice.gauss(-20, case.noise)
         usual = case.collapses_at
         step = min(STEPS, usual * dice.lognormvariate(0, _SCATTER)) if usual else dice.uniform(1, STEPS)
         return step if dice.random() < case.collapses else math.inf, dice.gauss(-case.shortfall, case.noise)
 
     def train(plan: Plan) -> Outcome:
-        collapse, score = fates.setdefault((plan.recipe, plan.seed), fate(is_changed=plan.recipe != problem.start))
+        is_on_offer = case.is_unchanged or plan.recipe != problem.start
+        collapse, score = fates.setdefault((plan.recipe, plan.seed), fate(is_on_offer=is_on_offer))
         last = math.ceil(min(collapse, plan.until or STEPS, STEPS))
         curve = Curve(tuple((step, 1 / step + dice.random() / 1e4) for step in range(20, last + 1, 20)))
+        probe = Probe((), step=last) if is_on_offer else Probe((), fix=Recipe({"fp32_ops": ["line"]}), step=4)
+        facts = {"cost": Cost(last, last), "curve": curve, "probe": probe if plan.probe else None}
         if collapse <= last:
-            return Outcome(Ending.DIVERGED, None, (Finding(LOSS_RISE, last, "It rose."),), Cost(last, last), curve)
+            return Outcome(Ending.DIVERGED, None, (Finding(LOSS_RISE, last, "It rose."),), **facts)
         ending, metric = (Ending.FINISHED, score) if last == STEPS else (Ending.CUT_SHORT, None)
-        return Outcome(ending, metric, (), Cost(last, last), curve)
+        return Outcome(ending, metric, **facts)
 
     return problem, simulate(problem, train)
 

@@ -38,11 +38,10 @@ def _are_identical(a: Outcome, b: Outcome) -> bool:
 
 def ignored_seed(facts: Facts) -> Pair | None:
     """Two runs of one recipe that are the same run, though their seeds differ."""
+    long_enough = (r for r in facts.ours if r.outcome.ending is Ending.FINISHED or r.plan.purpose is Purpose.CONFIRM)
     seeded = defaultdict(list)
-    for run in facts.runs:
-        is_long_enough = run.outcome.ending is Ending.FINISHED or run.plan.purpose is Purpose.CONFIRM
-        if run.plan.seed is not None and run.number >= 0 and is_long_enough:
-            seeded[run.plan.recipe].append(run)
+    for run in (run for run in long_enough if run.plan.seed is not None):
+        seeded[run.plan.recipe].append(run)
     pairs = (pair for runs in seeded.values() for pair in combinations(runs, 2))
     return next(((a, b) for a, b in pairs if a.plan.seed != b.plan.seed and _are_identical(a.outcome, b.outcome)), None)
 
@@ -62,7 +61,8 @@ def seed(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
 
 def ignored_knobs(facts: Facts) -> dict[str, Pair]:
     """Knobs that never changed a curve, each with two runs that differ in it alone."""
-    runs = [run for run in facts.runs[:_COMPARED] if _shows_its_recipe(run.outcome)]
+    # A run that we ended may have been about to differ.
+    runs = [run for run in facts.runs[:_COMPARED] if run.outcome.ending is Ending.FINISHED or run.outcome.broke]
     pairs: dict[str, list[Pair]] = defaultdict(list)
     for a, b in combinations(runs, 2):
         differing = set(a.plan.recipe.changes_from(b.plan.recipe))
@@ -71,11 +71,6 @@ def ignored_knobs(facts: Facts) -> dict[str, Pair]:
         if len(differing) == 1 and a.plan.seed == b.plan.seed:
             pairs[differing.pop()].append((a, b))
     return {knob: same[0] for knob, same in pairs.items() if all(_are_identical(a.outcome, b.outcome) for a, b in same)}
-
-
-def _shows_its_recipe(outcome: Outcome) -> bool:
-    """A run that we ended may have been about to differ."""
-    return outcome.ending is Ending.FINISHED or outcome.broke
 
 
 def knobs(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
@@ -101,7 +96,7 @@ def knobs(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
 
 def reached(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
     """Noisy runs differ whether or not a knob reached the trainer, so this check asks its log and its code."""
-    scores = [run.outcome.metric for run in facts.runs if run.number >= 0]
+    scores = [run.outcome.metric for run in facts.ours]
     known = [score for score in scores if score is not None]
     # A library may read a flag that the job's own code never names, and then the runs would differ.
     is_level = not known or (len(known) == len(scores) and max(known) - min(known) <= facts.problem.reference.tolerance)
@@ -119,10 +114,8 @@ def reached(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
 
 def hidden_rate(facts: Facts) -> str | None:
     """A loss scale that is multiplied in and not divided out, or the reverse, is another learning rate."""
-    runs = [
-        run for run in facts.runs[:_COMPARED] if run.loss_range and not any(n for _, n in run.outcome.curve.overflows)
-    ]
-    for a, b in combinations(runs, 2):
+    logged = (run for run in facts.runs[:_COMPARED] if run.loss_range)
+    for a, b in combinations((run for run in logged if not any(n for _, n in run.outcome.curve.overflows)), 2):
         scales = [run.plan.recipe.get(recipe.LOSS_SCALE) for run in (a, b)]
         numbers = sorted(scale for scale in scales if isinstance(scale, int | float) and scale > 0)
         if list(a.plan.recipe.changes_from(b.plan.recipe)) != [recipe.LOSS_SCALE] or len(numbers) < 2:
@@ -159,9 +152,8 @@ def _loss_at(points: Points, step: float) -> float:
 
 def own_job(facts: Facts, verdict: Verdict) -> tuple[str, str] | None:
     """Fresh seeds cannot clear a config that breaks on the seed that its owner uses."""
-    for run in facts.runs if verdict.kind == "recovered" else ():
-        is_own = run.plan.seed is None and run.plan.recipe == verdict.recipe and run.number >= 0
-        if is_own and run.outcome.broke:
+    for run in facts.ours if verdict.kind == "recovered" else ():
+        if run.plan.seed is None and run.plan.recipe == verdict.recipe and run.outcome.broke:
             return (
                 f"it fails on your own seed ({run.name}: {run.outcome.reason.rstrip('.')})",
                 "Raise budget.trials or widen search, and run again, for a recipe that also holds on your seed.",

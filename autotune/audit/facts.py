@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
-from autotune.core.curve import Curve, is_measured
+from autotune.core.curve import is_measured
 from autotune.core.problem import Problem
 from autotune.core.trial import TRAINED, Ending, History, Outcome, Plan
 
@@ -24,7 +24,9 @@ class TrainedRun:
 
     @cached_property
     def loss_range(self) -> tuple[float, float] | None:
-        return first_and_last_loss(self.outcome.curve)
+        """The first loss and the last, which is a median over the closing twentieth, since batches are noisy."""
+        values = [value for _, value in self.outcome.curve.loss if is_measured(value)]
+        return (values[0], median(values[-1 - len(values) // 20 :])) if len(values) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Facts:
     is_evaluated: bool = False  # the score comes from `trial.evaluate`
     unreached: Mapping[str, str] = field(default_factory=dict)  # knobs that the logs show unchanged, with the evidence
     doubted: Mapping[str, str] = field(default_factory=dict)  # knobs that the job's files may ignore, likewise
+    has_ended: bool = False  # the search has given its verdict
 
     @cached_property
     def runs(self) -> list[TrainedRun]:
@@ -45,11 +48,10 @@ class Facts:
         return [run for run in ended if run.outcome.ending in TRAINED]
 
     @cached_property
+    def ours(self) -> list[TrainedRun]:
+        """The runs without those that the user had tried."""
+        return [run for run in self.runs if run.number >= 0]
+
+    @cached_property
     def finished(self) -> list[TrainedRun]:
         return [run for run in self.runs if run.outcome.ending is Ending.FINISHED]
-
-
-def first_and_last_loss(curve: Curve) -> tuple[float, float] | None:
-    """The last is a median over the closing twentieth, since single batches are noisy."""
-    values = [value for _, value in curve.loss if is_measured(value)]
-    return (values[0], median(values[-1 - len(values) // 20 :])) if len(values) > 1 else None

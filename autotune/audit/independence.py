@@ -17,10 +17,9 @@ _FIX = (
 
 
 def independence(facts: Facts) -> str | None:
-    runs = [run for run in facts.runs if run.number >= 0 and not run.plan.from_checkpoint]
-    voided = [
-        TrainedRun(t.number, t.plan, t.outcome) for t in facts.history if t.outcome and t.outcome.ending not in TRAINED
-    ]
+    runs = [run for run in facts.ours if not run.plan.from_checkpoint]
+    ended = (TrainedRun(t.number, t.plan, t.outcome) for t in facts.history if t.outcome)
+    voided = [run for run in ended if run.outcome.ending not in TRAINED]
     writers = {path: run for run in voided for path in run.outcome.files.written}
     written = Counter(name for run in runs + voided for name in set(map(without_numbers, run.outcome.files.written)))
     previous = None
@@ -47,11 +46,7 @@ def independence(facts: Facts) -> str | None:
 
 def earlier_run(facts: Facts) -> str | None:
     """A trial must not take up what a run from before the study left behind."""
-    runs = [
-        run
-        for run in facts.runs
-        if run.number >= 0 and not (run.plan.from_checkpoint or facts.problem.reference.window)
-    ]
+    runs = [run for run in facts.ours if not (run.plan.from_checkpoint or facts.problem.reference.window)]
     fix = "Move that out of the trainer's way, or send its output to {out}. Then start again with another --out."
     for run in runs:
         if line := run.outcome.files.skipped:

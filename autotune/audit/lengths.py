@@ -68,9 +68,8 @@ def partial_reference(facts: Facts) -> str | None:
     reference = facts.problem.reference
     longest = max((run.outcome.curve.last_step for run in facts.finished), default=None)
     for curve in () if reference.window else reference.curves:
-        if reference.take == "curve" and not scoring.is_whole(
-            curve, steps := curve.steps or facts.problem.steps or longest
-        ):
+        steps = curve.steps or facts.problem.steps or longest
+        if reference.take == "curve" and not scoring.is_whole(curve, steps):
             return (
                 f"reference.log holds only steps {curve.loss[0][0]} to {curve.last_step} of {steps}. "
                 "Only those are compared, so the verdict says nothing of the rest."

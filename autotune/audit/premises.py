@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from autotune.audit import effects, independence, lengths, scores, window
 from autotune.audit.facts import Facts
@@ -25,11 +24,6 @@ PREMISES: dict[str, Callable[[Facts], str | None]] = {
     "hidden-rate": effects.hidden_rate,
     "high-score": scores.high_score,
     FINAL_EVALUATION: scores.final_evaluation,
-}
-# Before the verdict these wait for several runs, since one may be its own recipe's failure.
-_AT_THE_END: dict[str, Callable[[Facts], str | None]] = {
-    "units": partial(scores.units, fewest=1),
-    FINAL_EVALUATION: partial(scores.final_evaluation, fewest=1),
 }
 # These depend on the verdict, and nobody's word can stand in for them.
 _OF_THE_VERDICT = (effects.seed, effects.knobs, effects.reached, effects.own_job)
@@ -56,15 +50,14 @@ def _edited_code(facts: Facts) -> tuple[str, str] | None:
     )
 
 
-def _broken(facts: Facts, *, at_the_end: bool = False) -> Iterator[tuple[str, str]]:
+def _broken(facts: Facts) -> Iterator[tuple[str, str]]:
     if edited := _edited_code(facts):
         yield edited
-    checks = PREMISES | (_AT_THE_END if at_the_end else {})
-    yield from ((name, message) for name, check in checks.items() if (message := check(facts)))
+    yield from ((name, message) for name, check in PREMISES.items() if (message := check(facts)))
 
 
-def _unaccepted(facts: Facts, *, at_the_end: bool = False) -> tuple[str, str] | None:
-    for name, message in _broken(facts, at_the_end=at_the_end):
+def _unaccepted(facts: Facts) -> tuple[str, str] | None:
+    for name, message in _broken(facts):
         if name not in facts.accepted:
             line = f"accept: [{', '.join((*facts.accepted, name))}]"
             return message, f"If that is harmless, add `{line}` to the target file. The verdict will say so."
@@ -78,16 +71,10 @@ def require_premises(facts: Facts, where: object) -> None:
 
 def warnings(facts: Facts) -> list[str]:
     """What limits a verdict without making it false."""
-    found = [lengths.partial_reference(facts)]
-    found += [
-        f"You accepted this as harmless ({name}): {message.partition('. ')[0]}."
-        for name, message in _broken(facts)
-        if name in facts.accepted
-    ]
-    found += [
-        f"You accepted this as harmless ({name}): {_ALLOWED[name]}." for name in facts.accepted if name in _ALLOWED
-    ]
-    return list(filter(None, found))
+    accepted = [(name, message.partition(". ")[0]) for name, message in _broken(facts) if name in facts.accepted]
+    accepted += [(name, _ALLOWED[name]) for name in facts.accepted if name in _ALLOWED]
+    notes = (f"You accepted this as harmless ({name}): {what}." for name, what in accepted)
+    return list(filter(None, (lengths.partial_reference(facts), *notes)))
 
 
 def audited(facts: Facts, verdict: Verdict) -> Verdict:
@@ -97,7 +84,7 @@ def audited(facts: Facts, verdict: Verdict) -> Verdict:
 
 
 def _unless_broken(facts: Facts, verdict: Verdict) -> Verdict:
-    if broken := _unaccepted(facts, at_the_end=True):
+    if broken := _unaccepted(replace(facts, has_ended=True)):
         cause, _, fix = broken[0].partition(". ")
         steps: tuple[str, ...] = (fix, broken[1])
     elif found := next(filter(None, (check(facts, verdict) for check in _OF_THE_VERDICT)), None):

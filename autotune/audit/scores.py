@@ -12,10 +12,14 @@ from autotune.core.reference import Mode, Reference
 
 _ERROR_RATE = re.compile(r"err|(?<![a-z])[wc]er(?![a-z])", re.IGNORECASE)
 _OTHER_MODE = {"max": "min", "min": "max"}
-_MOST_UNSCORED = 3  # full runs; one or two may be their own recipes' failure
 
 
-def units(facts: Facts, fewest: int = _MOST_UNSCORED) -> str | None:
+def _are_enough(facts: Facts, runs: int) -> bool:
+    """One or two runs may be their own recipes' failure, so until the verdict a check waits for a third."""
+    return runs >= (1 if facts.has_ended else 3)
+
+
+def units(facts: Facts) -> str | None:
     """A percentage on one side and a fraction on the other."""
     reference = facts.problem.reference
     if reference.take == "curve" or (reference.mode == "min" and not _ERROR_RATE.search(reference.metric)):
@@ -28,7 +32,9 @@ def units(facts: Facts, fewest: int = _MOST_UNSCORED) -> str | None:
         # A model at chance among 200 classes also prints 0.5, but its loss does not fall.
         # One whose evaluation alone is broken has a falling loss, so a score that never improved needs more runs.
         is_worse = (ours < theirs) == (reference.mode == "max")
-        is_sure = not is_worse or (_has_learnt(run) and (len(pairs) >= fewest or _has_improved(run, reference)))
+        is_sure = not is_worse or (
+            _has_learnt(run) and (_are_enough(facts, len(pairs)) or _has_improved(run, reference))
+        )
         if low <= 1 < high <= 100 and 50 < high / low < 200 and is_sure:
             kind = "a percentage" if ours > theirs else "a fraction"
             return (
@@ -131,10 +137,10 @@ def high_score(facts: Facts) -> str | None:
     return None
 
 
-def final_evaluation(facts: Facts, fewest: int = _MOST_UNSCORED) -> str | None:
+def final_evaluation(facts: Facts) -> str | None:
     """Full runs end without a score that can be used, whatever the recipe."""
     own = [run for run in facts.finished if run.number >= 0]
-    if len(own) < fewest or not all(run.outcome.metric is None and run.outcome.detail for run in own):
+    if not _are_enough(facts, len(own)) or not all(run.outcome.metric is None and run.outcome.detail for run in own):
         return None
     return (
         f"No full run has a score: in {own[-1].name}, {own[-1].outcome.detail}. "

@@ -52,24 +52,16 @@ def _error_at_start(facts: Facts, first: int) -> float:
 
 def limited_to(window: tuple[int, int], facts: Facts, verdict: Verdict) -> Verdict:
     steps = f"steps {window[0]} to {window[1]}"
-    if verdict.kind == "not-recovered":
-        error = _error_at_start(facts, window[0])
-        if error > _FAR * facts.problem.reference.tolerance:
-            return replace(
-                verdict,
-                kind="inconclusive",
-                summary=f"The runs parted before the window: at step {window[0]} every recipe's loss is already "
-                f"{error:.0%} off the reference's, so {steps} cannot show what would have prevented that.",
-                ruled_out=(),
-                next_steps=(f"Use an earlier checkpoint. {_MOVE}.",),
-                is_unmet=True,
-            )
-    if verdict.has_answer and not verdict.changes:
-        return replace(
-            verdict,
-            kind="inconclusive",
-            summary=f"The fault was not reproduced: your own config follows the reference's loss over {steps}. "
-            "The whole run was not tried.",
-            next_steps=(f"{_MOVE}, or widen it.",),
+    error = _error_at_start(facts, window[0]) if verdict.kind == "not-recovered" else 0
+    if error > _FAR * facts.problem.reference.tolerance:
+        summary = (
+            f"The runs parted before the window: at step {window[0]} every recipe's loss is already "
+            f"{error:.0%} off the reference's, so {steps} cannot show what would have prevented that."
         )
+        advice = (f"Use an earlier checkpoint. {_MOVE}.",)
+        return replace(verdict, kind="inconclusive", summary=summary, ruled_out=(), next_steps=advice, is_unmet=True)
+    if verdict.has_answer and not verdict.changes:
+        summary = f"The fault was not reproduced: your own config follows the reference's loss over {steps}."
+        summary += " The whole run was not tried."
+        return replace(verdict, kind="inconclusive", summary=summary, next_steps=(f"{_MOVE}, or widen it.",))
     return replace(verdict, summary=f"{verdict.summary} This covers {steps} only: the whole run was not tried.")

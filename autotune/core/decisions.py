@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.core.recipe import Recipe, Value
@@ -24,6 +25,7 @@ class Explore:
 
     plan: Plan
     space: Space
+    allows: Callable[[Recipe], bool] = field(compare=False)  # whether the sampler's choice may run
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,10 @@ class Recipe(Mapping[str, Value]):
     def changes_from(self, start: Recipe) -> dict[str, Value]:
         return {knob: value for knob, value in self._values.items() if value != start.get(knob)}
 
+    def number(self, knob: str) -> float:
+        """The knob's value, or 0 if that is no number."""
+        return number(self.get(knob)) or 0.0
+
     def to_json(self) -> dict[str, Any]:
         return {knob: list(value) if isinstance(value, tuple) else value for knob, value in self._values.items()}
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import pairwise
+from statistics import fmean
 
 from autotune.core.curve import Curve, Points
 from autotune.core.findings import PRECISION_ERROR
@@ -14,7 +17,6 @@ from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, Recipe
 from autotune.core.reference import Reference
 from autotune.core.trial import Ending, Fault, History, Outcome, Plan, Purpose, Trial
 from autotune.search.cost import full_length
-from autotune.search.curve_checks import PassingCurve, overflow_share
 from autotune.search.space import SearchSpace
 
 NEAR = 2.0  # tolerances: a miss beyond this is not bad luck
@@ -23,6 +25,51 @@ _MOST_STEPS = 0.5
 _MAY_BE_CHANCE = (Fault.CRASH, Fault.OUT_OF_MEMORY, Fault.HANG)
 _LOWEST_SOUND_SCALE = 32  # a dynamic scale usually settles in the thousands
 _FAR_BELOW = 64  # times the scale that a like run held
+_STANDARD_ERRORS = 4
+_SHARE_OF_THE_FALL = 0.1  # Less than this may be another seed's luck.
+
+
+def _window(points: Points, since: float, step: int) -> list[float]:
+    first, last = (bisect_right(points, at, key=lambda point: point[0]) for at in (since, step))
+    return [value for _, value in points[first:last]]
+
+
+class PassingCurve:
+    """The loss of a run that passed. A short run has no score, so it is held against this."""
+
+    def __init__(self, passed: Curve) -> None:
+        self._loss = passed.loss
+        self._ceilings: dict[tuple[float, int], float] = {}
+
+    def _ceiling(self, since: float, step: int) -> float:
+        loss = self._loss
+        now, around = _window(loss, since, step), _window(loss, step / 2, step * 3 // 2)
+        if len(now) < 2 or not all(map(math.isfinite, around)):
+            return math.inf
+        noise = fmean(abs(b - a) for a, b in pairwise(around)) / math.sqrt(len(now))
+        return fmean(now) + _STANDARD_ERRORS * noise + _SHARE_OF_THE_FALL * abs(loss[0][1] - loss[-1][1])
+
+    def _is_above(self, curve: Curve, since: float, step: int, delay: int) -> bool:
+        window = (since - delay, step - delay)
+        if window not in self._ceilings:
+            self._ceilings[window] = self._ceiling(*window)
+        ceiling = self._ceilings[window]
+        now = sorted(_window(curve.loss, since, step)) if math.isfinite(ceiling) else []
+        return bool(now) and now[(len(now) - 1) // 2] > ceiling  # the median, so that one spike is not enough
+
+    def is_ahead_of(self, curve: Curve, step: int, delay: int = 0) -> bool:
+        """Whether the curve's loss is beyond doubt higher, in the last half or the last quarter before `step`.
+
+        The curve may lag by `delay` steps.
+        """
+        return any(self._is_above(curve, step * share, step, delay) for share in (0.5, 0.75))
+
+    def parts_from(self, curve: Curve, delay: int = 0) -> int | None:
+        """The step from which the curve stays behind."""
+        step, parted = curve.last_step, None
+        while step and self.is_ahead_of(curve, step, delay):
+            step, parted = step * 3 // 4, step
+        return parted
 
 
 class Grade(Enum):
@@ -44,7 +91,6 @@ class Observation:
     grade: Grade
     shortfall: float = math.inf  # in tolerances
     scale_collapsed_at: int | None = None  # a step; something then overflows that no scale cures
-    trails: bool = False  # a short confirming run that fell behind, which only a full run of its seed can judge
 
     @property
     def recipe(self) -> Recipe:
@@ -78,6 +124,15 @@ class Observation:
         return min(SETTLING, round(sum(count for _, count in overflows))) if overflows else SETTLING
 
     @property
+    def overflow_share(self) -> float | None:
+        """The share of steps that overflow in the run's second half, or None if overflows are not logged."""
+        points = self.outcome.curve.overflows
+        if len(points) < 2:
+            return None
+        cut = (len(points) - 1) // 2
+        return min(1.0, sum(count for _, count in points[cut + 1 :]) / max(1, points[-1][0] - points[cut][0]))
+
+    @property
     def dynamic_scales(self) -> Points:
         return self.outcome.curve.loss_scale if self.recipe.get(LOSS_SCALE) == DYNAMIC else ()
 
@@ -95,9 +150,9 @@ class Observation:
             return f"could not run ({self.name})"
         if self.was_stopped_by_probe:
             return f"was ended at step {self.step} on the probe's reading ({self.name})"
-        if self.grade is Grade.SURVIVED and not self.trails:
+        if self.grade is Grade.SURVIVED:
             return f"showed nothing wrong up to step {self.step} ({self.name})"
-        if self.grade is Grade.BEHIND or self.trails:
+        if self.grade is Grade.BEHIND:
             return f"had fallen behind by step {self.step} ({self.name})"
         if self.grade is Grade.BROKE:
             kind = self.outcome.findings[0].kind if self.outcome.findings else "diverged"
@@ -148,16 +203,10 @@ def _with_collapses(graded: list[Observation], space: SearchSpace) -> list[Obser
 
 
 def _regraded(run: Observation, passing: PassingCurve) -> Observation:
-    """A short run that no rule stopped has still failed if its scaler is losing, or it trails a run that passed."""
-    if run.confirms and run.plan.until and run.grade is Grade.BEHIND:
-        return replace(run, grade=Grade.SURVIVED, trails=True)
+    """A short run that no rule stopped has still failed if its scale has collapsed, or it trails a run that passed."""
     if run.grade is not Grade.SURVIVED or run.plan.from_checkpoint or run.plan.purpose is Purpose.CONTROL:
         return run
-    curve, step = run.outcome.curve, run.step
-    is_skipping = run.delay and step >= 2 * SETTLING and (overflow_share(curve, last=0.25) or 0) > _MOST_STEPS
-    has_failed = is_skipping or run.scale_collapsed_at or passing.is_ahead_of(curve, step, run.delay)
-    if run.confirms:
-        return replace(run, trails=bool(has_failed))
+    has_failed = run.scale_collapsed_at or passing.is_ahead_of(run.outcome.curve, run.step, run.delay)
     return replace(run, grade=Grade.BEHIND) if has_failed else run
 
 
@@ -176,6 +225,10 @@ class Observations:
         graded = [run for trial in counted if (run := _observe(trial, problem.reference, own_seed))]
         latest = {(run.recipe, run.plan.seed): run.number for run in graded}
         self.crashed_once = {key: trial for key, trial in crashes.items() if latest.get(key, -1) < trial.number}
+        passed = (run for run in reversed(graded) if run.grade is Grade.PASSED and run.number >= 0)
+        self._passing = {space.hyperparameters(run.recipe): PassingCurve(run.outcome.curve) for run in passed}
+        graded = [_regraded(run, self._passing_curve(run.recipe)) for run in _with_collapses(graded, space)]
+
         # A confirming seed that was begun must be finished, or ending a run that looks bad would change the verdict.
         self.unfinished = {
             (t.plan.recipe, t.plan.seed): t.plan
@@ -184,14 +237,16 @@ class Observations:
             if latest.get((t.plan.recipe, t.plan.seed), -1) < t.number
             if not (t.outcome and t.outcome.ending is Ending.CANCELLED and t.outcome.fault is not Fault.USER)
         }
-        passed = (run for run in reversed(graded) if run.grade is Grade.PASSED and run.number >= 0)
-        self._passing = {space.hyperparameters(run.recipe): PassingCurve(run.outcome.curve) for run in passed}
-        self.all = [_regraded(run, self.passing_curve(run.recipe)) for run in _with_collapses(graded, space)]
+        # Nor can a short one be judged for trailing, so its seed is run in full.
+        trailing = [run for run in graded if run.confirms and run.plan.until and run.grade is Grade.BEHIND]
+        for run in (run for run in trailing if latest[run.recipe, run.seed] == run.number):
+            self.unfinished.setdefault((run.recipe, run.seed), replace(run.plan, until=None, stop_if_behind=False))
+        self.all = [run for run in graded if run not in trailing]
         self.by_recipe: dict[Recipe, list[Observation]] = defaultdict(list)
-        self.by_hyperparameters: dict[Recipe, list[Observation]] = defaultdict(list)
+        self._by_hyperparameters: dict[Recipe, list[Observation]] = defaultdict(list)
         for run in self.all:
             self.by_recipe[run.recipe].append(run)
-            self.by_hyperparameters[space.hyperparameters(run.recipe)].append(run)
+            self._by_hyperparameters[space.hyperparameters(run.recipe)].append(run)
 
         # A start from the checkpoint is no guide once a recipe has got through there that fails otherwise.
         through = {run.recipe for run in self.all if run.plan.from_checkpoint and not run.failed}
@@ -202,22 +257,21 @@ class Observations:
 
     def same_hyperparameters(self, recipe: Recipe) -> list[Observation]:
         """The runs that differ from the recipe in precision and loss scaling alone."""
-        return self.by_hyperparameters.get(self._space.hyperparameters(recipe), [])
+        return self._by_hyperparameters.get(self._space.hyperparameters(recipe), [])
 
-    def came_near(self, recipe: Recipe) -> bool:
-        """Whether the recipe's hyperparameters have come near the reference, at any precision."""
-        return any(run.shortfall < NEAR for run in self.same_hyperparameters(recipe))
+    def has(self, recipe: Recipe, grade: Grade) -> bool:
+        return any(run.grade is grade for run in self.of(recipe))
 
     def confirming(self, recipe: Recipe) -> list[Observation]:
         return [run for run in self.of(recipe) if run.confirms]
 
-    def passing_curve(self, recipe: Recipe) -> PassingCurve:
+    def _passing_curve(self, recipe: Recipe) -> PassingCurve:
         """The loss of the first run that passed with the recipe's hyperparameters."""
         return self._passing.get(self._space.hyperparameters(recipe)) or PassingCurve(Curve())
 
     def onset(self, failure: Observation, recipe: Recipe) -> int | None:
         """The step by which a run of `recipe` would show this failure; None if only the final score showed it."""
-        passing = self.passing_curve(failure.recipe)
+        passing = self._passing_curve(failure.recipe)
         parted = None if failure.plan.from_checkpoint else passing.parts_from(failure.outcome.curve, failure.delay)
         stopped = None if failure.is_full_run else failure.step
         if failure.is_full_run and failure.shortfall == math.inf and failure.outcome.findings:
@@ -227,10 +281,13 @@ class Observations:
         return min(filter(None, (parted, collapsed, stopped)), default=None)
 
     def overflows_mostly(self, recipe: Recipe) -> bool:
-        return any((overflow_share(run.outcome.curve) or 0) > _MOST_STEPS for run in self.of(recipe) if not run.failed)
+        return any((run.overflow_share or 0) > _MOST_STEPS for run in self.of(recipe) if not run.failed)
 
     def must_run_alone(self, plan: Plan) -> bool:
         return (plan.recipe, plan.seed) in self.crashed_once
+
+    def running_for(self, purpose: Purpose) -> list[Plan]:
+        return [trial.plan for trial in self.running if trial.plan.purpose is purpose]
 
     def is_running(self, recipe: Recipe) -> bool:
         return any(trial.plan.recipe == recipe for trial in self.running)

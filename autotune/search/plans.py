@@ -11,13 +11,13 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import count
 from statistics import NormalDist, fmean, median
 
-from autotune.core.findings import NON_FINITE, SCALE_COLLAPSE
+from autotune.core.findings import NON_FINITE
 from autotune.core.problem import Problem
-from autotune.core.recipe import AMP_LEVEL, DYNAMIC, FULL_PRECISION, LOSS_SCALE, SWITCHES, Recipe, number
+from autotune.core.recipe import DYNAMIC, LOSS_SCALE, SWITCHES, Recipe
 from autotune.core.trial import Plan, Purpose
 from autotune.search.observations import NEAR, SETTLING, Grade, Observation, Observations
 from autotune.search.space import SPEED
-from autotune.search.state import State, Status
+from autotune.search.state import State
 
 Idea = tuple[Recipe, str]  # and the reason to try it
 
@@ -54,27 +54,26 @@ def search_seed(problem: Problem, runs: Observations, recipe: Recipe, *, short: 
     return preferred[-1] if preferred else next(other_seeds(problem, used))
 
 
+def _is_scaled(recipe: Recipe) -> bool:
+    return recipe.get(LOSS_SCALE) == DYNAMIC or recipe.number(LOSS_SCALE) > 1
+
+
 def is_unscaled_nan(run: Observation) -> bool:
     """Whether the run turned non-finite with no loss scale to blame."""
-    scale = run.recipe.get(LOSS_SCALE)
-    return run.grade is Grade.BROKE and NON_FINITE in run.kinds and scale != DYNAMIC and (number(scale) or 1) <= 1
+    return run.grade is Grade.BROKE and NON_FINITE in run.kinds and not _is_scaled(run.recipe)
 
 
 def onsets(state: State, recipe: Recipe) -> list[int | None]:
     """The step at which each failure showed that a run of this recipe might repeat."""
     recipe = state.space.restored(recipe, SWITCHES)
-    related = state.runs.same_hyperparameters(recipe)
-    failures = [run for run in related if run.failed and state.assessment.status(run.recipe) is Status.FAILED]
-    if state.ranking.is_marginal(recipe):  # A near miss is then due to the schedule.
-        failures = [r for r in failures if not r.shortfall < NEAR]
+    failures = [run for run in state.runs.same_hyperparameters(recipe) if run.failed and state.failure(run.recipe)]
+    if state.is_marginal(recipe):  # A near miss is then due to the schedule.
+        failures = [run for run in failures if run.shortfall >= NEAR]
     unpinned = state.space.restored(recipe, *SPEED)
-    same_scaling = [r for r in failures if state.space.restored(r.recipe, *SPEED) == unpinned]
-    is_scaled = recipe.get(LOSS_SCALE) == DYNAMIC or (number(recipe.get(LOSS_SCALE)) or 1) > 1
-    if not same_scaling and is_scaled and any(map(is_unscaled_nan, failures)):
+    same_scaling = [run for run in failures if state.space.restored(run.recipe, *SPEED) == unpinned]
+    if not same_scaling and _is_scaled(recipe) and any(map(is_unscaled_nan, failures)):
         return [None]  # A scaler skips such steps, which may hide the fault for any length of time.
-    # Under another loss scaling, only a run that broke, and not for its scale, says when this fault strikes.
-    others = [r for r in failures if r not in same_scaling and r.grade is Grade.BROKE and SCALE_COLLAPSE not in r.kinds]
-    return [state.runs.onset(run, recipe) for run in (others + (same_scaling or failures[:1]))[-_REMEMBERED:]]
+    return [state.runs.onset(run, recipe) for run in (same_scaling or failures[:1])[-_REMEMBERED:]]
 
 
 def chance_of_later(onsets: list[int | None], step: int) -> float:
@@ -110,27 +109,16 @@ def _brief(runs: Observations, recipe: Recipe) -> int | None:
     return until if until < (runs.length or 0) else None
 
 
-def _starts_from_checkpoint(state: State, recipe: Recipe) -> bool:
-    if state.problem.checkpoint_until is None or state.runs.of(recipe):
-        return False
-    return not any(r.plan.from_checkpoint and not r.failed for r in state.runs.of(state.start))
-
-
-def is_probed(state: State, recipe: Recipe, purpose: Purpose) -> bool:
-    """The probe compares half precision with fp32, so it has nothing to say of a recipe in full precision."""
-    level = recipe.get(AMP_LEVEL)
-    if state.problem.attached:
-        return purpose is Purpose.BASELINE or level not in FULL_PRECISION
-    return state.space.wants_probe and level == state.start.get(AMP_LEVEL)
-
-
 def trial(
     state: State, recipe: Recipe, purpose: Purpose, why: str, *, short: bool = False, is_likely: bool = False
 ) -> Plan:
     """A search trial of the least length that answers its question."""
-    probe = is_probed(state, recipe, purpose)
-    if _starts_from_checkpoint(state, recipe):
-        until = state.problem.checkpoint_until
+    space = state.space
+    probe = space.is_probed(recipe) or (purpose is Purpose.BASELINE and bool(state.problem.attached))
+    # The probe shows within a few steps whether a switch has taken a wrong kernel away.
+    tests_a_switch = bool(space.kernels) and SWITCHES in recipe.changes_from(state.start)
+    is_likely = is_likely or tests_a_switch
+    if (until := state.problem.checkpoint_until) and not (state.runs.of(recipe) or state.runs.checkpoint_misleads):
         return Plan(recipe, None, purpose, why, until, from_checkpoint=True, probe=probe)
     # What cannot be confirmed afterwards must pass on this run.
     short = short and state.problem.can_confirm and recipe != state.start
@@ -141,11 +129,10 @@ def trial(
     if until and probe and is_likely:
         until = max(until, PROBED_STEPS)
     seed = search_seed(state.problem, state.runs, recipe, short=short)
-    most_error = _MOST_ERROR if probe and not state.runs.of(recipe) else None
+    most_error = (0.0 if tests_a_switch else _MOST_ERROR) if probe and not state.runs.of(recipe) else None
     return Plan(recipe, seed, purpose, why, until, probe=probe, most_error=most_error)
 
 
 def new_trials(state: State, purpose: Purpose, ideas: Iterable[Idea], *, short: bool) -> Iterator[Plan]:
     """A trial for each idea that has not been judged yet."""
-    is_open = state.assessment.is_open
-    return (trial(state, recipe, purpose, why, short=short) for recipe, why in ideas if is_open(recipe))
+    return (trial(state, recipe, purpose, why, short=short) for recipe, why in ideas if state.is_open(recipe))

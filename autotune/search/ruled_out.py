@@ -13,9 +13,8 @@ from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, sh
 from autotune.search.confirmation import Confirmation
 from autotune.search.observations import NEAR, Grade
 from autotune.search.space import SCALING
-from autotune.search.stages.baseline import changed_nothing, control
 from autotune.search.stages.coordinate_search import penalty
-from autotune.search.stages.find import find
+from autotune.search.stages.find import changed_nothing, control, find
 from autotune.search.stages.last_resorts import near_misses, untried_recipes
 from autotune.search.state import State, Status
 
@@ -37,7 +36,7 @@ def ignored_knobs(state: State) -> dict[str, tuple[TrainedRun, TrainedRun]]:
 
 def no_effect(state: State, recipe: Recipe) -> Iterator[str]:
     ignored = ignored_knobs(state)
-    if state.ranking.candidates:
+    if state.candidates:  # The recipe's own changes did have an effect.
         ignored = {knob: pair for knob, pair in ignored.items() if recipe.get(knob) == state.start.get(knob)}
     pairs = [
         f"{knob} ({show_value(a.plan.recipe.get(knob))} in {a.name}, {show_value(b.plan.recipe.get(knob))} in {b.name})"
@@ -50,13 +49,24 @@ def no_effect(state: State, recipe: Recipe) -> Iterator[str]:
         )
 
 
+def diagnosed(state: State) -> Iterator[str]:
+    """What each setting that only points at a cause has shown."""
+    for recipe, diagnostic in state.space.diagnostics.items():
+        for run in (run for run in state.runs.of(recipe)[-1:] if run.grade is not Grade.INVALID):
+            cause = f"so it is {'unlikely' if run.failed else 'possible'} that {diagnostic.cause}"
+            advice = (
+                "" if run.failed else " The setting only hides that: turn off overlapped work, or report the fault."
+            )
+            yield f"With {diagnostic.setting} your config {run.describe(state.problem.reference)}, {cause}.{advice}"
+
+
 def unjudged(state: State) -> Iterator[tuple[Recipe, str, str]]:
     """Each recipe whose trial gave no result, with the words for that and how to retry it."""
     for recipe, number in state.runs.cancelled_by_user.items():
-        if state.assessment.status(recipe) is Status.UNKNOWN:
+        if state.status(recipe) is Status.UNKNOWN:
             yield recipe, f"was cancelled by hand (trial {number})", "Run the same command again to retry it."
     for (recipe, _), trial in state.runs.crashed_once.items():
-        if state.assessment.is_open(recipe):
+        if state.is_open(recipe):
             yield recipe, f"crashed once (trial {trial.number})", "Raise the budget and run again to repeat it."
 
 
@@ -84,12 +94,12 @@ def _mixed_result(state: State, recipe: Recipe) -> str:
 
 def recipe_results(state: State) -> Iterator[RecipeResult]:
     unsure = near_misses(state)
-    for recipe in dict.fromkeys(trial.plan.recipe for trial in state.history):
+    for recipe in dict.fromkeys(t.plan.recipe for t in state.history if t.plan.recipe not in state.space.diagnostics):
         trials = tuple(trial.number for trial in state.history if trial.plan.recipe == recipe)
-        is_confirmed = state.assessment.confirmation(recipe) is Confirmation.CONFIRMED
+        is_confirmed = state.confirmation(recipe) is Confirmation.CONFIRMED
         mixed = "" if is_confirmed else _mixed_result(state, recipe)
         evidence = f"It {mixed}." if mixed else f"Its runs: {_by_seed(state, recipe) or 'none gave a result'}."
-        is_out = state.assessment.failure(recipe) and recipe not in unsure
+        is_out = state.failure(recipe) and recipe not in unsure
         status: RecipeStatus = "confirmed" if is_confirmed else "ruled-out" if is_out else "not-ruled-out"
         yield RecipeResult(recipe, status, evidence, trials)
 
@@ -97,10 +107,10 @@ def recipe_results(state: State) -> Iterator[RecipeResult]:
 def ruled_out(state: State) -> Iterator[str]:
     """The control, and then the other recipes that have failed, the closest first."""
     safest, unsure, ignored = control(state), near_misses(state), ignored_knobs(state)
-    failed = (r for r in state.runs.by_recipe if r not in (state.start, *unsure) and state.assessment.failure(r))
-    recipes = sorted(failed, key=lambda recipe: (recipe != safest, penalty(state.runs, recipe)))
+    others = (r for r in state.runs.by_recipe if r not in (state.start, *unsure, *state.space.diagnostics))
+    recipes = sorted(filter(state.failure, others), key=lambda recipe: (recipe != safest, penalty(state.runs, recipe)))
     for recipe in recipes[:_SHOWN]:
-        subject, run = show_changes(recipe, state.start), state.assessment.failure(recipe)
+        subject, run = show_changes(recipe, state.start), state.failure(recipe)
         if recipe == safest:
             what = "full fp32" if recipe.get(AMP_LEVEL) in FULL_PRECISION else "the safest precision on offer"
             subject = f"Precision alone: {what} ({subject})"
@@ -116,14 +126,14 @@ def _on_full_precision(state: State) -> Iterator[str]:
     if any(run.failed for run in runs):
         yield COMPARE_ADVICE
         yield "A first-generation Ascend 910 multiplies matrices in fp16 even at O0: compare a few steps on CPU or GPU."
-    elif refused := next((run for run in runs if state.assessment.failure(run.recipe)), None):
+    elif refused := next((run for run in runs if state.failure(run.recipe)), None):
         yield f"Full fp32 could not run ({refused.name}), so precision is not ruled out."
     elif not runs and not any(level in FULL_PRECISION for level in state.space.levels):
         yield "Full fp32 was not run. Offer it in search.amp_level, to tell whether precision is the fault at all."
 
 
 def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str]:
-    for fix in [probe.fix for probe in state.space.probes if probe.fix and not state.space.offers(probe.fix)][:1]:
+    for fix in [fix for fix in state.space.fixes if not state.space.offers(fix)][:1]:
         yield f"The probe's fix, {show_changes(fix, Recipe({}))}, lies outside the search space: add it, and run again."
     if has_more:
         yield "Raise the budget and run again: the study continues, and has untried ideas."
@@ -135,11 +145,14 @@ def _next_steps(state: State, recipe: Recipe, *, has_more: bool) -> Iterator[str
     if penalty(state.runs, recipe) < NEAR:
         yield "The closest recipe misses narrowly. Check the tolerance against the spread of the reference's own seeds."
     knob = state.space.lr
-    lrs = [lr for lr in state.space.numbers(knob) if lr]
+    lrs = state.space.numbers(knob, above=0)
     if len(lrs) > 1 and recipe.get(knob) != state.start.get(knob) and recipe.get(knob) in (lrs[0], lrs[-1]):
         yield f"The best {knob}, {show_value(recipe[knob])}, is at the edge of the search space: widen it."
     if state.space.idle:
         yield f"{', '.join(state.space.idle)} cannot help a job in {state.space.dtype}, and was not tried."
+    changed = {knob for other in state.runs.by_recipe for knob in other.changes_from(state.start)}
+    if masking := sorted(state.space.masking & state.space.dimensions.keys() - changed):
+        yield f"{', '.join(masking)} could only mask the fault that the probe found, and was not tried."
     yield from _on_full_precision(state)
     yield "Set reference.config and run `autotune check`, to compare the global batch, effective LR, decay and EMA."
     yield "Compare what no knob reaches: the data pipeline, the initialisation and the evaluation."
@@ -153,7 +166,7 @@ def _doubts(state: State, *, has_more: bool) -> Iterator[tuple[Recipe, str, str]
     if stops and stops <= {FLAT_LOSS, CHANCE_LOSS, FROZEN_METRIC} and not problem.reference.curves:
         why = "was stopped before it had learnt anything, as was every other run, so the job may only be slow to start"
         yield state.start, why, "Give reference.log, so that a slow start is recognised, and run again."
-    for recipe in state.ranking.candidates[:1]:
+    for recipe in state.candidates[:1]:
         yield recipe, "got through a short run, and the budget ran out before a full one", raise_budget
     for recipe in near_misses(state)[:1]:
         scores = ", ".join(f"{run.outcome.metric:.5g}" for run in state.runs.of(recipe) if run.is_full_run)
@@ -174,14 +187,14 @@ def unmet(state: State) -> Verdict:
     for doubted, why, _ in doubts:
         summary += f" Not ruled out: {show_changes(doubted, state.start)} {why}."
     if not (doubts or mixed) and (runs := state.runs.of(recipe)):
-        run = state.assessment.failure(recipe) or runs[-1]
+        run = state.failure(recipe) or runs[-1]
         summary += f" The closest, {show_changes(recipe, state.start)}, {run.describe(state.problem.reference)}."
     steps = [step for _, _, step in doubts]
     steps += _next_steps(state, recipe, has_more=has_more and not any("budget" in step for step in steps))
     return Verdict(
         "inconclusive" if doubts else "not-recovered",
         recipe,
-        summary,
+        " ".join([summary, *diagnosed(state)]),
         cautions=tuple(no_effect(state, recipe)),
         ruled_out=tuple(ruled_out(state)),
         next_steps=tuple(dict.fromkeys(steps)),

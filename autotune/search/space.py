@@ -26,6 +26,7 @@ from autotune.core.recipe import (
     LR,
     LR_FACTOR,
     OVERFLOW_MODE,
+    SWITCHES,
     WARMUP,
     Recipe,
     Value,
@@ -37,6 +38,7 @@ from autotune.core.trial import History
 SPEED = (AMP_LEVEL, FP32_OPS)
 DYNAMIC_SETTINGS = (LOSS_SCALE_START, LOSS_SCALE_WINDOW)
 SCALING = (LOSS_SCALE, *DYNAMIC_SETTINGS, DROP_OVERFLOW)
+ARITHMETIC = {*SPEED, *SCALING, CPU_OPS, SWITCHES}  # The probe can see what these knobs do.
 _WIDE_RANGE = ("bf16", "bfloat16", "fp32", "float32")  # Nothing overflows in these that a loss scale could cure.
 _MOST_LOST = 0.3  # of the updates
 _BLOCK_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -69,6 +71,11 @@ def _grid(span: Range) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(map(round, points))) if span.integer else tuple(points)
 
 
+def nearest(points: Iterable[float], target: float) -> float:
+    """The point that is the smallest factor away."""
+    return min(points, key=lambda point: abs(math.log(point / target)))
+
+
 def pattern_of(path: str) -> str:
     return _BLOCK_INDEX.sub("*", path, count=1)
 
@@ -91,30 +98,41 @@ class SearchSpace:
     """The search space, with the probe's candidates filled in, and without the knobs that cannot help."""
 
     def __init__(self, problem: Problem, history: History) -> None:
-        self.start, self._forbids = problem.start, problem.forbids
+        self.start, self._problem = problem.start, problem
         outcomes = [trial.outcome for trial in history if trial.outcome]
         pitfalls = {why: fix for outcome in outcomes if outcome.attach for why, fix in outcome.attach.pitfalls.items()}
         self.cures = (*problem.cures, *(Cure(fix, why) for why, fix in pitfalls.items()))
+        self.diagnostics = {self.start | {SWITCHES: [each.switch]}: each for each in problem.diagnostics}
+
         self.probes = [outcome.probe for outcome in outcomes if outcome.probe and not outcome.probe.is_prediction]
-        self.probe = next(iter(self.probes), None)
-        self.has_fault = any(probe.has_fault or probe.fix for probe in self.probes)
-        self.loses_updates = any((p.lost_updates or 0) > _MOST_LOST and (p.has_fault or p.fix) for p in self.probes[:1])
+        self.faults = [probe for probe in self.probes if probe.has_fault or probe.fix]
+        self.fixes = [probe.fix for probe in self.faults if probe.fix]
+        self.suspects = [suspect for probe in self.faults for suspect in probe.suspects]
+        self.kernels = [suspect for suspect in self.suspects if suspect.kind == "kernel"]
+        self.needed_scale = next((probe.needed_scale for probe in self.faults if probe.needed_scale), None)
+        self.loses_updates = any((p.lost_updates or 0) > _MOST_LOST and p in self.faults for p in self.probes[:1])
         self.observed = next((o.attach.observed for o in outcomes if o.attach and o.attach.observed), None)
+
         level = self.start.get(AMP_LEVEL)
         seen = self.observed and ("fp32" if level in FULL_PRECISION else self.observed.amp_dtype)
         self.dtype = seen or problem.dtype or level
-        is_wide = self.dtype in _WIDE_RANGE and not any(probe.needed_scale for probe in self.probes)
-        self.idle = [knob for knob in (*SCALING, OVERFLOW_MODE) if is_wide and knob in problem.space]
+        for_overflows = [] if self.needed_scale else [*SCALING, OVERFLOW_MODE]
+        self.idle = [knob for knob in for_overflows if self.dtype in _WIDE_RANGE and knob in problem.space]
         self.dimensions = {k: self._with_probed(k, d) for k, d in problem.space.items() if k not in self.idle}
-        subset = self.dimensions.get(FP32_OPS)
-        self._subset = subset if isinstance(subset, Subset) else Subset(())
-        self._hyperparameters: dict[Recipe, Recipe] = {}
-        self.wants_probe = self._subset.auto and not any(outcome.probe for outcome in outcomes)
-        own = set(names_in(self.start.get(FP32_OPS)))
-        self.candidates = tuple(name for name in self._subset.subset_of if not own & {name, *self.parents(name)})
         self.lr = LR_FACTOR if LR_FACTOR in self.dimensions and LR not in self.dimensions else LR
         self.schedule = {self.lr, WARMUP}
         self.unfamiliar = tuple(knob for knob in self.dimensions if knob not in (*SPEED, *SCALING, *self.schedule))
+        # These knobs could only mask the probe's fault. No loss scale mends a wrong kernel.
+        self.masking = self.schedule.union(for_overflows if self.kernels else ()) if self.faults else set()
+
+        subset = self.dimensions.get(FP32_OPS)
+        self._subset = subset if isinstance(subset, Subset) else Subset(())
+        self.wants_probe = self._subset.auto and not any(outcome.probe for outcome in outcomes)
+        own = set(names_in(self.start.get(FP32_OPS)))
+        self.candidates = tuple(name for name in self._subset.subset_of if not own & {name, *self.parents(name)})
+        # A pattern pins the same module in every repeated block.
+        self.patterns = repeated_modules(self.probes[0].ranking) if self.probes and self._subset.auto else {}
+        self._hyperparameters: dict[Recipe, Recipe] = {}
 
     def _with_probed(self, knob: str, dimension: Dimension) -> Dimension:
         """No target file can list a model's lines, so the probe supplies those even where modules are listed."""
@@ -123,7 +141,8 @@ class SearchSpace:
         ranked = [pin for p in self.probes for s in p.ranking if knob == FP32_OPS for pin in (s.name, *s.pins)]
         # A pin cannot bring back an update that is rounded away, unless it is the line that halves the weights.
         names = [name for name in ranked if not self.loses_updates or parse_pin(name).kind != "module"]
-        names += (name for probe in self.probes if probe.fix for name in names_in(probe.fix.get(knob)))
+        names += (name for fix in self.fixes for name in names_in(fix.get(knob)))
+        names += (suspect.name for suspect in self.kernels if knob == CPU_OPS)
         probed = (name for name in names if dimension.auto or parse_pin(name).kind != "module")
         return Subset(tuple(dict.fromkeys([*dimension.subset_of, *probed])), dimension.auto)
 
@@ -134,20 +153,19 @@ class SearchSpace:
                 recipe |= {knob: dimension.added_to(self.start.get(knob), names_in(recipe.get(knob)) + names_in(value))}
             elif self._holds(knob, value):
                 recipe |= {knob: value}
-            elif knob == LOSS_SCALE and (nearest := self.nearest_scale(number(value) or 0)):
-                recipe |= {knob: nearest}
+            elif knob == LOSS_SCALE and (wanted := number(value)) and (scales := self.numbers(knob, above=0)):
+                recipe |= {knob: nearest(scales, wanted)}
         return self.mended(recipe)
 
-    def hides_the_fault(self, recipe: Recipe) -> bool:
-        """Whether the recipe changes the schedule, and leaves the precision fault that the probe found as it is."""
-        changed = recipe.changes_from(self.start).keys()
-        is_known = any(probe.fix for probe in self.probes) or (self.has_fault and not self.is_safest(self.start))
-        cures = {*SPEED, CPU_OPS, *(knob for probe in self.probes for knob in probe.fix or ())}
-        cures.update(SCALING if any(probe.needed_scale for probe in self.probes) else ())
-        return is_known and bool(changed & self.schedule) and not changed & cures
+    def is_probed(self, recipe: Recipe) -> bool:
+        """The probe compares the arithmetic with true fp32. It has nothing to say of fp32, unless that is at fault."""
+        is_own_level = recipe.get(AMP_LEVEL) == self.start.get(AMP_LEVEL)
+        if not self._problem.attached:
+            return is_own_level and self.wants_probe
+        return recipe.get(AMP_LEVEL) not in FULL_PRECISION or (is_own_level and bool(self.faults))
 
     def allows(self, recipe: Recipe) -> bool:
-        return recipe == self.start or self._forbids(recipe) is None
+        return recipe == self.start or self._problem.forbids(recipe) is None
 
     def mended(self, recipe: Recipe) -> Recipe:
         """Some scaling policies are allowed only with the matching treatment of overflows."""
@@ -164,13 +182,16 @@ class SearchSpace:
             return tuple(dimension.added_to(self.start.get(knob), part) for part in (names, *([n] for n in names)))
         return dimension.choices if dimension else ()
 
-    def numbers(self, knob: str) -> list[float]:
+    def numbers(self, knob: str, above: float = -math.inf) -> list[float]:
         """Those of the knob's values that are numbers, in ascending order."""
-        return sorted(v for v in self.values(knob) if isinstance(v, int | float) and not isinstance(v, bool))
+        numbers = (v for v in self.values(knob) if isinstance(v, int | float) and not isinstance(v, bool))
+        return sorted(value for value in numbers if value > above)
 
-    def nearest_scale(self, wanted: float) -> float | None:
-        scales = (scale for scale in self.numbers(LOSS_SCALE) if scale > 0 and wanted > 0)
-        return min(scales, key=lambda scale: abs(math.log(scale / wanted)), default=None)
+    def alternatives(self, base: Recipe, knob: str) -> list[Value]:
+        """A knob's other values. Of many numbers it gives the ends and the middle, and the sampler has the rest."""
+        numbers = self.numbers(knob)
+        picks = [numbers[-1], numbers[0], numbers[len(numbers) // 2]] if len(numbers) > 3 else numbers[::-1]
+        return [v for v in (*(v for v in self.values(knob) if number(v) is None), *picks) if v != base.get(knob)]
 
     def offers(self, recipe: Recipe) -> bool:
         """Whether each value is the user's own or lies in the space, which may have been edited since the trial."""
@@ -201,11 +222,6 @@ class SearchSpace:
     @staticmethod
     def parents(name: str) -> list[str]:
         return [name[:i] for i, letter in enumerate(name) if letter == "." and ":" not in name]
-
-    @cached_property
-    def patterns(self) -> dict[str, list[str]]:
-        """The patterns that pin the same module in every repeated block, each with its paths."""
-        return repeated_modules(self.probe.ranking) if self.probe and self._subset.auto else {}
 
     @cached_property
     def _families(self) -> dict[str, set[str]]:

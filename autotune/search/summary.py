@@ -13,20 +13,20 @@ from autotune.search.cost import full_run_hours, trial_share
 from autotune.search.ruled_out import ruled_out
 from autotune.search.schedule import incumbent
 from autotune.search.space import SCALING, SPEED
-from autotune.search.stages.baseline import control
-from autotune.search.state import State, Status, state_of
+from autotune.search.stages.find import control
+from autotune.search.state import State, Status
 
 
 def known(problem: Problem, history: History) -> tuple[str, ...]:
-    state, lines = state_of(problem, history), []
+    state, lines = State(problem, history), []
     if runs := state.runs.of(problem.start):
         lines.append(f"Your config {runs[-1].describe(problem.reference)}.")
-    for recipe in dict.fromkeys(r for r in (incumbent(state), state.ranking.leader) if r is not None):
+    for recipe in dict.fromkeys(r for r in (incumbent(state), state.leader) if r is not None):
         changes, done = show_changes(recipe, problem.start), len(state.runs.confirming(recipe))
-        if state.assessment.status(recipe) is Status.SURVIVED:
+        if state.status(recipe) is Status.SURVIVED:
             lines.append(f"Got through a short run, but has had no full one: {changes}.")
         else:
-            seen = state.assessment.confirming(recipe)
+            seen = state.confirming(recipe)
             total = done + (seen.full_left + seen.short_left) * problem.can_confirm
             lines.append(f"Passed: {changes}" + (f", with {done} of {total} confirming runs done." if total else "."))
     return (*lines, *(f"Did not help. {line}" for line in ruled_out(state)))
@@ -55,15 +55,11 @@ def _stages(state: State) -> list[str]:
     stages.append(f"Shrink what passes{', starting from the probe' if space.wants_probe else ops}.")
     if problem.can_confirm:
         seeds = "on your own seed" if problem.same_seed else "on fresh seeds"
-        stages.append(f"Confirm it with {_show(problem, *_confirming(problem))} {seeds}, and more if there is doubt.")
+        runs = _show(problem, problem.full_confirming_runs, 0)
+        stages.append(f"Confirm it with {runs} {seeds}, and more if there is doubt.")
+        if problem.attached and not needs_full_runs(problem):
+            stages[-1] += " One or two and some short seeds will do, if the probe sees the fault gone."
     return stages
-
-
-def _confirming(problem: Problem) -> tuple[int, int]:
-    """The fewest full and short runs that can confirm a recipe."""
-    if not problem.can_confirm:
-        return 0, 0
-    return (problem.full_confirming_runs, 0) if needs_full_runs(problem) else (1, FRESH_SEEDS - 1)
 
 
 def _show(problem: Problem, full: int, short: int) -> str:
@@ -74,10 +70,15 @@ def _show(problem: Problem, full: int, short: int) -> str:
 
 def _least_runs(state: State) -> tuple[int, int, int]:
     """The runs that must come first to choose a recipe, and the full and the short ones that then confirm it."""
-    if (recipe := incumbent(state)) is not None and state.problem.can_confirm:
-        seen = state.assessment.confirming(recipe)
-        return 0, seen.full_left, seen.short_left
-    return int(state.assessment.status(state.start) is Status.UNKNOWN), *_confirming(state.problem)
+    problem, recipe = state.problem, incumbent(state)
+    searching = int(recipe is None and state.status(state.start) is Status.UNKNOWN)
+    if not problem.can_confirm:
+        return searching, 0, 0
+    if recipe is not None:
+        return 0, state.confirming(recipe).full_left, state.confirming(recipe).short_left
+    if needs_full_runs(problem):
+        return searching, problem.full_confirming_runs, 0
+    return (0, 1, FRESH_SEEDS - 1) if problem.attached and not searching else (searching, FEWEST_RUNS - searching, 0)
 
 
 def _trial_hours(problem: Problem, history: History, run_hours: float | None) -> float | None:
@@ -88,14 +89,14 @@ def _trial_hours(problem: Problem, history: History, run_hours: float | None) ->
 
 def least_hours(problem: Problem, history: History, run_hours: float | None = None) -> float | None:
     """The least wall time that the study can still take. `run_hours` is a full run's, until a trial has shown it."""
-    searching, full, short = _least_runs(state_of(problem, history))
+    searching, full, short = _least_runs(State(problem, history))
     hours = _trial_hours(problem, history, run_hours)
     rounds = max(math.ceil(full / problem.parallel), (full + short * SHORTEST) / problem.parallel)
     return hours and hours * (searching + rounds)
 
 
 def outline(problem: Problem, history: History, *, run_hours: float | None = None) -> tuple[str, ...]:
-    state = state_of(problem, history)
+    state = State(problem, history)
     searching, full, short = _least_runs(state)
     cost = f"The least it can cost is {_show(problem, searching + full, short)}"
     if hours := _trial_hours(problem, history, run_hours):
@@ -109,7 +110,7 @@ def outline(problem: Problem, history: History, *, run_hours: float | None = Non
 
 def warnings(problem: Problem, history: History) -> tuple[str, ...]:
     """Reasons why the study cannot end in `recovered`, or is unlikely to."""
-    state, reference, lines = state_of(problem, history), problem.reference, []
+    state, reference, lines = State(problem, history), problem.reference, []
     if not state.problem.can_confirm:
         lines.append("There is no seed knob, so the best verdict is inconclusive. Bind `seed` under trial.knobs.")
     elif problem.full_confirming_runs < FEWEST_RUNS:

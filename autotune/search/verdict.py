@@ -24,9 +24,8 @@ from autotune.core.recipe import (
 from autotune.core.space import names_in
 from autotune.core.trial import is_timed_well, step_seconds_of
 from autotune.search.confirmation import CONFIDENCE, FEWEST_RUNS, Confirmation, bound
-from autotune.search.curve_checks import overflow_share
 from autotune.search.observations import Observation
-from autotune.search.ruled_out import no_effect, recipe_results, ruled_out, unjudged, unmet
+from autotune.search.ruled_out import diagnosed, no_effect, recipe_results, ruled_out, unjudged, unmet
 from autotune.search.space import SPEED, SearchSpace
 from autotune.search.stages.shrink import safer_failure, shrink
 from autotune.search.state import State, Status
@@ -75,12 +74,12 @@ def _change(state: State, recipe: Recipe, knob: str) -> Change:
     )
     why, trials = "It is part of the recipe that passed, and was not tested alone.", []
     for witness, subject in witnesses:
-        if run := state.assessment.failure(witness):
+        if run := state.failure(witness):
             why, trials = f"{subject} {run.describe(reference)}.", [run.number]
             break
     if not state.space.allows(without):
         why, trials = f"The rest of the recipe requires it: {state.problem.forbids(without)}", []
-    elif state.assessment.status(without) is Status.PASSED:
+    elif state.status(without) is Status.PASSED:
         run = next(run for run in state.runs.of(without) if run.is_full_run)
         why, trials = f"Without it, the run {run.describe(reference)}: too close to confirm.", [run.number]
     why += "".join(
@@ -92,10 +91,10 @@ def _change(state: State, recipe: Recipe, knob: str) -> Change:
 
 
 def _smaller_but_unconfirmed(state: State, recipe: Recipe) -> Iterator[str]:
-    for other in state.ranking.candidates:
-        is_undecided = state.assessment.confirmation(other) is Confirmation.UNDECIDED
+    for other in state.candidates:
+        is_undecided = state.confirmation(other) is Confirmation.UNDECIDED
         if is_undecided and state.space.size(other) < state.space.size(recipe):
-            scores = [run.outcome.metric or 0 for run in state.assessment.confirming(other).full]
+            scores = [run.outcome.metric or 0 for run in state.confirming(other).full]
             yield (
                 f"A smaller change, {show_changes(other, state.start)}, was within the tolerance on average "
                 f"({fmean(scores):.4g} on {len(scores)} seeds), but too narrowly to be sure. "
@@ -106,7 +105,7 @@ def _smaller_but_unconfirmed(state: State, recipe: Recipe) -> Iterator[str]:
 def _cautions(state: State, recipe: Recipe) -> Iterator[str]:
     changes, start = recipe.changes_from(state.start), state.start
     if state.runs.overflows_mostly(recipe):
-        share = max(overflow_share(run.outcome.curve) or 0 for run in state.runs.of(recipe) if not run.failed)
+        share = max(run.overflow_share or 0 for run in state.runs.of(recipe) if not run.failed)
         yield (
             f"The recipe overflows on most steps ({share:.0%}). It trains through them here, "
             "but may not on a chip that turns an overflow into NaN."
@@ -137,6 +136,7 @@ def _cautions(state: State, recipe: Recipe) -> Iterator[str]:
     if changes and (runs := state.runs.of(start)) and all(run.was_stopped_by_probe for run in runs):
         yield f"Your config was not run to its end, so its score is unknown. {runs[0].outcome.reason}"
     yield from no_effect(state, recipe)
+    yield from diagnosed(state)
 
 
 def _scores(problem: Problem, runs: list[Observation]) -> str:
@@ -151,7 +151,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _what_would_settle_it(state: State, recipe: Recipe) -> tuple[str, tuple[str, ...]]:
-    asked, seen = state.problem.full_confirming_runs, state.assessment.confirming(recipe)
+    asked, seen = state.problem.full_confirming_runs, state.confirming(recipe)
     if not state.problem.can_confirm:
         return "there is no seed knob", ("Bind `seed` under trial.knobs, or put {seed} in the command, and run again.",)
     if asked < FEWEST_RUNS:
@@ -170,29 +170,34 @@ def _what_would_settle_it(state: State, recipe: Recipe) -> tuple[str, tuple[str,
 
 def _confirmed(state: State, recipe: Recipe) -> tuple[str, str]:
     """What was run, to follow the recipe as its subject; and what that can and cannot rule out."""
-    problem, seen = state.problem, state.assessment.confirming(recipe)
+    problem, seen = state.problem, state.confirming(recipe)
     runs = _count(len(seen.full), "repeat" if problem.same_seed else "fresh seed")
     missed = sum(run.failed for run in seen.full)
     met = f"on average over {runs}, of which {missed} missed it" if missed else f"on {runs}"
     summary = f"met the reference {met}{' in full' * bool(seen.short)}: {_scores(problem, seen.full)}."
+    if recipe == state.start and len(seen.full) < FEWEST_RUNS:
+        summary += " Its first run, on your own seed, met it too."
     scope = f"The shortfall is within the tolerance with {CONFIDENCE:.0%} confidence"
     scope += ", if the recipe's seeds differ no more than the reference's." if len(seen.full) < FEWEST_RUNS else "."
+    seeds = len(seen.full) + len(seen.short) + (recipe == state.start)
     if seen.short:
         step = min(run.step for run in seen.short)
-        past = f"; the fault had shown by step {seen.fault_step}" * bool(seen.fault_step)
-        summary += f" {_count(len(seen.short), 'more fresh seed')} showed nothing wrong up to step {step}{past}."
-        scope += f" A collapse after step {step} was looked for on only {_count(len(seen.full), 'seed')}."
+        summary += f" {_count(len(seen.short), 'more fresh seed')} showed nothing wrong up to step {step}."
+        if len(seen.full) < FEWEST_RUNS:
+            summary += f" The fault had shown by step {seen.fault_step}, and the probe found none in these runs."
+        scope += f" A collapse after step {step} was looked for on only {_count(len(seen.full), 'seed')}"
+        scope += ", and is not ruled out on others."
     if problem.same_seed:
         return summary, f"{scope} Every run used your own seed, so nothing is known of other seeds."
     if SEED in problem.attached:
         scope += " Each seed named here is a number that attach added to the script's own seeds."
-    chance = (5 / 6) ** (len(seen.full) + len(seen.short))
+    chance = (5 / 6) ** seeds
     scope += f" A recipe that collapses on one seed in six would get this far {chance:.0%} of the time or more."
     return summary, f"{scope} Set confirm.runs for more full runs."
 
 
 def _met(state: State, recipe: Recipe) -> Verdict:
-    seen, notes = state.assessment.confirming(recipe), tuple(_cautions(state, recipe))
+    seen, notes = state.confirming(recipe), tuple(_cautions(state, recipe))
     changes = tuple(_change(state, recipe, knob) for knob in recipe.changes_from(state.start))
     subject = "The recipe" if changes else "Your config, unchanged,"
     full, short = (tuple(run.number for run in runs) for runs in (seen.full, seen.short))
@@ -208,6 +213,6 @@ def _met(state: State, recipe: Recipe) -> Verdict:
 
 
 def verdict(state: State) -> Verdict:
-    confirmed = (r for r in state.ranking.candidates if state.assessment.confirmation(r) is Confirmation.CONFIRMED)
-    recipe = next(confirmed, state.ranking.leader)
+    confirmed = (r for r in state.candidates if state.confirmation(r) is Confirmation.CONFIRMED)
+    recipe = next(confirmed, state.leader)
     return replace(unmet(state) if recipe is None else _met(state, recipe), recipes=tuple(recipe_results(state)))

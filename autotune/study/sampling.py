@@ -21,7 +21,7 @@ Distributions = dict[str, BaseDistribution]
 
 _MOST_SWITCHES = 32  # a longer op list is shown in the study as a count
 _RANDOM_START = 10  # Optuna's own default, for `sampler: tpe`
-_DRAWS = 8, 200  # from the sampler, then at random, to find a recipe that is new and allowed
+_DRAWS = 8  # to find a recipe that is new and allowed
 _SWITCH = CategoricalDistribution([False, True])
 
 
@@ -111,30 +111,24 @@ def _penalty(outcome: Outcome, problem: Problem) -> float | None:
 
 
 def sample(explore: Explore, problem: Problem, history: History) -> Recipe:
-    """A recipe that is new and allowed, else the plan's own.
+    """A recipe that is new and allowed; else the plan's own, which the search drew at random.
 
     The sampler's study is rebuilt from the history, so it judges by today's tolerance and space.
     """
     distributions = _distributions(explore.space, problem.start, widen=False)
     seen = {t.plan.recipe for t in history if not t.outcome or t.outcome.ending is not Ending.INFRASTRUCTURE}
     seed = (problem.seed * 1_000_003 + len(seen)) % 2**32
+    startup = _RANDOM_START if problem.sampler == "tpe" else 1
+    tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed) if problem.sampler == "random" else tpe)
     optuna.logging.set_verbosity(verbosity)
-    draws = [(study.sampler, _DRAWS[1])]
-    if problem.sampler != "random":
-        for trial in history:
-            if trial.outcome and (value := _penalty(trial.outcome, problem)) is not None:
-                params, held = _view(trial.plan.recipe, explore.space, distributions)
-                study.add_trial(optuna.trial.create_trial(params=params, distributions=held, value=value))
-        startup = _RANDOM_START if problem.sampler == "tpe" else 1
-        draws.insert(0, (optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup), _DRAWS[0]))
+    for trial in history:
+        if trial.outcome and (value := _penalty(trial.outcome, problem)) is not None:
+            params, held = _view(trial.plan.recipe, explore.space, distributions)
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=held, value=value))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        for study.sampler, count in draws:
-            for _ in range(count):
-                recipe = _recipe(study.ask(distributions).params, explore, problem.start)
-                if recipe not in seen and not problem.forbids(recipe):
-                    return recipe
-    return explore.plan.recipe
+        recipes = (_recipe(study.ask(distributions).params, explore, problem.start) for _ in range(_DRAWS))
+        return next((r for r in recipes if r not in seen and explore.allows(r)), explore.plan.recipe)

@@ -129,6 +129,41 @@ def test_lost_updates_get_master_weights_and_neither_a_pin_nor_a_scale(fix):
     assert study.verdict.changes[0].action == "keep fp32 master weights"
 
 
+@pytest.mark.parametrize("sampler", ["guided", "tpe", "random"])
+@pytest.mark.parametrize("knobs", [("lr_factor", "loss_scale"), ("lr_factor", "warmup")])
+def test_with_no_control_on_offer_no_sampler_picks_another_lr_for_a_fault_that_has_no_fix(knobs, sampler):
+    job = replace(JOB, space={knob: SPACE[knob] for knob in knobs}, sampler=sampler)
+    study = solve(lambda recipe, seed: 0 if recipe["lr_factor"] < 0.6 else NAN, job, probe=probe_of(LINE))
+    assert {(plan.recipe["lr_factor"], plan.recipe["warmup"]) for plan in plans(study)} == {(1, 0)}
+    assert any("could only mask the fault" in step for step in study.verdict.next_steps)
+
+
+def test_another_lr_is_offered_once_the_probe_has_seen_its_fault_cured():
+    job = replace(JOB, space={knob: SPACE[knob] for knob in ("lr_factor", "loss_scale")})
+    study = solve(
+        lambda r, seed: NAN if r["loss_scale"] != 1024 else 20 * (r["lr_factor"] > 0.6),
+        job,
+        probe=proving({"loss_scale": 1024}),
+    )
+    assert set(changes(study)) == {"loss_scale", "lr_factor"}
+
+
+@pytest.mark.parametrize("level", ["O1", "O0"])
+@pytest.mark.parametrize(("knob", "entry"), [("switches", "c"), ("cpu_ops", LINE), ("cpu_ops", "elsewhere")])
+def test_a_wrong_kernel_gets_the_switches_and_then_the_cpu_but_no_scale_or_lr(knob, entry, level):
+    def probe(plan):
+        if entry in plan.recipe[knob]:
+            return Probe((), step=plan.until or STEPS)
+        return Probe((Suspect(LINE, 2, "differs", kind="kernel"),), faulty=(LINE,), step=4, gradient_error=0.1)
+
+    space = SPACE | {"switches": Subset(tuple("abcd")), "cpu_ops": Subset((), auto=True)}
+    job = replace(SEEDED, start=JOB.start | {"amp_level": level, "switches": (), "cpu_ops": ()}, space=space)
+    study = solve(lambda recipe, seed: 20 * (entry not in recipe[knob]), job, probe=probe)
+    assert {(p.recipe["loss_scale"], p.recipe["lr_factor"], p.recipe["warmup"]) for p in plans(study)} == {(1, 1, 0)}
+    assert changes(study) == ({} if entry == "elsewhere" else {knob: (entry,)})
+    assert entry == "elsewhere" or search.spent(job, study.history).full_runs < 3.3
+
+
 @pytest.mark.parametrize("knobs", [tuple(SPACE), ("lr_factor",)])
 def test_another_lr_is_not_offered_while_the_probes_fault_is_unfixed(knobs):
     job = replace(JOB, space={knob: SPACE[knob] for knob in knobs})

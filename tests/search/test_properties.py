@@ -69,8 +69,8 @@ def test_every_search_ends_within_its_budget_with_an_honest_verdict(job, world, 
         runs = [history[number] for number in verdict.confirming]
         short = [history[number] for number in verdict.short_confirming]
         assert len({run.plan.seed for run in runs + short} - {None}) == len(runs + short)
-        may_be_short = job.confirm_runs is None and job.reference == THREE_SEEDS
-        assert len(runs) >= 3 or (may_be_short and runs and len(runs + short) >= 4)
+        counts_baseline = verdict.recipe == job.start and job.confirm_runs is None and job.reference == THREE_SEEDS
+        assert len(runs) + counts_baseline >= 3 and not short  # No probe has seen a fault here.
         assert verdict.model_trial in verdict.confirming
         for run in runs:
             assert (run.plan.recipe, run.outcome.ending, run.plan.until) == (verdict.recipe, Ending.FINISHED, None)

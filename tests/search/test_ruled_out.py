@@ -9,7 +9,8 @@ from autotune import search
 from autotune.core.curve import Curve
 from autotune.core.decisions import Wait
 from autotune.core.findings import BEHIND_REFERENCE, FLAT_LOSS, Finding
-from autotune.core.space import Choices
+from autotune.core.problem import Diagnostic
+from autotune.core.space import Choices, Subset
 from autotune.core.trial import Cost, Ending, Fault, Outcome, Purpose, Trial
 from benchmarks.confirmation import Case, study_of
 from benchmarks.simulation import simulate
@@ -171,3 +172,17 @@ def test_a_guess_beside_the_control_is_dropped_when_the_control_fails():
     study = solve(lambda r, seed: 20 if pins(r, "Add") else Breaks(), problem(parallel=4, trials=60))
     assert study.verdict.kind == "not-recovered"
     assert {t.outcome.ending for t in study.history if t.plan.purpose is Purpose.CONFIRM} <= {Ending.CANCELLED}
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_a_race", "words"),
+    [(Breaks(), True, "possible that streams race"), (Breaks(), False, "unlikely that streams"), (20, True, None)],
+)
+def test_a_setting_that_only_tells_is_run_for_a_nan_and_reported_but_is_never_the_answer(fault, is_a_race, words):
+    diagnostics = (Diagnostic("blocking", "BLOCKING=1", "streams race"),)
+    job = problem({"switches": ()}, SCALES | {"switches": Subset(("a",))}, diagnostics=diagnostics)
+    study = solve(lambda recipe, seed: 0 if is_a_race and "blocking" in recipe["switches"] else fault, job)
+    verdict, controls = study.verdict, [plan for plan in plans(study) if "blocking" in plan.recipe["switches"]]
+    assert (verdict.kind, len(controls)) == ("not-recovered", words is not None)
+    assert words in verdict.summary if words else "BLOCKING" not in verdict.summary
+    assert {result.status for result in verdict.recipes} == {"ruled-out"}

@@ -1,21 +1,34 @@
-"""One full run and a few short seeds confirm a recipe, but only where the evidence allows it."""
+"""One full run and a few short seeds confirm a recipe, but only where the probe has seen its fault gone."""
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from autotune import search
 from autotune.core.curve import Curve
 from autotune.core.findings import BEHIND_REFERENCE, FLAT_LOSS
+from autotune.core.probe import Probe
+from autotune.core.recipe import Recipe
 from autotune.core.space import Choices
 from autotune.core.trial import Purpose
 from benchmarks.confirmation import CASES, study_of
 from benchmarks.simulation import simulate
-from tests.search.world import THREE_SEEDS, Breaks, changes, plans, problem, solve, trainer
+from tests.search import world
+from tests.search.world import STEPS, THREE_SEEDS, Breaks, changes, plans, problem
 
-JOB = problem(space={"loss_scale": Choices((1, 1024))}, reference=THREE_SEEDS)
+JOB = problem(space={"loss_scale": Choices((1, 1024))}, reference=THREE_SEEDS, attached=("loss_scale",))
 EARLY = Breaks(100, FLAT_LOSS)
+
+
+def watching(plan):
+    if plan.recipe["loss_scale"] == 1:
+        return Probe((), needed_scale=1024, fix=Recipe({"loss_scale": 1024}), step=4)
+    return Probe((), step=plan.until or STEPS)
+
+
+solve, trainer = (partial(function, probe=watching, noise=0.01) for function in (world.solve, world.trainer))
 
 
 def cured(fault=EARLY, **fates):
@@ -35,12 +48,19 @@ def test_short_seeds_outlast_the_fault_and_the_verdict_says_what_was_run(step, u
     assert (verdict.confirming, len(verdict.short_confirming)) == ((verdict.model_trial,), 3)
     assert "on 1 fresh seed in full" in verdict.summary
     assert f"3 more fresh seeds showed nothing wrong up to step {until}" in verdict.summary
-    assert f"A collapse after step {until} was looked for on only 1 seed" in verdict.scope
+    assert f"A collapse after step {until} was looked for on only 1 seed, and is not ruled out" in verdict.scope
 
 
-def test_a_config_that_was_fine_costs_under_three_runs():
-    assert search.spent(JOB, solve(cured(0), JOB).history).full_runs == 2.75
-    assert "2 full runs and 3 short, if your config" in search.outline(JOB, ())[-1]
+def test_a_config_that_was_fine_counts_its_baseline_as_one_of_three_runs():
+    study = solve(cured(0), JOB, probe=None)
+    assert (lengths(study), search.spent(JOB, study.history).full_runs) == ([None] * 2, 3)
+    assert "first run, on your own seed, met it too" in study.verdict.summary and "58%" in study.verdict.scope
+    assert "3 full runs, if your config" in search.outline(JOB, ())[-1]
+
+
+def test_a_reference_with_more_noise_takes_a_second_full_run():
+    job = replace(JOB, reference=replace(THREE_SEEDS, values=(79.7, 80.0, 80.3)))
+    assert lengths(solve(cured(), job)) == [None, None, 250, 250]
 
 
 @pytest.mark.parametrize(
@@ -48,14 +68,14 @@ def test_a_config_that_was_fine_costs_under_three_runs():
     [
         (cured(), {"confirm_runs": 3}, "confirm.runs is 3"),
         (cured(), {"reference": replace(THREE_SEEDS, values=(80.0,))}, "one reference value"),
-        (cured(), {"reference": replace(THREE_SEEDS, values=(78.9, 80.0, 81.1))}, "seeds differ by nearly"),
+        (cured(), {"reference": replace(THREE_SEEDS, values=(79.5, 80.0, 80.5))}, "spread between seeds"),
         (cured(Breaks(600, FLAT_LOSS)), {}, "the fault showed late"),
-        (cured(20), {}, "only in the final score"),
+        (cured(), {"attached": ()}, "no probe has seen"),
         (cured(seed1=0.7, seed2=0.7), {}, "close to the tolerance"),
     ],
 )
 def test_where_the_evidence_is_missing_full_runs_confirm(truth, fields, reason):
-    study = solve(truth, replace(JOB, **fields), noise=0.01)
+    study = solve(truth, replace(JOB, **fields))
     assert len(study.verdict.confirming) >= 3 and lengths(study)[:3] == [None] * 3
     assert reason in plans(study, Purpose.CONFIRM)[1].why
 
@@ -66,7 +86,7 @@ def test_a_collapse_on_a_short_seed_refutes_the_recipe():
 
 @pytest.mark.parametrize(("in_full", "kind"), [(0, "recovered"), (9, "not-recovered")])
 def test_a_short_seed_that_trails_is_run_in_full(in_full, kind):
-    short, full = trainer(cured(seed3=Breaks(200, BEHIND_REFERENCE))), trainer(cured(seed3=in_full), noise=0.01)
+    short, full = trainer(cured(seed3=Breaks(200, BEHIND_REFERENCE))), trainer(cured(seed3=in_full))
     study = simulate(JOB, lambda plan: short(plan) if plan.until else full(plan))
     assert (study.verdict.kind, [plan.until for plan in plans(study) if plan.seed == 3]) == (kind, [250, None])
 
@@ -88,7 +108,7 @@ def test_an_lr_at_which_the_control_broke_takes_five_full_seeds_and_a_budget_wit
         return 0 if recipe["warmup"] else Breaks()
 
     job = problem(space={"amp_level": Choices(("O0", "O2")), "warmup": Choices((0, 5))}, reference=THREE_SEEDS)
-    study = solve(truth, job)
+    study = world.solve(truth, job)
     assert (study.verdict.kind, lengths(study)) == ("recovered", [None] * 5)
     tight = replace(job, budget=replace(job.budget, trials=len(study.history) - 1))
     assert search.next_move(tight, study.history[:-1]).kind == "inconclusive"
@@ -102,10 +122,10 @@ def test_a_recipe_that_may_be_unstable_must_also_hold_on_the_users_own_seed(work
         return Breaks(900) if recipe["amp_level"] == "O2" and seed is None else 0
 
     job = problem(space={"amp_level": Choices(("O0", "O2")), "warmup": Choices((0, 5))}, parallel=workers)
-    assert changes(solve(truth, job)) == {"amp_level": "O0", "warmup": 5}
+    assert changes(world.solve(truth, job)) == {"amp_level": "O0", "warmup": 5}
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "returns on one seed in six" in name])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("Probed") and "returns" in name])
 def test_a_fault_that_returns_on_some_seeds_passes_no_more_often_than_with_three_full_runs(name):
     def passes(runs):
         return sum(study_of(CASES[name], random.Random(i), runs)[1].verdict.kind == "recovered" for i in range(60))

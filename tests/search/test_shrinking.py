@@ -8,7 +8,7 @@ from autotune.core.findings import SCALE_COLLAPSE
 from autotune.core.probe import Probe, Suspect
 from autotune.core.space import Choices, Subset
 from autotune.core.trial import Ending, Purpose
-from autotune.search.curve_checks import PassingCurve
+from autotune.search.observations import PassingCurve
 from benchmarks.op_lists import hunt
 from benchmarks.simulation import simulate
 from tests.search.world import OPS, SPACE, Breaks, changes, pins, plans, problem, solve, trainer

@@ -31,7 +31,7 @@ class Breaks:
 
 
 REFUSED = object()
-THREE_SEEDS = Reference("accuracy", "max", (79.8, 80.0, 80.2), 1.0)
+THREE_SEEDS = Reference("accuracy", "max", (79.85, 80.0, 80.15), 1.0)
 
 
 def problem(start=(), space=SPACE, trials=40, **fields):

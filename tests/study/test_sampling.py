@@ -10,7 +10,8 @@ from tests.search.world import plans, problem, solve
 
 
 def explore(job, history):
-    return sample(Explore(Plan(job.start, 0, Purpose.EXPLORE, ""), job.space), job, tuple(history))
+    move = Explore(Plan(job.start, 0, Purpose.EXPLORE, ""), job.space, lambda recipe: True)
+    return sample(move, job, tuple(history))
 
 
 def finished(number, recipe, score):

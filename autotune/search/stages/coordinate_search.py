@@ -6,12 +6,10 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from autotune.core.curve import are_identical
-from autotune.core.recipe import WARMUP, Recipe, Value, number, show_value
+from autotune.core.recipe import WARMUP, Recipe, show_value
 from autotune.search.observations import NEAR, Grade, Observation, Observations
 from autotune.search.plans import Idea
-from autotune.search.space import SPEED
-from autotune.search.stages.remedies import alternatives
+from autotune.search.space import SPEED, nearest
 from autotune.search.state import State
 
 _LR_STEP = 3.0  # the usual spacing of an LR sweep
@@ -50,113 +48,67 @@ def best_like(state: State, root: Recipe) -> Recipe:
     return best
 
 
-class _Line:
-    """The values of one numeric knob around a centre, with what is known at each."""
-
-    def __init__(self, state: State, centre: Recipe, knob: str) -> None:
-        values = (*state.space.values(knob), state.start.get(knob), centre.get(knob))
-        self.values: dict[float, Value] = {x: value for value in values if (x := number(value)) is not None}
-        recipes = {x: centre | {knob: value} for x, value in self.values.items()}
-        self.open = sorted(x for x, recipe in recipes.items() if state.assessment.is_open(recipe))
-        self.known = sorted(x for x in recipes if x not in self.open)
-        self.at = number(centre.get(knob))
-        self.penalty = penalty(state.runs, centre)
-        worse = (
-            is_better(self.penalty, penalty(state.runs, recipes[x])) for x in self.known if state.runs.of(recipes[x])
-        )
-        self.has_slope = any(worse)
-        curves = [run.outcome.curve for x in self.known for run in state.runs.of(recipes[x])[:1]]
-        self.shows_nothing = len(curves) > 1 and all(are_identical(curves[0], curve) for curve in curves[1:])
-
-    def beside(self, up: bool) -> tuple[list[float], float | None]:
-        """The open values between the centre and the next known one, nearest first; and that one."""
-        at = self.at or 0.0
-        bound = next((x for x in sorted(self.known, reverse=not up) if x != at and (x > at) == up), None)
-        side = [x for x in self.open if (x > at) == up and (bound is None or (x < bound) == up)]
-        return side if up else side[::-1], bound
-
-    def widest_gap(self) -> list[float]:
-        """The open ends, or else the middle of the longest run of open values."""
-        points = sorted(self.values)
-        if ends := [x for x in dict.fromkeys(points[-1:] + points[:1]) if x in self.open]:
-            return ends
-        gaps = ([x for x in self.open if a < x < b] for a, b in zip(self.known, self.known[1:], strict=False))
-        widest = max(gaps, key=len, default=[])
-        return widest[len(widest) // 2 :][:1]
+def _lrs_beside(state: State, centre: Recipe, *, up: bool) -> tuple[list[float], float | None]:
+    """The open LRs on one side of the centre's, nearest first, up to the next that is known; and that one."""
+    knob, at = state.space.lr, centre.number(state.space.lr)
+    lrs = {*state.space.numbers(knob), state.start.number(knob)}
+    side = sorted((lr for lr in lrs if 0 < lr != at and (lr > at) == up), reverse=not up)
+    known = next((lr for lr in side if not state.is_open(centre | {knob: lr})), None)
+    return side[: side.index(known)] if known else side, known
 
 
-def _nearest(points: list[float], target: float) -> float:
-    return min(points, key=lambda x: abs(math.log(x / target)))
-
-
-def _lr_beside(line: _Line, at: float, up: bool) -> float | None:
-    side, bound = line.beside(up)
-    if not (side := [x for x in side if x > 0]):
+def _next_lr(state: State, centre: Recipe, *, up: bool) -> float | None:
+    (side, known), at = _lrs_beside(state, centre, up=up), centre.number(state.space.lr)
+    if not side:
         return None
-    if bound:
-        is_fine_enough = max(bound / at, at / bound) < 1.2 * _LR_STEP and line.penalty > NEAR
-        return None if is_fine_enough else _nearest(side, math.sqrt(at * bound) * (0.99 if up else 1.01))
+    if known:
+        is_fine_enough = max(known / at, at / known) < 1.2 * _LR_STEP and penalty(state.runs, centre) > NEAR
+        return None if is_fine_enough else nearest(side, math.sqrt(at * known) * (0.99 if up else 1.01))
     step = at * _LR_STEP if up else at / _LR_STEP
-    if line.beside(not up) != ([], None) or line.penalty < _ALMOST:
-        return _nearest(side, step)
+    if any(_lrs_beside(state, centre, up=not up)) or penalty(state.runs, centre) < _ALMOST:
+        return nearest(side, step)
     # The space lies wholly to one side, so halve it.
     middle = math.sqrt(step * side[-1])
-    return _nearest(side, min(middle, at * _LR_LEAP_UP) if up else max(middle, at / _LR_LEAP_DOWN))
+    return nearest(side, min(middle, at * _LR_LEAP_UP) if up else max(middle, at / _LR_LEAP_DOWN))
 
 
 def _lr_moves(state: State, centre: Recipe) -> list[Idea]:
-    line = _Line(state, centre, state.space.lr)
-    if not line.at or line.at < 0:
-        return list(_along(state, centre, state.space.lr))
-    results, own = {run.grade for run in state.runs.of(centre)}, number(state.start.get(state.space.lr)) or line.at
-    up_first = Grade.BROKE not in results and (line.at > own or (line.at == own and Grade.BEHIND in results))
+    knob, at = state.space.lr, centre.number(state.space.lr)
+    if at <= 0:
+        return _along(state, centre, knob)
+    own, has = state.start.number(knob) or at, state.runs.has
+    up_first = not has(centre, Grade.BROKE) and (at > own or (at == own and has(centre, Grade.BEHIND)))
     reasons = {True: "try a higher LR, in case it learns too slowly", False: "try a lower LR, in case it is unstable"}
-    steps = ((_lr_beside(line, line.at, up), up) for up in (up_first, not up_first))
-    return [(centre | {state.space.lr: line.values[x]}, reasons[up]) for x, up in steps if x]
+    steps = ((_next_lr(state, centre, up=up), up) for up in (up_first, not up_first))
+    return [(centre | {knob: lr}, reasons[up]) for lr, up in steps if lr]
 
 
-def _blind_points(line: _Line, knob: str) -> int:
-    """How many values to try with no slope: the ends and the middle, and two more if the knob has an effect."""
-    if knob == WARMUP:
-        return 2 if line.shows_nothing else 3
-    is_inside = bool(line.values) and line.at not in (None, min(line.values), max(line.values))
-    return 3 + is_inside if line.shows_nothing else 5
+def _along(state: State, centre: Recipe, knob: str) -> list[Idea]:
+    values = state.space.alternatives(centre, knob)
+    return [(centre | {knob: value}, f"see what {knob}={show_value(value)} does") for value in values]
 
 
-def _along(state: State, centre: Recipe, knob: str) -> Iterator[Idea]:
-    """Tries each value that is no number. Numbers lie beside the centre if there is a slope, or else far apart."""
-    line, values = _Line(state, centre, knob), [v for v in state.space.values(knob) if number(v) is None]
-    if line.has_slope and line.at is not None:
-        sides = sorted((line.beside(up)[0] for up in (True, False)), key=len, reverse=True)
-        values += [line.values[side[(len(side) - 1) // 2]] for side in sides if side]
-    elif len(line.known) < _blind_points(line, knob):
-        values += [line.values[x] for x in line.widest_gap()]
-    for value in values:
-        yield centre | {knob: value}, f"see what {knob}={show_value(value)} does"
-
-
-def schedule_moves(state: State, centre: Recipe) -> Iterator[Idea]:
-    lrs, warmups = _lr_moves(state, centre), list(_along(state, centre, WARMUP))
-    now = number(centre.get(WARMUP)) or 0
-    longer = [(r, "a longer warm-up steadies the first steps") for r, _ in warmups if (number(r[WARMUP]) or 0) > now]
+def schedule_moves(state: State, centre: Recipe) -> list[Idea]:
+    lrs, warmups = _lr_moves(state, centre), _along(state, centre, WARMUP)
+    why = "a longer warm-up steadies the first steps"
+    longer = [(recipe, why) for recipe, _ in warmups if recipe.number(WARMUP) > centre.number(WARMUP)]
     # If lowering the LR helped, the trouble is instability, and a warm-up treats that without slowing the rest.
-    is_unstable = (number(centre.get(state.space.lr)) or 0) < (number(state.start.get(state.space.lr)) or 0)
-    yield from longer + lrs + warmups if is_unstable else lrs + longer + warmups
+    is_unstable = centre.number(state.space.lr) < state.start.number(state.space.lr)
+    return longer + lrs + warmups if is_unstable else lrs + longer + warmups
 
 
-def moves(state: State, centre: Recipe) -> Iterator[Idea]:
-    """The schedule first, unless it has had a few runs and shown no slope while other knobs wait."""
-    schedule = list(schedule_moves(state, centre))
+def moves(state: State, centre: Recipe) -> list[Idea]:
+    """The schedule first, unless another LR has made no difference while other knobs wait."""
     others = [move for knob in state.space.unfamiliar for move in _along(state, centre, knob)]
-    line = _Line(state, centre, state.space.lr)
-    yield from others + schedule if len(line.known) > 1 and not line.has_slope else schedule + others
+    tried = [recipe for recipe in state.runs.by_recipe if list(recipe.changes_from(centre)) == [state.space.lr]]
+    is_level = tried and not any(is_better(penalty(state.runs, centre), penalty(state.runs, r)) for r in tried)
+    return others + schedule_moves(state, centre) if is_level else schedule_moves(state, centre) + others
 
 
 def all_at_once(state: State, centre: Recipe) -> Iterator[Idea]:
     """Knobs that did nothing singly may be needed together. Shrinking takes out those that are not."""
     start = state.start
-    others = {knob: alternatives(state.space, start, knob) for knob in (WARMUP, *state.space.unfamiliar)}
-    others[WARMUP].sort(key=lambda value: -(number(value) or 0))
+    others = {knob: state.space.alternatives(start, knob) for knob in (WARMUP, *state.space.unfamiliar)}
     changes = {knob: values[0] for knob, values in others.items() if values and centre.get(knob) == start.get(knob)}
     if len(changes) > 1:
         yield centre | changes, f"{', '.join(changes)} changed together, since none helped alone"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 from statistics import fmean
 
 from autotune.core.decisions import Explore
@@ -14,12 +14,11 @@ from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, Recipe, Va
 from autotune.core.space import Choices, Dimension, Range, Space, Subset
 from autotune.core.trial import Plan, Purpose
 from autotune.search.confirmation import FEWEST_RUNS, not_ruled_out
-from autotune.search.curve_checks import overflow_share
 from autotune.search.observations import NEAR, Grade
 from autotune.search.plans import can_change_seed, new_trials, trial
 from autotune.search.space import SCALING, SPEED
 from autotune.search.stages.coordinate_search import is_better, penalty
-from autotune.search.stages.remedies import overflowed
+from autotune.search.stages.remedies import scale_is_settled
 from autotune.search.state import State
 
 _MOST_LISTED = 2000  # recipes
@@ -40,22 +39,29 @@ def _every_value(dimension: Dimension, own: Value) -> Sequence[Value] | None:
     return None
 
 
+def _every_recipe(state: State, base: Recipe, space: Space) -> list[Recipe] | None:
+    """`base` with every mix of the space's values, or None if those are too many to list."""
+    lists = []
+    for knob, dimension in space.items():
+        if (values := _every_value(dimension, state.start.get(knob))) is None:
+            return None
+        lists.append(dict.fromkeys([state.start.get(knob), *values]))
+    if math.prod(map(len, lists)) > _MOST_LISTED:
+        return None
+    return [base | dict(zip(space, values, strict=True)) for values in product(*lists)]
+
+
 def untried_recipes(state: State) -> list[Recipe] | None:
     """Every recipe that has no result yet, or None if the space is too large to list."""
-    start, lists = state.start, {}
-    for knob, dimension in state.space.dimensions.items():
-        if (values := _every_value(dimension, start.get(knob))) is None:
-            return None
-        lists[knob] = list(dict.fromkeys([start.get(knob), *values]))
-    if math.prod(map(len, lists.values())) > _MOST_LISTED:
+    start = state.start
+    if (recipes := _every_recipe(state, start, state.space.dimensions)) is None:
         return None
-    recipes = (start | dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
     # A pin changes nothing in full precision.
     distinct = (r for r in recipes if r.get(AMP_LEVEL) not in FULL_PRECISION or r.get(FP32_OPS) == start.get(FP32_OPS))
-    return list(filter(state.assessment.is_open, distinct))
+    return list(filter(state.is_open, distinct))
 
 
-def exhaustive(state: State, centre: Recipe) -> Iterator[Plan]:
+def _exhaustive(state: State, centre: Recipe) -> Iterator[Plan]:
     """Knobs that do nothing alone may cure together. The recipes most like the best so far come first."""
     recipes = untried_recipes(state) or []
     if len(recipes) <= state.budget.trials + len(state.runs.running):
@@ -74,38 +80,18 @@ def _draw(dimension: Dimension, own: Value, dice: random.Random) -> Value:
     return round(x) if dimension.integer else min(high, max(low, float(f"{x:.3g}")))
 
 
-def _untried(state: State, base: Recipe, space: Space) -> Recipe | None:
-    """One recipe to fall back on, which also shows that the space is not used up."""
-    start, dice = state.start, random.Random(f"{state.problem.seed} {len(state.history)}")
-    lists = [(*d.choices, start.get(knob)) for knob, d in space.items() if isinstance(d, Choices)]
-
-    def recipes() -> Iterator[Recipe]:
-        for _ in range(_DRAWS):
-            yield base | {knob: _draw(dimension, start.get(knob), dice) for knob, dimension in space.items()}
-        if len(lists) == len(space) and math.prod(map(len, lists)) <= _MOST_LISTED:
-            yield from (base | dict(zip(space, values, strict=True)) for values in product(*lists))
-
-    return next((r for r in recipes() if state.assessment.is_open(r) and not state.runs.is_running(r)), None)
-
-
 def explore(state: State, base: Recipe, space: Space, why: str) -> Iterator[Plan | Explore]:
-    yield from (t.plan for t in state.runs.running if t.plan.purpose is Purpose.EXPLORE)
-    if (recipe := _untried(state, base, space)) is None:
-        return
-    plan = trial(state, recipe, Purpose.EXPLORE, why)
-    if plan.from_checkpoint and state.runs.checkpoint_misleads:
-        plan = replace(plan, from_checkpoint=False, until=None)
-    yield Explore(plan, space)
+    """The plan holds one untried recipe to fall back on, which also shows that the space is not used up."""
+    yield from state.runs.running_for(Purpose.EXPLORE)
+    dice = random.Random(f"{state.problem.seed} {len(state.history)}")
+    drawn = (base | {knob: _draw(d, state.start.get(knob), dice) for knob, d in space.items()} for _ in range(_DRAWS))
+    for recipe in chain(drawn, _every_recipe(state, base, space) or ()):
+        if state.is_open(recipe) and not state.runs.is_running(recipe):
+            yield Explore(trial(state, recipe, Purpose.EXPLORE, why), space, state.may_run)
+            return
 
 
-def scale_is_settled(state: State, centre: Recipe) -> bool:
-    """Whether a dynamic scale is known to have run without trouble."""
-    runs = state.runs.of(centre)
-    counted = any(overflow_share(run.outcome.curve) is not None for run in runs)
-    return centre == state.space.with_dynamic_scale(centre) and counted and not any(map(overflowed, runs))
-
-
-def near(state: State, centre: Recipe) -> dict[str, Dimension]:
+def _near(state: State, centre: Recipe) -> dict[str, Dimension]:
     """The knobs that may still matter at the centre's precision."""
     fixed = (*SPEED, *(SCALING if scale_is_settled(state, centre) else ()))
     space = {knob: dimension for knob, dimension in state.space.dimensions.items() if knob not in fixed}
@@ -119,29 +105,28 @@ def near(state: State, centre: Recipe) -> dict[str, Dimension]:
     return space
 
 
-def patience(state: State, centre: Recipe) -> int:
+def _patience(state: State, centre: Recipe) -> int:
     """The sampler's trials left before it is time to say `not-recovered`. A clear improvement renews them.
 
     The schedule has been bracketed by now, so it gets few. Knobs that we know nothing of may matter only together.
     """
-    allowed = len(near(state, centre)) - 1 + _TRIALS_PER_UNFAMILIAR_KNOB * len(state.space.unfamiliar)
+    allowed = len(_near(state, centre)) - 1 + _TRIALS_PER_UNFAMILIAR_KNOB * len(state.space.unfamiliar)
     least, used = math.inf, 0
     for recipe, runs in state.runs.by_recipe.items():
         used += runs[0].plan.purpose is Purpose.EXPLORE
         if is_better(value := penalty(state.runs, recipe), least):
             least, used = value, 0
-    running = sum(t.plan.purpose is Purpose.EXPLORE for t in state.runs.running)
-    return max(1, allowed) * (3 if least < NEAR else 1) - used - running
+    return max(1, allowed) * (3 if least < NEAR else 1) - used - len(state.runs.running_for(Purpose.EXPLORE))
 
 
 def _repeat(state: State, recipe: Recipe, why: str) -> Plan:
     return replace(trial(state, recipe, Purpose.REMEDY, why), stop_if_behind=False)
 
 
-def repeat_closest(state: State, recipe: Recipe) -> Iterator[Plan]:
+def _repeat_closest(state: State, recipe: Recipe) -> Iterator[Plan]:
     """On the same seed, only a run that was cut off or only just missed can end otherwise."""
     runs = state.runs.of(recipe)
-    if len(runs) != 1 or not runs[0].failed or runs[0].plan.from_checkpoint or not state.assessment.may_run(recipe):
+    if len(runs) != 1 or not runs[0].failed or runs[0].plan.from_checkpoint or not state.may_run(recipe):
         return
     if recipe == state.start and runs[0].grade is Grade.BROKE:  # No other seed can clear it.
         return
@@ -165,11 +150,20 @@ def near_misses(state: State) -> list[Recipe]:
 
 def last_repeats(state: State) -> Iterator[Plan]:
     """A crash, a stop by the probe and a near miss rule nothing out until they have been repeated."""
-    yield from (t.plan for t in state.runs.crashed_once.values() if state.assessment.is_open(t.plan.recipe))
+    yield from (t.plan for t in state.runs.crashed_once.values() if state.is_open(t.plan.recipe))
     for recipe, runs in state.runs.by_recipe.items():
-        if all(run.was_stopped_by_probe for run in runs) and state.assessment.may_run(recipe):
+        if all(run.was_stopped_by_probe for run in runs) and state.may_run(recipe):
             yield _repeat(state, recipe, "a full run, since only the probe's reading speaks against it")
     recipes, most = near_misses(state), state.problem.full_confirming_runs + FEWEST_RUNS
     if can_change_seed(state.problem) and all(len(state.runs.of(recipe)) < most for recipe in recipes):
-        for recipe in filter(state.assessment.may_run, recipes):
+        for recipe in filter(state.may_run, recipes):
             yield _repeat(state, recipe, "another seed, since it missed by less than seeds may differ")
+
+
+def rounds(state: State, centre: Recipe) -> Iterator[Iterable[Plan | Explore]]:
+    yield _repeat_closest(state, centre)
+    yield _exhaustive(state, centre)
+    if _patience(state, centre) > 0:
+        yield explore(state, centre, _near(state, centre), "the sampler's choice near the best recipe so far")
+    yield state.runs.running_for(Purpose.EXPLORE)
+    yield last_repeats(state)

@@ -7,20 +7,18 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from autotune.core.recipe import AMP_LEVEL, FULL_PRECISION, Recipe
+from autotune.core.recipe import FP32_OPS, Recipe
 from autotune.core.trial import Plan, Purpose
 from autotune.search.confirmation import Confirmation
 from autotune.search.observations import NEAR, Grade, Observation
 from autotune.search.plans import chance_of_later, onsets, trial
 from autotune.search.space import SCALING, SPEED, SearchSpace
-from autotune.search.stages.coordinate_search import is_better
 from autotune.search.state import State, Status
 
 if TYPE_CHECKING:
     from autotune.search.group_testing import Belief, Flags
 
 _WRONG = 0.05  # the chance that a test's outcome misleads
-_WRONG_ELSEWHERE = 0.15  # likewise, of a test under another schedule
 _REPEATS = 3  # of one test
 _HOPELESS = 0.03  # the prior that no list is enough at this level
 # Confirmation finds out a list that is too short, but nothing later finds out one that is too long.
@@ -34,41 +32,24 @@ def _prior(space: SearchSpace) -> list[float]:
     """The probe's real faults get most of the weight, but never so much that a wrong probe cannot be overruled."""
     weights = {name: 2.0 if _FRAGILE.search(name) else 1.0 for name in space.candidates}
     total = sum(weights.values())
-    suspects = {
-        s.name: s for probe in space.probes for s in probe.ranking if s.score > 0 and s.name in weights
-    }.values()
-    for rank, suspect in enumerate(suspects, 1):
-        weights[suspect.name] += total * (3 if suspect.score >= 1 else 0.3) / rank**1.5
+    scores = {s.name: s.score for probe in space.probes for s in probe.ranking if s.score > 0 and s.name in weights}
+    for rank, (name, score) in enumerate(scores.items(), 1):
+        weights[name] += total * (3 if score >= 1 else 0.3) / rank**1.5
     return list(weights.values())
 
 
 def _odds(state: State, run: Observation, base: Recipe, failures_at: list[int | None]) -> float:
     """How much likelier this run's outcome is if its list lacks a culprit."""
-    space = state.space
-    is_here = space.hyperparameters(run.recipe) == space.hyperparameters(base)
-    if not is_here and not state.runs.came_near(run.recipe):
+    clear = (1 - _WRONG) / _WRONG
+    if run.failed and state.space.restored(run.recipe, *SPEED) == state.space.restored(base, *SPEED):
+        return clear ** (min(run.shortfall, NEAR) - 1)  # A near miss may be the seed's doing.
+    if state.confirmation(run.recipe) is Confirmation.REFUTED:  # It fails on some seeds, so its passes mean nothing.
         return 1.0
-    wrong = _WRONG if is_here else _WRONG_ELSEWHERE
-    if run.grade is Grade.MISSED and run.shortfall < NEAR:
-        # Where a safer recipe does no better on the same seed, the list is not what it lacks.
-        related = state.runs.same_hyperparameters(run.recipe)
-        paired = (other for other in related if other.seed == run.seed and other.is_full_run)
-        safer = [other.shortfall for other in paired if other.recipe.get(AMP_LEVEL) in FULL_PRECISION]
-        if safer and not is_better(min(safer), run.shortfall):
-            return wrong / (1 - wrong)
-    if run.failed:
-        scaling = space.restored(run.recipe, *SPEED).changes_from(space.hyperparameters(run.recipe))
-        is_comparable = scaling == space.restored(base, *SPEED).changes_from(space.hyperparameters(base))
-        is_borderline = run.shortfall < NEAR and (
-            state.ranking.is_marginal(run.recipe) or state.assessment.status(run.recipe) is Status.PASSED
-        )
-        return (1 - wrong) / wrong if is_comparable and not is_borderline else 1.0
-    if run.grade is Grade.SURVIVED:  # it may have ended before the fault would have shown
-        if run.plan.from_checkpoint and state.runs.checkpoint_misleads:
-            return 1.0
-        later = 0.0 if run.plan.from_checkpoint else chance_of_later(failures_at, run.step)
-        return min(1.0, (wrong + later) / (1 - wrong))
-    return wrong / (1 - wrong) if run.grade is Grade.PASSED else 1.0
+    if run.grade is Grade.SURVIVED and run.plan.from_checkpoint:
+        return 1.0 if state.runs.checkpoint_misleads else 1 / clear
+    if run.grade is Grade.SURVIVED:  # It may have ended before the fault would have shown.
+        return min(1.0, (_WRONG + chance_of_later(failures_at, run.step)) / (1 - _WRONG))
+    return 1 / clear if run.grade is Grade.PASSED else 1.0
 
 
 class OpSearch:
@@ -76,14 +57,13 @@ class OpSearch:
 
     def __init__(self, state: State, base: Recipe) -> None:
         self._state, self._base, self._space = state, base, state.space
-        at_level = (r for r in state.runs.all if r.recipe.get(AMP_LEVEL) == base.get(AMP_LEVEL))
-        self._runs = [run for run in at_level if self._space.covered(run.recipe)]
-        self._running = [t.plan for t in state.runs.running if self._is_test(t.plan)]
+        self._runs = [run for run in state.runs.same_hyperparameters(base) if self._is_test(run.recipe)]
+        searching = (trial.plan for trial in state.runs.running if trial.plan.purpose is not Purpose.CONFIRM)
+        self._running = [plan for plan in searching if self._is_test(plan.recipe)]
 
-    def _is_test(self, plan: Plan) -> bool:
-        space, recipe = self._space, plan.recipe
-        is_here = space.restored(space.pinning(recipe, ()), *SCALING) == space.restored(self._base, *SCALING)
-        return is_here and bool(space.covered(recipe)) and plan.purpose is not Purpose.CONFIRM
+    def _is_test(self, recipe: Recipe) -> bool:
+        rest, own = (self._space.restored(each, FP32_OPS, *SCALING) for each in (recipe, self._base))
+        return rest == own and bool(self._space.covered(recipe))
 
     def _flags(self, recipe: Recipe) -> Flags:
         import numpy as np
@@ -110,16 +90,17 @@ class OpSearch:
     def _plan(self, recipe: Recipe, why: str, *, may_be_the_answer: bool) -> Plan:
         """A list that may be the answer first gets the user's own loss scaling: a pass then settles both."""
         own = self._space.restored(recipe, *SCALING)
-        if may_be_the_answer and not self._state.runs.of(recipe) and self._state.assessment.is_open(own):
+        if may_be_the_answer and not self._state.runs.of(recipe) and self._state.is_open(own):
             recipe = own
         return trial(self._state, recipe, Purpose.SHRINK, why, short=True)
 
     def plans(self) -> Iterator[Plan]:
         """The next tests. There are none once the list is settled, or if no list is enough."""
         state, count = self._state, len(self._space.candidates)
-        done = [run for run in self._runs if self._is_test(run.plan)]
+        done = [run for run in self._runs if run.plan.purpose is not Purpose.CONFIRM]
         refused = sum(run.grade is Grade.INVALID for run in done)
-        if refused > len(done) - refused + 3 or not any(map(state.space.allows, self._extremes())):
+        extremes = (state.space.pinning(self._base, state.space.candidates[:size]) for size in (count, 1))
+        if refused > len(done) - refused + 3 or not any(map(state.space.allows, extremes)):
             return
         belief = self._belief()
         if belief.hopeless > _NEEDED:
@@ -128,32 +109,24 @@ class OpSearch:
         is_spent = len(done) >= 2 * (belief.likeliest.sum() + 2) * math.log2(2 * count)
         has_parts = (belief.with_children(belief.likeliest) != belief.likeliest).any()
         if is_spent or (belief.needed > (_WHOLE_NEEDED if has_parts else _NEEDED) and belief.exact > _EXACT):
-            yield from self._last_test(belief, likeliest)
+            yield from self._last_test(likeliest)
             return
         yield from self._running
         running = [self._flags(plan.recipe) for plan in self._running]
         most = 1 if running else _REPEATS  # A repeat uses up a fresh seed, so it is never run as a guess.
         for pinned in belief.tests(running):
             recipe, is_running = self._recipe(pinned), any((pinned == flags).all() for flags in running)
-            if state.assessment.may_run(recipe) and not is_running and len(state.runs.of(recipe)) < most:
+            if state.may_run(recipe) and not is_running and len(state.runs.of(recipe)) < most:
                 why = f"{pinned.sum()} of {count} candidates in fp32, to narrow down which are needed"
                 yield self._plan(recipe, why, may_be_the_answer=recipe == likeliest and belief.exact > _EXACT / 2)
                 return
-        yield from self._last_test(belief, likeliest)
+        yield from self._last_test(likeliest)
 
-    def _extremes(self) -> list[Recipe]:
-        names = self._space.candidates
-        return [self._space.pinning(self._base, part) for part in (names, names[:1])]
-
-    def _last_test(self, belief: Belief, likeliest: Recipe) -> Iterator[Plan]:
+    def _last_test(self, likeliest: Recipe) -> Iterator[Plan]:
         state = self._state
-        if state.assessment.confirmation(likeliest) is Confirmation.REFUTED:  # It needs the next suspect too.
-            pinned = belief.likeliest.copy()
-            pinned[(belief.blame - belief.with_children(pinned)).argmax()] = True
-            likeliest = self._recipe(pinned)
-        has_passed = self._space.restored(likeliest, *SCALING) in state.ranking.candidates
-        if has_passed or not state.assessment.may_run(likeliest):
+        has_passed = self._space.restored(likeliest, *SCALING) in state.candidates
+        if has_passed or not state.may_run(likeliest):
             return
-        is_outvoted = state.assessment.status(likeliest) is Status.FAILED and not state.runs.confirming(likeliest)
-        if state.assessment.is_open(likeliest) or (is_outvoted and len(state.runs.of(likeliest)) < _REPEATS):
+        is_outvoted = state.status(likeliest) is Status.FAILED and not state.runs.confirming(likeliest)
+        if state.is_open(likeliest) or (is_outvoted and len(state.runs.of(likeliest)) < _REPEATS):
             yield self._plan(likeliest, "the ops that the tests so far point to, and no others", may_be_the_answer=True)

@@ -1,17 +1,32 @@
-"""The changes that a symptom suggests and that cost no speed, one cause at a time."""
+"""The changes that a symptom, a check of the job or the probe suggests, one cause at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 
 from autotune.core import findings
-from autotune.core.recipe import DROP_OVERFLOW, DYNAMIC, LOSS_SCALE, Recipe, Value, number, show_value
-from autotune.search.curve_checks import overflow_share
+from autotune.core.recipe import (
+    AMP_LEVEL,
+    CPU_OPS,
+    DROP_OVERFLOW,
+    DYNAMIC,
+    FP32_OPS,
+    FULL_PRECISION,
+    LOSS_SCALE,
+    SWITCHES,
+    Recipe,
+    show_value,
+)
+from autotune.core.trial import Plan, Purpose
 from autotune.search.observations import Grade, Observation
-from autotune.search.plans import Idea, horizon, is_unscaled_nan
-from autotune.search.space import DYNAMIC_SETTINGS, SCALING, SearchSpace
+from autotune.search.plans import Idea, horizon, is_unscaled_nan, new_trials, trial
+from autotune.search.space import DYNAMIC_SETTINGS, SCALING, SearchSpace, pattern_of
 from autotune.search.state import State
 
+_FEW_PINS = 3
+_MOST_TRIALS = 2 + _FEW_PINS  # before confirmation, beyond which the probe's word is taken for each pin
 _RARELY = 0.1  # of steps: a dynamic scale that overflows less often has found its level
 _OVERFLOWING = {
     findings.NON_FINITE,
@@ -23,29 +38,30 @@ _OVERFLOWING = {
 }
 
 
-def skips_updates(run: Observation) -> bool:
-    return (overflow_share(run.outcome.curve) or 0) > _RARELY
+def _skips_updates(run: Observation) -> bool:
+    return (run.overflow_share or 0) > _RARELY
 
 
 def overflowed(run: Observation) -> bool:
-    return bool(run.kinds & _OVERFLOWING) or skips_updates(run)
+    return bool(run.kinds & _OVERFLOWING) or _skips_updates(run)
 
 
-def _spread_out(scales: list[float], first: int) -> list[float]:
-    """Neighbouring scales behave alike, so only the one at `first`, the ends and those halfway are tried."""
-    last = len(scales) - 1
-    picks = [first, last, 0, (first + last + 1) // 2, first // 2] if scales else []
-    return [scales[i] for i in dict.fromkeys(picks)]
+def scale_is_settled(state: State, recipe: Recipe) -> bool:
+    """Whether the recipe has a dynamic scale, if one is on offer, and its overflows were seen to be rare."""
+    runs = state.runs.of(recipe)
+    is_counted = any(run.overflow_share is not None for run in runs)
+    return recipe == state.space.with_dynamic_scale(recipe) and is_counted and not any(map(overflowed, runs))
 
 
-def fixed_scales(state: State, base: Recipe) -> list[Idea]:
+def _fixed_scales(state: State, base: Recipe) -> list[Idea]:
     """A few fixed scales that stand for all, the likeliest cure first."""
-    space, now = state.space, number(base.get(LOSS_SCALE)) or 1
-    scales = [scale for scale in space.numbers(LOSS_SCALE) if scale > 0]
+    space, now = state.space, base.number(LOSS_SCALE) or 1
+    scales, plain = space.numbers(LOSS_SCALE, above=0), space.restored(base, *DYNAMIC_SETTINGS)
 
     def ideas(part: list[float], first: int, why: str) -> list[Idea]:
-        plain = space.restored(base, *DYNAMIC_SETTINGS)
-        return [(space.mended(plain | {LOSS_SCALE: scale}), why) for scale in _spread_out(part, first)]
+        """Neighbouring scales behave alike, so only the one at `first`, the ends and those halfway are tried."""
+        picks = [first, len(part) - 1, 0, (first + len(part)) // 2, first // 2] if part else []
+        return [(space.mended(plain | {LOSS_SCALE: part[i]}), why) for i in dict.fromkeys(picks)]
 
     if base.get(LOSS_SCALE) == DYNAMIC:
         return ideas(scales, len(scales) - 1, "a fixed scale neither grows too far nor skips the steps that overflow")
@@ -56,25 +72,17 @@ def fixed_scales(state: State, base: Recipe) -> list[Idea]:
     return lower + higher[::-1] if is_too_high else higher + lower
 
 
-def _scale_is_cleared(state: State, dynamic: Recipe) -> bool:
-    """Whether the runs so far show that no fixed scale would do better."""
-    # A scale only makes numbers larger, so none cures a NaN that comes without one. A chip that saturates shows no NaN.
-    unscaled, related = state.space.restored(dynamic, *SCALING), state.runs.same_hyperparameters(dynamic)
-    if any(is_unscaled_nan(run) and state.space.restored(run.recipe, *SCALING) == unscaled for run in related):
-        return True
-    failures = [run for run in state.runs.of(dynamic) if run.failed]
-    is_counted = any(overflow_share(run.outcome.curve) is not None for run in failures)
-    return is_counted and not any(map(overflowed, failures))
-
-
 def _policies(state: State, base: Recipe) -> Iterator[Idea]:
     space, dynamic = state.space, state.space.with_dynamic_scale(base)
     yield dynamic, "a dynamic scale finds its own level between overflow and underflow"
-    if dynamic.get(LOSS_SCALE) == DYNAMIC and _scale_is_cleared(state, dynamic):
+    # A scale only makes numbers larger, so none cures a NaN that comes without one. A chip that saturates shows no NaN.
+    nans = {space.restored(r.recipe, *SCALING) for r in state.runs.same_hyperparameters(base) if is_unscaled_nan(r)}
+    is_cleared = space.restored(base, *SCALING) in nans or (state.failure(dynamic) and scale_is_settled(state, dynamic))
+    if dynamic.get(LOSS_SCALE) == DYNAMIC and is_cleared:
         return
     if True in space.values(DROP_OVERFLOW) and base.get(LOSS_SCALE) != DYNAMIC:
         yield base | {DROP_OVERFLOW: True}, "dropping the steps that overflow keeps them out of the weights"
-    for fixed, why in fixed_scales(state, base):
+    for fixed, why in _fixed_scales(state, base):
         yield fixed, why
         if False in space.values(DROP_OVERFLOW):
             yield fixed | {DROP_OVERFLOW: False}, "a chip that saturates can train through its overflows"
@@ -86,31 +94,122 @@ def scale_remedies(state: State, base: Recipe) -> Iterator[Idea]:
     tunings = [
         (dynamic | {knob: value}, f"the dynamic scale may do better with {knob}={show_value(value)}")
         for knob in DYNAMIC_SETTINGS
-        for value in alternatives(state.space, base, knob)[:2]
+        for value in state.space.alternatives(base, knob)[:2]
         if dynamic.get(LOSS_SCALE) == DYNAMIC
     ]
     for recipe, why in (*_policies(state, base), *tunings):
-        if recipe not in seen and state.assessment.may_run(recipe):
+        if recipe not in seen and state.may_run(recipe):
             seen.add(recipe)
             yield recipe, why
 
 
-def alternatives(space: SearchSpace, base: Recipe, knob: str) -> list[Value]:
-    """A knob's other values; of numbers, only the two ends and the middle."""
-    values = list(space.values(knob))
-    if len(values) > 3 and all(number(value) is not None for value in values):
-        values.sort(key=lambda value: number(value) or 0)
-        values = [values[0], values[-1], values[len(values) // 2]]
-    return [value for value in values if value != base.get(knob)]
-
-
 def free_remedies(state: State, base: Recipe) -> Iterator[Idea]:
     """Every cure for `base` that costs no speed. Where each takes a full run, only the likelier scales are tried."""
-    failures = [run for run in state.runs.of(base) if run.failed]
-    is_costly = horizon(state, base) is None and all(run.grade is Grade.MISSED for run in failures)
-    for i, remedy in enumerate(scale_remedies(state, base)):
-        if i < 1 or not is_costly or any(map(overflowed, failures)):
-            yield remedy
+    is_costly = horizon(state, base) is None and all(r.is_full_run for r in state.runs.of(base) if r.failed)
+    overflows = any(overflowed(run) for run in state.runs.same_hyperparameters(base) if run.failed)
+    yield from islice(scale_remedies(state, base), 1 if is_costly and not overflows else None)
     for knob in state.space.unfamiliar:
-        for value in alternatives(state.space, base, knob):
+        for value in state.space.alternatives(base, knob):
             yield base | {knob: value}, f"{knob}={show_value(value)} may cure it at no cost in speed"
+
+
+def all_switches(space: SearchSpace) -> list[Idea]:
+    why = "every fused kernel and other optimisation turned off at once"
+    return [(space.start | {SWITCHES: switches}, why) for switches in space.values(SWITCHES)[:1]]
+
+
+def _proved(space: SearchSpace) -> list[Idea]:
+    """The recipes that are no larger than their faults call for, and so need no shrinking."""
+    ideas = [(space.cured(space.start), ", and ".join(cure.reason for cure in space.cures))]
+    ideas += [(space.start | cure.changes, cure.reason) for cure in space.cures]
+    recipe = space.cured(space.start)
+    for fix in space.fixes:  # One fault can hide the next.
+        recipe = space.with_fix(recipe, fix)
+        ideas.append((recipe, "the change that removed the error when the probe tried it"))
+    if space.kernels:
+        moved = space.with_fix(recipe, Recipe({CPU_OPS: [suspect.name for suspect in space.kernels]}))
+        ideas.append((moved, "the probe finds that a kernel disagrees with the CPU"))
+    if space.loses_updates and "O1" in space.levels[1:]:
+        ideas.append((recipe | {AMP_LEVEL: "O1"}, "the probe finds that updates are rounded away in half precision"))
+    return [(recipe, why) for recipe, why in ideas if recipe != space.start]
+
+
+def _pins(space: SearchSpace, *, in_every_block: bool) -> list[str]:
+    """The faulty pins, worst first. A fault in half of the repeated blocks will strike the others too."""
+    faulty = [path for probe in space.faults for path in probe.faulty]
+    # A line that is near its limit, in the same function as a faulty one, would fail next and cost another run.
+    functions = {suspect.function for suspect in space.suspects} - {None}
+    faulty += (remark.name for probe in space.probes for remark in probe.remarks if remark.function in functions)
+    signs = {suspect.name for probe in space.probes for suspect in probe.ranking if suspect.score > 0}
+
+    def pin(path: str) -> str:
+        copies = space.patterns.get(pattern_of(path), [])
+        is_shared = len(signs.intersection(copies)) >= max(2, len(copies) / 2)
+        return pattern_of(path) if is_shared or (copies and in_every_block) else path
+
+    return list(dict.fromkeys(pin(path) for path in faulty if path in space.candidates))
+
+
+def _rescaled(state: State) -> Idea | None:
+    """The user's config with the scale that its gradients need, or with another if it skips many updates."""
+    space, start = state.space, state.start
+    if needed := space.needed_scale:
+        recipe = space.with_fix(start, Recipe({LOSS_SCALE: needed}))
+        recipe = space.with_dynamic_scale(start) if recipe == start else recipe
+        return (recipe, f"the probe finds that gradients need a scale of about {needed:g}") if recipe != start else None
+    if any(map(_skips_updates, state.runs.of(start))) and not _pins(space, in_every_block=False):
+        return next(((r, f"many updates overflowed, and {why}") for r, why in scale_remedies(state, start)), None)
+    return None
+
+
+def _suspected(state: State) -> Iterator[Idea]:
+    """Likely cures for a fault that has no proved fix, such as a late one."""
+    space, start, scaled = state.space, state.start, _rescaled(state)
+    pins, widened = _pins(space, in_every_block=False), _pins(space, in_every_block=True)
+    blamed = f"the probe blames {', '.join(pins[:3])}" + f" and {len(pins) - 3} more" * (len(pins) > 3)
+    fixed = [pin for fix in space.fixes for pin in space.added_pins(space.with_fix(start, fix))]
+    if not scaled:
+        # Leaving each of many out would take long, so the worst get a try, if a short run can reject them.
+        for count in (1, 2) if len(pins) > _FEW_PINS and not fixed else ():
+            if horizon(state, recipe := space.pinning(start, pins[:count])):
+                yield recipe, f"the probe blames {' and '.join(pins[:count])} most"
+        yield space.pinning(start, pins + fixed), blamed
+    else:  # One cause is tried at a time. An overflow breaks a run, while lost gradients only hold it back.
+        broke = state.runs.has(start, Grade.BROKE)
+        # Too large a scale ruins the weights, and then sound modules overflow too.
+        is_lowered = scaled[0].number(LOSS_SCALE) < start.number(LOSS_SCALE)
+        yield (space.pinning(start, pins + fixed), blamed) if pins and broke and not is_lowered else scaled
+        yield space.pinning(scaled[0], pins + fixed), f"{blamed}, and {scaled[1]}" if pins else scaled[1]
+    others = [pin for suspect in space.suspects for pin in suspect.pins]
+    yield space.pinning(scaled[0] if scaled else start, widened + fixed + others), "all that the probe suspects"
+
+
+def probe_cures(state: State) -> Iterator[Plan]:
+    space = state.space
+    # A switch costs far less speed than an operator on the CPU, so it gets the first chance at a wrong kernel.
+    ideas = (all_switches(space) if space.kernels else []) + _proved(space)
+    if space.probes and state.problem.sampler == "guided" and state.start.get(AMP_LEVEL) not in FULL_PRECISION:
+        ideas += _suspected(state)
+    for recipe in dict(ideas):
+        if recipe != state.start and state.is_open(recipe):
+            why = next(why for other, why in ideas if other == recipe)
+            plan = trial(state, recipe, Purpose.REMEDY, why, short=True, is_likely=True)
+            yield replace(plan, probe=plan.probe or bool(space.probes))
+
+
+def trimmed_cure(state: State, recipe: Recipe) -> list[Plan] | None:
+    """The trials that may shrink a cure of a fault that was seen; None if the recipe is no such cure.
+
+    A module that half precision breaks may do no harm. Each pin is left out in turn, if that costs little.
+    """
+    space, pins, scaled = state.space, state.space.added_pins(recipe), _rescaled(state)
+    if recipe in dict(_proved(space)):
+        return []
+    blamed = {pin for other, _ in _suspected(state) for pin in space.added_pins(other)}
+    blamed.update(_pins(space, in_every_block=False))
+    if not (pins and blamed >= set(pins) and space.restored(recipe, FP32_OPS) in (state.start, scaled and scaled[0])):
+        return None
+    if sum(run.number >= 0 and not run.confirms for run in state.runs.all) >= _MOST_TRIALS:
+        return []
+    ideas = ((space.pinning(recipe, set(pins) - {pin}), f"to see whether {pin} is needed") for pin in pins[::-1])
+    return [plan for plan in new_trials(state, Purpose.SHRINK, ideas, short=True) if plan.until]

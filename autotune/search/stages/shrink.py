@@ -4,29 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from autotune.core.recipe import (
-    AMP_LEVEL,
-    FP32_OPS,
-    FULL_PRECISION,
-    LOSS_SCALE,
-    SWITCHES,
-    WARMUP,
-    Recipe,
-    number,
-    show_value,
-)
+from autotune.core.recipe import AMP_LEVEL, FP32_OPS, FULL_PRECISION, LOSS_SCALE, SWITCHES, WARMUP, Recipe, show_value
 from autotune.core.space import Choices, Subset
 from autotune.core.trial import Plan, Purpose
-from autotune.search.observations import Grade, Observation
+from autotune.search.observations import NEAR, Grade
 from autotune.search.plans import Idea, horizon, new_trials
 from autotune.search.space import SCALING, SPEED, SearchSpace
 from autotune.search.stages.op_lists import OpSearch
-from autotune.search.stages.probed import probe_cures, trimmed_cure
-from autotune.search.stages.remedies import fixed_scales, free_remedies
-from autotune.search.state import State, Status
+from autotune.search.stages.remedies import free_remedies, probe_cures, trimmed_cure
+from autotune.search.state import State
 
 _RECHECKS = 2
-_MUCH_LATER = 4
 
 
 def _plans(state: State, ideas: Iterable[Idea], *, short: bool) -> Iterator[Plan]:
@@ -37,15 +25,16 @@ def safer_failure(state: State, recipe: Recipe) -> Recipe | None:
     """A safer recipe with the same hyperparameters that failed, although the space has none safer still."""
     related = (run.recipe for run in state.runs.same_hyperparameters(recipe))
     safer = (other for other in related if state.space.is_safest(other) and not state.space.is_safest(recipe))
-    return next((r for r in safer if state.assessment.status(r) is Status.FAILED and state.assessment.may_run(r)), None)
+    return next((other for other in safer if state.failure(other) and state.may_run(other)), None)
 
 
-def _is_the_cure(state: State, incumbent: Recipe, group: list[str]) -> bool:
-    """Whether the new LR alone took the control from far off to near, so that the rest only adds room."""
-    start, lr, came_near = state.start, state.space.lr, state.runs.came_near
-    if group != [lr] or not safer_failure(state, start):
-        return False
-    return not came_near(start) and came_near(start | {lr: incumbent[lr]})
+def _is_hopeless(state: State, recipe: Recipe) -> bool:
+    """Whether the recipe's hyperparameters have failed, or keep an LR whose change alone brought the control near."""
+    lr = state.space.lr
+    near = {state.space.hyperparameters(run.recipe) for run in state.runs.all if run.shortfall < NEAR}
+    lr_is_the_cure = state.start not in near and any(list(r.changes_from(state.start)) == [lr] for r in near)
+    has_bad_lr = lr_is_the_cure and recipe.get(lr) == state.start.get(lr) and safer_failure(state, state.start)
+    return bool(has_bad_lr or safer_failure(state, recipe)) or state.is_marginal(recipe)
 
 
 def _undo(state: State, incumbent: Recipe, knobs: list[str], *, short: bool) -> Iterator[Idea]:
@@ -55,8 +44,7 @@ def _undo(state: State, incumbent: Recipe, knobs: list[str], *, short: bool) -> 
         # The rest of a scaling policy means nothing without the scale that it came with.
         recipes = [state.space.restored(incumbent, *group, *extra) for extra in ((), SCALING * (LOSS_SCALE in group))]
         recipe = next(filter(state.space.allows, recipes), recipes[0])
-        is_hopeless = safer_failure(state, recipe) or state.ranking.is_marginal(recipe)
-        if short or not (is_hopeless or _is_the_cure(state, incumbent, group)):
+        if short or not _is_hopeless(state, recipe):
             yield recipe, f"to see whether your own {' and '.join(group)} will do"
 
 
@@ -83,8 +71,8 @@ def _op_lists(state: State, incumbent: Recipe, base: Recipe) -> Iterator[Plan]:
 
 def _longer_warmup(state: State, base: Recipe) -> Iterator[Idea]:
     """What breaks at the user's amp level may hold with a longer warm-up. A lower LR would only hide the fault."""
-    longer = [value for value in state.space.numbers(WARMUP) if value > (number(base.get(WARMUP)) or 0)]
-    if longer and any(run.grade is Grade.BROKE for run in state.runs.of(base)):
+    longer = state.space.numbers(WARMUP, above=base.number(WARMUP))
+    if longer and state.runs.has(base, Grade.BROKE):
         yield base | {WARMUP: longer[len(longer) // 2]}, "to see whether a longer warm-up saves your amp level"
 
 
@@ -93,7 +81,7 @@ def _faster(state: State, incumbent: Recipe) -> Iterator[Plan]:
     space = state.space
     own = space.hyperparameters(incumbent)
     # Lists stay under the scaling with which these hyperparameters first got through, so that their tests compare.
-    through = (r.recipe for r in state.runs.same_hyperparameters(incumbent) if r.recipe in state.ranking.candidates)
+    through = (r.recipe for r in state.runs.same_hyperparameters(incumbent) if r.recipe in state.candidates)
     scaled = space.restored(next(through, incumbent), *SPEED)
     cures = [
         (own, "to see whether your own precision will do now"),
@@ -110,7 +98,6 @@ def _faster(state: State, incumbent: Recipe) -> Iterator[Plan]:
         plans = list(_plans(state, [(base, f"to see whether {level} is safe enough")], short=True))
         plans += _op_lists(state, incumbent, base)
         if level == space.levels[0] != incumbent.get(AMP_LEVEL) and not plans:
-            plans += _plans(state, fixed_scales(state, own), short=True)
             plans += _plans(state, _longer_warmup(state, base), short=False)
         if plans:
             yield from plans
@@ -119,19 +106,15 @@ def _faster(state: State, incumbent: Recipe) -> Iterator[Plan]:
 
 def _recheck(state: State, incumbent: Recipe) -> Iterator[Plan]:
     """When a pinned recipe fails a seed, the control gets that seed too: the schedule may be what is unstable."""
-    space, related, status = state.space, state.runs.same_hyperparameters(incumbent), state.assessment.status
-
-    def implicates_the_schedule(run: Observation) -> bool:
-        pinned = len(space.covered(run.recipe))
-        return run.failed and pinned > 0 and (run.confirms or pinned == len(space.candidates))
-
-    refuted = [run for run in related if implicates_the_schedule(run) and status(run.recipe) is Status.FAILED]
+    space, related = state.space, state.runs.same_hyperparameters(incumbent)
     safest = max((run.recipe for run in related if run.grade is Grade.PASSED), key=space.size, default=None)
-    if not refuted or safest is None or status(safest) is not Status.PASSED or state.runs.confirming(safest):
+    if safest is None or state.failure(safest) or state.runs.confirming(safest):
         return
-    worst = max((r for r in refuted if r.recipe == refuted[-1].recipe), key=lambda r: r.shortfall)
+    pinned = (run for run in related if run.failed and state.failure(run.recipe) and space.covered(run.recipe))
+    refuted = [run for run in pinned if run.confirms or len(space.covered(run.recipe)) == len(space.candidates)]
     seeds = [run.seed for run in state.runs.of(safest)]
-    if worst.seed not in seeds and len(seeds) <= _RECHECKS:
+    worst = max((r for r in refuted if r.recipe == refuted[-1].recipe), key=lambda r: r.shortfall, default=None)
+    if worst and worst.seed not in seeds and len(seeds) <= _RECHECKS:
         why = f"the control, on the seed of {worst.name}: is precision still the fault?"
         until = None if worst.is_full_run else horizon(state, worst.recipe)
         yield Plan(safest, worst.seed, Purpose.CONTROL, why, until)
