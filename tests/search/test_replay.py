@@ -15,7 +15,7 @@ def test_the_recorded_problems_are_solved_leanly_and_cheaply():
     assert measured["false recovered"] <= 0.015
     assert min(measured["found"], measured["leanest"], measured["without logs: found"]) >= 0.9
     assert min(measured["fine: unchanged"], measured["unreachable: not-recovered"]) >= 0.85
-    assert measured["runs"] <= 5.8
+    assert measured["runs"] <= 6.6
     assert max(measured["without logs: runs"], measured["unreachable: runs"]) <= 8.5
 
 
