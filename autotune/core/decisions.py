@@ -25,7 +25,7 @@ class Explore:
 
     plan: Plan
     space: Space
-    allows: Callable[[Recipe], bool] = field(compare=False)  # whether the sampler's choice may run
+    allows: Callable[[Recipe], bool] = field(default=lambda recipe: True, compare=False)  # whether a choice may run
 
 
 @dataclass(frozen=True)
