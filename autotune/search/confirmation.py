@@ -167,7 +167,7 @@ class ConfirmingRuns:
         self.until = math.ceil(max(_PAST_THE_FAULT * self.fault_step, SHORTEST * (runs.length or 0)))
         self.short = [run for run in confirming if run not in self.full and run.step >= self.fault_step]
 
-        self.obstacle = needs_full_runs(problem) or ("" if is_own else self._missing_evidence(space, recipe))
+        self.obstacle = needs_full_runs(problem) or self._missing_evidence(space, recipe)
         self.confidence = CONFIDENCE if self.obstacle else _AFTER_EARLY_LOOKS
         self.result = decide(problem.reference, shortfalls, self.fewest, most, self.confidence)
         self.full_left, self.short_left = max(1, self.fewest - len(self.full)), 0  # if they all go well
@@ -180,7 +180,9 @@ class ConfirmingRuns:
             self.full_left = self.short_left = 0
 
     def _missing_evidence(self, space: SearchSpace, recipe: Recipe) -> str:
-        """Why short seeds cannot stand in for full runs of this cure. Empty if they may."""
+        """Why the baseline, or short seeds, cannot stand in for a full run. Empty if they may."""
+        if recipe == space.start:
+            return "the probe finds a fault" * bool(space.faults)
         fresh, length = [run.outcome for run in (*self.full, *self.short)], self._runs.length
         if not (space.faults and space.is_probed(recipe)) or recipe.changes_from(space.start).keys() - ARITHMETIC:
             return "no probe has seen this recipe remove the cause"

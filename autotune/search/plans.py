@@ -118,7 +118,10 @@ def trial(
     # The probe shows within a few steps whether a switch has taken a wrong kernel away.
     tests_a_switch = bool(space.kernels) and SWITCHES in recipe.changes_from(state.start)
     is_likely = is_likely or tests_a_switch
-    if (until := state.problem.checkpoint_until) and not (state.runs.of(recipe) or state.runs.checkpoint_misleads):
+    # A run from the checkpoint can reject a new recipe, unless the user's own config gets through there.
+    is_useless = any(run.plan.from_checkpoint and not run.failed for run in state.runs.of(state.start))
+    is_useless = is_useless or (purpose is Purpose.EXPLORE and state.runs.checkpoint_misleads)
+    if (until := state.problem.checkpoint_until) and not (is_useless or state.runs.of(recipe)):
         return Plan(recipe, None, purpose, why, until, from_checkpoint=True, probe=probe)
     # What cannot be confirmed afterwards must pass on this run.
     short = short and state.problem.can_confirm and recipe != state.start

@@ -122,8 +122,11 @@ class SearchSpace:
         self.lr = LR_FACTOR if LR_FACTOR in self.dimensions and LR not in self.dimensions else LR
         self.schedule = {self.lr, WARMUP}
         self.unfamiliar = tuple(knob for knob in self.dimensions if knob not in (*SPEED, *SCALING, *self.schedule))
-        # These knobs could only mask the probe's fault. No loss scale mends a wrong kernel.
-        self.masking = self.schedule.union(for_overflows if self.kernels else ()) if self.faults else set()
+        # These knobs could only mask the probe's fault. A NaN that fp32 has too is of the kind `kernel`, but has no
+        # measured error, and may well come from the LR.
+        self.has_wrong_kernel = any(suspect.error is not None for suspect in self.kernels)
+        is_known = self.has_wrong_kernel or self.fixes or self.needed_scale or self.suspects != self.kernels
+        self.masking = self.schedule.union(for_overflows if self.has_wrong_kernel else ()) if is_known else set()
 
         subset = self.dimensions.get(FP32_OPS)
         self._subset = subset if isinstance(subset, Subset) else Subset(())

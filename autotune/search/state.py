@@ -71,7 +71,7 @@ class State:
             return False
         # The control cures any fault of precision, so if it has failed, something else is wrong too.
         failed = (run.recipe for run in self.runs.same_hyperparameters(self.start) if run.failed)
-        return bool(space.kernels) or not any(map(space.is_control, (rest, *failed)))
+        return space.has_wrong_kernel or not any(map(space.is_control, (rest, *failed)))
 
     def confirming(self, recipe: Recipe) -> ConfirmingRuns:
         if recipe not in self._confirming:

@@ -148,13 +148,19 @@ def test_another_lr_is_offered_once_the_probe_has_seen_its_fault_cured():
     assert set(changes(study)) == {"loss_scale", "lr_factor"}
 
 
+def test_a_nan_that_fp32_has_too_does_not_bar_another_lr():
+    probe = Probe((Suspect(LINE, 20, "is NaN in fp32 too", kind="kernel"),), faulty=(LINE,))
+    job = replace(JOB, space={"lr_factor": SPACE["lr_factor"]})
+    assert "lr_factor" in changes(solve(lambda recipe, seed: 0 if recipe["lr_factor"] < 0.6 else NAN, job, probe=probe))
+
+
 @pytest.mark.parametrize("level", ["O1", "O0"])
 @pytest.mark.parametrize(("knob", "entry"), [("switches", "c"), ("cpu_ops", LINE), ("cpu_ops", "elsewhere")])
 def test_a_wrong_kernel_gets_the_switches_and_then_the_cpu_but_no_scale_or_lr(knob, entry, level):
     def probe(plan):
         if entry in plan.recipe[knob]:
             return Probe((), step=plan.until or STEPS)
-        return Probe((Suspect(LINE, 2, "differs", kind="kernel"),), faulty=(LINE,), step=4, gradient_error=0.1)
+        return Probe((Suspect(LINE, 2, "differs", kind="kernel", error=1),), faulty=(LINE,), gradient_error=0.1)
 
     space = SPACE | {"switches": Subset(tuple("abcd")), "cpu_ops": Subset((), auto=True)}
     job = replace(SEEDED, start=JOB.start | {"amp_level": level, "switches": (), "cpu_ops": ()}, space=space)
