@@ -230,7 +230,7 @@ class Observations:
         graded = [_regraded(run, self._passing_curve(run.recipe)) for run in _with_collapses(graded, space)]
 
         # A confirming seed that was begun must be finished, or ending a run that looks bad would change the verdict.
-        self.unfinished = {
+        self.unfinished: dict[tuple[Recipe, int | None], Plan] = {
             (t.plan.recipe, t.plan.seed): t.plan
             for t in history
             if t.plan.purpose is Purpose.CONFIRM and t.plan.seed not in (None, own_seed)

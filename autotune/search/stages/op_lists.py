@@ -42,7 +42,7 @@ def _odds(state: State, run: Observation, base: Recipe, failures_at: list[int | 
     """How much likelier this run's outcome is if its list lacks a culprit."""
     clear = (1 - _WRONG) / _WRONG
     if run.failed and state.space.restored(run.recipe, *SPEED) == state.space.restored(base, *SPEED):
-        return clear ** (min(run.shortfall, NEAR) - 1)  # A near miss may be the seed's doing.
+        return math.pow(clear, min(run.shortfall, NEAR) - 1)  # A near miss may be the seed's doing.
     if state.confirmation(run.recipe) is Confirmation.REFUTED:  # It fails on some seeds, so its passes mean nothing.
         return 1.0
     if run.grade is Grade.SURVIVED and run.plan.from_checkpoint:
