@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import math
 import random
+import re
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -109,11 +110,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="cases whose name matches this")
     args = parser.parse_args()
     print("Each cell: recovered / not-recovered (full runs). Shortfall and noise are in tolerances.\n")
     print("| Case | By default | With `confirm.runs: 3` |\n| --- | --- | --- |")
-    for name in (name for name in CASES if args.only in name):
+    for name in (name for name in CASES if re.search(args.only, name)):
         cells = (
             _cell([study_of(CASES[name], random.Random(f"{args.seed} {i}"), runs) for i in range(args.repeats)])
             for runs in (None, 3)

@@ -203,10 +203,11 @@ def _with_collapses(graded: list[Observation], space: SearchSpace) -> list[Obser
 
 
 def _regraded(run: Observation, passing: PassingCurve) -> Observation:
-    """A short run that no rule stopped has still failed if its scale has collapsed, or it trails a run that passed."""
+    """A short run that no rule stopped has still failed if its scaler is losing, or it trails a run that passed."""
     if run.grade is not Grade.SURVIVED or run.plan.from_checkpoint or run.plan.purpose is Purpose.CONTROL:
         return run
-    has_failed = run.scale_collapsed_at or passing.is_ahead_of(run.outcome.curve, run.step, run.delay)
+    is_skipping = run.delay and run.step >= 2 * SETTLING and (run.overflow_share or 0) > _MOST_STEPS
+    has_failed = is_skipping or run.scale_collapsed_at or passing.is_ahead_of(run.outcome.curve, run.step, run.delay)
     return replace(run, grade=Grade.BEHIND) if has_failed else run
 
 

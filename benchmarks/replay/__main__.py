@@ -43,7 +43,7 @@ def _shown(name: str, value: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--variants", type=int, nargs="+", default=[0], help="references; 3 and 4 shaped no rule")
+    parser.add_argument("--variants", type=int, nargs="+", default=[0], help="references; 3 and 5 shaped no rule")
     parser.add_argument("--only", default="", metavar="TEXT", help="scenarios with this in their name")
     parser.add_argument("--installed", action="store_true", help="drive the command, with real processes")
     parser.add_argument("--no-stock", action="store_true", help="leave Optuna out")

@@ -18,8 +18,9 @@ from autotune.core.space import Choices, Subset
 from benchmarks.replay.recording import SCALES, STEPS, WARMUPS, Playback, Recording, recordings
 
 ROOM_TO_SPARE = 0.5  # tolerances
-# Each gives the place of the reference's schedule among the best, and its seeds. The last two shaped no rule.
-VARIANTS = ((0, (0, 1, 2)), (0, (2, 3, 4)), (1, (0, 1, 2)), (0, (5, 6, 7)), (2, (5, 6, 7)))
+# Each gives the place of the reference's schedule among the best, and its seeds. Variants 3 and 5 shaped no rule.
+# Where that schedule is not the best, another LR often needs fewer pins, and the search does not look for one.
+VARIANTS = ((0, (0, 1, 2)), (0, (2, 3, 4)), (1, (0, 1, 2)), (0, (5, 6, 7)), (2, (5, 6, 7)), (0, (0, 4, 7)))
 
 
 def events_of(run: Playback, metric: str) -> Iterator[Event]:
