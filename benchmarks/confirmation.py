@@ -75,9 +75,9 @@ def study_of(case: Case, dice: random.Random, confirm_runs: int | None = None) -
     )
     problem = Problem(reference, Recipe(dict.fromkeys(space)), space, confirm_runs=confirm_runs, steps=STEPS)
     problem = replace(problem, attached=tuple(space) * case.is_probed)
-    fates: dict[object, tuple[float, float]] = {}
+    world = dice.random()
 
-    def fate(*, is_on_offer: bool) -> tuple[float, float]:
+    def fate(dice: random.Random, *, is_on_offer: bool) -> tuple[float, float]:
         """The step at which a run collapses, and its score if it does not."""
         if not is_on_offer:
             return case.fault_at or math.inf, dice.gauss(-20, case.noise)
@@ -87,7 +87,8 @@ def study_of(case: Case, dice: random.Random, confirm_runs: int | None = None) -
 
     def train(plan: Plan) -> Outcome:
         is_on_offer = case.is_unchanged or plan.recipe != problem.start
-        collapse, score = fates.setdefault((plan.recipe, plan.seed), fate(is_on_offer=is_on_offer))
+        # A seed's fate does not depend on the order of the trials, so both rules meet the same runs.
+        collapse, score = fate(random.Random(f"{world} {is_on_offer} {plan.seed}"), is_on_offer=is_on_offer)
         last = math.ceil(min(collapse, plan.until or STEPS, STEPS))
         curve = Curve(tuple((step, 1 / step + dice.random() / 1e4) for step in range(20, last + 1, 20)))
         probe = Probe((), step=last) if is_on_offer else Probe((), fix=Recipe({"fp32_ops": ["line"]}), step=4)

@@ -53,11 +53,8 @@ def diagnosed(state: State) -> Iterator[str]:
     """What each setting that only points at a cause has shown."""
     for recipe, diagnostic in state.space.diagnostics.items():
         for run in (run for run in state.runs.of(recipe)[-1:] if run.grade is not Grade.INVALID):
-            cause = f"so it is {'unlikely' if run.failed else 'possible'} that {diagnostic.cause}"
-            advice = (
-                "" if run.failed else " The setting only hides that: turn off overlapped work, or report the fault."
-            )
-            yield f"With {diagnostic.setting} your config {run.describe(state.problem.reference)}, {cause}.{advice}"
+            seen = f"With {diagnostic.setting} your config {run.describe(state.problem.reference)}"
+            yield f"{seen}, so it is {'unlikely' if run.failed else 'possible'} that {diagnostic.cause}."
 
 
 def unjudged(state: State) -> Iterator[tuple[Recipe, str, str]]:
