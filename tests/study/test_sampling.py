@@ -6,7 +6,7 @@ from autotune.core.decisions import Explore
 from autotune.core.space import Choices, Range, Subset
 from autotune.core.trial import Ending, Outcome, Plan, Purpose, Trial
 from autotune.study.sampling import params_of, sample
-from tests.search.world import problem
+from tests.search.world import plans, problem, solve
 
 
 def explore(job, history):
@@ -39,10 +39,9 @@ def test_a_long_or_probed_op_list_is_shown_as_a_count():
 @pytest.mark.parametrize("sampler", ["guided", "tpe", "random"])
 def test_a_sampler_neither_repeats_a_recipe_nor_proposes_a_forbidden_one(sampler):
     job = problem(space={"warmup": Choices(tuple(range(6)))}, sampler=sampler)
-    job, history = replace(job, forbids=lambda recipe: "no" if recipe["warmup"] == 3 else None), []
-    for number in range(5):
-        history.append(finished(number, explore(job, history), 0.0))
-    assert sorted(trial.plan.recipe["warmup"] for trial in history) == [0, 1, 2, 4, 5]
+    job = replace(job, forbids=lambda recipe: "no" if recipe["warmup"] == 3 else None)
+    first_runs = [plan.recipe["warmup"] for plan in plans(solve(lambda recipe, seed: 20, job)) if plan.seed is None]
+    assert sorted(first_runs) == [0, 1, 2, 4, 5]
 
 
 def test_tpe_is_seeded_and_goes_where_the_shortfall_was_least():
