@@ -4,7 +4,7 @@ An `Export` is stored with its study, so it holds no secret, and may be read aft
 """
 
 from autotune.export.command import command_for, command_line, in_process, kit_variables
-from autotune.export.config import best_text, config_patch, with_secrets
+from autotune.export.config import best_text, config_patch
 from autotune.export.recipe import build_export, open_export, require_own_config
 from autotune.export.source import holds_all, own_pins, source_patch, trainer_knobs
 from autotune.export.write import apply, put_kit, write_best, write_hook
@@ -25,7 +25,6 @@ __all__ = [
     "require_own_config",
     "source_patch",
     "trainer_knobs",
-    "with_secrets",
     "write_best",
     "write_hook",
 ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from autotune import configs
@@ -89,7 +88,3 @@ def _header(export: Export) -> list[str]:
     if export.elsewhere:
         lines += ["This recipe also changes how training is started:", *(f"  {line}" for line in export.elsewhere)]
     return [] if is_json(export) else lines  # JSON has no comments.
-
-
-def with_secrets(export: Export, texts: list[str]) -> Export:
-    return replace(export, best=best_text(export, *texts))

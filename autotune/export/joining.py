@@ -12,6 +12,7 @@ from typing import Any
 from autotune.core.layout import KIT
 
 _PACKAGE = "autotune_kit._apply"
+_DOCSTRING = re.compile(r'(?ms)^\s*""".*?"""$')
 _SHARED_CLASSES = ("Knobs", "Patcher")  # Only our own code calls their methods, so the unused ones can be left out.
 
 
@@ -76,23 +77,30 @@ def _add(name: str, sections: dict[str, list[_Part]], imports: set[tuple[str, st
 
 def _parts(body: list[Any], lines: list[str], start: int | None, within: frozenset[str]) -> Iterator[_Part]:
     for node in body:
-        targets = getattr(node, "targets", [getattr(node, "target", node)])
-        name = getattr(targets[0], "name", None) or getattr(targets[0], "id", "")
+        name = _defined_by(node)
         needed_by, methods = within | ({name} - {"", "__init__"}), []
         if name in _SHARED_CLASSES:
             methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
             node.body = node.body[: -len(methods)]
         end = node.body[-1].end_lineno if methods else node.end_lineno
-        code = re.sub(
-            r'(?ms)^\s*""".*?"""$', "", ast.unparse(node)
-        )  # A name in a string counts, but not in a docstring.
+        code = _DOCSTRING.sub("", ast.unparse(node))  # A name counts as used in any string but a docstring.
         yield _Part("".join(lines[start:end]), needed_by, frozenset(re.findall(r"\w+", code)))
         yield from _parts(methods, lines, end, needed_by)
         start = node.end_lineno
 
 
+def _defined_by(node: ast.stmt) -> str:
+    """Returns "" for a statement that may do more than define a name, such as a function that registers itself."""
+    match node:
+        case ast.FunctionDef() | ast.ClassDef() if not any(isinstance(each, ast.Call) for each in node.decorator_list):
+            return node.name
+        case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
+            return name
+    return ""
+
+
 def _import_blocks(imports: set[tuple[str, str]], names: set[str]) -> list[str]:
-    """Returns those from `__future__`, the standard library and the framework, each in a block."""
+    """Returns the imports that are used, in three blocks: `__future__`, the standard library and the framework."""
     lines: dict[tuple[int, str, str], list[str]] = {}
     for module, name in sorted(imports):
         root = (module or name).split()[0].split(".")[0]

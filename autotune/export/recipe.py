@@ -15,7 +15,7 @@ from autotune.core.layout import RunFolder
 from autotune.core.recipe import SEED, Recipe, show_value
 from autotune.core.secrets import redact
 from autotune.core.snapshot import Export
-from autotune.export.command import command_line, with_secrets_from_shell
+from autotune.export.command import with_secrets_from_shell
 from autotune.export.config import config_digest
 from autotune.export.patch import masked, patch_of
 from autotune.target import Target
@@ -50,8 +50,7 @@ def build_export(target: Target, recipe: Recipe, folder: Path) -> Export:
         before, after = (masked(text, secrets) for text in (config.text, config.rewrite(filled(draft.keys, by_hand))))
         patch, digest = patch_of(before, after, config.path, target.workdir), config_digest(config.text)
         export = replace(export, config_path=str(config.path), config_digest=digest, patch=patch)
-    export = with_secrets_from_shell(export, secrets)
-    return replace(export, command=command_line(export))
+    return with_secrets_from_shell(export, secrets)
 
 
 def open_export(stored: Export, folder: RunFolder) -> Export:

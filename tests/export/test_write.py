@@ -88,16 +88,17 @@ def test_nothing_overwrites_a_config_that_has_changed_since(tmp_path):
     assert config.read_text() == "mine: 1\n"
 
 
-def test_once_the_config_has_changed_the_run_folder_still_gives_what_was_confirmed(tmp_path):
-    answer = export(load(tmp_path, knobs="mode: {env: MODE}", config=f"# mine\n{CONFIG}"), {"lr": 0.5, "mode": "A"})
+@pytest.mark.parametrize("text", [f"# mine\n{CONFIG}", "\ufeff#!run\r\n" + CONFIG.replace("\n", "\r\n")], ids=len)
+def test_once_the_config_has_changed_the_run_folder_still_gives_what_was_confirmed(tmp_path, text):
+    answer = export(load(tmp_path, knobs="mode: {env: MODE}", config=text), {"lr": 0.5, "mode": "A"})
     best, patch, config = best_text(answer), config_patch(answer), tmp_path / "config.yaml"
     (tmp_path / "run").mkdir()
     (tmp_path / "run/best.yaml").write_text(best)
-    config.write_text(changed := config.read_text() + "\n" * 9 + "epochs: 3\n")
+    config.write_text(changed := text + "\n" * 9 + "epochs: 3\n")
     assert (best_text(answer), config_patch(answer)) == (best, patch)
     with pytest.raises(BadInputError, match="has changed since the study, so it was left alone"):
         write.apply(answer)
-    assert config.read_text() == changed
+    assert config.read_bytes() == changed.encode()
     (tmp_path / "run/best.yaml").write_text(f"{best}epochs: 3\n")
     with pytest.raises(BadInputError, match=r"(?s)edits by hand.*lr: 0\.5"):
         best_text(answer)

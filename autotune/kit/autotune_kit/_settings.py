@@ -6,7 +6,6 @@ import json
 import math
 import os
 import sys
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Sequence
@@ -57,19 +56,6 @@ def _like(default: Any, value: Any) -> Any:
     if type(default) is int and type(value) is float and value.is_integer():
         return int(value)
     return list(value) if isinstance(value, list) else value
-
-
-@dataclass(frozen=True)
-class Half:
-    """The range and precision of a 16-bit format."""
-
-    name: str
-    largest: float
-    smallest: float  # above 0
-    epsilon: float
-
-
-HALVES = {"fp16": Half("fp16", 65504.0, 2.0**-24, 2.0**-10), "bf16": Half("bf16", 3.39e38, 2.0**-133, 2.0**-7)}
 
 
 def kit_knobs(arguments: dict[str, Any], levels: Sequence[str]) -> Knobs:
