@@ -139,7 +139,7 @@ def test_a_dead_workers_trial_is_lost_and_its_retry_goes_elsewhere(bench, cluste
 
 
 def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(cluster, run_folder, tmp_path):
-    with RayEngine(cluster.address, patience=30) as engine:
+    with RayEngine(cluster.address, patience=12) as engine:
         bench = Bench(engine, tmp_path, run_folder)
         holder = bench.start("held", NPU=4)
         good = node_of(bench, holder)

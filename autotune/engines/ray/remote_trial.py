@@ -32,6 +32,7 @@ from autotune.worker.outcomes import combine
 
 _PREFERENCE_SECONDS = 3.0  # to wait for better devices than a trial must have
 _RETRY_SECONDS = 15.0
+_ANSWER_SECONDS = 120  # for a call to an actor, whose process may have to start first
 
 _RemoteActor: Any = ray.remote(TrialActor)
 
@@ -119,7 +120,7 @@ class RemoteTrial:
 
     def _answer_of(self, part: Part, answer: Any) -> Any:
         try:
-            return ray.get(answer, timeout=self._opening.patience)
+            return ray.get(answer, timeout=_ANSWER_SECONDS)
         except RayError as error:
             cause = getattr(error, "cause", None)
             how = f"failed: {cause}" if cause else "died, or its node did"
