@@ -21,20 +21,20 @@ class Suspect:
     rounded_at: str | None = None  # the line that rounded its input
     op: str | None = None
     kind: str | None = None  # overflow, underflow, rounding, state or kernel
-    function: str | None = None  # that holds the line, such as `train.py:Rotary.forward`
+    function: str | None = None  # the function that holds the line, such as `train.py:Rotary.forward`
     called_from: str | None = None  # the user's own line, if `line` is in a library
     cause: str = ""  # a sentence about `rounded_at`
     pins: tuple[str, ...] = ()  # the entries of `fp32_ops` that may cure it, the likeliest first
-    error: float | None = None  # of a wrong kernel, relative to the CPU's result
+    error: float | None = None  # a wrong kernel's error, relative to the CPU's result
     inputs: str | None = None  # the file that holds a wrong kernel's operands
 
 
 @dataclass(frozen=True)
 class Probe:
     ranking: tuple[Suspect, ...]  # every candidate for fp32, the likeliest culprit first
-    loss_scale: float | None = None  # that suits the gradients, whether or not the script's own will do
+    loss_scale: float | None = None  # the scale that suits the gradients, whether or not the script's own will do
     needed_scale: float | None = None  # None when the script's own will do
-    faulty: tuple[str, ...] = ()  # the suspects that half precision breaks at any scale, worst first
+    faulty: tuple[str, ...] = ()  # the suspects that are faults at any loss scale, worst first
     fix: Recipe | None = None  # the knobs that removed the error when they were probed
     unchecked: tuple[str, ...] = ()  # what was not looked at, and why
     step: int = 0  # the update at which a fault first showed, or else the last one that was probed
@@ -46,10 +46,10 @@ class Probe:
     kernels: int = 0  # how many calls were checked against the CPU
     covered: tuple[str, ...] = ()  # the parts of the job that ran while it was probed
     half: str | None = None  # fp16 or bf16
-    half_products: bool = False  # the device multiplies in fp16 even within an fp32 pin, as a first-generation 910 does
-    is_prediction: bool = False  # the script trains in fp32, and was probed under fp16 autocast
+    half_products: bool = False  # The device multiplies in fp16 even in an fp32 pin, as a first-generation 910 does.
+    is_prediction: bool = False  # The script trains in fp32, and was probed under fp16 autocast.
     missed_step: int | None = None  # an update that was not probed, in which the weights stopped being finite
-    needs_own_run: bool = False  # the job is compiled, which only a run of its own can turn off
+    needs_own_run: bool = False  # The job is compiled, which only a run of its own can turn off.
     failure: str | None = None  # why the probe itself stopped early
 
     @property

@@ -20,7 +20,7 @@ from autotune.worker.one_off import run_attached
 from autotune.worker.supervised import Invocation
 
 STEPS = 4
-_MOST_PROBES = 8  # in which pins are added; as many again may drop them
+_MOST_PROBES = 8  # Pins are added in up to this many probes, and as many again may drop them.
 _LEFTOVER = 0.4  # the score at which a suspect that has become a remark is still not cured
 _PIN_KNOBS = (FP32_OPS, CPU_OPS)
 
@@ -56,7 +56,7 @@ def prober(argv: Sequence[str], steps: int, base: Recipe, options: Mapping[str, 
         pins = {knob: (*names_in(base.get(knob)), *names_in(changes[knob])) for knob in _PIN_KNOBS if knob in changes}
         try:
             return probe_command(argv, steps, base | changes | pins, options, **how)
-        except (BadInputError, BrokenSetupError):  # a pin may not apply, or may mix types that an operator refuses
+        except (BadInputError, BrokenSetupError):  # A pin may not apply, or may mix types that an operator refuses.
             return None
 
     return probe_with
@@ -85,7 +85,7 @@ def with_smallest_fix(found: Probe, probe_with: ProbeWith) -> Probe:
         result = probe_with(fewer) if fewer and fewer not in tried else None
         if result and _is_cured(result, found) and _leftover(result, found) <= max(_LEFTOVER, _leftover(latest, found)):
             fix, latest = fewer, result
-    for knob in fix.keys() & _PIN_KNOBS:  # by file and line
+    for knob in fix.keys() & _PIN_KNOBS:  # The pins are sorted by file and line.
         fix |= {knob: sorted(names_in(fix[knob]), key=lambda pin: (pin.split(":")[0], len(pin), pin))}
     return replace(found, fix=fix, fixed_error=latest.gradient_error)
 
@@ -106,10 +106,10 @@ def with_fix(launch: LaunchSpec, outcome: Outcome, training: Invocation, cancell
         return prober(training.argv, last, base, options, like=training, cancelled=cancelled)(changes)
 
     overflows = (each.step for each in outcome.findings if each.kind == NON_FINITE and not found.has_fault)
-    missed = found.missed_step or next(overflows, None)  # the trial may have been stopped before the probe could tell
+    missed = found.missed_step or next(overflows, None)  # The trial may have been stopped before the probe could tell.
     if found.needs_own_run:
         found = probe_with(Recipe({})) or found
-    elif missed:  # the run is repeated, and on a card it may fail a little earlier or later
+    elif missed:  # The run is repeated, and on a card it may fail a little earlier or later.
         again = probe_with(Recipe({}), max(1, missed * 9 // 10 - STEPS), missed * 11 // 10 + STEPS)
         found = again if again and again.has_fault else found
     # A trainer that goes on from the trial's checkpoint may not meet the fault, and any pin would then seem to cure it.
@@ -136,7 +136,7 @@ def _ideas(fix: Recipe, latest: Probe, found: Probe) -> Iterator[Recipe]:
                 yield fix | {FP32_OPS: (*pins, pin)}
             if may_move:
                 yield _without(fix, pin) | {CPU_OPS: (*moved, pin)}
-        if suspect.kind == "state":  # the weights may have been loaded in half, with no cast to pin
+        if suspect.kind == "state":  # The weights may have been loaded in half, with no cast to pin.
             yield fix | {AMP_LEVEL: "O1"}
 
 

@@ -6,8 +6,10 @@ A device cannot be taken back from a process, so all of them share one of their 
 import json
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
+from autotune_kit._probe.torch import reruns
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -65,7 +67,7 @@ def later_large(x, calls):
 # By the name of the planted fault: what the job computes, and its modules.
 FAULTY = {
     "a product drops its last tile": lambda: train(lambda x: x),
-    "one element is never written": lambda: train(lambda x: functional.silu(x.abs() + 1)),
+    "one element is never written": lambda: in_rows(lambda: train(lambda x: functional.silu(x.abs() + 1))),
     "softmax is 5% off in half precision": lambda: train(lambda x: torch._softmax(x, 2, False)),
     "a weight's gradient is mirrored": lambda: train(lambda x, conv: conv(x), nn.Conv1d(6, 6, 3)),
     "repeated indices are not summed": lambda: train(
@@ -158,11 +160,23 @@ def flash(x, dropout):
     return torch.ops.aten._scaled_dot_product_flash_attention(heads, heads.flip(2), heads + 1, dropout, True)[0]
 
 
+def products(x, first, second):
+    square = x.view(24, 24)
+    return (square @ square / 9 + first(square) + square @ second.weight).view(x.shape).softmax(-1) @ x.mT
+
+
+def in_rows(job):
+    """Takes every tensor for a large one, of which only some rows are compared."""
+    with patch.object(reruns, "SAMPLED_ELEMENTS", 100):
+        return job()
+
+
 def sound_jobs(dtype):
     run = partial(train, dtype=dtype)
     parts = lambda: (nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.Embedding(3, 24))  # noqa: E731
     jobs = {
         "layers": lambda: run(layers, *parts(), nn.Linear(24, 24), foreach=True),
+        "rows": lambda: in_rows(lambda: run(products, nn.Linear(24, 24), nn.Linear(24, 24), foreach=True)),
         "choices": lambda: run(choices, fused=DEVICE == "cuda"),
         "attentions": lambda: run(attentions, nn.TransformerEncoderLayer(24, 3, 16, batch_first=True)),
     }

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 # By the planted fault: the operator, a part of the line, and a part of the evidence.
 EXPECTED = {
     "a product drops its last tile": ("linear", "model[0](", "aten.mm.default, on bfloat16[24, 24], bfloat16[24, 8]"),
-    "one element is never written": ("silu", "functional.silu", "1 of 576 compared elements"),
+    "one element is never written": ("silu", "functional.silu", "1 of 192 compared elements"),
     "softmax is 5% off in half precision": ("softmax", "_softmax", "Its result is off by 5."),
     "a weight's gradient is mirrored": ("convolution", "conv(x)", "Its gradient is off"),
     "repeated indices are not summed": ("embedding", "table(", "Its gradient is off"),
@@ -25,7 +25,7 @@ EXPECTED = {
     "a strided operand is read as dense": ("tanh", "::2", "float32[4, 6, 12]"),
     "argmax is off by one": ("argmax", "x.argmax", "Its result is off"),
     "the update is half as large": ("addcdiv", "optimizer.step", "Its result is off by 5"),
-    "large values give NaN": ("sigmoid", ".sigmoid()", "is not finite, though the CPU's is"),
+    "large values give NaN": ("sigmoid", ".sigmoid()", "Its result is not finite"),
     "attention ignores its mask": ("npu_fusion_attention", "npu_fusion_attention", "Its result is off"),
     "RMS norm has its own epsilon": ("npu_rms_norm", "npu_rms_norm", "Its result is off"),
     "rotary pairs the wrong channels": ("npu_rotary_mul", "npu_rotary_mul", "Its result is off"),
@@ -36,10 +36,10 @@ EXPECTED = {
 }
 
 
-def run_jobs(folder, device, chip=""):
+def run_jobs(folder, device, chip="", *names):
     paths = [str(ROOT / "tests/support/stand_ins"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"AUTOTUNE_EVENTS": str(folder / "events"), "STAND_IN_CHIP": chip, "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, "-m", "tests.probe.card_jobs", device]
+    command = [sys.executable, "-m", "tests.probe.card_jobs", device, *names]
     printed = subprocess.run(command, cwd=ROOT, env=os.environ | env, stdout=subprocess.PIPE, check=True).stdout
     return {row["name"]: (probe_of(row["probe"]), row["is_unchanged"]) for row in map(json.loads, printed.splitlines())}
 
@@ -78,7 +78,7 @@ def test_an_operator_with_no_equivalent_is_unchecked(results):
 
 
 def test_kernels_that_only_differ_as_a_cards_do_are_sound(results):
-    assert_sound(results, 9)
+    assert_sound(results, 11)
 
 
 def test_a_gpus_attention_is_shadowed_by_its_equivalent(results):
@@ -87,9 +87,9 @@ def test_a_gpus_attention_is_shadowed_by_its_equivalent(results):
 
 
 def test_the_first_generations_products_are_no_fault_of_a_kernel(tmp_path):
-    assert_sound(run_jobs(tmp_path, "npu", "910A"), 6)
+    assert_sound(run_jobs(tmp_path, "npu", "910A", "layers in float32", "rows in float32", "rows in float16"), 3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpus_kernels_are_sound(tmp_path):
-    assert_sound(run_jobs(tmp_path, "cuda"), 12)
+    assert_sound(run_jobs(tmp_path, "cuda"), 15)

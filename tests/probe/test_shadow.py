@@ -180,6 +180,21 @@ def test_what_has_no_shadow_is_unchecked(probed, job, gap):
     assert (probe.suspects, [each.startswith(gap) for each in probe.unchecked]) == ([], [True])
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_cpu_kernel_that_a_library_has_replaced_is_checked(probed):
+    operators.operator_of.cache_clear()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("softplus", lambda x, *_: x.relu(), "CPU")
+        probe, _ = probed(through(nn.functional.softplus, amp=None))
+    operators.operator_of.cache_clear()
+    assert [(each.kind, each.op) for each in probe.suspects] == [("kernel", "softplus")]
+
+
+def test_a_failed_loss_ends_a_probe_before_its_backward_pass(probed):
+    probe, _ = probed(through(lambda x: jobs.squares(x) / jobs.squares(x), amp=FP16), updates=4)
+    assert (names(probe, "squares"), probe.updates, probe.covered) == (True, 1, ())
+
+
 def test_a_compiled_model_stays_compiled_and_needs_a_run_of_its_own(probed):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731

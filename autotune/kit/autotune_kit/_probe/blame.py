@@ -10,11 +10,11 @@ import numpy as np
 
 from autotune_kit._probe.sites import CallSite
 
-NOISE = 0.02  # an error below this has no origin: a few layers of bf16 add up to it
-SPOILED = 0.05  # an error from here on has one, even if it grew by small steps
+NOISE = 0.02  # An error below this has no origin, since a few layers of bf16 add up to it.
+SPOILED = 0.05  # An error of this size has an origin, even if it grew by small steps.
 JUMP = 3  # the least growth of the error that makes one operator its origin
 LARGEST_ERROR = 10.0
-MASK = -9900.0  # attention masks are -10000 or lower, and would drown every other element
+MASK = -9900.0  # Attention masks are -10000 or lower, and would drown every other element.
 KEPT_SOURCES = 8
 
 
@@ -36,11 +36,11 @@ class Measurement:
 
     error: float  # relative, in the 1-norm, so that a few flipped branches count for little
     size: float  # the shadow's mean magnitude
-    peak: float  # and its largest
+    peak: float  # the shadow's largest magnitude
     kind: str = "rounding"  # or overflow, underflow or kernel
-    is_broken: bool = False  # it holds NaN, or is out of range where the shadow is not
+    is_broken: bool = False  # The tensor holds NaN, or is out of range where the shadow is not.
     half: Half | None = None  # None for a tensor in full precision
-    has_flushed: bool = False  # an element is 0 that is too small for fp16
+    has_flushed: bool = False  # An element has become 0, as it is too small for fp16.
 
 
 @dataclass(eq=False)
@@ -50,10 +50,10 @@ class ErrorOrigin:
     site: CallSite
     measurement: Measurement
     jump: float
-    sources: list[CallSite]  # whose rounding explains the error, the largest part first
+    sources: list[CallSite]  # the sites whose rounding explains the error, the largest part first
     is_gradient: bool
     worst: float = 0.0  # the largest error that it has caused in the forward pass, on the way to this tensor
-    is_diffuse: bool = False  # no one line's rounding explains much of it
+    is_diffuse: bool = False  # No one line's rounding explains much of the error.
 
     @property
     def spoils(self) -> float:
@@ -69,7 +69,7 @@ class Lineage:
     sources: dict[CallSite, float] = field(default_factory=dict)  # each site's part of the squared error
     origin: ErrorOrigin | None = None
     is_broken: bool = False
-    is_gradient: bool = False  # it is proportional to the loss scale
+    is_gradient: bool = False  # The tensor is proportional to the loss scale.
     cast_at: CallSite | None = None  # where it, or what it was made from, first became half
     flushed_at: CallSite | None = None  # where it lost an element to underflow, if the latest operators did
 
@@ -85,7 +85,7 @@ def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
                 (exact <= MASK) & (np.isfinite(real) | ~np.isfinite(exact)) & ((exact > MASK).any() or peak > 1e30)
             )
             is_out = (~np.isfinite(real) | ((np.abs(real) >= limit) & (sizes > 1.01 * limit))) & (real != exact)
-            is_out &= ~is_mask | np.isnan(real)  # a chip that saturates shows the largest number for infinity
+            is_out &= ~is_mask | np.isnan(real)  # A chip that saturates shows the largest number for infinity.
             is_broken, kept = bool(is_out.any()), ~(is_mask | is_out) & np.isfinite(exact)
             if is_broken:
                 kind = "overflow" if (sizes[is_out] > limit).any() else kind
@@ -96,7 +96,7 @@ def measure(real: Any, exact: Any, half: Half | None) -> Measurement:
         total = float(sizes.sum(dtype=np.float64))
     error = max(min(LARGEST_ERROR, apart / (total or 1e-300)), float(is_broken))
     if half and error > NOISE and not is_broken and float(np.minimum(sizes, half.smallest / 2).sum()) > apart / 3:
-        kind = "underflow"  # the gaps between the smallest numbers are enough to explain the error
+        kind = "underflow"  # The gaps between the smallest numbers are enough to explain the error.
     has_flushed = bool(
         half and half.name == "fp16" and error and ((real == 0) & (sizes > 0) & (sizes < half.smallest)).any()
     )
@@ -125,17 +125,17 @@ def derive(site: CallSite, result: Measurement, inputs: Sequence[Lineage | None]
         not origin or (arriving < SPOILED and (jump > origin.jump or origin.worst < SPOILED))
     )
     sources = list(lineage.sources)
-    if result.is_broken and flushed_at and result.kind == "rounding":  # such as the logarithm of an epsilon
+    if result.is_broken and flushed_at and result.kind == "rounding":  # The logarithm of an epsilon fails so.
         result.kind, sources = "underflow", [flushed_at, *sources]
     if not (origin and origin.measurement.is_broken) and (result.is_broken or is_first_jump):
         origin = ErrorOrigin(site, result, jump, sources, lineage.is_gradient)
-    elif not origin and result.error >= SPOILED:  # it grew by small steps, so the line that added most is to blame
+    elif not origin and result.error >= SPOILED:  # The error grew slowly, so the line that added most is blamed.
         is_diffuse = not sources or lineage.sources[sources[0]] < result.error**2 / 3
         origin = ErrorOrigin(
             next(iter(sources), site), result, jump, sources, lineage.is_gradient, is_diffuse=is_diffuse
         )
     if origin and not lineage.is_gradient and result.error > origin.worst:
-        origin = replace(origin, worst=result.error)  # a copy, since a side branch may be all noise and harm nothing
+        origin = replace(origin, worst=result.error)  # It is copied, as a side branch may be harmless noise.
     lineage.origin = origin
     return lineage
 

@@ -12,25 +12,21 @@ import numpy as np
 
 from autotune_kit._probe.blame import JUMP, SPOILED, ErrorOrigin, Half, Lineage, Measurement
 from autotune_kit._probe.sites import CallSite
-from autotune_kit._probe.state import StateChange, lost_share, update_error
 from autotune_kit._probe.suspects import Symptom, percent, ranking, what_happened
 
 # Each limit is the error at which a finding scores 1, and so becomes a fault.
-SPOILED_RESULT = 0.1  # of a forward result and a gradient that it spoils; as low as SPOILED in a shallow model
-SPOILED_OPERAND = 0.2  # of a layer's input, whatever the gradients show yet
-NOISY_GRADIENTS = 0.5  # noise of this size adds a quarter to the variance between batches, at the least
-BIASED_GRADIENT = 0.2  # bias does not average out, so less of it is enough
-LOST_UPDATES = 0.5
-WRONG_UPDATES = 0.25
-STALLED_AVERAGE = 0.1  # how far from its target a moving average may come to rest
+SPOILED_RESULT = 0.1  # A result and its gradient must both be this far off; in a shallow model, SPOILED will do.
+SPOILED_OPERAND = 0.2  # This error in a layer's input is a fault, whatever the gradients show yet.
+NOISY_GRADIENTS = 0.5  # Noise of this size adds a quarter to the variance between batches, at the least.
+BIASED_GRADIENT = 0.2  # Bias does not average out, so less of it is enough.
 CHANGED_INDICES = 0.3
 WRONG_READING = 0.05
 CERTAIN = 20.0  # the score of a value that is not finite, which need show only once
 
-NEGLIGIBLE = 1e-4  # a gradient's size beside the largest one's
-FEW_ELEMENTS = 16  # an error in fewer may be large by chance
-MANY_INDICES = 200  # and in this many it cannot
-SCALE_HEADROOM = 64  # gradients grow in training
+NEGLIGIBLE = 1e-4  # A gradient that is this small beside the largest one is noise.
+FEW_ELEMENTS = 16  # An error in fewer elements may be large by chance.
+MANY_INDICES = 200  # An error in this many indices cannot be chance.
+SCALE_HEADROOM = 64  # A loss scale leaves this much room, since gradients grow in training.
 LITTLE_HEADROOM = 8
 _REPORTED = ("loss_scale", "scale_evidence", "gradient_error", "lost_updates", "updates", "kernels", "half_products")
 
@@ -42,7 +38,7 @@ class Gradient:
     lineage: Lineage
     real: Any
     exact: Any
-    key: Any = None  # the same in each update
+    key: Any = None  # It identifies the weight from one update to the next.
 
     @property
     def bias(self) -> float:
@@ -54,10 +50,10 @@ class Gradient:
 @dataclass
 class Findings:
     half: Half | None = None
-    half_products: bool = False  # the device multiplies in fp16 whatever it is given
+    half_products: bool = False  # The device multiplies in fp16 whatever it is given.
     unchecked: list[str] = field(default_factory=list)
     covered: list[str] = field(default_factory=list)
-    casts: list[CallSite] = field(default_factory=list)  # that made weights half
+    casts: list[CallSite] = field(default_factory=list)  # the casts that made weights half
     updates: int = 0
     kernels: int = 0  # calls that were checked against the CPU
     step: int = 0
@@ -65,13 +61,13 @@ class Findings:
     lost_updates: float | None = None
     loss_scale: float | None = None
     scale_evidence: str | None = None
-    failed_losses: list[ErrorOrigin] = field(default_factory=list)  # of the scalars of this update that are not finite
+    failed_losses: list[ErrorOrigin] = field(default_factory=list)  # one for each broken scalar of this update
     _readings: dict[CallSite, tuple[Lineage, float, float]] = field(default_factory=dict)  # the real sum, and the exact
     _indices: dict[CallSite, tuple[Lineage, int, int]] = field(default_factory=dict)  # how many differ, of how many
-    _now: dict[Any, Symptom] = field(default_factory=dict)  # in this update
+    _now: dict[Any, Symptom] = field(default_factory=dict)  # the symptoms of this update
     _history: dict[Any, list[Symptom]] = field(default_factory=dict)
-    _rounding_sites: set[CallSite] = field(default_factory=set)  # of the forward pass
-    _spoiled: dict[Any, ErrorOrigin] = field(default_factory=dict)  # by each line whose forward result is far off
+    _rounding_sites: set[CallSite] = field(default_factory=set)  # the forward pass's sites with half results
+    _spoiled: dict[Any, ErrorOrigin] = field(default_factory=dict)  # the lines whose forward result is far off
     _gated: set[Any] = field(default_factory=set)
     _gradient_peak: float = 0.0
     _peaks: dict[CallSite, tuple[float, float]] = field(default_factory=dict)  # the first and the highest
@@ -83,7 +79,7 @@ class Findings:
 
     def note_result(self, site: CallSite, lineage: Lineage, seen: Measurement, is_scalar: bool = False) -> None:
         """Records a result that is part of the training."""
-        if seen.half and seen.half.name == "fp16":  # its range is the narrower, so it outranks bf16
+        if seen.half and seen.half.name == "fp16":  # fp16 has the narrower range, so it outranks bf16.
             self.half = seen.half
             self.note_peak(site, lineage, seen.peak)
         elif seen.half and seen.half.name == "bf16":
@@ -154,32 +150,6 @@ class Findings:
             self._judge(self._significant(gradients), scale, suited if suited >= 4 * scale else None)
         return True
 
-    def add_changes(
-        self, weights: Sequence[StateChange], others: Sequence[StateChange], averages: Sequence[StateChange], by: str
-    ) -> None:
-        """`others` are the optimizer's state, which is judged by the update that it gives. `by` names the optimizer."""
-        if weights:
-            worst = max(weights, key=lambda change: (change.lineage.is_broken, change.lineage.error))
-            lost, wrong = lost_share(weights, [*others, *averages]), update_error(weights)
-            self.lost_updates = max(lost, self.lost_updates or 0.0)
-            name = self.half.name if self.half else "half precision"
-            evidence = f"{percent(lost)} of the update that {by} makes is rounded away, as the weights are {name}."
-            self._blame_state(max(weights, key=lambda change: change.elements), lost / LOST_UPDATES, evidence)
-            effect = "is not finite" if worst.lineage.is_broken else f"is off by {percent(wrong)}"
-            evidence = f"With the same gradients, the update that {by} makes {effect}, as its state is {name}."
-            self._blame_state(worst, CERTAIN if worst.lineage.is_broken else wrong / WRONG_UPDATES, evidence)
-        self.covered += ["running averages"] * bool(averages)
-        for line in {change.site.line for change in averages}:
-            group = [change for change in averages if change.site.line == line]
-            lost, rate, half = lost_share(group, averages), median_high(each.rate for each in group), group[0].half
-            if half:
-                stall = half.epsilon / 2 / rate / STALLED_AVERAGE if rate else math.inf
-                evidence = f"{percent(lost)} of its change to a running average or sum in {half.name} is rounded away."
-                self._blame_state(group[0], min(lost / LOST_UPDATES, stall), evidence)
-                if 0 < 1 - group[0].decay < half.epsilon / 2:  # this does its harm only once the average has grown
-                    evidence = f"A running average's decay of {group[0].decay:g} is finer than {half.name} can hold."
-                    self._blame_state(group[0], min(stall, CERTAIN / 2), evidence)
-
     def end_step(self, step: int, is_update: bool = True) -> None:
         for lineage, real, exact in self._readings.values():
             self.covered.append("evaluation")
@@ -203,8 +173,8 @@ class Findings:
         if self.has_certain_fault or self.scale_evidence:
             return None
         limit = self.half.largest if self.half else math.inf
-        for site, (first, highest) in self._peaks.items():  # in the order in which they ran
-            if highest / first > max(LITTLE_HEADROOM, limit / highest):  # as much growth again would overflow
+        for site, (first, highest) in self._peaks.items():  # The sites are in the order in which they ran.
+            if highest / first > max(LITTLE_HEADROOM, limit / highest):  # As much growth again would overflow.
                 evidence = f"Its result grew from {first:.3g} to {highest:.3g} before the weights became NaN."
                 self._history[site] = [Symptom(site, 1.0, "overflow", evidence, [site], True, step=step)]
                 return None
@@ -262,13 +232,13 @@ class Findings:
             if origin is None or error < SPOILED:
                 continue
             is_large = len(each.exact) >= FEW_ELEMENTS
-            bias = each.bias / (JUMP if origin.is_diffuse else 1)  # among many noisy gradients, some lean by chance
+            bias = each.bias / (JUMP if origin.is_diffuse else 1)  # Among many noisy gradients, some lean by chance.
             scores = [bias / BIASED_GRADIENT if is_large or origin.site.op == "accumulate" else 0.0]
             if lines[origin.site.line] == max(lines.values()):
                 scores.append(min(error, typical) / NOISY_GRADIENTS)
             if is_large or error <= typical:
                 scores.append(min(origin.spoils, error) / limit)
-            if _underflows(origin):  # it only gets worse, since gradients shrink as a model learns
+            if _underflows(origin):  # An underflow only gets worse, since gradients shrink as a model learns.
                 scores.append(min(error, typical) / limit)
             self._blame_gradients(
                 origin, min(max(scores), CERTAIN / 2), error, scale, better if _underflows(origin) else None
@@ -278,9 +248,9 @@ class Findings:
         self, origin: ErrorOrigin, score: float, error: float, scale: float, better: float | None
     ) -> None:
         earlier = self._spoiled.get(origin.site.line) if origin.site.is_backward and score >= 1 else None
-        if earlier and not better:  # the line's forward result was wrong already, and that comes first
+        if earlier and not better:  # The line's forward result was wrong already, and that comes first.
             self._blame(earlier, score * 1.01, "the gradients", error, is_certain=score >= CERTAIN)
-        if better and score >= 1:  # the line is then only a remark, for a pin to be tried if the scale fails
+        if better and score >= 1:  # The line is then only a remark, for a pin to be tried if the scale fails.
             fault = (
                 f"the gradients {origin.measurement.kind} at a loss scale of {scale:.0f}, first at {origin.site.line}"
             )
@@ -290,10 +260,6 @@ class Findings:
     def _blame(self, origin: ErrorOrigin, score: float, victim: str, error: float, is_certain: bool = False) -> None:
         evidence = what_happened(origin, victim, error, self.half)
         self.add(Symptom(origin.site, score, origin.measurement.kind, evidence, origin.sources, is_certain))
-
-    def _blame_state(self, change: StateChange, score: float, evidence: str) -> None:
-        casts = [change.lineage.cast_at] if change.lineage.cast_at else []
-        self.add(Symptom(change.site, min(score, CERTAIN), "state", evidence, casts, score >= CERTAIN))
 
     def _headroom(self) -> list[Symptom]:
         limit = self.half.largest if self.half else math.inf

@@ -7,8 +7,8 @@ from collections import deque
 from statistics import median
 
 FIRST_UPDATES = 4
-AFTER_OVERFLOW = 100  # updates that are probed at most, since an overflow may strike one batch in many
-RISE = 10  # times the losses' usual spread
+AFTER_OVERFLOW = 100  # Up to this many updates are probed, since an overflow may strike one batch in many.
+RISE = 10  # A loss rises sharply if it does so by this many times the usual spread.
 RECENT_LOSSES = 20
 
 
@@ -19,8 +19,8 @@ class ProbeSchedule:
         self._losses: deque[float] = deque(maxlen=RECENT_LOSSES)
         self._has_risen = False
         self._has_overflowed = False
-        self._calls = self._evaluations = 0  # of modules without gradients in this step, and in all
-        self._usual_calls = math.inf  # in a step of training, as a teacher's are
+        self._calls = self._evaluations = 0  # the module calls without gradients in this step, and the evaluations
+        self._usual_calls = math.inf  # Every step of training makes this many such calls, as to a teacher.
 
     def is_due(self, step: int) -> bool:
         """Later updates come in pairs, as an error must show twice, and end at each power of two."""

@@ -22,12 +22,12 @@ class CallSite:
     """Each is made once, so that it can be compared and hashed by identity."""
 
     op: str | None
-    line: str | None = None  # as `fp32_ops` takes it, like `function`
+    line: str | None = None  # This and `function` are written as `fp32_ops` takes them.
     function: str | None = None
     source: str = ""
     called_from: str | None = None  # the user's own line, if `line` is in a library
     module: Callable[[], Any] = field(default=lambda: None)  # a weak reference
-    is_nested: bool = False  # the line calls a container of the framework's own modules, of which this is one
+    is_nested: bool = False  # The line calls a container, and `module` is one of the framework's own inside it.
     is_backward: bool = False
     _backward: CallSite | None = None
 

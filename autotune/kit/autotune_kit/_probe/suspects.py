@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 from autotune_kit._probe.blame import ErrorOrigin, Half
 from autotune_kit._probe.sites import CallSite
 
-LEAST_SCORE = 0.2  # of a finding that is reported at all
+LEAST_SCORE = 0.2  # A symptom that scores less is not reported.
 
 
 @dataclass
@@ -18,12 +18,12 @@ class Symptom:
     score: float  # 1 or more for a fault
     kind: str  # overflow, underflow, rounding, state or kernel
     evidence: str
-    sources: Sequence[CallSite] = ()  # whose rounding explains it, the largest part first
-    is_certain: bool = False  # or else it must show in two updates
-    pins: Sequence[str] = ()  # to try, where the lines of `sources` would not be the right ones
+    sources: Sequence[CallSite] = ()  # the sites whose rounding explains it, the largest part first
+    is_certain: bool = False  # An uncertain symptom must show in two updates.
+    pins: Sequence[str] = ()  # the pins to try, where the lines of `sources` would not be the right ones
     step: int = 0
-    error: float | None = None  # of a wrong kernel, beside the CPU
-    inputs: str | None = None  # the file that holds its operands
+    error: float | None = None  # a wrong kernel's error, relative to the CPU's result
+    inputs: str | None = None  # the file that holds a wrong kernel's operands
 
 
 def percent(share: float) -> str:
@@ -66,7 +66,7 @@ def ranking(findings: Sequence[Symptom], modules: Mapping[str, Any], casts: Sequ
             suspects.setdefault(suspect["name"], suspect)
     for path, module in modules.items():
         kind = type(module).__name__
-        if path != kind:  # a root goes by its class, and to pin it is O0 by another name
+        if path != kind:  # A root goes by its class, and to pin it is O0 by another name.
             suspects.setdefault(path, {"name": path, "score": 0.0, "evidence": "nothing wrong was seen"})
             suspects[path].update(module_class=kind)
     return list(suspects.values())
@@ -76,7 +76,7 @@ def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSit
     """`wrong_lines` counts those on which the kernel of this operator is wrong."""
     site, source = finding.site, next(iter(finding.sources), None)
     module = paths.get(id(site.module()))
-    if finding.kind == "state" or site.op == "accumulate":  # these are cured where the tensors became half
+    if finding.kind == "state" or site.op == "accumulate":  # The cure is where the tensors became half.
         places = [*(finding.sources if finding.kind == "state" else ()), *reversed(casts)]
         source = next(iter(places), None)
         pins = [line for each in places for line in (each.called_from, each.line)]
@@ -85,7 +85,7 @@ def _suspect(finding: Symptom, paths: Mapping[int, str], casts: Sequence[CallSit
         places = [*finding.sources, site]
         pins = [(each.is_nested and paths.get(id(each.module()))) or each.line for each in places] + [module]
         same_line = (each for each in finding.sources if source and each.line == source.line and each.op != "cast")
-        source = next(same_line, source)  # autocast's casts are named after the operator that they serve
+        source = next(same_line, source)  # Autocast's casts are named after the operator that they serve.
         is_other = source and (source.line, source.op) != (site.line, site.op)
         cause = (
             f"Its input was rounded {f'by the {source.op} ' * bool(source.op)}at {source.line}."

@@ -49,6 +49,9 @@ def set_up(module):
     for name in sorted(name[6:] for name in names if name.startswith("aten::")):
         is_view = name.partition(".")[0] in VIEWS
         libraries[0].impl(name, partial(_view if is_view else _aten_kernel, name), "PrivateUse1")
+    if NAME == "910B":  # torch_npu has its own kernels for the whole of `matmul`.
+        libraries[0].impl("matmul", partial(launch, "matmul", torch.matmul), "PrivateUse1")
+        libraries[0].impl("matmul_backward", partial(launch, "matmul_backward", _matmul_backward), "PrivateUse1")
     libraries[1].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in LOWERED + WIDENED:
         libraries[0].impl(name, partial(_autocast, name), "AutocastPrivateUse1")
@@ -125,6 +128,11 @@ def _own_stream(is_random):
         torch.set_rng_state(generator.get_state())
         yield
         generator.set_state(torch.get_rng_state())
+
+
+def _matmul_backward(gradient, left, right, wanted):
+    """It takes matrices, or batches of them."""
+    return (gradient @ right.mT).sum_to_size(left.shape), (left.mT @ gradient).sum_to_size(right.shape)
 
 
 def _autocast(name, *args, **kwargs):

@@ -53,7 +53,9 @@ def _fusion_attention(
         output = torch.cat([attend(*each)[0].transpose(0, 1) for each in zip(*parts)])
     else:
         is_joined, axes = "H" in input_layout, input_layout.replace("H", "ND")
-        split = [x.unflatten(2, (-1, query.shape[2] // head_num)) if is_joined else x for x in (query, key, value)]
+        shared = head_num * key.shape[2] // query.shape[2]
+        heads = zip((query, key, value), (head_num, shared, shared))
+        split = [x.unflatten(2, (count, -1)) if is_joined else x for x, count in heads]
         output = attend(*(x.permute([axes.index(axis) for axis in "BNSD"]) for x in split))
         output = output.permute(["BNSD".index(axis) for axis in axes]).flatten(2, 3 if is_joined else 2)
     return output, None, None, None, 0, 0, 0  # The rest serve only the fused backward pass.

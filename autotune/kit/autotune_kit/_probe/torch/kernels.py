@@ -24,10 +24,10 @@ from autotune_kit._probe.torch.operators import OperatorCall, random_generators
 from autotune_kit._probe.torch.reruns import NoDerivativeError, Rerun
 from autotune_kit._probe.torch.shadows import is_plain
 
-TOLERANCE = 4  # times what rounding explains, by which a sound kernel may be off
-PRODUCT_ROUNDING, LEAST_ROUNDING = 2.0**-11, 2.0**-13  # relative; the first covers TF32, HF32 and GELU's tanh form
+TOLERANCE = 4  # A sound kernel may be off by this many times what rounding explains.
+PRODUCT_ROUNDING, LEAST_ROUNDING = 2.0**-11, 2.0**-13  # The first covers TF32, HF32 and GELU's tanh form.
 LARGEST_OPERANDS = 2**30  # elements
-SECONDS = 240  # after which no further shapes are checked, since the other ranks wait
+SECONDS = 240  # After this long no further shapes are checked, since the other ranks wait.
 SAVED_FAULTS = 5
 
 
@@ -76,7 +76,7 @@ class KernelChecks:
     def _judge(self, rerun: Rerun, site: CallSite) -> bool:
         """Returns False if the operands could show nothing, as zeros and those of an overflowed update cannot."""
         operator, floats = rerun.operator, [x for x in rerun.call.read if any(x is each for each in rerun.tensors)]
-        if sum(rerun.sampled(x).numel() for x in rerun.tensors) > LARGEST_OPERANDS:
+        if sum(rerun.sampled(x, x).numel() for x in rerun.tensors) > LARGEST_OPERANDS:
             raise MemoryError("its operands are too large for the CPU")
         if not all(x.is_complex() or not x.numel() or float(x.amax()) < math.inf for x in floats):
             return False
@@ -107,8 +107,10 @@ class KernelChecks:
 
     def _blame(self, rerun: Rerun, site: CallSite, evidence: str, error: float) -> None:
         self._faults += 1
-        path, described = self._folder / f"{rerun.operator.name}-{uuid4().hex[:8]}.pt", _described(rerun)
-        symptom = Symptom(site, 2 * CERTAIN, "kernel", f"{evidence} {described}", is_certain=True, error=error)
+        operands = ", ".join([f"{str(x.dtype)[6:]}{list(x.shape)}" for x in tensors_among(rerun.given)][:6])
+        evidence += f" The kernel is {rerun.operator.func}, on {operands}."
+        symptom = Symptom(site, 2 * CERTAIN, "kernel", evidence, is_certain=True, error=error)
+        path = self._folder / f"{rerun.operator.name}-{uuid4().hex[:8]}.pt"
         with suppress(OSError, RuntimeError):
             if self._faults <= SAVED_FAULTS:
                 arguments = map_operands(lambda x: x.detach().cpu().clone() if torch.is_tensor(x) else x, rerun.given)
@@ -126,7 +128,7 @@ class Expected:
 
     exact: Any
     allowed: Any  # NaN where the element is not compared
-    size: float  # against which an error is given
+    size: float  # the sum of the magnitudes, to which an error is relative
 
     def gaps(self, real: Any) -> tuple[Any, Any]:
         """Returns how far off each element is, and how far it may be. Both are 0 for one that is not compared."""
@@ -178,10 +180,8 @@ def _evidence(expected: Expected, real: Any, other: Any, is_gradient: bool) -> t
         return f"{subject} changes between two calls on the same inputs, and one of them {effect}.", error
     if is_gradient and not real.any():
         return "It passes no gradient, though the CPU does for the same inputs.", 1.0
-    if gaps.isinf().any():
-        return f"{subject} {effect}, though the CPU's is for the same inputs.", error
     wrong = f"{int((gaps > TOLERANCE * allowed).sum())} of {gaps.numel()} compared elements"
-    return f"{subject} {effect} against the CPU's for the same inputs, with {wrong} wrong.", error
+    return f"{subject} {effect}: {wrong} differ from the CPU's for the same inputs.", error
 
 
 def _expected(rerun: Rerun, exact: list[Any], real: list[Any]) -> list[Expected]:
@@ -256,8 +256,3 @@ def _signature(call: OperatorCall) -> str:
 
     values = [value for name, value in call.given.items() if type(value) is not int or name == "dim"]
     return repr(map_operands(described, values))
-
-
-def _described(rerun: Rerun) -> str:
-    operands = [f"{str(x.dtype)[6:]}{list(x.shape)}" for x in tensors_among(rerun.given)]
-    return f"The kernel is {rerun.operator.func}, on {', '.join(operands[:6])}."

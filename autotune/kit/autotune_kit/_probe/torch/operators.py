@@ -20,12 +20,13 @@ TF32 = Half("tf32", 3.39e38, 2.0**-136, 2.0**-10)
 _PRODUCTS = r"b?mm|addb?mm|baddbmm|matmul|linear|convolution(_backward)?"
 _SHAPE_ONLY = r"\w+_like|new_\w+"
 _COPIES = r"(_foreach_)?(copy|zero)_|clone|_to_copy|cat|stack|\w+_copy|embedding|index(_select)?|(zeros|ones)(_like)?"
-_BRANCHES = r"(threshold|hardtanh|hardswish|hardsigmoid|leaky_relu)_backward"  # their slope jumps with `self`
+_BRANCHES = r"(threshold|hardtanh|hardswish|hardsigmoid|leaky_relu)_backward"  # Their slope jumps with `self`.
 # These add in the tensor's own type, and on a card in any order.
 _SUMS_IN_PLACE = r"_?(index_(add|put|reduce)|scatter_(add|reduce)|put|col2im|cum(sum|prod))\w*"
 _SUMS_IN_PLACE += r"|\w*(embedding|pool|upsample|pad|unfold)\w*_backward"
 # These compute nothing, draw random numbers, or read the chip's overflow flag.
 _UNCHECKED = rf"{_SHAPE_ONLY}|\w*dropout\w*|_amp_\w+|\w+_float_status|_?npu_(dtype|format)_cast\w*|\w+_flatten_weight"
+_ROW_WISE = r"b?mm|addmm|baddbmm|matmul|linear|_to_copy|(copy|zero|fill)_"  # Pointwise operators are so too.
 _PLAIN_NAMES = {"_to_copy": "cast", "to": "cast", "rsub": "sub", "mm": "matmul", "bmm": "matmul", "addmm": "linear"}
 
 
@@ -36,9 +37,9 @@ class Operator:
         self.func, self.name = func, func.overloadpacket.__name__
         self.arguments = [each.name for each in func._schema.arguments]
         self.plain_name = _PLAIN_NAMES.get(self.name) or re.sub(r"^(native_|_foreach_|_)|_$", "", self.name)
-        self.is_foreign = func.namespace != "aten"  # its schema may not say what it writes, or that it is random
+        self.is_foreign = func.namespace != "aten"  # Such a schema may not declare its writes or its randomness.
         self.is_collective = "c10d" in func.namespace or "hcom" in self.arguments
-        self.may_alias = self._is("to|type_as|reshape|contiguous|flatten")  # these come only under inference mode
+        self.may_alias = self._is("to|type_as|reshape|contiguous|flatten")  # Only inference mode shows these.
         self.is_skipped = (func.is_view and not self.may_alias) or torch.Tag.inplace_view in func.tags
         self.is_skipped |= func.namespace == "profiler"
         self.is_skipped |= self._is(r"\w*empty\w*|_unsafe_view|record_stream|_?pin_memory|is_\w+|equal|_assert\w+")
@@ -50,7 +51,7 @@ class Operator:
         is_seeded = torch.Tag.nondeterministic_seeded in func.tags
         self.is_sampler = is_seeded and (bool(self.written) or self._is(r"rand\w*|bernoulli|multinomial|poisson"))
         self.is_random = is_seeded or self.is_foreign
-        self.draws_by_type = self._is("native_dropout|normal")  # in another type it may draw other numbers
+        self.draws_by_type = self._is("native_dropout|normal")  # In another type these may draw other numbers.
         self.has_branches = self._is(_BRANCHES)
         self.is_copy = self._is(_COPIES)
         self.is_product = self._is(_PRODUCTS)
@@ -75,8 +76,7 @@ class Operator:
         self.has_own_backward = self.is_foreign or is_composite or has_further_results or "cudnn" in self.name
         self.has_own_backward &= all(name.startswith("running_") for name in self.written)
         self.holds_products = self.is_product or self._is(r"\w*(mm|mv|dot|dist|linear|attention|rnn|lstm|gru)(_\w*)?")
-        self.is_row_wise = torch.Tag.pointwise in func.tags or self._is(r"(add|badd)?b?mm|_to_copy|(copy|zero|fill)_")
-        self.is_row_wise &= self.name != "addbmm"
+        self.is_row_wise = torch.Tag.pointwise in func.tags or self._is(_ROW_WISE)
         self.has_free_signs = self._is("_?linalg_(svd|eigh?|qr)|geqrf")  # Either sign of each vector is right.
         self.sums_in_place = self._is(_SUMS_IN_PLACE)
         self.may_collide = self._is(r"_?(scatter|index_put(_impl)?|index_copy|put)_?")
@@ -92,7 +92,7 @@ class OperatorCall:
     def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any], shadows: Shadows) -> None:
         self.operator, self._shadows = operator, shadows
         self._positions = len(args)
-        self.site: CallSite | None = None  # once it has been looked for
+        self.site: CallSite | None = None  # The tracer fills it in when it is first needed.
         self.given = {**dict(zip(operator.arguments, args)), **kwargs}
         by_name = {name: tensors_among(value) for name, value in self.given.items()}
         self.tensors = [x for tensors in by_name.values() for x in tensors]
@@ -121,7 +121,7 @@ class OperatorCall:
         """Keeps what the real operator is about to change."""
         for x in self._discrete:
             self._scratch[id(x)] = x.clone()
-            if x.layout is torch.strided and not x.is_floating_point():  # it may be a view of a float's bytes
+            if x.layout is torch.strided and not x.is_floating_point():  # `x` may be a view of a float's bytes.
                 self._shadows.forget(x)
         for x in self.written if has_shadow else ():
             self._shadows.materialize(x)
@@ -131,7 +131,7 @@ class OperatorCall:
 
     def inputs_of(self, index: int, result: Any) -> list[Any]:
         """Returns the tensors from which the `index`th result is made."""
-        if self.given.get("training") or self.given.get("train"):  # a norm's running statistics feed only themselves
+        if self.given.get("training") or self.given.get("train"):  # A norm's running statistics feed only themselves.
             running = [self.given.get("running_mean"), self.given.get("running_var")]
             return [x for x in self.read if x is result or not any(x is each for each in running)]
         if not self.operator.is_paired:

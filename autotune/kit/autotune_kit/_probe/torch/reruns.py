@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, Callable
 
 import torch
@@ -18,6 +19,7 @@ from autotune_kit._probe.torch.shadows import strided_copy, widened
 SAMPLED_ELEMENTS = 2**22  # Of a larger operand, the CPU computes only some rows, if the rows are independent.
 # With these arguments a result depends on the operands alone, and has arrived when the call returns.
 _SETTLED = {"dropout_p": 0.0, "dropout": 0.0, "keep_prob": 1.0, "sorted": True, "non_blocking": False}
+_RIGHT_FACTORS = ("mat2", "batch2", "other", "weight")
 _MASKS = ("attn_bias", "attn_mask", "pse")
 
 
@@ -43,6 +45,8 @@ class Rerun:
         is_differentiated = may_be_tracked and self.operator.has_own_backward
         self.leaves = list({id(x): x for x in operands if x.requires_grad and is_differentiated}.values())
         self.cotangent: Any = None
+        factors = [self.given.get(name) for name in _RIGHT_FACTORS if self.operator.is_product]
+        self._whole = {id(x) for x in tensors_among(factors)}  # Each row of a product needs all of its right factor.
         self._axis, self._row_count, self._rows = self._choose_rows()
 
     def on_device(self, in_fp32: bool = False) -> list[Any]:
@@ -52,13 +56,15 @@ class Rerun:
             return widened(x) if in_fp32 else x
 
         run = partial(self.call.invoke, self.operator.func)
-        return [self.sampled(x).cpu() for x in self._results(run, convert, torch.float32 if in_fp32 else None)]
+        results = self._results(run, convert, torch.float32 if in_fp32 else None)
+        sources = [None] * (len(self.written) + 1) + self.leaves  # A gradient has the rows of its operand.
+        return [self.sampled(x, source).cpu() for x, source in zip(results, chain(sources, repeat(None)))]
 
     def on_host(self, dtype: Any, change: Callable[[Any, Any], Any] = lambda _, copy: copy) -> list[Any]:
         """With no `dtype`, the operands keep their own types. `change` is given each float operand and its copy."""
 
         def convert(x: Any) -> Any:
-            copy = (x if any(x is self.given.get(name) for name in ("mat2", "batch2")) else self.sampled(x)).cpu()
+            copy = self.sampled(x, x).cpu()
             if not (dtype and x.is_floating_point()):
                 return copy.clone()
             if self.has_half_products:
@@ -70,21 +76,26 @@ class Rerun:
         with _disable_current_modes():
             return self._results(self.call.on_cpu, convert, dtype, device=torch.device("cpu"))
 
-    def sampled(self, x: Any) -> Any:
-        has_rows = self._rows is not None and x.ndim >= -self._axis and x.shape[self._axis] == self._row_count
+    def sampled(self, x: Any, operand: Any = None) -> Any:
+        """Returns the rows that are compared. `x` is a result, or it belongs to `operand`."""
+        has_rows = x.ndim >= -self._axis and x.shape[self._axis] == self._row_count and id(operand) not in self._whole
         return x.index_select(self._axis, self._rows.to(x.device)) if has_rows else x
 
     def _choose_rows(self) -> tuple[int, int, Any]:
         """The first and the last row are among them, since a kernel's tiles most often go wrong at an edge."""
-        largest, dimensions = max(x.numel() for x in self.tensors), max(x.ndim for x in self.tensors)
-        is_softmax = "softmax" in self.operator.name and self.given.get("dim") in (-1, dimensions - 1)
-        if largest <= SAMPLED_ELEMENTS or not (self.operator.is_row_wise or (is_softmax and dimensions > 1)):
-            return -1, 0, None
+        operands = tensors_among(self.given)
+        cut = [x for x in operands if id(x) not in self._whole]
+        largest, dimensions = max(x.numel() for x in operands), max(x.ndim for x in operands)
+        is_softmax = "softmax" in self.operator.name and dimensions > 1
+        is_row_wise = self.operator.is_row_wise or (is_softmax and self.given.get("dim") in (-1, dimensions - 1))
+        is_regular = len(cut) + len(self._whole) == len(operands)  # A matrix is not multiplied by itself.
+        is_regular &= all(x.ndim > 1 for x in operands if id(x) in self._whole)
         axis = -min(2, dimensions)
-        operands = tensors_among([value for name, value in self.given.items() if name not in ("mat2", "batch2")])
-        count = max(x.shape[axis] for x in operands if x.ndim >= -axis)
+        count = max((x.shape[axis] for x in cut if x.ndim >= -axis > 0), default=0)
+        if largest <= SAMPLED_ELEMENTS or count <= 2 or not (is_row_wise and is_regular):
+            return -1, -1, None
         kept = torch.linspace(0, count - 1, max(2, count * SAMPLED_ELEMENTS // largest), dtype=torch.float64)
-        return axis, count, kept.round().long() if count > 2 else None
+        return axis, count, kept.round().long()
 
     def _results(self, run: Callable[..., Any], convert: Callable[[Any], Any], dtype: Any, **options: Any) -> list[Any]:
         def replaced(value: Any) -> Any:
@@ -117,7 +128,10 @@ class Rerun:
         if self.cotangent is None:  # Every type holds these values. Ties at zero and hidden rows get no gradient.
             values = torch.randint(16, output.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
             self.cotangent = (values - 7.5) / 8 * (output.detach().abs() > 0).cpu()
-        cotangent = torch.empty_like(output).copy_(self.cotangent.reshape(output.shape))
+        cotangent = self.cotangent.to(output)
+        if cotangent.numel() < output.numel():  # The rows that the CPU leaves out get no gradient.
+            cotangent = torch.zeros_like(output).index_copy_(self._axis, self._rows.to(output.device), cotangent)
+        cotangent = torch.empty_like(output).copy_(cotangent.reshape(output.shape))
         with suppress(*(() if self.call.is_tracked else (RuntimeError,))):  # Its caller may have the derivative.
             return gradients(output, leaves, cotangent)
         return []

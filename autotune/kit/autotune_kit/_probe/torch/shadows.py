@@ -15,7 +15,7 @@ from autotune_kit._probe.blame import HALVES, Half, Lineage, Measurement, measur
 
 HALF_TYPES = {torch.float16: HALVES["fp16"], torch.bfloat16: HALVES["bf16"]}
 SHADOWED_TYPES = {*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128}
-SAMPLE = 4096  # elements by which a larger tensor is judged
+SAMPLE = 4096  # A larger tensor is judged by this many elements.
 
 
 class Phase(IntEnum):
@@ -26,14 +26,14 @@ class Phase(IntEnum):
 
 @dataclass
 class Shadow:
-    dtype: Any  # of the real storage
+    dtype: Any  # the real storage's type
     nbytes: int
     born: int  # the number of updates that had been probed by then
     values: Any = None  # laid out like the real storage; None if they are the real ones
     lineage: Lineage = field(default_factory=Lineage)
     phase: Phase = Phase.OTHER
     anchors: tuple[Any, ...] = ()  # the lasting tensors of which this may be a new value
-    is_overwritten: bool = False  # by the training, so it starts afresh at each update
+    is_overwritten: bool = False  # The training overwrites the tensor, so it starts afresh at each update.
     fingerprint: Any = None  # a sample of the real storage, from before a stretch that is not probed
 
 
@@ -91,9 +91,9 @@ def _in_memory_order(x: Any) -> Any:
 class Shadows:
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[Any, Shadow] = weakref.WeakKeyDictionary()
-        self.workspaces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of recurrent kernels
+        self.workspaces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # RNNs keep these.
         self.update = 0
-        self.is_on_host = False  # since the card ran out of memory
+        self.is_on_host = False  # The card has run out of memory.
 
     def get(self, x: Any) -> Shadow | None:
         storage = x.untyped_storage()
@@ -118,7 +118,7 @@ class Shadows:
         if shadow is None or shadow.values is None:
             return widened(x.cpu() if self.is_on_host else x)
         values = shadow.values
-        if shadow.dtype != x.dtype:  # as between complex numbers and pairs of real ones
+        if shadow.dtype != x.dtype:  # The view may read complex numbers as pairs of real ones.
             values = values.as_strided((values.numel(),), (1,)).view(x.dtype)
         view = values.as_strided(x.shape, x.stride(), x.storage_offset())
         return view.conj() if x.is_conj() else view

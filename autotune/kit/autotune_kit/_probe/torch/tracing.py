@@ -14,14 +14,13 @@ from autotune_kit._apply.torch.fp32 import tensors_among
 from autotune_kit._probe.blame import SPOILED, Lineage, Measurement, derive
 from autotune_kit._probe.findings import FEW_ELEMENTS, Findings, Gradient
 from autotune_kit._probe.sites import CallSite, Sites
-from autotune_kit._probe.state import StateChange
-from autotune_kit._probe.torch.changes import Changes
+from autotune_kit._probe.torch.changes import Changes, StateChange
 from autotune_kit._probe.torch.kernels import KernelChecks
 from autotune_kit._probe.torch.operators import OperatorCall
 from autotune_kit._probe.torch.shadows import HALF_TYPES, Phase, Shadows, compare, is_float, sample, widened
 
-LARGE_WEIGHT, LARGE_TENSOR = 2**16, 2**24  # elements; what start-up does to these is not shadowed, to save memory
-KEPT_SITES = 200_000  # a generator's graph is made before the discriminator's update, and differentiated after it
+LARGE_WEIGHT, LARGE_TENSOR = 2**16, 2**24  # To save memory, start-up's work on more elements is not shadowed.
+KEPT_SITES = 200_000  # A generator's graph is made before the discriminator's update, and differentiated after it.
 _ENGINE = getattr(torch.autograd.graph, "_engine_run_backward", torch.autograd.backward).__code__
 
 
@@ -57,7 +56,7 @@ class ShadowTracer:
             operator.is_collective or operator.is_sampler or is_large
         )
         is_state = not (is_startup or is_backward)
-        if is_state and operator.name == "_to_copy" and not call.is_tracked:  # an average may be widened to be updated
+        if is_state and operator.name == "_to_copy" and not call.is_tracked:  # An average may be widened to be updated.
             has_shadow |= any(x.dtype in HALF_TYPES and not _is_large(x) for x in call.read)
         if has_shadow and is_state:
             self.changes.anchor(call)
@@ -82,7 +81,7 @@ class ShadowTracer:
             self._follow(call, site, result)
         else:
             self._take_for_exact(call, site, result)
-        if is_seed:  # a backward pass starts from it
+        if is_seed:  # A backward pass starts from the result.
             loss, seed = (self.shadows.ensure(x).lineage for x in (call.tensors[0], result))
             # Outside a module it may be a dynamic loss scale that overflows, which is no fault.
             origin = loss.origin if loss.is_broken and self._findings.failed_losses else None
@@ -118,7 +117,7 @@ class ShadowTracer:
         if hasattr(node, "variable"):
             return self._sites.here("accumulate").in_backward()
         site = self._sites.here(name, stop=_ENGINE)
-        if node is not None and not site.module():  # with a module, it is a forward pass that a checkpoint repeats
+        if node is not None and not site.module():  # With a module, a checkpoint is repeating a forward pass.
             # A line is that of a hook or a custom backward. A view's backward is put down to its neighbour.
             self._latest = site if site.line else self._forward_sites.get(node._sequence_nr(), self._latest)
             return self._latest.in_backward()
@@ -144,7 +143,7 @@ class ShadowTracer:
             if lineage.origin and lineage.origin.measurement is seen and not call.written:
                 self._check_kernel(call, is_suspected=True)
             if first and is_new and not (operator.is_paired or site.is_backward or lineage.is_broken):
-                lineage = first  # a further result, such as a norm's mean, serves only the backward pass
+                lineage = first  # A further result, such as a norm's mean, serves only the backward pass.
             else:
                 first, lineage.cast_at = lineage, self._cast_site(sources, x, site)
             self._store(x, lineage, phase, is_new)
@@ -211,7 +210,7 @@ class ShadowTracer:
     def _cast_site(self, sources: list[Any], x: Any, site: CallSite) -> CallSite | None:
         if x.dtype not in HALF_TYPES:
             return None
-        sources = [x] if any(x is source for source in sources) else sources  # it is changed in place
+        sources = [x] if any(x is source for source in sources) else sources  # `x` is changed in place.
         halves = [self.shadows.get(source) for source in sources if source.dtype in HALF_TYPES]
         if halves:
             return next((shadow.lineage.cast_at for shadow in halves if shadow and shadow.lineage.cast_at), None)

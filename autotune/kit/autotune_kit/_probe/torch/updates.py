@@ -26,8 +26,8 @@ from autotune_kit._probe.torch.operators import OperatorCall, operator_of
 from autotune_kit._probe.torch.shadows import HALF_TYPES, is_float
 from autotune_kit._probe.torch.tracing import ShadowTracer, is_in_backward
 
-SETTLING_UPDATES = 40  # that a dynamic loss scale may skip on its way down
-EVALUATION_OPERATORS = 200_000  # that are probed of one evaluation in a trial
+SETTLING_UPDATES = 40  # A dynamic loss scale may skip this many on its way down.
+EVALUATION_OPERATORS = 200_000  # A trial probes this many operators of one evaluation.
 
 
 class TorchProbe:
@@ -57,15 +57,15 @@ class TorchProbe:
         self._is_on = self._is_closed = self._was_in_backward = False
         self._step = self._skipped = self._operators = 0
         self._operator_limit = math.inf
-        self._passes = 0  # backward ones, in this update
+        self._passes = 0  # the backward passes of this update
         self._gradients: list[Gradient] | None = []  # None from a backward pass until they are measured
         self._round: set[int] = set()  # the optimizers that have had their turn in this step
-        self._optimizer: Any = None  # whose step is under way
+        self._optimizer: Any = None  # the optimizer whose step is under way
         self._has_optimizer: bool | None = None
         self._first_rates: dict[int, float] = {}
         with self._guard():
             storage = torch.empty(1).untyped_storage
-            if storage() is not storage():  # the shadows are kept by storage
+            if storage() is not storage():  # The shadows are kept by storage.
                 raise RuntimeError("the probe needs PyTorch 2.3 or later")
             atexit.register(self.finish)
             self._patcher.undo.callback(atexit.unregister, self.finish)
@@ -112,7 +112,7 @@ class TorchProbe:
     def _abandon(self) -> None:
         if not self._is_closed:
             self._is_on, self._is_closed = False, True
-            self._tracer = ShadowTracer(self._findings, self._kernels)  # which frees the shadows
+            self._tracer = ShadowTracer(self._findings, self._kernels)  # Replacing the tracer frees the shadows.
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -125,7 +125,7 @@ class TorchProbe:
     def _fail(self, error: Exception) -> None:
         place = traceback.extract_tb(error.__traceback__)[-1]
         self._facts["failure"] = f"{error!r} at {Path(place.filename).name}:{place.lineno}"
-        self._modules = dict  # in case that is what failed
+        self._modules = dict  # Listing the modules may be what failed.
         self._stop()
 
     def _stop(self) -> None:
@@ -142,7 +142,7 @@ class TorchProbe:
             with _disable_current_modes():
                 self._tracer.shadows.drop_stale()
             self._is_on = on
-        if not is_in_backward():  # the engine's threads have stacks of their own
+        if not is_in_backward():  # The engine's threads have stacks of their own.
             self._mode.install(self._is_on)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -172,9 +172,9 @@ class TorchProbe:
             self._begin_backward()
         self._was_in_backward = is_backward
         if self._gradients is None and self._optimizer and not (is_backward or torch.is_grad_enabled()):
-            self._take_gradients()  # only now, since a closure runs the backward pass inside the optimizer's step
+            self._take_gradients()  # It waits until now, since a closure runs the backward pass inside the step.
         if self._last and not self._passes and self._findings.failed_batches > 2 * self._last:
-            self.finish()  # the script skips every batch, so no update will come
+            self.finish()  # The script skips every batch, so no update will come.
         if self._operators > self._operator_limit:
             self._is_on = False
         if not hasattr(func, "overloadpacket"):
@@ -194,7 +194,7 @@ class TorchProbe:
 
     def _begin_backward(self) -> None:
         self._tracer.has_trained = True
-        if not _events.listening():  # one rank is probed
+        if not _events.listening():  # Only one rank is probed.
             self._abandon()
         elif self._last and self._tracer.has_failed_loss:  # The backward pass would take long, and show nothing more.
             self._findings.blame_failed_loss()
@@ -204,7 +204,7 @@ class TorchProbe:
         elif self._passes and not self._has_optimizer:
             if self._has_optimizer is None:
                 self._has_optimizer = any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
-            if not self._has_optimizer:  # the script moves its weights by hand, so each pass counts as an update
+            if not self._has_optimizer:  # The script moves its weights by hand, so each pass counts as an update.
                 self._end_update(None, 1.0, is_dynamic=False, is_new_step=True)
         self._passes, self._gradients = self._passes + 1, None
 
@@ -248,10 +248,10 @@ class TorchProbe:
             self._facts["missed_step"] = findings.explain_ruin(self._step)
         if self._may_predict and not (is_ruined or findings.has_certain_fault or findings.half):
             self._may_predict = False
-            self._facts["is_prediction"] = True  # a script in fp32 is asked what fp16 would do
+            self._facts["is_prediction"] = True  # A script in fp32 is asked what fp16 would do.
             self._patcher.patch(torch.nn.Module, "__call__", partial(call_in_fp16, findings.unchecked))
         elif is_ruined or (self._last and (self._step >= self._last or findings.has_certain_fault)):
-            self._stop()  # values that are not finite hide every other fault
+            self._stop()  # Values that are not finite hide every other fault.
         if optimizer:
             self._switch(on=self._schedule.is_due(self._step + 1))
 
@@ -270,9 +270,9 @@ class TorchProbe:
         }
         states = [state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict)]
         owned = {x.untyped_storage() for state in states for x in _local(state.values())}
-        weights, state, averages = self._tracer.changes.by_role(growth, owned)
-        findings.add_changes(weights, state, averages, type(optimizer).__name__ if optimizer else "the script")
-        if not weights and any(x.dtype in HALF_TYPES for group in groups for x in group["params"]):
+        name = type(optimizer).__name__ if optimizer else "the script"
+        is_seen = self._tracer.changes.judge(findings, growth, owned, name)
+        if not is_seen and any(x.dtype in HALF_TYPES for group in groups for x in group["params"]):
             findings.unchecked.append("the update of the half weights, as no PyTorch operator was seen to make it")
         else:
             findings.covered.append("the update")
