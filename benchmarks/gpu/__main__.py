@@ -87,7 +87,10 @@ def zoo(job, script, truth, work):
     done = call(work, sys.executable, ZOO / "score.py", job, work)
     if done.returncode:
         raise RuntimeError(done.stderr[-1500:])
-    return {"faulty": is_faulty, **json.loads(done.stdout.split("\n")[0].split(" ", 2)[2])}
+    row = {"faulty": is_faulty, **json.loads(done.stdout.split("\n")[0].split(" ", 2)[2])}
+    if job == "probe" and not (row["all_clear"] or row["said"]):
+        row["why"] = call(work, "autotune", "probe", "--no-fix", "--", "python", script.name).stdout
+    return row
 
 
 def cases(part):
