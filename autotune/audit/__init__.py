@@ -6,8 +6,8 @@ Like the search, it touches no file, clock or process, so a resumed study is aud
 from autotune.audit.effects import ignored_knobs, ignored_seed
 from autotune.audit.facts import Facts
 from autotune.audit.independence import checkpoint_read_back
+from autotune.audit.lengths import why_not_continued
 from autotune.audit.premises import PREMISES, audited, require_premises, warnings
-from autotune.audit.window import why_not_continued
 
 __all__ = [
     "PREMISES",

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from autotune.audit import effects, independence, lengths, scores, window
+from autotune.audit import effects, independence, lengths, scores
 from autotune.audit.facts import Facts
 from autotune.core.decisions import Verdict
 from autotune.core.errors import BadInputError
@@ -80,7 +80,7 @@ def warnings(facts: Facts) -> list[str]:
 def audited(facts: Facts, verdict: Verdict) -> Verdict:
     """The search's verdict if every premise holds, else `inconclusive` with the cause and what settles it."""
     verdict, steps = _unless_broken(facts, verdict), facts.problem.reference.window
-    return window.limited_to(steps, facts, verdict) if steps else verdict
+    return lengths.limited_to(steps, facts, verdict) if steps else verdict
 
 
 def _unless_broken(facts: Facts, verdict: Verdict) -> Verdict:
