@@ -4,15 +4,17 @@ The arrays are compared inside the trainer, by `autotune_kit._compare`. Nothing 
 """
 
 # ruff: noqa: E402
-import autotune_kit
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
 
 from autotune.core.layout import KIT
 
-# An exported kit beside the user's script may hide ours, and has no `_step`.
-autotune_kit.__path__.append(str(KIT / "autotune_kit"))
+# The schema is loaded from our own kit, as a copy of another version beside the user's script may hide that.
+_spec = spec_from_file_location("autotune_kit._step.schema", KIT / "autotune_kit" / "_step" / "schema.py")
+if _spec and _spec.loader and _spec.name not in sys.modules:
+    _spec.loader.exec_module(sys.modules.setdefault(_spec.name, module_from_spec(_spec)))
 
-from autotune.compare.commands import compare, findings_of, record, replay_request
+from autotune.compare.commands import compare, digest_of, findings_of, read_recording, record, replay_request
 from autotune.compare.judge import extent
-from autotune.compare.recording import digest_of, read_recording
 
 __all__ = ["compare", "digest_of", "extent", "findings_of", "read_recording", "record", "replay_request"]

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -74,6 +75,13 @@ def test_two_ranks_are_compared_with_each_other_under_ddp_fsdp_and_zero(tmp_path
     evidence = [each["evidence"] for each in json.loads(out)["findings"]]
     assert (status, len(evidence)) == (1, 2), out + err
     assert "get different gradients" in evidence[0] and "compute different values" in evidence[1]
+
+
+def test_a_kit_of_another_version_in_the_users_folder_is_not_imported(recording, tmp_path):
+    (tmp_path / "autotune_kit").mkdir()
+    (tmp_path / "autotune_kit" / "__init__.py").write_text("raise SystemExit('the copy')")
+    code = f"import pathlib, autotune.compare as c; print(c.read_recording(pathlib.Path({str(recording)!r})).framework)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "torch\n"
 
 
 def test_a_command_that_does_not_train_leaves_the_recording_as_it_was(recording):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune_kit._compare.plan import ReplayPlan
+from autotune_kit._compare.pairing import ReplayPlan
 from autotune_kit._step.arrays import arranged_like, broadcast_like, error, jitter, norm, sample
 from autotune_kit._step.framework import Function, with_leaves
 from autotune_kit._step.layers import PASSIVE

@@ -13,8 +13,7 @@ import numpy as np
 
 from autotune_kit._compare import batch
 from autotune_kit._compare.comparer import Comparer
-from autotune_kit._compare.pairing import pair, sibling_groups
-from autotune_kit._compare.plan import ReplayPlan
+from autotune_kit._compare.pairing import ReplayPlan, pair, sibling_groups
 from autotune_kit._compare.session import SECONDS, Session, StepPass
 from autotune_kit._step.arrays import error, relation, sample_indices
 from autotune_kit._step.framework import Function, Step
