@@ -15,6 +15,7 @@ reference:
 trial:
   command: python train.py
   stack: kit
+  resources: {CPU: 1}
   steps: 60
   env: {OMP_NUM_THREADS: "1"}
   start: {amp_level: O2, fp32_ops: [], loss_scale: 128, lr: 0.006, warmup: 5}
