@@ -12,7 +12,7 @@ from autotune.core.curve import Curve, Points
 from autotune.core.reference import Reference
 from autotune.core.trial import Outcome
 from autotune.divergence.loss_difference import loss_error, window_error
-from autotune.divergence.stats import mean
+from autotune.divergence.stats import jitter, mean
 from autotune.logs import named_mode, shown_mode
 
 _NEARLY_ALL = 0.95  # of the steps: a last batch may be dropped, and a stated length rounded
@@ -28,6 +28,9 @@ def reference_of(curves: Sequence[Curve], metric: str | None) -> Reference:
     mode = shown_mode(metric, values) or named_mode(metric) or ("min" if finals[0] < values[0] else "max")
     # Nobody stated a tolerance, so it errs on the wide side.
     tolerance = max(abs(mean(finals)) / 50, 3 * stdev(finals) if len(finals) > 1 else 0.0) or 0.01
+    # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
+    late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
+    tolerance = max([tolerance, *(2 * jitter(values) for values in late if len(values) >= 5)])
     return Reference(metric, mode, finals, tolerance, curves=tuple(curves), needs_final_evaluation=False)
 
 

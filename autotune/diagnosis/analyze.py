@@ -96,7 +96,7 @@ class Analysis:
         if isinstance(event, (Loss, Metric)):
             if self._first_step is None:
                 self._first_step = event.step
-            if event.time is not None:
+            if event.time is not None and math.isfinite(event.time) and not self._stopwatch.is_over:
                 self._stopwatch.tick(event.step, event.time)
         if self.judge.feed(event):
             self._stopwatch.stopped_at = self._stopwatch.elapsed
@@ -159,7 +159,7 @@ class Analysis:
                 if self._is_the_beginning(event.step):
                     self._earlier.append(self._surveyor.survey(None, self.judge.curve))
                 self._restarts, self._restarted_at = self._restarts + 1, event.step
-                self._stopwatch.restart()
+                self._stopwatch = replace(self._stopwatch, is_over=True) if self.judge.stop else _Stopwatch()
                 self._notices.pop("crash", None)
         self._surveyor.feed(event)
 
@@ -210,37 +210,28 @@ class Analysis:
             yield "The reference's own loss ends in NaN or infinity, so it is no good run and excuses none."
 
 
+@dataclass
 class _Stopwatch:
-    """Times the attempt that is stopped. The wait before a restart, and what follows one, are not its cost."""
+    """Times one attempt by the log's own clock."""
 
-    def __init__(self) -> None:
-        self.stopped_at: float | None = None
-        self.restart()
-
-    def restart(self) -> None:
-        self._is_over = self.stopped_at is not None
-        if not self._is_over:
-            self.elapsed = 0.0
-            self._latest: float | None = None
-            self._first_step = self._step = 0
+    elapsed: float = 0.0
+    stopped_at: float | None = None
+    is_over: bool = False  # The stopped attempt has given way to another, which is not its cost.
+    first_step: int = 0
+    step: int = 0
+    time: float | None = None
 
     def tick(self, step: int, time: float) -> None:
-        if self._is_over or not math.isfinite(time):
-            return
-        if self._latest is None:
-            self._first_step = step
-        elif time > self._latest:
-            self.elapsed += time - self._latest
-        elif self._latest - time < 3600:
-            return  # It is a slower rank's time. A longer way back is a new year, or a clock that was set.
-        self._latest, self._step = time, step
+        if self.time is None:
+            self.first_step, self.step, self.time = step, step, time
+        elif not 0 <= self.time - time < 3600:  # A slower rank is a little behind; more is a new year or a set clock.
+            self.elapsed, self.step, self.time = self.elapsed + max(0, time - self.time), step, time
 
     def saving(self, steps: int | None) -> Saving | None:
         if self.stopped_at is None or not self.elapsed:
             return None
-        unlogged = None
-        if steps and self._first_step < self._step < steps:
-            unlogged = (steps - self._step) * self.elapsed / (self._step - self._first_step)
+        done, left = self.step - self.first_step, (steps or 0) - self.step
+        unlogged = left * self.elapsed / done if min(done, left) > 0 else None
         return Saving(self.elapsed - self.stopped_at, self.elapsed, unlogged)
 
 

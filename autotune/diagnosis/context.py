@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from autotune import scoring
 from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Loss, Restart
 from autotune.core.reference import Reference
-from autotune.divergence.stats import jitter
 from autotune.logs import files, main_metric
 from autotune.logs.reader import NO_PATTERNS, LogReader
 
@@ -80,12 +78,7 @@ def _from_logs(paths: Sequence[Path], base: Context) -> Context:
     surveys, raw_losses = zip(*(_read_reference(path, base.patterns) for path in paths), strict=True)
     metric = main_metric([name for survey in surveys if (name := survey.main_metric)])
     curves = [survey.curve_of(metric) for survey in surveys]
-    reference = scoring.reference_of(curves, metric)
-    # One run gives no spread over seeds, but how much its evaluations jump about is a floor for that.
-    late = [[value for _, value in curve.metric[len(curve.metric) // 3 :] if math.isfinite(value)] for curve in curves]
-    noise = max((jitter(values) for values in late if len(values) >= 5), default=0.0)
-    reference = replace(reference, tolerance=max(reference.tolerance, 2 * noise))
-    return replace(base, reference=reference, raw_losses=raw_losses)
+    return replace(base, reference=scoring.reference_of(curves, metric), raw_losses=raw_losses)
 
 
 def _read_reference(path: Path, patterns: LogPatterns) -> tuple[files.Survey, RawLoss]:

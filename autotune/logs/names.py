@@ -11,21 +11,8 @@ from typing import Literal, cast
 
 from autotune.core.reference import Mode
 
-Role = Literal[
-    "loss",
-    "score",
-    "step",
-    "steps",
-    "epoch",
-    "epochs",
-    "scale",
-    "overflows",
-    "norm",
-    "lr",
-    "reward",
-    "other",
-    "unknown",
-]
+_Count = Literal["step", "steps", "epoch", "epochs"]
+Role = Literal[_Count, "loss", "score", "scale", "overflows", "norm", "lr", "reward", "other", "unknown"]
 Phase = Literal["train", "val", "dev", "test", "result"]  # a "result" may be of either
 EVALUATED = ("val", "dev", "test")
 
@@ -35,20 +22,15 @@ PHASE_WORDS = (
 )
 _PHASE = re.compile(rf"\b(?:{PHASE_WORDS})\b")
 _CHINESE = {
-    "滑动平均": "ema",
-    "损失": "loss",
-    "准确率": "accuracy",
-    "正确率": "accuracy",
-    "精度": "accuracy",
-    "学习率": "lr",
-    "训练": "train",
-    "验证": "val",
-    "测试": "test",
-    "迭代": "step",
-    "步数": "step",
-    "次数": "step",
-    "轮次": "epoch",
-    "轮": "epoch",
+    "ema": "滑动平均",
+    "loss": "损失",
+    "accuracy": "准确率|正确率|精度",
+    "lr": "学习率",
+    "train": "训练",
+    "val": "验证",
+    "test": "测试",
+    "step": "迭代|步数|次数",
+    "epoch": "轮次?",
 }
 _WORD_BREAK = re.compile(
     r"[\W_]+|(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z])(?=Loss)|(?i:(?<=train)|(?<=val)|(?<=test))(?=(?i:loss|acc))"
@@ -129,8 +111,8 @@ _SCORES_A_MODEL = re.compile(r"\b(?:test(?:ing)?|evaluat(?:e|ing|ion)|load(?:ed|
 @lru_cache(maxsize=4096)
 def words_of(name: str) -> str:
     """A name in lower-case words: `val/TopAcc@1` is `val top acc 1`."""
-    for chinese, english in _CHINESE.items():
-        name = name.replace(chinese, f" {english} ")
+    for english, chinese in _CHINESE.items():
+        name = re.sub(chinese, f" {english} ", name)
     return " ".join(_WORD_BREAK.sub(" ", name).lower().split())
 
 

@@ -12,7 +12,6 @@ from autotune.core.errors import BadInputError
 from autotune.core.events import Event, LogPatterns, Metric, Restart
 from autotune.core.rivals import MetricRecorder
 from autotune.logs.files import tables
-from autotune.logs.files.scalars import Scalars, scalar_log
 from autotune.logs.files.text import Log, TextLog, read_file
 from autotune.logs.names import main_metric, names_of
 from autotune.logs.reader import NO_PATTERNS, LogReader
@@ -76,8 +75,8 @@ def open_log(path: Path, reader: LogReader, columns: Mapping[str, str]) -> Log:
             found = tables.read_json(path, columns) if suffix in (".json", ".jsonl") else read_file(path)
     except OSError as error:
         raise BadInputError(f"{path}: cannot be read: {error.strerror}") from None
-    if isinstance(found, Scalars):
-        return scalar_log(path, found, reader.metric, columns)
+    if isinstance(found, tables.Scalars):
+        return tables.scalar_log(path, found, reader.metric, columns)
     return TextLog(str(path), found, reader)
 
 

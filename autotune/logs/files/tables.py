@@ -1,4 +1,4 @@
-"""The files that are written for programs to read: CSV, JSON, TensorBoard's events and the kit's."""
+"""Named series of numbers, from files that are written for programs: CSV, JSON, TensorBoard's events and the kit's."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import math
 import re
 import struct
 import unicodedata
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.core.errors import BadInputError
-from autotune.core.events import Event, Length
-from autotune.logs import kit_record, read_kit_line
-from autotune.logs.files.scalars import Row, Scalars, find_name, plain, require_name
-from autotune.logs.files.text import read_file
+from autotune.core.events import Event, Length, Loss, LossScale, Metric, Origin, Restart, Reward, Standing, Unit
+from autotune.logs import kit_record, names, read_kit_line
+from autotune.logs.files.text import Log, read_file
+from autotune.logs.names import phase_of, role_of
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step", "steps", "iteration", "iter", "epoch")
 _MISSING = {"", "-", "na", "n/a", "#n/a", "null", "none"}
@@ -29,6 +29,104 @@ _FRAME = struct.Struct("<QI")  # a TFRecord's length and that length's checksum;
 _DT_FLOAT, _DT_DOUBLE = 1, 2
 _KIT_NUMBERS = {"step", "steps", "time", "loss", "metric", "overflows", "loss_scale", "lr"}
 _LONGEST_LINE = 1 << 20
+_NAME_THEM = "To choose, name them in the target file: `reference.columns: {loss: NAME, metric: NAME}`"
+
+
+class Row(NamedTuple):
+    step: int
+    values: dict[str, float]
+    time: float | None = None
+
+
+@dataclass(frozen=True)
+class Scalars:
+    format: str
+    rows: list[Row]
+    steps: int | None = None
+    unit: Unit = "step"
+
+
+def _plain(name: str) -> str:
+    """A name without its case, its punctuation, or the run's name that W&B puts before it."""
+    return re.sub(r"[\W_]", "", name.rpartition(" - ")[2].lower())
+
+
+def _find_name(wanted: str, names: Sequence[str]) -> str | None:
+    alike = [name for name in names if _plain(name) == _plain(wanted)]
+    return wanted if wanted in names else alike[0] if len(alike) == 1 else None
+
+
+def _require_name(path: Path, key: str, wanted: str, names: Sequence[str]) -> str:
+    name = _find_name(wanted, names)
+    if name is None:
+        raise BadInputError(f"{path}: has no {wanted!r} for reference.columns.{key}. It has {_listed(names)}")
+    return name
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:40])) or "no numbers"
+
+
+def scalar_log(path: Path, scalars: Scalars, metric: str | None, columns: Mapping[str, str]) -> Log:
+    """Chooses the loss and the metrics by their names, unless `columns` names them."""
+    found = list(dict.fromkeys(name for row in scalars.rows for name in row.values))
+    chosen = {key: _require_name(path, key, columns[key], found) for key in ("loss", "metric") if key in columns}
+    # W&B exports each series with its range, and with the run's name before it.
+    own = {name: name.rpartition(" - ")[2] for name in found if not name.endswith(("__MIN", "__MAX"))}
+    own = {name: short for name, short in own.items() if not names.is_best_so_far(f"{short} ")}
+    training = {name: role_of(short) for name, short in own.items() if phase_of(short) in (None, "train")}
+    scored = chosen.get("metric") or (metric and _find_name(metric, found))
+    losses = [name for name, role in training.items() if role == "loss" and (name != scored or "loss" in name)]
+    likeliest = [losses[index] for index in names.choose_loss([own[name] for name in losses])[0]]
+    parts = [chosen["loss"]] if "loss" in chosen else likeliest
+    metrics = {name: name for name in _results_among(own, scalars.format) if name not in parts}
+    if scored:
+        metrics.pop(metric or "", None)
+        metrics[scored] = metric or scored
+    if not parts and not metrics:
+        raise BadInputError(f"{path}: cannot tell which is the loss or the metric among {_listed(found)}. {_NAME_THEM}")
+
+    def events() -> Generator[Event, None, None]:
+        by_role: dict[str, str] = {role: name for name, role in reversed(training.items())}
+        shows_progress, synonyms = not any(map(names.is_adversarial, parts)), names.names_of(metric)
+        latest: dict[str, int] = {}
+        if scalars.steps:
+            yield Length(scalars.steps)
+        for step, values, time in scalars.rows:
+            followed = values.keys() & {*parts, *metrics}
+            if any(step < latest.get(name, step) for name in followed):
+                latest.clear()
+                yield Restart(step)
+            latest |= dict.fromkeys(followed, step)
+            reward, scale, norm, lr = (values.get(by_role.get(role, "")) for role in ("reward", "scale", "norm", "lr"))
+            if reward is not None:
+                yield Reward(step, reward)
+            if parts and all(name in values for name in parts):
+                yield Loss(step, sum(values[name] for name in parts), time, norm, lr, shows_progress)
+            if scale is not None:
+                yield LossScale(step, scale)
+            for name in filter(metrics.__contains__, values):
+                raw = names.raw_name(metrics[name])
+                measure = synonyms[0] if raw in synonyms else raw
+                origin = Origin(measure, (name, 0), step + 1, name, len(name), Standing.NAMED, raw != metrics[name])
+                yield Metric(step, metrics[name], values[name], time, origin)
+
+    is_a_guess = len(losses) > 1 and "loss" not in chosen
+    notes = (f"Took `{' + '.join(parts)}` as the loss. {_NAME_THEM}",) if is_a_guess else ()
+    return Log(events(), scalars.format, scalars.unit, notes)
+
+
+def _results_among(own: Mapping[str, str], format: str) -> Iterator[str]:
+    """The names that hold an evaluation's results. Of `acc` and `val_acc`, only the second does."""
+    evaluated = [short for short in own.values() if phase_of(short) in names.EVALUATED]
+    for name, short in own.items():
+        role = role_of(short)
+        is_score = role == "score" or (role == "unknown" and "metric" in short.lower())
+        # Hugging Face marks every evaluation's result by its name, so its other scores are a training batch's.
+        is_unmarked = not phase_of(short) and format != "huggingface"
+        is_lone_score = is_unmarked and is_score and not any(names.is_named(other, short) for other in evaluated)
+        if is_lone_score or (short in evaluated and role in ("loss", "score", "reward", "unknown")):
+            yield name
 
 
 def read_csv(path: Path, columns: Mapping[str, str]) -> Scalars:
@@ -66,8 +164,8 @@ def _read_table(
         raise BadInputError(f"{path}: needs a row of column names, such as `step,loss`, and then rows of numbers")
     header = max(reversed(above), key=_likeness_to_a_header)
     lines = [(line, cells) for line, cells in lines[len(above) :] if cells != header and not cells[0].startswith("#")]
-    counter = next(filter(None, (find_name(name, header) for name in _STEP_NAMES)), None)
-    counter = require_name(path, "step", columns["step"], header) if "step" in columns else counter
+    counter = next(filter(None, (_find_name(name, header) for name in _STEP_NAMES)), None)
+    counter = _require_name(path, "step", columns["step"], header) if "step" in columns else counter
     numeric, rows = {name for index, name in enumerate(header) if name and is_numeric(index)}, []
     for count, (line, cells) in enumerate(lines, 1):
         if any(cells[len(header) :]):
@@ -84,7 +182,7 @@ def _read_table(
                 if (value := number(cell)) is None:
                     raise BadInputError(f"{path}, line {line}: {cell!r} under {name!r} is not a number")
                 rows[-1].values[name] = value
-    by_epoch = counter is None or plain(counter) == "epoch"
+    by_epoch = counter is None or _plain(counter) == "epoch"
     if by_epoch and rows and rows[0].step == 0:
         rows = [Row(row.step + 1, row.values) for row in rows]
     if all(a.step > b.step for a, b in itertools.pairwise(rows)):
@@ -101,7 +199,7 @@ def _number(cell: str, *, decimal_comma: bool) -> float | None:
 
 
 def _likeness_to_a_header(cells: list[str]) -> tuple[bool, int]:
-    return any(find_name(name, cells) for name in (*_STEP_NAMES, "loss")), sum(bool(plain(cell)) for cell in cells)
+    return any(_find_name(name, cells) for name in (*_STEP_NAMES, "loss")), sum(bool(_plain(cell)) for cell in cells)
 
 
 def read_json(path: Path, columns: Mapping[str, str]) -> Scalars | Iterable[bytes]:
