@@ -14,7 +14,6 @@ from autotune.core.findings import Mismatch
 from autotune.core.layout import TrialFolder
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, DYNAMIC, FP32_OPS, LOSS_SCALE, LR, WARMUP, Value
 from autotune.core.spec import MASKS
-from autotune.engines.devices import this_machine
 from autotune.stacks import ResolvedArgs, Stack
 from autotune.stacks.knobs import OPTIMIZER_SCALE, Fixed
 from autotune.stacks.repos import huggingface, megatron, mindcv, mindformers, mindyolo, modelzoo, timm
@@ -47,9 +46,6 @@ def cautions(target: Target) -> Iterator[str]:
         if training.shows_all_flags and not training.launcher and stack.is_distributed(job):
             switch = stack.distribution_switch(args)
             yield f"{switch} is on, but no launcher starts the ranks. Turn it off for one card, or use msrun or mpirun."
-    if "resources" not in target.file.trial.model_fields_set:
-        for kind in filter(this_machine().resources.get, MASKS):
-            yield f"trial.resources is not given, so trials see none of the {kind}s here. Add resources: {{{kind}: 1}}."
     if mask := fixed_cards(target):
         yield f"{mask}, so trials would share cards and run one at a time. Remove it, and ask in trial.resources."
     if (script := job.uncopied_script) and training.output and not target.file.trial.log.files:

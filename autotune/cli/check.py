@@ -12,6 +12,7 @@ import typer
 from autotune.cli.options import Json
 from autotune.core.errors import BrokenSetupError
 from autotune.core.recipe import show_changes
+from autotune.core.spec import Request
 
 
 def check(
@@ -25,7 +26,8 @@ def check(
     from autotune.engines.devices import this_machine
     from autotune.target import load_target
 
-    target = load_target(path)
+    here = this_machine().resources
+    target = load_target(path, device=Request(here).device)
     if target.record:
         from autotune import compare  # NumPy is slow to import.
 
@@ -35,7 +37,7 @@ def check(
     found, problems = check.examine(target), check.start_problems(target)
     notes = (*target.notes, *check.cautions(target), *audit.warnings(facts), *found.notes)
     # Without the cards, this is not the machine that will run the trials.
-    runs_elsewhere = bool(problems) and target.request.device not in this_machine().resources
+    runs_elsewhere = bool(problems) and target.request.device not in here
     recipes = [(mismatch, check.recipe_of(mismatch, target)) for mismatch in found.mismatches]
     if as_json:
         findings = [{"kind": m.kind, "evidence": m.evidence, "recipe": r and r.to_json()} for m, r in recipes]

@@ -90,7 +90,7 @@ def _repo_args(args: ResolvedArgs, stack: Stack) -> Iterator[str]:
 def find_request(
     job: Job, stack: Stack | None, given: Mapping[str, float] | None, *, is_guess: bool
 ) -> tuple[Request, list[str]]:
-    """The cards and nodes that a trial needs, and notes for the user on how sure that is."""
+    """The cards and nodes that a trial needs, and notes on how sure that is. A single device is left unnamed."""
     training, here, stated = job.training, Request(this_machine().resources), _stated_cards(job, stack)
     is_distributed = bool((is_guess or training.launcher) and stack and stack.is_distributed(job))
     sharded = mindformers.cards_needed(stack.resolve(job)) if stack and not stated and is_distributed else None
@@ -108,10 +108,12 @@ def find_request(
         notes.append(f"Nothing says how many cards the job takes, so trial.resources has {cards}: check it.")
     elif (not stated and training.may_start_ranks) or (stated == 1 and training.in_background and not training.ranks):
         notes.append("The command does not show how many cards it takes: check trial.resources.")
+    if cards * nodes == 1:  # The target's own default fits any machine.
+        return Request({}), notes
     if here.device != "CPU":
         return Request({here.device: cards}, nodes), notes
     text = " ".join([*training.words, *training.variables])
-    if cards * nodes > 1 and (is_distributed or cards > here.devices or _NAMES_CARDS.search(text)):
+    if is_distributed or cards > here.devices or _NAMES_CARDS.search(text):
         return Request({"NPU": cards}, nodes), [*notes, f"{_NO_CARDS}, so trial.resources assumes a server of NPUs."]
     return Request({"CPU": cards}, nodes), [*notes, f"{_NO_CARDS}, so trials run on its CPU."]
 

@@ -19,6 +19,8 @@ from autotune.core.layout import bundled
 from autotune.core.placeholders import PLACEHOLDERS, fill
 from autotune.core.recipe import SWITCHES
 from autotune.core.secrets import redact, secrets_in, secrets_in_text
+from autotune.core.spec import Request
+from autotune.engines.devices import this_machine
 from autotune.init.launch import Launch
 from autotune.init.reference import ReferenceDraft
 from autotune.target import Target, load_target
@@ -74,7 +76,7 @@ def _variables_for_secrets(job: stacks.Job) -> dict[str, str]:
 
 def _loaded(path: Path, text: str) -> Target:
     try:
-        return load_target(path, text)
+        return load_target(path, text, device=Request(this_machine().resources).device)
     except BadInputError as error:
         problem = re.sub(rf"^{re.escape(str(path))}(, line \d+)?: ", "", str(error), flags=re.MULTILINE)
         raise BadInputError(f"{path} was not written, as it would be mistaken: {problem}") from None
@@ -85,7 +87,8 @@ def _summary(launch: Launch, command: str, reference: ReferenceDraft, target: Ta
     yield f"Stack: {stack.name}." if stack else "No known stack."
     yield f"Command: {command}"
     on_nodes = f" on each of {request.nodes} nodes" if request.nodes > 1 else ""
-    yield f"Each trial takes {request.devices / request.nodes:g} {request.device}{on_nodes}."
+    takes = f"{request.devices / request.nodes:g} {request.device}{on_nodes}"
+    yield f"Each trial takes {takes if request.resources else 'one card, or the CPU where there is none'}."
     yield f"Searching: {', '.join(target.space) or 'nothing'}."
     if not reference.questions:
         goal = f"{reference.metric} {target.reference.value:.6g} ({reference.mode})"
@@ -146,7 +149,7 @@ def _trial(launch: Launch, command: str, folder: Path) -> list[_Line]:
         ("command", command if _PLAIN_COMMAND.fullmatch(command) else flow_text(command), older_way),
         ("workdir", _path(job.workdir, folder), "where the command runs"),
         ("config", job.config and _path(job.config.path, folder), "the starting point; never modified"),
-        ("resources", flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
+        ("resources", resources and flow_text(resources), "NPU, GPU or CPU, on each of a trial's nodes"),
         ("nodes", request.nodes > 1 and request.nodes, ""),
         ("stack", stack and stack.name, "knows this repo's keys, flags and log lines"),
         ("attach", (not stack or stack.framework) and "true", "applies the other knobs inside the unedited script"),

@@ -35,12 +35,14 @@ def load_log_spec(path: Path) -> LogSpec:
     return read_reference(source, _validated(source))
 
 
-def load_target(path: Path, text: str | None = None) -> Target:
-    """Reads the target file, or `text` as if it stood at that path."""
+def load_target(path: Path, text: str | None = None, *, device: str = "CPU") -> Target:
+    """Reads the target file, or `text` as if it stood there. Trials run on `device` unless it states its resources."""
     source = LocatedYaml(path, text)
     file, where = _validated(source), source.folder / path.name
-    trial, stack, request = file.trial, stacks.STACKS.get(file.trial.stack or ""), _request(source, file.trial)
-    job = _job(source, file, request)
+    trial, stack, job = file.trial, stacks.STACKS.get(file.trial.stack or ""), _job(source, file)
+    by_default = {device: 1 if device == "CPU" else job.training.ranks or 1}
+    request = Request(_resources(source, trial) or by_default, trial.nodes)
+    job = replace(job, devices=request.devices, device=request.device)
     written = find_space(source, file.search, trial.stack, attach=trial.attach)
     has_default_space = trial.attach and file.search is None
     lists = [*written.lists(), *(knob for knob, value in trial.start.items() if isinstance(value, tuple))]
@@ -106,7 +108,7 @@ def _resume(source: LocatedYaml, trial: TrialSection) -> Resume | None:
     return Resume(glob, args=split_words(source, ("trial", "resume", "args"), trial.resume.args, PLACEHOLDERS))
 
 
-def _request(source: LocatedYaml, trial: TrialSection) -> Request:
+def _resources(source: LocatedYaml, trial: TrialSection) -> dict[str, float]:
     resources = {}
     for name, amount in trial.resources.items():
         kind, at = name.upper(), ("trial", "resources", name)
@@ -117,10 +119,10 @@ def _request(source: LocatedYaml, trial: TrialSection) -> Request:
         resources[kind] = amount if amount % 1 else int(amount)
     if resources.keys() >= {"NPU", "GPU"}:
         raise source.error(("trial", "resources"), "a trial runs on NPUs or on GPUs. Keep one of them.")
-    return Request(resources or {"CPU": 1}, trial.nodes)
+    return resources
 
 
-def _job(source: LocatedYaml, file: TargetSection, request: Request) -> stacks.Job:
+def _job(source: LocatedYaml, file: TargetSection) -> stacks.Job:
     trial = file.trial
     argv, env = split_command(source, ("trial", "command"), trial.command, IN_COMMANDS)
     for name, text in trial.env.items():
@@ -128,8 +130,8 @@ def _job(source: LocatedYaml, file: TargetSection, request: Request) -> stacks.J
     workdir = source.existing(("trial", "workdir"), trial.workdir, folder=True)
     config = _config(source, "trial", trial.config, trial.stack)
     keeps_resume = bool(file.reference.window) and not trial.from_checkpoint
-    job = stacks.Job(config, argv, trial.env | env, request.devices, workdir, request.device, trial.emulate)
-    return replace(job, keeps_resume=keeps_resume).with_script_expanded()
+    job = stacks.Job(config, argv, trial.env | env, workdir=workdir, emulated=trial.emulate, keeps_resume=keeps_resume)
+    return job.with_script_expanded()
 
 
 def _config(source: LocatedYaml, section: str, written: str | None, stack: str | None) -> Config | None:

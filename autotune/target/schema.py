@@ -201,7 +201,7 @@ class TrialSection(Section):
     command: Words = Field(description="The training command. It is split as a shell would, and no shell runs it.")
     workdir: Text = _key("Where the command runs. Default: this file's folder.", ".")
     config: Text | None = _key("Your config: the starting point. It is never modified.")
-    resources: dict[str, Positive] = _key("NPU, GPU or CPU, for each node.", {"CPU": 1})
+    resources: dict[str, Positive] = _key("NPU, GPU or CPU, for each node. Default: a card for each rank, if any.", {})
     nodes: Count = _key("The command runs once on each of this many nodes.", 1)
     stack: StackName | None = _key("Presets knobs and log, and knows invalid combinations.")
     attach: bool = _key("Apply the knobs that nothing else binds inside the trainer's process.", False)

@@ -70,6 +70,10 @@ class Target(LogSpec):
         return self.job.workdir
 
     @property
+    def states_resources(self) -> bool:
+        return bool(self.file.trial.resources)
+
+    @property
     def pruner(self) -> str | None:
         return self.file.pruner
 

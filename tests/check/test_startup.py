@@ -88,9 +88,8 @@ def test_a_script_that_is_not_copied_is_warned_of(check):
     assert "would share cards" in done.stdout and "trial.log.files" in done.stdout
 
 
-def test_cards_that_trials_would_share_or_never_see_are_pointed_out(check, monkeypatch):
+def test_shared_cards_are_pointed_out_and_this_machines_are_the_default(check, monkeypatch):
     assert "would share cards" in check("CUDA_VISIBLE_DEVICES=3 python3 train.py").stdout
-    assert "see none" not in check("python3 train.py").stdout
-    monkeypatch.setattr(sys.modules["autotune.check.pitfalls"], "this_machine", lambda: Request({"CPU": 8, "NPU": 8}))
-    assert "Add resources: {NPU: 1}" in check("python3 train.py").stdout
-    assert "see none" not in check("python3 train.py", resources={"CPU": 1}).stdout
+    monkeypatch.setattr("autotune.engines.devices.this_machine", lambda: Request({"CPU": 8, "NPU": 8}))
+    assert "switches" in check("python3 train.py").stdout  # By default a trial has one of those NPUs.
+    assert "switches" not in check("python3 train.py", resources={"CPU": 1}).stdout

@@ -57,8 +57,8 @@ def places(trial):
 @pytest.mark.parametrize(
     ("command", "for_trials", "resources", "nodes"),
     [
-        ("python train.py --data 'a b'", "python train.py --data 'a b'", {"CPU": 1}, 1),
-        ("nohup env A=1 CUDA_VISIBLE_DEVICES=3 python train.py", "A=1 python train.py", {"CPU": 1}, 1),
+        ("python train.py --data 'a b'", "python train.py --data 'a b'", None, 1),
+        ("nohup env A=1 CUDA_VISIBLE_DEVICES=3 python train.py", "A=1 python train.py", None, 1),
         ("ASCEND_RT_VISIBLE_DEVICES=4,5 python train.py", "python train.py", {"NPU": 2}, 1),
         (
             "torchrun --nproc_per_node 2 train.py",
@@ -109,7 +109,7 @@ def places(trial):
         ("yolo train data=data.yaml device=0,1,2,3", None, {"NPU": 4}, 1),
         ("python train.py trainer=ddp trainer.devices=4", None, {"NPU": 4}, 1),
         ("python -m rl.main reward.num_gpus=1 trainer.n_gpus_per_node=8 trainer.nnodes=1", None, {"NPU": 8}, 1),
-        ("python train.py --gpu 3 --num_proc 16 --per_device_batch 4 --seq_per_gpu 8", None, {"CPU": 1}, 1),
+        ("python train.py --gpu 3 --num_proc 16 --per_device_batch 4 --seq_per_gpu 8", None, None, 1),
         ("python train.py --world-size 4", None, {"NPU": 4}, 1),
         ("WORLD_SIZE=4 python train.py", None, {"NPU": 4}, 1),
         (
@@ -126,7 +126,7 @@ def places(trial):
 def test_the_launcher_and_the_cards_are_read_from_the_command(command, for_trials, resources, nodes):
     trial, said = written(f"{GOAL} -- {command}")
     assert shlex.split(trial["command"]) == shlex.split(for_trials or command)
-    assert (trial["resources"], trial.get("nodes", 1), trial["attach"]) == (resources, nodes, True)
+    assert (trial.get("resources"), trial.get("nodes", 1), trial["attach"]) == (resources, nodes, True)
     assert "guess. To give" not in said
     assert check.compare(load_target(Path("target.yaml"))) == ()
 
@@ -189,7 +189,7 @@ def test_an_override_is_changed_in_place(tmp_path, command, sent):
             "yolo_args.yaml",
             None,
             "yolo train cfg={config}",
-            {"CPU": 1},
+            None,
             {"amp_level": "values", "lr": "lr0", "warmup": "warmup_epochs", "seed": "seed"},
         ),
         (
@@ -199,21 +199,21 @@ def test_an_override_is_changed_in_place(tmp_path, command, sent):
             {"NPU": 4},
             {"amp_level": "torch_dtype", "lr": "learning_rate", "warmup": "warmup_ratio", "output": "output_dir"},
         ),
-        ("factory_sft.yaml", "huggingface", "llamafactory-cli train {config}", {"CPU": 1}, {}),
-        ("ds_config.json", "huggingface", "python train.py --deepspeed {config}", {"CPU": 1}, {}),
+        ("factory_sft.yaml", "huggingface", "llamafactory-cli train {config}", None, {}),
+        ("ds_config.json", "huggingface", "python train.py --deepspeed {config}", None, {}),
         (
             "mm_config.py",
             None,
             "python tools/train.py {config} --work-dir work_dirs",
-            {"CPU": 1},
+            None,
             {"output": "--work-dir"},
         ),
-        ("npu_launch.sh", None, "bash {config}", {"CPU": 1}, {"amp_level": "values", "lr": "learning_rate"}),
+        ("npu_launch.sh", None, "bash {config}", None, {"amp_level": "values", "lr": "learning_rate"}),
         (
             "zoo_nested.yaml",
             "modelzoo",
             "python train.py --config_path {config}",
-            {"CPU": 1},
+            None,
             {},
         ),
         ("megatron_8npu.sh", "megatron", "bash {config}", {"NPU": 8}, {}),
@@ -222,7 +222,7 @@ def test_an_override_is_changed_in_place(tmp_path, command, sent):
 def test_a_config_alone_gets_its_trainers_command(config, stack, command, resources, knobs):
     Path("train.py").unlink()
     trial, said = written(f"{config} --reference train_and_eval_acc_state.json")
-    assert (trial.get("stack"), trial["resources"], places(trial)) == (stack, resources, knobs)
+    assert (trial.get("stack"), trial.get("resources"), places(trial)) == (stack, resources, knobs)
     assert trial["command"].replace("python3", "python") == command
     assert ("The command is a guess" in said) != config.endswith(".sh")
     assert "Cannot start" in said and "Next: edit it" in said

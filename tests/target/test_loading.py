@@ -177,3 +177,17 @@ def test_the_manuals_example_loads_and_the_manual_names_every_key(tmp_path):
     schema = json.loads(json_schema())
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section.get("properties", ())}
     assert keys - set(re.findall(r"\w+", manual)) == set()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "trial", "device", "resources"),
+    [
+        ("python", "", "GPU", {"GPU": 1}),
+        ("torchrun --nproc_per_node 4", "", "NPU", {"NPU": 4}),
+        ("torchrun --nproc_per_node 4", "", "CPU", {"CPU": 1}),
+        ("python", "resources: {CPU: 1}", "NPU", {"CPU": 1}),
+    ],
+)
+def test_a_target_with_no_resources_takes_the_machines_cards(tmp_path, launcher, trial, device, resources):
+    target = load_target(write(tmp_path, {"python": launcher}, trial=trial), device=device)
+    assert (target.request.resources, target.job.device) == (resources, *resources)
