@@ -58,8 +58,8 @@ class InForce:
 
 @dataclass(frozen=True)
 class AttachReport:
-    started: bool = False  # in any Python of the command
-    imported: str | None = None  # the framework, in any of them
+    started: bool = False  # whether attach started in any Python of the command
+    imported: str | None = None  # the framework that any of them imported
     observed: Observed | None = None  # None until a training step is seen
     in_force: InForce | None = None
     unsupported: Mapping[str, str] = field(default_factory=dict, hash=False)  # knob to why

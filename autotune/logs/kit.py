@@ -18,7 +18,7 @@ _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Re
 
 
 def kit_record(line: str) -> dict[str, Any]:
-    """Empty if the line is torn."""
+    """Returns the line's JSON object, which is empty if the line was cut off."""
     try:
         record = json.loads(line)
     except _MALFORMED:
@@ -27,7 +27,7 @@ def kit_record(line: str) -> dict[str, Any]:
 
 
 def read_kit_line(line: str, metric: str, *, step: int = 0) -> list[Event] | Probe:
-    """One line's events, or none if it is torn. `step` is for a line that has no step of its own."""
+    """Returns one line's events, or none if it was cut off. `step` is for a line that has no step of its own."""
     record = kit_record(line)
     try:
         return probe_of(record["probe"]) if "probe" in record else _events(record, metric, step)
@@ -36,7 +36,7 @@ def read_kit_line(line: str, metric: str, *, step: int = 0) -> list[Event] | Pro
 
 
 def read_attach_line(line: str, report: AttachReport) -> AttachReport:
-    """The report, with what this line adds to it."""
+    """Returns the report with what this line adds to it."""
     try:
         match kit_record(line):
             case {"attached": process}:

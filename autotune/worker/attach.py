@@ -19,15 +19,15 @@ from autotune.worker.failures import Cause
 _LOSSES_WITHOUT_FRAMEWORK = 10
 _LOSSES_WITH_FRAMEWORK = 100
 _ISOLATED_SCRIPT = re.compile(r"\S*python[\d.]*(?: -[a-zA-Z]+)*? -[a-zA-Z]*[IES][a-zA-Z]*(?: -[uBOsq]+)* \S+\.py\b")
-_SETTLED_STEP = 2  # a pinned module may not have run yet when the first step is reported
+_SETTLED_STEP = 2  # A pinned module may not have run yet when the first step is reported.
 
 
 def changes_in(spec: TrialSpec) -> list[str]:
-    return [knob for knob in spec.launch.attach or () if knob != SEED]  # a seed's effect shows only beside another's
+    return [knob for knob in spec.launch.attach or () if knob != SEED]  # One run cannot show a seed's effect.
 
 
 def merged(reports: Sequence[AttachReport]) -> AttachReport | None:
-    """One node has the reporting rank, but any may have met trouble."""
+    """Returns the report of the node that saw the training, with the errors of all nodes."""
     if not reports:
         return None
     return replace(
@@ -39,7 +39,7 @@ def merged(reports: Sequence[AttachReport]) -> AttachReport | None:
 
 
 def with_unreached_knobs(report: AttachReport) -> AttachReport:
-    """Hooks that saw none of a training, or failed in it, can apply nothing. Seeding calls need no hook."""
+    """Marks every knob but the seed as unsupported, if attach saw no training or failed in it."""
     if report.saw_training and not report.detached:
         return report
     why = f"attach failed with {report.detached}" if report.saw_training else report.why_no_training
@@ -47,14 +47,14 @@ def with_unreached_knobs(report: AttachReport) -> AttachReport:
 
 
 def announced_updates(logged: Curve, updates: int) -> int | None:
-    """The length that the log announces, in updates. It may count batches, of which an update takes several."""
+    """Returns the length that the log announces, in updates. It may count batches, of which an update takes several."""
     steps = [step for step, _ in logged.loss]
     if not (logged.steps and steps):
         return None
     if scoring.is_whole(logged, logged.steps):
         return updates
     next_line = 2 * steps[-1] - steps[-2] if steps[1:] else math.inf
-    if updates > next_line + 1:  # each of its steps makes several updates
+    if updates > next_line + 1:  # Each step in the log makes several updates.
         return logged.steps * round(updates / steps[-1])
     return logged.steps // max(1, math.ceil(steps[-1] / (updates + 1)))
 
@@ -68,7 +68,7 @@ def misses_training(argv: Sequence[str], report: AttachReport, logged_losses: in
 
 
 def cause_while_running(spec: TrialSpec, report: AttachReport, logged_losses: int) -> Cause | None:
-    """Why the trial is not worth running on."""
+    """Returns the reason to end a running trial, if attach's report gives one."""
     is_alone = spec.launch.request.nodes == 1  # else another node may report
     if is_alone and misses_training(spec.launch.argv, report, logged_losses):
         return cause_at_end(spec, report, trained=True)
@@ -78,7 +78,7 @@ def cause_while_running(spec: TrialSpec, report: AttachReport, logged_losses: in
 
 
 def cause_at_end(spec: TrialSpec, report: AttachReport, *, trained: bool) -> Cause | None:
-    """`trained`: whether the run would otherwise count as showing how its recipe trains."""
+    """Returns why a trial is invalid, if it is. `trained` says that it would otherwise count as a result."""
     if report.error:
         return Cause(Fault.SETUP, report.error)
     changes = changes_in(spec)

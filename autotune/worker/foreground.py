@@ -19,7 +19,7 @@ from autotune.worker import emulation
 from autotune.worker.environment import kit_variables
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # which sends them to the command as well
+_FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # A terminal sends these to the command as well.
 _START_SECONDS = 120  # after which a framework should have been imported
 
 
@@ -27,7 +27,7 @@ def run_in_foreground(argv: Sequence[str], attached: Recipe, variables: Mapping[
     """Returns the command's status as a shell reports it, and warns if attach did not get into it."""
     with tempfile.NamedTemporaryFile(prefix="autotune-", suffix=".jsonl") as file:
         events, env = Path(file.name), {**os.environ, **variables}
-        env["AUTOTUNE_REPORTING_RANK"] = "none"  # nobody reads a curve
+        env["AUTOTUNE_REPORTING_RANK"] = "none"  # Nobody reads a curve.
         env |= kit_variables(env, {"knobs": attached.to_json()} if attached else None, events)
         try:
             process = subprocess.Popen(argv, env=env, close_fds=False)

@@ -17,7 +17,7 @@ RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_R
 
 
 class Clock:
-    """Stands still during a probe, so that the probing trial's step time is that of the user's own config."""
+    """This clock stands still during a probe, so that probing does not count towards a trial's step time."""
 
     def __init__(self) -> None:
         self._lost = 0.0
@@ -60,7 +60,7 @@ def report(
 
 def number(value: Any) -> float:
     """Reads a number or a one-element tensor, which waits for its device."""
-    if hasattr(value, "asnumpy"):  # older MindSpore tensors have no usable `item`
+    if hasattr(value, "asnumpy"):  # Older MindSpore tensors have no usable `item`.
         value = value.asnumpy()
     return float(value.item() if hasattr(value, "item") else value)
 
@@ -75,7 +75,7 @@ def write(record: dict[str, Any]) -> None:
 
 def write_to(file: int | None, record: dict[str, Any]) -> None:
     if file is not None:
-        os.write(file, (json.dumps(record) + "\n").encode())  # unbuffered: a stopped trial is killed
+        os.write(file, (json.dumps(record) + "\n").encode())  # No buffer is used, as a stopped trial is killed.
 
 
 def announce(record: dict[str, Any]) -> None:
@@ -93,11 +93,11 @@ def descriptor() -> int | None:
 
 
 def _is_reporting_rank() -> bool:
-    if os.environ.get("MS_ROLE", "MS_WORKER") != "MS_WORKER":  # msrun's scheduler has RANK_ID=0 too
+    if os.environ.get("MS_ROLE", "MS_WORKER") != "MS_WORKER":  # msrun's scheduler has RANK_ID=0 too.
         return False
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        rank = distributed.get_rank()  # `torch.multiprocessing.spawn` sets no variable
+        rank = distributed.get_rank()  # `torch.multiprocessing.spawn` sets no variable.
     else:
         ranks = (os.environ.get(name, "") for name in RANK_VARIABLES)
         rank = max((int(rank) for rank in ranks if rank.isdecimal()), default=0)
@@ -114,5 +114,5 @@ def _claim(path: str, pid: int) -> int | None:
         os.close(file)
         return None
     except OSError:
-        pass  # a shared file system without locks: the rank alone decides
+        pass  # On a shared file system without locks, the rank alone decides.
     return file

@@ -24,7 +24,7 @@ class Updates:
         self._run, self._script, self._reporter = run, script, reporter
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._round: set[int] = set()  # the optimizers that have had their turn in this update
-        self._attempts = 0  # of all optimizers, skipped or not
+        self._attempts = 0  # the steps of all optimizers, skipped or not
         self._scaler: Any = None  # the script's own
         self._is_next_loss_scaled = self._has_seen_backward = self._awaits_step = False
         self._values: dict[str, Any] = {}  # the readings since the last step, which may be on the device
@@ -135,7 +135,7 @@ class Updates:
         self._values.clear()
         self._attempts += 1
         self._awaits_step = False
-        if key not in self._round and self._round:  # a further optimizer or group of the same update
+        if key not in self._round and self._round:  # This is a further optimizer or group of the same update.
             self._round.add(key)
         else:
             self._round = {key}
