@@ -20,8 +20,6 @@ class Export:
     """A recipe in the forms that a user's repo takes."""
 
     recipe: Recipe
-    best: str = ""  # the text of best.yaml
-    command: str = ""  # the full command line, its variables first, quoted for a shell
     patch: str = ""  # the config's edits, as a diff with `<secret N>` for each secret; empty when no value changes
     config_path: str | None = None  # the user's config, absolute
     workdir: str = ""

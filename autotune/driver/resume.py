@@ -18,9 +18,9 @@ from autotune.core.reference import Reference
 from autotune.core.serialize import from_json_file, to_json
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import TRAINED, Cost, Ending, Fault, History, Outcome, Plan, Trial
-from autotune.driver.options import Options
-from autotune.study.manifest import Manifest
-from autotune.target import Target, render_baseline, with_observed
+from autotune.driver.options import Options, chooses_cards
+from autotune.study.manifest import Manifest, load_manifest
+from autotune.target import Target, load_target, render_baseline, with_observed
 from autotune.target.fingerprint import Effect, edits, effect_of, fingerprint
 from autotune.target.source_files import code_digests
 from autotune.target.spaces import on_nodes
@@ -40,6 +40,20 @@ class Resumed:
     manifest: Manifest  # with today's problem
     facts: audit.Facts  # all of its trials have ended
     corrections: Mapping[int, Outcome]  # the outcomes that differ from the stored ones
+
+
+def with_cards(target: Target, options: Options) -> Target:
+    """The target with its default cards. A study that has trained keeps its own kind, whatever is here today."""
+    if chooses_cards(target):
+        return target
+    folder = options.folder(target)
+    before = load_manifest(folder) if os.access(folder.manifest, os.R_OK) else None
+    outcomes = (from_json_file(Outcome, TrialFolder(path).outcome) for path in folder.trials.glob("*") if path.is_dir())
+    if before and (before.verdict or any(outcome and outcome.ending in TRAINED for outcome in outcomes)):
+        device = before.identity["trial.resources"].split()[-1]
+    else:
+        device = options.default_device()
+    return target if device == target.request.device else load_target(target.path, device=device)
 
 
 def reconcile(before: Manifest, stored: History, target: Target, options: Options, folder: RunFolder) -> Resumed:

@@ -17,9 +17,10 @@ from autotune.core.spec import MASKS, Ended, NodeFacts, ReplaySpec
 from autotune.core.trial import TRAINED, History
 from autotune.driver import cost, resume
 from autotune.driver.loop import Loop, fit_parallel
-from autotune.driver.options import Options
+from autotune.driver.options import Options, chooses_cards
 from autotune.driver.session import StudySession, closed_to, new_manifest, open_session, searched_problem
 from autotune.engines import Engine
+from autotune.engines.devices import this_machine
 from autotune.report import wording
 from autotune.report.live import View
 from autotune.study import read_snapshot
@@ -30,10 +31,11 @@ from autotune.worker.protection import restore
 
 
 def run_study(target: Target, options: Options, view: View) -> Snapshot:
+    target = resume.with_cards(target, options)
     target = replace(target, cures=check.cures(target))
     mismatches, recording = check.compare(target), _recording_of(target)
     with open_session(target, options, view, comparable=_is_comparable(mismatches)) as session:
-        for notice in cost.long_study_notice(target, session.problem, session.history):
+        for notice in _notices(target, session.problem, session.history):
             view.say(notice)
         done = len(session.store.trials)
         resumed = f", resuming after {wording.count(done, 'trial')}" if done else ""
@@ -79,6 +81,13 @@ def _is_comparable(mismatches: tuple[Mismatch, ...]) -> bool:
     return all(mismatch.kind != GLOBAL_BATCH for mismatch in mismatches)
 
 
+def _notices(target: Target, problem: Problem, history: History) -> list[str]:
+    notices, request = cost.long_study_notice(target, problem, history), target.request
+    if not chooses_cards(target) and (request.device in MASKS or this_machine().resources.keys() & MASKS):
+        notices.append(f"trial.resources is not given, so each trial gets {request.devices:g} {request.device}.")
+    return notices
+
+
 def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem, facts: audit.Facts) -> list[str]:
     of_target = [*target.notes, *(mismatch.evidence for mismatch in mismatches), *check.cautions(target)]
     return [*of_target, *audit.warnings(facts), *search.warnings(problem, facts.history)]
@@ -86,6 +95,7 @@ def _warnings(target: Target, mismatches: tuple[Mismatch, ...], problem: Problem
 
 def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
     """The plan and the warnings. Writes nothing and starts nothing."""
+    target = resume.with_cards(target, replace(options, address=None))  # This machine stands in for a cluster.
     target = replace(target, cures=check.cures(target))
     folder, mismatches = options.folder(target), check.compare(target)
     _recording_of(target)
@@ -96,11 +106,9 @@ def outline_study(target: Target, options: Options) -> dict[str, list[str]]:
         stored = tuple(trial for trial in read_snapshot(folder.path, options.storage).history if trial.number >= 0)
     facts = resume.reconcile(before, stored, target, options, folder).facts
     problem = searched_problem(facts, comparable=_is_comparable(mismatches))
+    outline = search.outline(problem, facts.history, run_hours=cost.logged_run_hours(target))
     return {
-        "plan": [
-            *cost.long_study_notice(target, problem, facts.history),
-            *search.outline(problem, facts.history, run_hours=cost.logged_run_hours(target)),
-        ],
+        "plan": [*_notices(target, problem, facts.history), *outline],
         "warnings": [redact(text, target.secrets) for text in _warnings(target, mismatches, problem, facts)],
     }
 
@@ -129,9 +137,6 @@ def _require_usable(session: StudySession, nodes: tuple[NodeFacts, ...]) -> None
     problems = [f"{node.name}: {problem}" for node in large_enough for problem in node.problems]
     if large_enough and all(node.problems for node in large_enough):
         raise BrokenSetupError("\n  ".join([f"{session.target.path}: no node can run the trial.", *problems]))
-    if "resources" not in session.target.file.trial.model_fields_set:
-        hidden = (f"the {kind}s on {node.name}" for node in nodes for kind in MASKS if node.resources.get(kind))
-        session.warn(*(f"trial.resources is not given, so trials see none of {cards}" for cards in hidden))
     session.warn(*problems, *(f"{node.name}: {warning}" for node in large_enough for warning in node.warnings))
 
 

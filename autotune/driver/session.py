@@ -63,7 +63,7 @@ def open_session(target: Target, options: Options, view: View, *, comparable: bo
         store = TrialStore(opened, folder, before)
         sweep(folder.path)
         if restored := restore(folder.backups):  # the last driver was killed along with its trials
-            target = replace(load_target(target.path), cures=target.cures)
+            target = replace(resume.with_cards(load_target(target.path), options), cures=target.cures)
         _keep_reference_logs(target, folder, store.trials)
         resumed = resume.reconcile(before, store.trials, target, options, folder)
         session = StudySession(resumed.target, folder, resumed.manifest, store, view, comparable)

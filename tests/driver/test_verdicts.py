@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from optuna.trial import TrialState
 
 import autotune
 from tests.support.project import Project
+from tests.support.toy import Toy
 
 
 @pytest.mark.parametrize("engine", ["local", "ray"])
@@ -119,3 +121,25 @@ def test_a_job_that_stops_early_like_its_reference_is_scored_and_its_reading_is_
     assert (result.changes, result.cost.stopped_early) == ((), 0)
     assert result.verdict != "not-recovered"
     assert "".join(capfd.readouterr()).count("Took `loss` as the loss") == 1
+
+
+def test_a_trial_gets_a_card_unless_the_target_chooses_and_a_study_keeps_what_it_had(tmp_path, monkeypatch):
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
+    toy = Toy(tmp_path, before="print(repr(os.environ.get('ASCEND_RT_VISIBLE_DEVICES')), file=open('masks', 'a'))")
+    cards, target = ("--resources", "NPU=2,GPU=0"), toy.edit({"budget.trials": 1}).target.read_text()
+
+    def plan(edits):
+        said = toy.edit(edits).run("--dry-run", *cards).stdout
+        toy.target.write_text(target)
+        return re.findall(r"each trial gets (\d \w+)", said)
+
+    assert plan({"trial.command": "torchrun --nproc_per_node 2 train.py {config}"}) == ["2 NPU"]
+    assert plan({"trial.resources": {"CPU": 1}}) == plan({"trial.env.ASCEND_RT_VISIBLE_DEVICES": "1"}) == []
+    assert toy.run(*cards).stdout.count("each trial gets 1 NPU") == 1
+    status, message = toy.edit({"budget.trials": 2}).answer("--resources", "NPU=0")
+    assert (status, "needs 1 NPU" in message) == (3, True)
+
+    toy.out = tmp_path / "begun without cards"
+    toy.edit({"budget.trials": 1}).run("--resources", "NPU=0,GPU=0")
+    assert toy.edit({"budget.trials": 2}).run(*cards).returncode == 1
+    assert (tmp_path / "masks").read_text().split() == ["'0'", "''", "''"]

@@ -17,6 +17,7 @@ from autotune.core.layout import TrialFolder
 from autotune.core.serialize import from_json
 from autotune.core.spec import Request
 from autotune.core.trial import Ending, Fault, Outcome
+from autotune.driver.options import Options
 from autotune.engines import open_engine
 from autotune.engines.ray.engine import RayEngine
 from tests.engines.bench import Bench, runners_below
@@ -80,6 +81,10 @@ def test_configs_go_out_and_logs_come_back(bench, cluster):
         assert path.read_bytes() == there(path).read_bytes()
     assert there(folder.out / "weights.ckpt").exists()
     assert not (folder.out / "weights.ckpt").exists()
+
+
+def test_the_default_cards_are_the_clusters_and_not_this_machines(cluster):
+    assert Options(address=cluster.address).default_device() == "NPU"
 
 
 def test_each_node_is_inspected_and_one_that_lacks_the_command_is_left_out(bench, cluster, run_folder):
