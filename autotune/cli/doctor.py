@@ -33,6 +33,7 @@ def doctor(
     """
     from autotune.core.errors import BadInputError, BrokenSetupError
     from autotune.driver.options import Options
+    from autotune.driver.resume import with_cards
     from autotune.engines import open_engine
     from autotune.target import load_target, render_baseline
 
@@ -45,8 +46,9 @@ def doctor(
     if python or emulate:
         raise BadInputError("--python and --emulate are for --self-test. A target names its own interpreter and chip.")
     declared = parse_resources(resources)
-    loaded = load_target(target) if target else None
-    launch = render_baseline(loaded, 0, Options().folder(loaded).trial(0)).launch if loaded else None
+    options = Options(engine=engine, address=address, resources=declared)
+    loaded = with_cards(load_target(target), options) if target else None
+    launch = render_baseline(loaded, 0, options.folder(loaded).trial(0)).launch if loaded else None
     at_once, problems = None, []
     with open_engine(engine, address=address, resources=declared) as opened:
         nodes = opened.inspect(launch)
