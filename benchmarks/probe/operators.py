@@ -1,6 +1,6 @@
 """False alarms of the check of kernels, on the samples with which PyTorch tests its own operators.
 
-    python -m benchmarks.probe.operators DEVICE [--samples N] [NAME...]
+    python -m benchmarks.probe.operators DEVICE [--samples N] [--jobs N] [NAME...]
 
 DEVICE is `cuda`, or `npu` with torch_npu or the tests' stand-in for it. Every suspect on a sound device is false.
 """
@@ -13,8 +13,9 @@ import tempfile
 import unittest
 import warnings
 from collections import Counter
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -49,6 +50,8 @@ def probed(operator, sample, device, folder):
 def sweep(index, args, folder):
     """Prints each suspect and gap, and returns the counts."""
     operator, counts, texts = all_operators()[index], Counter(), []
+    import_module("torch_npu" if args.device == "npu" else "torch")
+    warnings.simplefilter("ignore")
     for dtype in {torch.float32, torch.bfloat16} & set(operator.supported_dtypes("cpu")):
         samples = list(operator.sample_inputs("cpu", dtype, requires_grad=operator.supports_autograd))
         for sample in samples[:: -max(1, len(samples) // args.samples)][: args.samples]:
@@ -60,6 +63,20 @@ def sweep(index, args, folder):
                 texts += filter(None, [*wrong, *gaps, event.get("failure")])
     for text in dict.fromkeys(texts):
         print(f"{operator.name}: {text}", flush=True)
+    torch.ones(1, device=args.device).cpu()  # It raises if the context is spoilt.
+    return counts
+
+
+def sweep_all(names, args, folder):
+    """An operator may abort its process or spoil the device's context, so a new process takes over after a failure."""
+    counts, pool = Counter(), None
+    for index, name in names:
+        pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            counts += pool.submit(sweep, index, args, folder).result()
+        except RuntimeError as error:
+            print(f"{name}: aborted: {error!r:.100}", flush=True)
+            pool = pool.shutdown()
     return counts
 
 
@@ -68,22 +85,13 @@ def main():
     parser.add_argument("device")
     parser.add_argument("names", nargs="*")
     parser.add_argument("--samples", type=int, default=2)
-    args, counts = parser.parse_intermixed_args(), Counter()
-    chosen = {i: each.name for i, each in enumerate(all_operators()) if each.name in args.names or not args.names}
-    import_module("torch_npu" if args.device == "npu" else "torch")
-    import_module("torch._dynamo")  # Each process would import it again.
-    warnings.simplefilter("ignore")
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_intermixed_args()
+    chosen = [(i, each.name) for i, each in enumerate(all_operators()) if each.name in args.names or not args.names]
     os.environ["AUTOTUNE_EVENTS"], folder = os.devnull, tempfile.mkdtemp(prefix="autotune-kernels-")
-    for index, name in chosen.items():
-        if args.device == "cuda":
-            counts += sweep(index, args, folder)
-            continue
-        try:  # With a device that is written in Python, an exception in the backward pass aborts the process.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                counts += pool.submit(sweep, index, args, folder).result()
-        except BrokenProcessPool:
-            print(f"{name}: aborted", flush=True)
-    print(dict(counts))
+    with ThreadPoolExecutor(args.jobs) as threads:
+        shares = [chosen[first :: args.jobs] for first in range(args.jobs)]
+        print(dict(sum(threads.map(partial(sweep_all, args=args, folder=folder), shares), Counter())))
 
 
 if __name__ == "__main__":

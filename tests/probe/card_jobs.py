@@ -160,8 +160,8 @@ def flash(x, dropout):
     return torch.ops.aten._scaled_dot_product_flash_attention(heads, heads.flip(2), heads + 1, dropout, True)[0]
 
 
-def products(x, first, second):
-    square = x.view(24, 24)
+def products(x, first, second, conv):
+    square = conv(x).view(24, 24)
     return (square @ square / 9 + first(square) + square @ second.weight).view(x.shape).softmax(-1) @ x.mT
 
 
@@ -176,7 +176,9 @@ def sound_jobs(dtype):
     parts = lambda: (nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.Embedding(3, 24))  # noqa: E731
     jobs = {
         "layers": lambda: run(layers, *parts(), nn.Linear(24, 24), foreach=True),
-        "rows": lambda: in_rows(lambda: run(products, nn.Linear(24, 24), nn.Linear(24, 24), foreach=True)),
+        "rows": lambda: in_rows(
+            lambda: run(products, nn.Linear(24, 24), nn.Linear(24, 24), nn.Conv1d(6, 6, 1), foreach=True)
+        ),
         "choices": lambda: run(choices, fused=DEVICE == "cuda"),
         "attentions": lambda: run(attentions, nn.TransformerEncoderLayer(24, 3, 16, batch_first=True)),
     }
@@ -200,7 +202,9 @@ def main(names):
             torch_npu.device.planted = dict([kernels.WRONG[name]]) if name in FAULTY else kernels.SOUND
         event, losses = probe_job(jobs[name])
         torch.manual_seed(0)
-        is_unchanged = name in FAULTY or losses == jobs[name]()
+        plain = losses if name in FAULTY else jobs[name]()
+        torch.manual_seed(0)
+        is_unchanged = losses == plain or plain != jobs[name]()  # A GPU's atomic sums may differ in any two runs.
         print(json.dumps({"name": name, "probe": event, "is_unchanged": is_unchanged}), flush=True)
 
 

@@ -317,6 +317,7 @@ SOUND = {
     "masks in fp16": lambda: train(mlp(Attention()), amp=FP16, scaler=torch.amp.GradScaler("cpu"), steps=6),
     "an absolute error": lambda: train(mlp(), lambda model, x: (model(x).float() - x[:, :4]).abs().mean()),
     "a mean that is zero": through(lambda x: x - (x - x.mean(1, True)).mean(1, True)),
+    "a gradient that has no memory": through(lambda x: x + x.detach().abs().gt(9) * x.sgn()),
     "a quick average": partial(averaged, 0.5),
     "an average in fp32": partial(averaged, 0.9999, torch.float32),
     "master weights": masters,

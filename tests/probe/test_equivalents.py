@@ -24,8 +24,12 @@ def test_a_fused_cell(kind, has_bias):
 def test_a_recurrent_layer(mode, layer, lengths):
     x, state = torch.randn(5, 2, 3), torch.zeros(len(layer.all_weights), 2, 4)
     x = nn.utils.rnn.pack_padded_sequence(x, lengths) if lengths else x
-    given = {name: getattr(layer, name) for name in ("num_layers", "bidirectional", "batch_first")}
-    given |= {"weight": layer._flat_weights, "weight_stride0": len(layer.all_weights[0]), "mode": mode, "train": True}
+    given = {
+        name: getattr(layer, name)
+        for name in ("num_layers", "bidirectional", "batch_first", "hidden_size", "proj_size")
+    }
+    given |= {"weight": [x.view(-1, 1) for x in layer._flat_weights]}  # Autocast gives them so.
+    given |= {"weight_stride0": len(layer.all_weights[0]), "mode": mode, "train": True}
     given |= {"input": x.data, "hx": state, "cx": state if mode == 2 else None}
     given["batch_sizes"] = x.batch_sizes.tolist() if lengths else []
     torch.testing.assert_close(cuda_equivalent("_cudnn_rnn")(given)[0], layer(x)[0].data)

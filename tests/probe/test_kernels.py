@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 # By the planted fault: the operator, a part of the line, and a part of the evidence.
 EXPECTED = {
     "a product drops its last tile": ("linear", "model[0](", "aten.mm.default, on bfloat16[24, 24], bfloat16[24, 8]"),
-    "one element is never written": ("silu", "functional.silu", "1 of 192 compared elements"),
+    "one element is never written": ("silu", "functional.silu", "1 of 100 compared elements"),
     "softmax is 5% off in half precision": ("softmax", "_softmax", "Its result is off by 5."),
     "a weight's gradient is mirrored": ("convolution", "conv(x)", "Its gradient is off"),
     "repeated indices are not summed": ("embedding", "table(", "Its gradient is off"),

@@ -195,6 +195,16 @@ def test_a_failed_loss_ends_a_probe_before_its_backward_pass(probed):
     assert (names(probe, "squares"), probe.updates, probe.covered) == (True, 1, ())
 
 
+def test_a_literal_still_goes_to_the_default_device(probed):
+    def job():
+        with torch.device("meta"):
+            is_meta = torch.tensor([1.0]).is_meta
+        return train(mlp(), steps=1) and is_meta
+
+    torch.utils._device._device_constructors.cache_clear()
+    assert probed(job)[1]
+
+
 def test_a_compiled_model_stays_compiled_and_needs_a_run_of_its_own(probed):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731

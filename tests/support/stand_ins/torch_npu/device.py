@@ -67,7 +67,7 @@ def _view(name, *args, **kwargs):
 
 
 def _aten_kernel(name, *args, **kwargs):
-    operator = _operator(name)
+    operator = _operator("zeros" if name == "_efficientzerotensor" else name)  # A tensor here needs memory.
     if name not in ("copy_", "index.Tensor", "_index_put_impl_"):
         others = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_cpu and x.ndim and x.numel()]
         assert not others, f"Expected all tensors to be on the same device, in {name}"

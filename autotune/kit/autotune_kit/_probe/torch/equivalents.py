@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator
 
@@ -50,7 +51,10 @@ def attention(given: dict[str, Any]) -> Any:
 def _recurrent(a: Any) -> Any:
     layer = getattr(torch, ("rnn_relu", "rnn_tanh", "lstm", "gru")[a.mode])
     state = a.hx if a.cx is None else (a.hx, a.cx)
-    settings = (a.weight, a.weight_stride0 >= 4, a.num_layers, 0.0, a.train, a.bidirectional)
+    # Under autocast each weight arrives as one column. A layer has two matrices, two biases or none, and a projection.
+    rows = [a.hidden_size * (1, 1, 4, 3)[a.mode]] * 2 + [0, 0] * (a.weight_stride0 >= 4) + [a.proj_size]
+    weights = [x.view(n, -1) if n else x.view(-1) for x, n in zip(a.weight, cycle(rows[: a.weight_stride0]))]
+    settings = (weights, a.weight_stride0 >= 4, a.num_layers, 0.0, a.train, a.bidirectional)
     if a.batch_sizes:
         return layer(a.input, torch.tensor(a.batch_sizes), state, *settings)
     return layer(a.input, state, *settings, a.batch_first)
@@ -69,6 +73,7 @@ _CUDA_EQUIVALENTS: dict[str, Callable[[Any], Any]] = {
     "_thnn_fused_lstm_cell": lambda a: _cell(torch.lstm_cell, a, (a.cx.detach(), a.cx), a.cx),
     "_thnn_fused_gru_cell": lambda a: _cell(torch.gru_cell, a, a.hx, a.hx),
     "cudnn_batch_norm": lambda a: torch.native_batch_norm(*vars(a).values()),
+    "histc": lambda a: torch.histc(a.self.double(), *list(vars(a).values())[1:]),  # The CPU's takes no integers.
     "cudnn_grid_sampler": lambda a: functional.grid_sample(a.self, a.grid, align_corners=True),
 }
 

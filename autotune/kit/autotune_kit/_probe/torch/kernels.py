@@ -20,8 +20,8 @@ from autotune_kit._probe.blame import LARGEST_ERROR, MASK
 from autotune_kit._probe.findings import CERTAIN, Findings
 from autotune_kit._probe.sites import CallSite
 from autotune_kit._probe.suspects import Symptom
-from autotune_kit._probe.torch.operators import OperatorCall, random_generators
-from autotune_kit._probe.torch.reruns import NoDerivativeError, Rerun
+from autotune_kit._probe.torch.operators import OperatorCall, RandomState
+from autotune_kit._probe.torch.reruns import NoDerivativeError, Rerun, thinned
 from autotune_kit._probe.torch.shadows import is_plain
 
 TOLERANCE = 4  # A sound kernel may be off by this many times what rounding explains.
@@ -80,10 +80,8 @@ class KernelChecks:
             raise MemoryError("its operands are too large for the CPU")
         if not all(x.is_complex() or not x.numel() or float(x.amax()) < math.inf for x in floats):
             return False
-        generators = random_generators(rerun.device) if operator.is_random else []
-        states = [get() for get, _ in generators]
+        state, exact, missing = RandomState(rerun.device), None, None
         try:
-            exact, missing = None, None
             try:
                 exact = rerun.on_host(torch.float32)
             except NotImplementedError as error:
@@ -91,13 +89,12 @@ class KernelChecks:
                     raise
                 missing = error
             runs = [rerun.on_device(operator.sums_in_place) for _ in range(2)]
-            if operator.is_unknown and not all(torch.equal(get(), old) for (get, _), old in zip(generators, states)):
+            if operator.is_unknown and state.restore():  # It draws random numbers.
                 return True
             with _disable_current_modes():
                 fault = _fault(rerun, runs, exact)
         finally:
-            for (_, put), state in zip(generators, states):
-                put(state)
+            state.restore()
         if fault:
             self._blame(rerun, site, *fault)
         elif missing:
@@ -195,7 +192,7 @@ def _expected(rerun: Rerun, exact: list[Any], real: list[Any]) -> list[Expected]
             allowed = sizes * (own.eps / 2) + max(own.tiny * own.eps, 1e-37)
             allowed.masked_fill_(~(sizes < own.max * (1 - own.eps)), math.nan)  # An overflow is the shadows' matter.
             if index < len(rerun.written):  # An update is judged by the change that it makes.
-                sizes = torch.fmin(sizes, (x - _numbers(rerun.sampled(rerun.written[index]).cpu())).abs())
+                sizes = torch.fmin(sizes, (x - _numbers(thinned(rerun.sampled(rerun.written[index])))).abs())
             elif index > len(rerun.written) and gradients:  # A gradient may be zero only by symmetry.
                 sizes = sizes.clamp(min=float(max(gradients)) / 100)
             elif "attention" in rerun.operator.name:  # These are the rows that are wholly hidden.

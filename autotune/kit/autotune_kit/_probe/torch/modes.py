@@ -8,6 +8,7 @@ from inspect import isfunction
 from typing import Any, Callable
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -70,6 +71,7 @@ def show_rounding_of_literals(patcher: Patcher) -> None:
         cast = plain(*args, **{**kwargs, "dtype": torch.float32}).detach().to(real.dtype)
         return cast.requires_grad_(real.requires_grad) if not real.is_meta and torch.equal(cast, real) else real
 
+    _device_constructors()  # The default device applies to the functions that this sees when it is first called.
     for name in ("tensor", "as_tensor"):
         patcher.patch(torch, name, made)
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")

@@ -26,7 +26,9 @@ _SUMS_IN_PLACE = r"_?(index_(add|put|reduce)|scatter_(add|reduce)|put|col2im|cum
 _SUMS_IN_PLACE += r"|\w*(embedding|pool|upsample|pad|unfold)\w*_backward"
 # These compute nothing, draw random numbers, or read the chip's overflow flag.
 _UNCHECKED = rf"{_SHAPE_ONLY}|\w*dropout\w*|_amp_\w+|\w+_float_status|_?npu_(dtype|format)_cast\w*|\w+_flatten_weight"
-_ROW_WISE = r"b?mm|addmm|baddbmm|matmul|linear|_to_copy|(copy|zero|fill)_"  # Pointwise operators are so too.
+_ROW_WISE = r"b?mm|addmm|baddbmm|matmul|linear|convolution|_to_copy|(copy|zero|fill)_"  # So is any pointwise operator.
+_WHOLE = "convolution|cudnn_grid_sampler"  # Their backward operators cannot be checked in some rows, or on the CPU.
+_UNDECLARED = ("running_mean", "running_var", "dropout_state")
 _PLAIN_NAMES = {"_to_copy": "cast", "to": "cast", "rsub": "sub", "mm": "matmul", "bmm": "matmul", "addmm": "linear"}
 
 
@@ -43,13 +45,13 @@ class Operator:
         self.is_skipped = (func.is_view and not self.may_alias) or torch.Tag.inplace_view in func.tags
         self.is_skipped |= func.namespace == "profiler"
         self.is_skipped |= self._is(r"\w*empty\w*|_unsafe_view|record_stream|_?pin_memory|is_\w+|equal|_assert\w+")
-        # Batch norm's schema does not say that it writes its running statistics.
+        # The schemas do not say that batch norm writes its statistics, or cuDNN its state of dropout.
         self.written = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-        self.written += [name for name in self.arguments if name.startswith("running_") and "backward" not in self.name]
+        self.written += [name for name in self.arguments if name in _UNDECLARED and "backward" not in self.name]
         self.unread = {each.name for each in func._schema.arguments if each.is_out}
         self.unread |= {"self"} if self._is(rf"(_foreach_)?(copy|zero|fill)_|{_SHAPE_ONLY}") else set()
         is_seeded = torch.Tag.nondeterministic_seeded in func.tags
-        self.is_sampler = is_seeded and (bool(self.written) or self._is(r"rand\w*|bernoulli|multinomial|poisson"))
+        self.is_sampler = is_seeded and (func._schema.is_mutable or self._is(r"rand\w*|bernoulli|multinomial|poisson"))
         self.is_random = is_seeded or self.is_foreign
         self.draws_by_type = self._is("native_dropout|normal")  # In another type these may draw other numbers.
         self.has_branches = self._is(_BRANCHES)
@@ -73,8 +75,8 @@ class Operator:
         self.has_ties |= len(results) == 2 and self._is("(cum)?m(ax|in)|(nan)?median|mode")
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
         has_further_results = len(results) > 1 and not (self.has_ties or "backward" in self.name)
-        self.has_own_backward = self.is_foreign or is_composite or has_further_results or "cudnn" in self.name
-        self.has_own_backward &= all(name.startswith("running_") for name in self.written)
+        self.has_own_backward = self.is_foreign or is_composite or has_further_results or self._is(_WHOLE)
+        self.has_own_backward &= not func._schema.is_mutable or "batch_norm" in self.name
         self.holds_products = self.is_product or self._is(r"\w*(mm|mv|dot|dist|linear|attention|rnn|lstm|gru)(_\w*)?")
         self.is_row_wise = torch.Tag.pointwise in func.tags or self._is(_ROW_WISE)
         self.has_free_signs = self._is("_?linalg_(svd|eigh?|qr)|geqrf")  # Either sign of each vector is right.
@@ -102,7 +104,7 @@ class OperatorCall:
         self.written = [x for name, x in targets if is_float(x) and name != "found_inf"]
         self._discrete = [x for name, x in targets if not is_float(x) or name == "found_inf"]
         self._scratch: dict[int, Any] = {}
-        self._random_state: list[tuple[Callable[[Any], Any], Callable[[], Any], Any]] = []
+        self._random_state: RandomState | None = None
         self.is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)
         self.has_values = any(map(shadows.has_values, self.read + self.written))
         is_narrow_product = operator.is_product and self.read and self.read[0].dtype != torch.float64
@@ -126,8 +128,7 @@ class OperatorCall:
         for x in self.written if has_shadow else ():
             self._shadows.materialize(x)
         if self.operator.is_random and has_shadow and self.tensors:
-            generators = random_generators(self.tensors[0].device, self.given.get("generator"))
-            self._random_state = [(put, get, get()) for get, put in generators]
+            self._random_state = RandomState(self.tensors[0].device, self.given.get("generator"))
 
     def inputs_of(self, index: int, result: Any) -> list[Any]:
         """Returns the tensors from which the `index`th result is made."""
@@ -142,7 +143,8 @@ class OperatorCall:
 
     def in_fp32(self) -> Any:
         """Runs the operator on the shadows."""
-        if self.operator.draws_by_type or (self.operator.is_card_attention and self.given.get("dropout_p")):
+        drops = self.given.get("dropout_p") if self.operator.is_card_attention else self.given.get("dropout")
+        if self.operator.draws_by_type or drops:
             return self.narrowed()
         given = map_operands(self._widened, self.given)
         if self.operator.is_card_attention:
@@ -165,7 +167,7 @@ class OperatorCall:
 
         def narrow(x: Any) -> Any:
             if not is_float(x):
-                return self._scratch.get(id(x), x)
+                return self._discrete_copy(x) if torch.is_tensor(x) else x
             return strided_copy(self._shadows.exact(x) if self._shadows.has_values(x) else x, x)
 
         return map_operands(lambda x: widened(x) if is_float(x) else x, self._run(map_operands(narrow, self.given)))
@@ -189,29 +191,43 @@ class OperatorCall:
             if isinstance(x, torch.device) and self._shadows.is_on_host:
                 return torch.device("cpu")
             return torch.float32 if isinstance(x, torch.dtype) and x in HALF_TYPES else x
-        if "rnn" in self.operator.name and x.dtype == torch.uint8 and x.numel():
-            return self._shadows.workspaces[x.untyped_storage()]
         if is_float(x) and id(x) not in self._scratch:
             exact = self._shadows.exact(x)
             return exact.clone() if exact is x and self.operator.is_foreign else exact
-        x = widened(self._scratch.get(id(x), x))
+        x = widened(self._discrete_copy(x))
         return x.cpu() if self._shadows.is_on_host else x
+
+    def _discrete_copy(self, x: Any) -> Any:
+        """Returns what the shadows use for a tensor that has no shadow, which they must not change."""
+        if "rnn" in self.operator.name and x.numel() and x is self.given.get("workspace", self.given.get("reserve")):
+            return self._shadows.workspaces[x.untyped_storage()]
+        return self._scratch.get(id(x), x)
 
     def _run(self, given: dict[str, Any]) -> Any:
         with ExitStack() as undo:
-            for put, get, before in self._random_state:
-                undo.callback(put, get())
-                put(before)
+            if self._random_state:
+                undo.callback(RandomState(self.tensors[0].device, self.given.get("generator")).restore)
+                self._random_state.restore()
             return self.invoke(self.operator.func, given)
 
 
-def random_generators(device: Any, generator: Any = None) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Returns the functions that get and set the state of each generator from which an operator may draw."""
-    found: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
-    if device.type != "cpu":
-        card = getattr(torch, device.type)
-        found.append((partial(card.get_rng_state, device), lambda state: card.set_rng_state(state, device)))
-    return found + ([(generator.get_state, generator.set_state)] if generator else [])
+class RandomState:
+    """The present state of each generator from which an operator on this device may draw."""
+
+    def __init__(self, device: Any, generator: Any = None) -> None:
+        pairs: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
+        pairs += [(generator.get_state, generator.set_state)] if generator else []
+        if device.type != "cpu":
+            card = getattr(torch, device.type)
+            pairs.append((partial(card.get_rng_state, device), lambda state: card.set_rng_state(state, device)))
+        self._saved = [(get, put, get()) for get, put in pairs]
+
+    def restore(self) -> bool:
+        """Returns whether anything had been drawn. A needless restoring would reseed cuDNN's dropout."""
+        changed = [(put, state) for get, put, state in self._saved if not torch.equal(get(), state)]
+        for put, state in changed:
+            put(state)
+        return bool(changed)
 
 
 def _double(x: Any, device: Any) -> Any:

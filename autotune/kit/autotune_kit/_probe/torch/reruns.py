@@ -16,10 +16,11 @@ from autotune_kit._probe.torch.equivalents import gradients, own_autograd
 from autotune_kit._probe.torch.operators import OperatorCall, product_type
 from autotune_kit._probe.torch.shadows import strided_copy, widened
 
-SAMPLED_ELEMENTS = 2**22  # Of a larger operand, the CPU computes only some rows, if the rows are independent.
+SAMPLED_ELEMENTS = 2**20  # Of more, only some are compared, and the CPU computes only some rows where it can.
 # With these arguments a result depends on the operands alone, and has arrived when the call returns.
-_SETTLED = {"dropout_p": 0.0, "dropout": 0.0, "keep_prob": 1.0, "sorted": True, "non_blocking": False}
-_RIGHT_FACTORS = ("mat2", "batch2", "other", "weight")
+_SETTLED: dict[str, Any] = {"dropout_p": 0.0, "dropout": 0.0, "keep_prob": 1.0, "sorted": True, "non_blocking": False}
+_SETTLED["dropout_state"] = None
+_RIGHT_FACTORS = ("mat2", "batch2", "other", "weight", "bias")
 _MASKS = ("attn_bias", "attn_mask", "pse")
 
 
@@ -58,7 +59,7 @@ class Rerun:
         run = partial(self.call.invoke, self.operator.func)
         results = self._results(run, convert, torch.float32 if in_fp32 else None)
         sources = [None] * (len(self.written) + 1) + self.leaves  # A gradient has the rows of its operand.
-        return [self.sampled(x, source).cpu() for x, source in zip(results, chain(sources, repeat(None)))]
+        return [thinned(self.sampled(x, source)) for x, source in zip(results, chain(sources, repeat(None)))]
 
     def on_host(self, dtype: Any, change: Callable[[Any, Any], Any] = lambda _, copy: copy) -> list[Any]:
         """With no `dtype`, the operands keep their own types. `change` is given each float operand and its copy."""
@@ -74,7 +75,7 @@ class Rerun:
             return change(x, copy.to(torch.float64 if x.dtype == torch.float64 else dtype, copy=True))
 
         with _disable_current_modes():
-            return self._results(self.call.on_cpu, convert, dtype, device=torch.device("cpu"))
+            return list(map(thinned, self._results(self.call.on_cpu, convert, dtype, device=torch.device("cpu"))))
 
     def sampled(self, x: Any, operand: Any = None) -> Any:
         """Returns the rows that are compared. `x` is a result, or it belongs to `operand`."""
@@ -89,8 +90,8 @@ class Rerun:
         is_softmax = "softmax" in self.operator.name and dimensions > 1
         is_row_wise = self.operator.is_row_wise or (is_softmax and self.given.get("dim") in (-1, dimensions - 1))
         is_regular = len(cut) + len(self._whole) == len(operands)  # A matrix is not multiplied by itself.
-        is_regular &= all(x.ndim > 1 for x in operands if id(x) in self._whole)
-        axis = -min(2, dimensions)
+        is_regular &= all(x.ndim > 1 for x in operands if id(x) in self._whole and x is not self.given.get("bias"))
+        axis = -dimensions if self.operator.name == "convolution" else -min(2, dimensions)  # Its rows are the batch.
         count = max((x.shape[axis] for x in cut if x.ndim >= -axis > 0), default=0)
         if largest <= SAMPLED_ELEMENTS or count <= 2 or not (is_row_wise and is_regular):
             return -1, -1, None
@@ -135,6 +136,13 @@ class Rerun:
         with suppress(*(() if self.call.is_tracked else (RuntimeError,))):  # Its caller may have the derivative.
             return gradients(output, leaves, cotangent)
         return []
+
+
+def thinned(x: Any) -> Any:
+    """Returns a copy on the host, of evenly spaced elements if there are many."""
+    if x.numel() > SAMPLED_ELEMENTS and x.layout is torch.strided:
+        x = x.take(torch.linspace(0, x.numel() - 1, SAMPLED_ELEMENTS, dtype=torch.float64).round().long().to(x.device))
+    return x.cpu()
 
 
 def _some_items(given: dict[str, Any]) -> dict[str, Any]:

@@ -38,8 +38,9 @@ class Shadow:
 
 
 def is_plain(x: Any) -> bool:
+    """Whether the tensor has memory of its own to read. Autograd's zero tensors have none."""
     is_wrapper = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return x.layout is torch.strided and not (is_wrapper or x.is_meta or x.is_nested)
+    return x.layout is torch.strided and not (is_wrapper or x.is_meta or x.is_nested or x._is_zerotensor())
 
 
 def is_float(x: Any) -> bool:
