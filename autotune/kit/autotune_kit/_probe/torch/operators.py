@@ -199,7 +199,8 @@ class OperatorCall:
 
     def _discrete_copy(self, x: Any) -> Any:
         """Returns what the shadows use for a tensor that has no shadow, which they must not change."""
-        if "rnn" in self.operator.name and x.numel() and x is self.given.get("workspace", self.given.get("reserve")):
+        workspace: Any = self.given.get("workspace", self.given.get("reserve"))
+        if "rnn" in self.operator.name and x is workspace and x.numel():
             return self._shadows.workspaces[x.untyped_storage()]
         return self._scratch.get(id(x), x)
 
