@@ -121,8 +121,8 @@ def test_kit_lines():
     expected = [Length(9), Loss(4, math.inf, 2), Overflows(4, 1), LossScale(4, 8), Metric(4, "acc", 0.5, 2)]
     assert read_kit_line(line, "acc") == expected
     assert read_kit_line('{"metric": 1}', "acc", step=4) == [Metric(4, "acc", 1)]
-    probe = '{"probe": {"ranking": [{"name": "loss", "score": 3, "evidence": "inf"}], "loss_scale": 8}}'
-    assert read_kit_line(probe, "acc") == Probe((Suspect("loss", 3, "inf", module="loss"),), 8)
+    probe = '{"probe": {"ranking": [{"name": "loss", "score": 3, "evidence": "inf"}], "faulty": [], "loss_scale": 8}}'
+    assert read_kit_line(probe, "acc") == Probe((Suspect("loss", 3, "inf"),), 8)
 
 
 @pytest.mark.parametrize("line", ['{"step": 4, "lo', "", "[1]", "7", '{"loss": [1]}', '{"step": NaN}', '{"probe": 1}'])
