@@ -1,7 +1,7 @@
 """What a pinned line costs, against the same edit made by hand: `python -m benchmarks.attach.cost [--device cuda]`
 
-Both sides train one model in turn, and the pinned side has all of attach on. On the CPU each figure is CPU time. On a
-card it is the wall time of a run of steps, which waits for the card only at its start and its end.
+One model is trained in turn with the edit by hand, with that edit under attach, and with the pin under attach. On the
+CPU each figure is CPU time. On a card it is the wall time of a run of steps, which waits for the card only at its ends.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from autotune_kit._watch.request import parse_request
 from autotune_kit._watch.run import AttachedProcess
 from torch import nn
 
-LAYERS, ROUNDS = 14, 5
+LAYERS, ROUNDS = 14, 7
+
 CASES = {  # the width, the batch's sequences and their length, and the steps that are timed in each round
     "cpu": ((8, 1, 2, 20), (768, 1, 2, 1)),
     "cuda": ((768, 1, 128, 30), (768, 8, 1024, 20), (768, 16, 1024, 20)),
@@ -25,7 +26,7 @@ CASES = {  # the width, the batch's sequences and their length, and the steps th
 
 
 class Block(nn.Module):
-    is_edited = False
+    is_edited = True
 
     def __init__(self, width):
         super().__init__()
@@ -67,27 +68,30 @@ def step_seconds(model, x, steps):
     return (now(x.device) - start) / steps
 
 
-def pinned_seconds(model, x, steps):
-    pin = f"benchmarks/attach/cost.py:{Block.norm.__code__.co_firstlineno + 1}"
-    run = AttachedProcess(parse_request(json.dumps({"knobs": {"fp32_ops": [pin]}})))
+def attached_seconds(model, x, steps, is_pinned):
+    pins = [f"benchmarks/attach/cost.py:{Block.norm.__code__.co_firstlineno + 1}"] * is_pinned
+    run = AttachedProcess(parse_request(json.dumps({"knobs": {"fp32_ops": pins}})))
     hooks.install(run)
-    Block.is_edited = False
+    Block.is_edited = not is_pinned
     seconds = step_seconds(model, x, steps)
-    assert (Block.norm(None, x).dtype, run.active) == (torch.float32, True)
+    assert (Block.norm(None, x).dtype == torch.float32, run.active) == (is_pinned, True)
     run.remove_hooks()
     Block.is_edited = True
     return seconds
 
 
 def main(device):
-    print("| Parameters | Tokens | By hand | Pinned | Added |\n| --- | --- | --- | --- | --- |")
+    print("| Parameters | Tokens | By hand | By hand, under attach | Pinned, under attach |\n" + "| --- " * 5 + "|")
     for width, sequences, length, steps in CASES[device]:
         model = nn.Sequential(*(Block(width) for _ in range(LAYERS))).to(device, torch.bfloat16)
-        x = torch.randn(sequences, length, width).to(device, torch.bfloat16)
-        rounds = [(pinned_seconds(model, x, steps), step_seconds(model, x, steps)) for _ in range(ROUNDS)]
-        ours, theirs = (1e3 * median(side) for side in zip(*rounds, strict=True))
+        case = model, torch.randn(sequences, length, width).to(device, torch.bfloat16), steps
+        rounds = [
+            (step_seconds(*case), attached_seconds(*case, False), attached_seconds(*case, True)) for _ in range(ROUNDS)
+        ]
+        plain, *attached = (1e3 * median(side) for side in zip(*rounds, strict=True))
         size = f"{sum(weight.numel() for weight in model.parameters()):,} | {sequences * length:,}"
-        print(f"| {size} | {theirs:.1f} ms | {ours:.1f} ms | {ours / theirs - 1:+.1%} |", flush=True)
+        cells = " | ".join(f"{ours:.1f} ms ({ours / plain - 1:+.1%})" for ours in attached)
+        print(f"| {size} | {plain:.1f} ms | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from autotune_kit import RecipeError
+from autotune_kit._apply import Knobs, Patcher, apply_knobs
+from autotune_kit._apply.torch import fp32
 from autotune_kit._apply.torch.fp32 import keep_fp32
 from autotune_kit._apply.torch.pins import run_on_cpu
 from torch import nn
@@ -124,7 +126,7 @@ def test_an_activation_is_widened_once_until_it_is_written_to():
 
 
 def test_a_pin_turns_off_an_npus_autocast_which_pytorch_before_2_4_does_not_count(monkeypatch):
-    monkeypatch.setattr("autotune_kit._apply.torch.fp32._MISSES_NPU_AUTOCAST", True)
+    monkeypatch.setattr(fp32, "is_autocast_on", fp32._is_any_or_npu_autocast_on)
     monkeypatch.setattr(torch._C, "_is_any_autocast_enabled", lambda: False)
     monkeypatch.setattr(torch, "npu", SimpleNamespace(is_autocast_enabled=lambda: True), raising=False)
     with autocast(), keep_fp32():
@@ -179,6 +181,17 @@ def test_a_pin_that_names_nothing_is_an_error(pinned, trial, pin, message):
     with pytest.raises(RecipeError, match=message):
         pinned(text, pin)
     assert pin.startswith("op:") or message in trial.values("error")[0]["message"]
+
+
+def test_a_script_is_not_traced_for_pins_that_it_has_passed_already(trial):
+    Path("train.py").write_text("def f(x):\n    return x.half()\nresult = train(f)\n")
+
+    def train(function):
+        with (patcher := Patcher()).undo:
+            apply_knobs("torch", patcher, Knobs(fp32_ops=["train.py:2"]))
+            return sys.gettrace(), function(torch.ones(1)).dtype
+
+    assert runpy.run_path("train.py", {"train": train})["result"] == (sys.gettrace(), FULL)
 
 
 def test_a_line_of_a_library_that_is_already_imported(attached):

@@ -116,15 +116,15 @@ class Rewriter:
     def _change_running_code(self, frames: list[FrameType]) -> None:
         """The script itself was compiled before this ran, and so were the modules that it has imported so far."""
         running = {(frame.f_code.co_filename, frame.f_code.co_name) for frame in frames}
-        for frame in frames:
-            if frame.f_code.co_name == "<module>" and self._pins_of(frame.f_code.co_filename):
-                self._waiting[frame], frame.f_trace = frame.f_lineno, self._trace
-                sys.settrace(self._script_trace or (lambda *_: None))
-        reached = {frame.f_code.co_filename: line for frame, line in self._waiting.items()}
+        modules = {frame.f_code.co_filename: frame for frame in frames if frame.f_code.co_name == "<module>"}
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        for path in filter(self._pins_of, {*reached, *(path for path in loaded if isinstance(path, str))}):
+        for path in filter(self._pins_of, {*modules, *(path for path in loaded if isinstance(path, str))}):
+            reached = modules[path].f_lineno if path in modules else sys.maxsize
             for site in self._read(path)[1]:
-                is_past = site.is_top_level and site.first <= reached.get(path, site.first)
+                if site.last > reached:  # Tracing slows every call, so it is only for pins that are still to come.
+                    self._waiting[modules[path]], modules[path].f_trace = reached, self._trace
+                    sys.settrace(self._script_trace or (lambda *_: None))
+                is_past = site.is_top_level and site.first <= reached
                 if is_past or (path, site.scope.rpartition(".")[2]) in running:
                     raise PinError(f"fp32_ops: {site.pin!r} names code that had begun before the pins were applied.")
             self._change_functions(path)

@@ -21,13 +21,13 @@ TRANSPORT_MODULES = (
 FORWARDING_MODULES = ("torch._tensor.", "torch.overrides.", "torch.utils._device.", f"{__name__.split('._apply')[0]}.")
 
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)  # PyTorch 2.3 added it.
-_MISSES_NPU_AUTOCAST = not hasattr(torch, "get_autocast_dtype")  # PyTorch 2.4 began to count it with the others.
 _arithmetic: dict[str, bool] = {}
 
 
 class keep_fp32(TorchFunctionMode):
     """A context manager, or a function's decorator."""
 
+    affects_fp32 = False  # whether `run` must also get the operators that are in fp32 already
     _widened: tuple[Any, int, Any] = (None, 0, None)  # the latest half activation, its version, and its fp32 copy
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,19 +46,21 @@ class keep_fp32(TorchFunctionMode):
             return function(self(args[0]), *args[1:], **kwargs)
         if name in CASTS and not is_transport():
             return call_in_fp32(torch.Tensor.float if name in ("half", "bfloat16") else function, args, kwargs)
-        return self.run(function, args, kwargs) if is_arithmetic(name) else function(*args, **kwargs)
+        is_affected = self.affects_fp32 or is_autocast_on() or has_half(args) or (kwargs and has_half(kwargs.values()))
+        if is_affected and is_arithmetic(name) and is_pinnable(kwargs):
+            return self.run(function, args, kwargs)
+        return function(*args, **kwargs)
 
     def run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if (is_autocast_on() or has_half((*args, *kwargs.values()))) and is_pinnable(kwargs):
-            return call_in_fp32(function, args, kwargs, self._widen_once)
-        return function(*args, **kwargs)
+        return call_in_fp32(function, args, kwargs, self._widen_once)
 
     def _widen_once(self, value: Any) -> Any:
         """An activation that a line uses several times is copied once, as an edit by hand would do it."""
-        is_half = isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES
-        if not is_half or is_compiling() or value.grad_fn is None or not torch.is_grad_enabled():
+        if not (isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES and torch.is_grad_enabled()):
             return widen(value)
         if self._widened[0] is not value or self._widened[1] != value._version:
+            if is_compiling() or value.grad_fn is None:
+                return value.float()
             self._widened = value, value._version, value.float()
         return self._widened[2]
 
@@ -83,9 +85,13 @@ def call_in_fp32(function: Any, args: Any, kwargs: Any, convert: Callable[[Any],
     return result
 
 
-def is_autocast_on() -> bool:
-    is_on_npu = _MISSES_NPU_AUTOCAST and "npu" in vars(torch) and vars(torch)["npu"].is_autocast_enabled()
-    return bool(is_on_npu or torch._C._is_any_autocast_enabled())
+def _is_any_or_npu_autocast_on() -> bool:
+    npu = vars(torch).get("npu")
+    return bool(torch._C._is_any_autocast_enabled() or (npu and npu.is_autocast_enabled()))
+
+
+_IS_NPU_COUNTED = hasattr(torch, "get_autocast_dtype")  # PyTorch's own, quicker test has counted NPUs since 2.4.
+is_autocast_on = torch._C._is_any_autocast_enabled if _IS_NPU_COUNTED else _is_any_or_npu_autocast_on
 
 
 def _autocast_off(operands: Any) -> Any:
@@ -157,7 +163,7 @@ def is_pinnable(kwargs: dict[str, Any]) -> bool:
 
 def is_transport() -> bool:
     """Whether the operator that is being called was called by one of TRANSPORT_MODULES."""
-    frame: Any = None if is_compiling() else sys._getframe(1)
+    frame: Any = None if is_compiling() else sys._getframe(2)
     while frame:
         module = f"{frame.f_globals.get('__name__')}."
         if not module.startswith(FORWARDING_MODULES):

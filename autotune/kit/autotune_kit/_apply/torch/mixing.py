@@ -98,7 +98,7 @@ def _cast_floats(operands: Any, dtype: torch.dtype) -> Any:
 
 
 def _product(__call: Any, *args: Any, **kwargs: Any) -> Any:
-    factors = (*args, *kwargs.values())
+    factors = (*args, *kwargs.values()) if kwargs else args
     if __call.__name__ == "scaled_dot_product_attention":  # Its mask may be fp32 in any case.
         factors = (*args[:3], kwargs.get("query"), kwargs.get("key"), kwargs.get("value"))
     half = None if is_autocast_on() else _mixed_half(factors)

@@ -140,8 +140,9 @@ def _pin_operator(patcher: Patcher, pin: str, package: Any) -> None:
     """An operator is pinned under each name and symbol by which Python code can call it."""
 
     def pinned(__call: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_pinnable(kwargs):
-            note_pin(pin)
+        if not is_pinnable(kwargs):
+            return __call(*args, **kwargs)
+        note_pin(pin)
         return _pin_classes.get(pin, keep_fp32)().run(__call, args, kwargs)
 
     name = pin.partition(":")[2]
@@ -161,11 +162,13 @@ def apply_cpu(patcher: Patcher, knobs: Knobs) -> None:
 class run_on_cpu(keep_fp32):
     """As `keep_fp32`, but each operator is computed by the CPU's kernel, and its result goes back to the device."""
 
+    affects_fp32 = True
+
     def run(self, function: Any, args: Any, kwargs: Any) -> Any:
         function = FUSED_EQUIVALENTS.get(function.__name__.partition(".")[0], function)  # These have no CPU kernel.
         tensors, chip = tensors_among((args, kwargs)), getattr(torch, "emulated_chip", None)
         device = next((each.device for each in tensors if each.device.type != "cpu"), None)
-        if not (device or chip) or "device" in kwargs or not is_pinnable(kwargs):
+        if not (device or chip) or "device" in kwargs:
             return super().run(function, args, kwargs)
 
         def call(move: Any = lambda x: x) -> Any:
