@@ -9,10 +9,9 @@ from typing import Any
 
 from autotune.core.attach import AttachReport, InForce, Observed, PinSite
 from autotune.core.events import Event, Length, Loss, LossScale, Metric, Overflows
-from autotune.core.probe import Probe
+from autotune.core.probe import Probe, probe_of
 from autotune.core.recipe import Recipe
 from autotune.core.serialize import from_json
-from autotune.logs.probe import probe_of
 
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
