@@ -1,7 +1,5 @@
 """Compare the port's config with the reference's, and turn what is found into recipes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from autotune import stacks

@@ -1,7 +1,5 @@
 """What is wrong with the port's own job, whatever the reference: pitfalls in its config, and faults in its start."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping

@@ -1,17 +1,16 @@
 """What a job does in each repo. Its knobs give a part of that, and a function for each repo adds the rest."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune import configs
-from autotune.check.training_setup import SHARE, WHOLE_RUN, Decay, Quantity, Span, TrainingSetup, quantity, span
+from autotune.check.training_setup import WHOLE_RUN, Decay, Quantity, Span, TrainingSetup, quantity, scaled, span
 from autotune.configs import prototxt
+from autotune.configs.tree import listed
 from autotune.core.errors import BadInputError
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LOSS_SCALE, WARMUP
 from autotune.stacks import Job, ResolvedArgs, Stack
@@ -25,28 +24,31 @@ _FORMERS_SHAPES = {f"{shape.title()}WithWarmUpLR": shape for shape in ("cosine",
 _ZOO_SHAPES = {"cosine_annealing": "cosine", "steps": "step", "poly": "polynomial"}
 _DEEPSPEED_SHAPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _SPLIT_BY_NVCAFFE = ("data_param", "hdf5_data_param", "image_data_param", "memory_data_param", "window_data_param")
-_ALEXNET: Mapping[str | None, Mapping[str, Any]] = {  # AlexNet's script fixes these for each data set.
-    "cifar10": {
-        "schedule": Decay("step", drops=(Span(0.8, SHARE),), factor=0.1),
-        "warmup": Span(0, "epochs"),
-        "weight_decay": Quantity(0, "none on CIFAR-10"),
-    },
-    "imagenet": {"schedule": Decay("cosine", Span(150, "epochs"), 0), "warmup": Span(5, "epochs")},
+# AlexNet's script fixes the schedule, the epochs of warm-up and, on CIFAR-10, the weight decay.
+_ALEXNET = {
+    "cifar10": (Decay("step", drops=(Span(0.8, WHOLE_RUN.unit),), factor=0.1), 0, Quantity(0, "none on CIFAR-10")),
+    "imagenet": (Decay("cosine", Span(150, "epochs"), 0), 5, None),
 }
 
 
 def setup_of(stack: Stack, job: Job) -> TrainingSetup:
     args, names = stack.resolve(job), (AMP_LEVEL, LOSS_SCALE, DROP_OVERFLOW, WARMUP)
     knobs: dict[str, Any] = {name: stack.bindings[name].read(args) for name in names if name in stack.bindings}
-    usual = TrainingSetup(
+    complete, lr, weight_decay, optimizer = _BY_STACK[stack.name]
+    setup = TrainingSetup(
+        lr=quantity(args, lr),
         length=span(stack.longest_warmup(args), "epochs"),
         warmup=span(knobs.get(WARMUP), "epochs"),
-        weight_decay=quantity(args, "weight_decay"),
+        weight_decay=quantity(args, weight_decay),
+        optimizer=optimizer and args.given(optimizer),
         precision=knobs.get(AMP_LEVEL) or None,
         scale=policy_of(knobs),
         drops_overflow=knobs.get(DROP_OVERFLOW),
     )
-    return _BY_STACK[stack.name](args, usual)
+    if stack is megatron.STACK and megatron.hidden_flags(args):
+        return TrainingSetup()
+    complete(setup, args)
+    return setup
 
 
 def _batch(args: ResolvedArgs, name: str, devices: int, accumulated: int = 1) -> Quantity | None:
@@ -67,48 +69,33 @@ def _epoch_schedule(args: ResolvedArgs, length: Span | None, milestones: str, pr
     return Decay(name, ends, floor) if name == "cosine" else Decay(name, factor=rate if name == "exponential" else None)
 
 
-def _mindcv(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
-    return replace(
-        usual,
-        batch=_batch(args, "batch_size", args.replicas("distribute"), args.count("gradient_accumulation_steps")),
-        lr=quantity(args, "lr"),
-        schedule=_epoch_schedule(args, usual.length, "multi_step_decay_milestones"),
-        optimizer=args.given("opt"),
-        ema=args.number("ema_decay") if args.is_on("ema") else 0,
-        drops_overflow=usual.drops_overflow or isinstance(usual.scale, Dynamic),
-    )
+def _mindcv(setup: TrainingSetup, args: ResolvedArgs) -> None:
+    setup.batch = _batch(args, "batch_size", args.replicas("distribute"), args.count("gradient_accumulation_steps"))
+    setup.schedule = _epoch_schedule(args, setup.length, "multi_step_decay_milestones")
+    setup.ema = args.number("ema_decay") if args.is_on("ema") else 0
+    setup.drops_overflow = setup.drops_overflow or isinstance(setup.scale, Dynamic)
 
 
-def _mindocr(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
+def _mindocr(setup: TrainingSetup, args: ResolvedArgs) -> None:
     accumulated = args.count("train.gradient_accumulation_steps")
-    return replace(
-        usual,
-        batch=_batch(args, "train.loader.batch_size", args.replicas("system.distribute"), accumulated),
-        lr=quantity(args, "scheduler.lr"),
-        schedule=_epoch_schedule(args, usual.length, "milestones", prefix="scheduler."),
-        weight_decay=quantity(args, "optimizer.weight_decay"),
-        optimizer=args.given("optimizer.opt"),
-        ema=args.number("train.ema_decay") if args.is_on("train.ema") else 0,
-    )
+    setup.batch = _batch(args, "train.loader.batch_size", args.replicas("system.distribute"), accumulated)
+    setup.schedule = _epoch_schedule(args, setup.length, "milestones", prefix="scheduler.")
+    setup.ema = args.number("train.ema_decay") if args.is_on("train.ema") else 0
 
 
-def _mindyolo(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
+def _mindyolo(setup: TrainingSetup, args: ResolvedArgs) -> None:
     devices, nominal, grouping = args.replicas("is_parallel"), args.count("nbs"), args.text("optimizer.group_param")
     step_batch = args.count("per_batch_size") * devices
     accumulated = max(1, round(nominal / step_batch)) if args.is_on("auto_accumulate") else args.count("accumulate")
-    decay_factor = step_batch * accumulated / nominal if grouping in _YOLO_SCALED_DECAY else 1
+    setup.batch = _batch(args, "per_batch_size", devices, accumulated)
+    setup.lr = scaled(setup.lr, {"(1 / optimizer.loss_scale)": 1 / args.count("optimizer.loss_scale")})
+    if grouping in _YOLO_SCALED_DECAY:
+        setup.weight_decay = scaled(setup.weight_decay, {"(global batch / nbs)": step_batch * accumulated / nominal})
     floor = (args.number("optimizer.lr_init") or 0) * (args.number("optimizer.end_factor") or 0)
-    schedule = Decay(_YOLO_SHAPES[grouping], WHOLE_RUN, floor) if grouping in _YOLO_SHAPES else None
-    return replace(
-        usual,
-        batch=_batch(args, "per_batch_size", devices, accumulated),
-        lr=quantity(args, "optimizer.lr_init", {"(1 / optimizer.loss_scale)": 1 / args.count("optimizer.loss_scale")}),
-        schedule=Decay("cosine", floor=floor) if args.text("optimizer.lr_scheduler") == "yolox" else schedule,
-        length=span(args.number("epochs"), "epochs"),
-        weight_decay=quantity(args, "optimizer.gp_weight_decay", {"(global batch / nbs)": decay_factor}),
-        optimizer=args.given("optimizer.optimizer"),
-        ema=0.9999 if args.is_on("ema") else 0,
-    )
+    by_grouping = Decay(_YOLO_SHAPES[grouping], WHOLE_RUN, floor) if grouping in _YOLO_SHAPES else None
+    setup.schedule = Decay("cosine", floor=floor) if args.text("optimizer.lr_scheduler") == "yolox" else by_grouping
+    setup.length = span(args.number("epochs"), "epochs")
+    setup.ema = 0.9999 if args.is_on("ema") else 0
 
 
 def _formers_schedule(args: ResolvedArgs) -> Decay | None:
@@ -119,7 +106,7 @@ def _formers_schedule(args: ResolvedArgs) -> Decay | None:
     return Decay(shape, WHOLE_RUN if total < 0 else Span(total, "steps"), args.number("lr_schedule.lr_end"))
 
 
-def _mindformers(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
+def _mindformers(setup: TrainingSetup, args: ResolvedArgs) -> None:
     devices, mode = args.replicas("use_parallel"), args.text("parallel.parallel_mode").lower()
     sharing, loaded = {"devices": devices}, 1.0  # Unless the model is split, accumulation is reset to 1.
     if (devices > 1 or args.is_on("use_parallel")) and mode in ("1", "2", "semi_auto_parallel", "auto_parallel"):
@@ -129,110 +116,83 @@ def _mindformers(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
         sharing = {f"({name})": args.count(name) for name in names}
         # lr_scale multiplies the devices by the batch that one device loads, which under full_batch is all of it.
         loaded = devices / (1 if args.is_on("parallel.full_batch") else args.count(names[0]))
-    batch, per = quantity(args, "runner_config.batch_size", sharing), args.number("lr_scale_factor")
-    scaling = batch.value * loaded / per if batch and per and args.is_on("lr_scale") else 1
-    in_epochs = args.has(mindformers.WARMUP_EPOCHS) and not args.has(mindformers.WARMUP_RATIO)
-    return replace(
-        usual,
-        batch=batch,
-        lr=quantity(args, "lr_schedule.learning_rate", {"(lr_scale)": scaling}),
-        schedule=_formers_schedule(args),
-        length=span(args.number("runner_config.epochs"), "epochs"),
-        warmup=usual.warmup if in_epochs else span(mindformers.read_warmup(args)),
-        weight_decay=quantity(args, "optimizer.weight_decay"),
-        optimizer=args.given("optimizer.type"),
-        drops_overflow=True,
-    )
+    setup.batch = quantity(args, "runner_config.batch_size", sharing)
+    if setup.batch and args.is_on("lr_scale") and (per := args.number("lr_scale_factor")):
+        setup.lr = scaled(setup.lr, {"(lr_scale)": setup.batch.value * loaded / per})
+    if args.has(mindformers.WARMUP_RATIO) or not args.has(mindformers.WARMUP_EPOCHS):
+        setup.warmup = span(mindformers.read_warmup(args))
+    setup.length = span(args.number("runner_config.epochs"), "epochs")
+    setup.schedule, setup.drops_overflow = _formers_schedule(args), True
 
 
-def _modelzoo(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
+def _modelzoo(setup: TrainingSetup, args: ResolvedArgs) -> None:
     keys, shape = modelzoo.lr_keys(args), args.text(args.first("lr_decay_mode") or "lr_scheduler")
     factors: dict[str, float] = {"devices": modelzoo.alexnet_lr_factor(args)}
     if keys == ["lr_max"] and re.search(r"lr_max\s*/\s*8\s*\*\s*config\.device_num", modelzoo.source(args)[0]):
         factors["(device_num / 8)"] = (args.count("device_num") if args.argv else args.devices) / 8
     batch = args.first("batch_size", "per_batch_size") or "train_batch_size"
-    stated = replace(
-        usual,
-        batch=_batch(args, batch, args.replicas(modelzoo.STACK.distribution_switch(args))),
-        lr=quantity(args, keys[0], factors) if len(keys) == 1 else None,
-        schedule=Decay(_ZOO_SHAPES.get(shape, shape)) if shape else None,
-        length=usual.length and Span(usual.length.amount * (2 if factors["devices"] > 1 else 1), "epochs"),
-        optimizer=args.given("optimizer"),
-    )
-    return replace(stated, **_ALEXNET.get(modelzoo.alexnet_dataset(args), {}))
+    setup.batch = _batch(args, batch, args.replicas(modelzoo.STACK.distribution_switch(args)))
+    setup.lr = quantity(args, keys[0], factors) if len(keys) == 1 else None
+    setup.schedule = Decay(_ZOO_SHAPES.get(shape, shape)) if shape else None
+    if setup.length and factors["devices"] > 1:  # AlexNet's script doubles the epochs when it multiplies the LR.
+        setup.length = Span(2 * setup.length.amount, "epochs")
+    if (dataset := modelzoo.alexnet_dataset(args)) in _ALEXNET:
+        setup.schedule, warmup, weight_decay = _ALEXNET[dataset]
+        setup.warmup, setup.weight_decay = Span(warmup, "epochs"), weight_decay or setup.weight_decay
 
 
-def _megatron(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
-    if megatron.hidden_flags(args):
-        return TrainingSetup()
+def _megatron(setup: TrainingSetup, args: ResolvedArgs) -> None:
     shards = math.prod(args.count(f"{kind}_parallel_size") for kind in ("tensor_model", "pipeline_model", "context"))
-    sharing, counted = {"data-parallel replicas": max(1, args.job.devices / shards)}, megatron.unit(args)
-    is_global = args.has("global_batch_size")
-    batch = quantity(args, "global_batch_size") if is_global else quantity(args, "micro_batch_size", sharing)
-    per_step = batch.value if batch and batch.value and counted == "samples" else 1
-    unit = "samples" if counted == "samples" and not batch else "steps"
+    derived = quantity(args, "micro_batch_size", {"data-parallel replicas": max(1, args.job.devices / shards)})
+    setup.batch = quantity(args, "global_batch_size") if args.has("global_batch_size") else derived
+    counted, shape = megatron.unit(args), args.text("lr_decay_style")
+    per_step = setup.batch.value if setup.batch and setup.batch.value and counted == "samples" else 1
+    unit = "samples" if counted == "samples" and not setup.batch else "steps"
     amounts = (args.number(f"{name}_{counted}") for name in ("train", "lr_decay", "lr_warmup"))
-    length, decay, warmup = (span(amount and amount / per_step, unit) for amount in amounts)
-    share, whole, shape = args.number("lr_warmup_fraction"), decay or length or WHOLE_RUN, args.text("lr_decay_style")
-    return replace(
-        usual,
-        batch=batch,
-        lr=quantity(args, "lr"),
-        schedule=Decay(shape) if shape == "constant" else Decay(shape, whole, args.number("min_lr")),
-        length=length,
-        warmup=Span(share * whole.amount, whole.unit) if share else warmup or Span(0, unit),
-    )
+    setup.length, decay, warmup = (span(amount and amount / per_step, unit) for amount in amounts)
+    share, whole = args.number("lr_warmup_fraction"), decay or setup.length or WHOLE_RUN
+    setup.schedule = Decay(shape) if shape == "constant" else Decay(shape, whole, args.number("min_lr"))
+    setup.warmup = Span(share * whole.amount, whole.unit) if share else warmup or Span(0, unit)
 
 
-def _huggingface(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
-    if huggingface.is_deepspeed(args.job) and not args.argv:  # The Trainer's arguments are then unknown.
+def _huggingface(setup: TrainingSetup, args: ResolvedArgs) -> None:
+    if is_unknown := huggingface.is_deepspeed(args.job) and not args.argv:  # The Trainer's defaults may not hold.
         args = ResolvedArgs(args.job, Syntax(in_config=lambda job, name: False))
     json, stated, per_device = huggingface.deepspeed(args), huggingface.stated, "per_device_train_batch_size"
     accumulated = stated(args, "gradient_accumulation_steps").count("gradient_accumulation_steps")
-    batch = _batch(stated(args, per_device), per_device, args.devices, accumulated)
-    is_global = json.number("train_batch_size") and not args.has(per_device)
+    setup.batch = _batch(stated(args, per_device), per_device, args.devices, accumulated)
+    if json.number("train_batch_size") and not args.has(per_device):
+        setup.batch = quantity(json, "train_batch_size")
+    setup.lr, setup.weight_decay = (quantity(stated(args, name), name) for name in ("learning_rate", "weight_decay"))
     own_shape = args.text("lr_scheduler_type").removesuffix("_with_warmup").removesuffix("_with_min_lr")
-    shape = _DEEPSPEED_SHAPES.get(json.text("scheduler.type")) if json.has("scheduler.type") else own_shape
-    steps, is_known = args.number("max_steps") or -1, args.get("num_train_epochs") is not None
-    level_known = is_known or huggingface.repeats(args, "fp16") or huggingface.repeats(args, "bf16")
+    if shape := _DEEPSPEED_SHAPES.get(json.text("scheduler.type")) if json.has("scheduler.type") else own_shape:
+        setup.schedule = Decay(shape, WHOLE_RUN if shape in ("linear", "cosine") else None)
+    steps = args.number("max_steps") or -1
+    setup.length = span(steps, "steps") if steps > 0 else span(args.number("num_train_epochs"), "epochs")
     warms_up = args.text("lr_scheduler_type") != "constant" or huggingface.repeats(args, "warmup_steps")
     warmup = huggingface.read_warmup(args) if warms_up else 0
-    return replace(
-        usual if level_known else TrainingSetup(),
-        batch=quantity(json, "train_batch_size") if is_global else batch,
-        lr=quantity(stated(args, "learning_rate"), "learning_rate"),
-        schedule=Decay(shape, WHOLE_RUN if shape in ("linear", "cosine") else None) if shape else None,
-        length=span(steps, "steps") if steps > 0 else span(args.number("num_train_epochs"), "epochs"),
-        warmup=span(warmup) if warmup or is_known else None,
-        weight_decay=quantity(stated(args, "weight_decay"), "weight_decay"),
-        optimizer=args.given("optim"),
-    )
+    setup.warmup = None if is_unknown and not warmup else span(warmup)
+    if is_unknown and not (huggingface.repeats(args, "fp16") or huggingface.repeats(args, "bf16")):
+        setup.precision = setup.scale = None
 
 
-def _timm(args: ResolvedArgs, usual: TrainingSetup) -> TrainingSetup:
+def _timm(setup: TrainingSetup, args: ResolvedArgs) -> None:
     shape, epochs, rate = args.text("sched"), args.number("epochs") or 0, args.number("decay_rate")
     first = (args.number("warmup_epochs") or 0) if args.is_on("warmup_prefix") else 0  # The schedule then starts later.
     added = first + (args.number("cooldown_epochs") or 0) if shape in ("cosine", "tanh", "poly") else 0
-    length, schedule = Span(epochs + added, "epochs"), Decay("constant" if shape == "none" else shape)
+    length = setup.length = Span(epochs + added, "epochs")
+    setup.schedule = Decay("constant" if shape == "none" else shape)
     if shape in ("step", "multistep"):
         when = Decay.every(args.number("decay_epochs"), length) if shape == "step" else args.numbers("decay_milestones")
-        schedule = Decay.of_steps([first + at for at in when], length, "epochs", rate)
+        setup.schedule = Decay.of_steps([first + at for at in when], length, "epochs", rate)
     elif shape in ("cosine", "poly"):
         shape = shape if shape == "cosine" else "linear" if rate == 1 else "polynomial"
-        schedule = Decay(shape, Span(first + epochs, "epochs"), args.number("min_lr"))
-    precision = "pure fp16" if args.text("model_dtype") == "float16" else usual.precision
-    derived = quantity(args, "lr_base", {"for the batch": timm.lr_scaling(args)})
-    return replace(
-        usual,
-        batch=_batch(args, "batch_size", args.devices, args.count("grad_accum_steps")),
-        lr=quantity(args, "lr") if args.number("lr") else derived,
-        schedule=schedule,
-        length=length,
-        optimizer=args.given("opt"),
-        ema=args.number("model_ema_decay") if args.is_on("model_ema") else 0,
-        precision=precision,
-        scale=Dynamic() if precision == "fp16" and args.text("device").startswith("cuda") else Fixed(1),
-    )
+        setup.schedule = Decay(shape, Span(first + epochs, "epochs"), args.number("min_lr"))
+    setup.batch = _batch(args, "batch_size", args.devices, args.count("grad_accum_steps"))
+    setup.lr = setup.lr if args.number("lr") else quantity(args, "lr_base", {"for the batch": timm.lr_scaling(args)})
+    setup.ema = args.number("model_ema_decay") if args.is_on("model_ema") else 0
+    setup.precision = "pure fp16" if args.text("model_dtype") == "float16" else setup.precision
+    setup.scale = Dynamic() if setup.precision == "fp16" and args.text("device").startswith("cuda") else Fixed(1)
 
 
 def _caffe_net(args: ResolvedArgs) -> Mapping[str, Any]:
@@ -251,7 +211,7 @@ def _caffe_net(args: ResolvedArgs) -> Mapping[str, Any]:
 
 
 def _sections(message: Mapping[str, Any], *names: str) -> list[Mapping[str, Any]]:
-    return [item for name in names for item in prototxt.listed(message.get(name)) if isinstance(item, Mapping)]
+    return [item for name in names for item in listed(message.get(name)) if isinstance(item, Mapping)]
 
 
 def _caffe_batch(args: ResolvedArgs, net: Mapping[str, Any], nvidia: bool) -> Quantity | None:
@@ -269,45 +229,38 @@ def _caffe_batch(args: ResolvedArgs, net: Mapping[str, Any], nvidia: bool) -> Qu
     return None
 
 
-def _caffe_schedule(args: ResolvedArgs, length: Span | None) -> Decay | None:
-    policy, gamma, power = args.text("lr_policy"), args.number("gamma"), args.number("power")
+def _caffe(setup: TrainingSetup, args: ResolvedArgs, *, nvidia: bool = False) -> None:
+    net, policy, gamma = _caffe_net(args), args.text("lr_policy"), args.number("gamma")
+    setup.batch, setup.length, setup.ema = _caffe_batch(args, net, nvidia), span(args.number("max_iter"), "steps"), 0
+    setup.optimizer = setup.optimizer or args.given("solver_type")
+    setup.warmup = None if caffe.needs_solver(args) else span(args.number("rampup_interval"), "steps")
+    if not (setup.weight_decay or caffe.needs_solver(args)):
+        setup.weight_decay = Quantity(0, "none is set")
     if policy in ("step", "multistep"):
-        drops = Decay.every(args.number("stepsize"), length) if policy == "step" else args.numbers("stepvalue")
-        return Decay.of_steps(drops, length, "steps", gamma)
-    if policy == "poly":
-        return Decay("linear", WHOLE_RUN) if power == 1 else Decay("polynomial", WHOLE_RUN, factor=power)
-    shape = "exponential" if policy == "exp" else policy
-    return Decay("constant") if policy == "fixed" else Decay(shape, factor=gamma) if policy else None
+        drops = Decay.every(args.number("stepsize"), setup.length) if policy == "step" else args.numbers("stepvalue")
+        setup.schedule = Decay.of_steps(drops, setup.length, "steps", gamma)
+    elif policy == "poly":
+        power = args.number("power")
+        setup.schedule = Decay("linear", WHOLE_RUN) if power == 1 else Decay("polynomial", WHOLE_RUN, factor=power)
+    elif shape := "exponential" if policy == "exp" else policy:
+        setup.schedule = Decay("constant") if shape == "fixed" else Decay(shape, factor=gamma)
+    if net:  # Only NVIDIA's fork reads a precision from it.
+        fork = caffe.STACK.resolve(Job(configs.Config(Path(), "", net if nvidia else {})))
+        half = "FLOAT16" in (fork.get("default_forward_type"), fork.get("default_backward_type"))
+        fixed, setup.precision = Fixed(fork.number("global_grad_scale") or 1), "fp16" if half else "fp32"
+        setup.scale = Dynamic() if fork.is_on("global_grad_scale_adaptive") else fixed
 
 
-def _caffe(args: ResolvedArgs, usual: TrainingSetup, *, nvidia: bool = False) -> TrainingSetup:
-    net, has_solver, length = _caffe_net(args), not caffe.needs_solver(args), span(args.number("max_iter"), "steps")
-    fork = caffe.STACK.resolve(Job(configs.Config(Path(), "", net if nvidia else {})))
-    half = "FLOAT16" in (fork.get("default_forward_type"), fork.get("default_backward_type"))
-    scale = Dynamic() if fork.is_on("global_grad_scale_adaptive") else Fixed(fork.number("global_grad_scale") or 1)
-    return TrainingSetup(
-        batch=_caffe_batch(args, net, nvidia),
-        lr=quantity(args, "base_lr"),
-        schedule=_caffe_schedule(args, length),
-        length=length,
-        warmup=span(args.number("rampup_interval"), "steps") if has_solver else None,
-        weight_decay=usual.weight_decay or (Quantity(0, "none is set") if has_solver else None),
-        optimizer=args.given("type") or args.given("solver_type"),
-        ema=0,
-        precision=("fp16" if half else "fp32") if net else None,
-        scale=scale if net else None,
-    )
-
-
-_BY_STACK: Mapping[str, Callable[[ResolvedArgs, TrainingSetup], TrainingSetup]] = {
-    "mindcv": _mindcv,
-    "mindyolo": _mindyolo,
-    "mindocr": _mindocr,
-    "mindformers": _mindformers,
-    "modelzoo": _modelzoo,
-    "megatron": _megatron,
-    "huggingface": _huggingface,
-    "timm": _timm,
-    "caffe": _caffe,
-    "nvcaffe": lambda args, usual: _caffe(args, usual, nvidia=True),
+# Each repo has its function, and its keys for the LR, the weight decay and the optimizer.
+_BY_STACK: Mapping[str, tuple[Callable[[TrainingSetup, ResolvedArgs], None], str, str, str | None]] = {
+    "mindcv": (_mindcv, "lr", "weight_decay", "opt"),
+    "mindyolo": (_mindyolo, "optimizer.lr_init", "optimizer.gp_weight_decay", "optimizer.optimizer"),
+    "mindocr": (_mindocr, "scheduler.lr", "optimizer.weight_decay", "optimizer.opt"),
+    "mindformers": (_mindformers, "lr_schedule.learning_rate", "optimizer.weight_decay", "optimizer.type"),
+    "modelzoo": (_modelzoo, "lr", "weight_decay", "optimizer"),
+    "megatron": (_megatron, "lr", "weight_decay", None),
+    "huggingface": (_huggingface, "learning_rate", "weight_decay", "optim"),
+    "timm": (_timm, "lr", "weight_decay", "opt"),
+    "caffe": (_caffe, "base_lr", "weight_decay", "type"),
+    "nvcaffe": (partial(_caffe, nvidia=True), "base_lr", "weight_decay", "type"),
 }

@@ -70,7 +70,7 @@ class Decay:
         return " ".join([self.shape, *(part for part in parts if isinstance(part, str))])
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingSetup:
     batch: Quantity | None = None  # samples in one update, over all devices
     lr: Quantity | None = None  # the peak that the optimizer is given
@@ -86,12 +86,14 @@ class TrainingSetup:
 
 
 def quantity(args: ResolvedArgs, name: str, times: Mapping[str, float] | None = None) -> Quantity | None:
-    """A setting, multiplied by labelled factors."""
-    if (value := args.number(name)) is None:
-        return None
-    factors = {label: factor for label, factor in (times or {}).items() if factor != 1}
-    terms = [f"{name} {value:.12g}", *(f"{factor:.12g} {label}" for label, factor in factors.items())]
-    return Quantity(value * math.prod(factors.values()), " × ".join(terms))
+    value = args.number(name)
+    return None if value is None else scaled(Quantity(value, f"{name} {value:.12g}"), times or {})
+
+
+def scaled(amount: Quantity | None, times: Mapping[str, float]) -> Quantity | None:
+    """The amount multiplied by these factors, each of which its formula names by a label."""
+    terms = "".join(f" × {factor:.12g} {label}" for label, factor in times.items() if factor != 1)
+    return amount and Quantity(amount.value * math.prod(times.values()), amount.formula + terms)
 
 
 def span(amount: float | None, unit: str | None = None) -> Span | None:
@@ -111,27 +113,26 @@ def _close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=_ROUNDING)
 
 
-def _share(part: Span, job: TrainingSetup) -> float | None:
-    if part.unit == SHARE or part.amount == 0:
-        return part.amount
-    whole = job.length
-    return part.amount / whole.amount if whole and whole.amount and whole.unit == part.unit else None
+def _same_share(a: Span, b: Span, reference: TrainingSetup, port: TrainingSetup) -> bool | None:
+    shares = []
+    for part, job in ((a, reference), (b, port)):
+        whole = Span(1, part.unit) if part.unit == SHARE or part.amount == 0 else job.length
+        if not (whole and whole.amount and whole.unit == part.unit):
+            return None
+        shares.append(part.amount / whole.amount)
+    return _close(*shares)
 
 
 def _same_span(a: Span, b: Span, reference: TrainingSetup, port: TrainingSetup) -> bool | None:
     """Epochs and steps are compared as shares of their runs, since no config gives the data's size."""
-    if a.unit == b.unit or 0 in (a.amount, b.amount):
-        return _close(a.amount, b.amount)
-    first, second = _share(a, reference), _share(b, port)
-    return None if first is None or second is None else _close(first, second)
+    is_comparable = a.unit == b.unit or 0 in (a.amount, b.amount)
+    return _close(a.amount, b.amount) if is_comparable else _same_share(a, b, reference, port)
 
 
 def _same_schedule(a: Decay, b: Decay, reference: TrainingSetup, port: TrainingSetup) -> bool | None:
     def apart(first: Span, second: Span) -> bool:
         """A schedule that is only stretched over another length is reported as that length."""
-        shares = _share(first, reference), _share(second, port)
-        stretched = shares[0] is not None and shares[1] is not None and _close(shares[0], shares[1])
-        return _same_span(first, second, reference, port) is False and not stretched
+        return _same_span(first, second, reference, port) is False and not _same_share(first, second, reference, port)
 
     peak = max((job.lr.value for job in (reference, port) if job.lr), default=0)
     differences = (

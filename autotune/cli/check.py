@@ -14,6 +14,8 @@ from autotune.core.errors import BrokenSetupError
 from autotune.core.recipe import show_changes
 from autotune.core.spec import Request
 
+_NO_SUCH_CARDS = "this machine has no such cards, so ask those that have"
+
 
 def check(
     path: Annotated[Path, typer.Argument(metavar="TARGET", help="A target file.")], as_json: Json = False
@@ -59,15 +61,12 @@ def check(
                 print(f"{heading}: {', '.join(items)}.")
         for note in notes:
             print(f"Note: {note}")
-        has_faults = bool(problems) or not all(recipe for _, recipe in recipes)
-        print("Next:", _next_step(shlex.quote(str(path)), has_faults, runs_elsewhere))
+        name, has_faults = shlex.quote(str(path)), problems or not all(recipe for _, recipe in recipes)
+        if runs_elsewhere:
+            print(f"Next: {_NO_SUCH_CARDS}: autotune doctor {name} --address HOST:PORT")
+        else:
+            print("Next:", f"put that right, then autotune check {name}" if has_faults else f"autotune run {name}")
     if found.mismatches:
         raise typer.Exit(1)
     if problems and not runs_elsewhere:
         raise typer.Exit(BrokenSetupError.exit_code)
-
-
-def _next_step(path: str, has_faults: bool, runs_elsewhere: bool) -> str:
-    if runs_elsewhere:
-        return f"this machine has no such cards, so ask those that have: autotune doctor {path} --address HOST:PORT"
-    return f"put that right, then autotune check {path}" if has_faults else f"autotune run {path}"

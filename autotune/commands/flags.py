@@ -3,8 +3,6 @@
 A name with no dashes, such as `optim.lr`, is an override in Hydra's style: the one word `optim.lr=0.1`.
 """
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence

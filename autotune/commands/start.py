@@ -1,7 +1,5 @@
 """Why a command cannot start on this machine. No trainer is run, and no framework is imported."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re

@@ -1,7 +1,5 @@
 """Find the command that trains, also inside a launch script, and read and edit its launcher's arguments."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

@@ -3,8 +3,6 @@
 Nothing here knows what a key means, and nothing here writes a file.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.configs.splice import splice
-from autotune.configs.tree import BOM, Steps, parse_tree, read_text
+from autotune.configs.tree import BOM, Steps, listed, parse_tree, read_text
 from autotune.core.errors import BadInputError
 
 MOST_FILES = 64  # a config and all its bases
@@ -99,7 +97,7 @@ def _mapping(text: str, path: Path) -> dict[Any, Any]:
 
 
 def _bases(path: Path, named: Any) -> list[Path]:
-    names = named if isinstance(named, list) else [named] if named else []
+    names = listed(named or None)
     return [Path(os.path.realpath(path.parent / os.path.expanduser(str(name)))) for name in names]  # noqa: PTH111
 
 

@@ -1,7 +1,5 @@
 """Caffe's text format as a config. Protobuf's tokenizer reads it, so no schema is needed and any fork's fields pass."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -49,11 +47,6 @@ def read(config: Config) -> Prototxt:
     except text_format.ParseError as error:
         raise BadInputError(f"{config.path} is not valid prototxt, at line:column {error}") from None
     return Prototxt(config.path, config.text, data)
-
-
-def listed(value: Any) -> list[Any]:
-    """The values of a field, however often it appears."""
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _message(tokens: Any, closer: str | None, depth: int) -> dict[str, Any]:

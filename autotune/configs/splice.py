@@ -1,7 +1,5 @@
 """Edit a config's text until it means the wanted data, leaving every other character as it is."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

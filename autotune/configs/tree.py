@@ -91,6 +91,11 @@ def scalar(text: str) -> Any:
         return text
 
 
+def listed(value: Any) -> list[Any]:
+    """The items of a value that may be a list, a single item or nothing."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def _construct(tag: str, text: str) -> Any:
     return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text)) if tag in _TYPED else text
 

@@ -1,7 +1,5 @@
 """Copy out one of the targets that ship with the package."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil
@@ -34,13 +32,8 @@ def copy_demo(name: str, place: Path | None) -> Path:
             return shutil.copyfile(demo, place)
         # Permissions are not copied, since an installed package's files may be read-only.
         shutil.copytree(demo, place, ignore=_LEFT_BEHIND, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        _use_our_python(place / _TARGET)
-    return place / _TARGET
-
-
-def _use_our_python(path: Path) -> None:
-    """A demo's framework is an extra of this package, and `python` on the PATH may be another installation."""
-    target = configs.load(path)
-    program, _, rest = str(target.get("trial.command")).partition(" ")
-    if program == "python":
-        path.write_bytes(target.rewrite({"trial.command": f"{shlex.quote(sys.executable)} {rest}"}).encode())
+        target = configs.load(path := place / _TARGET)
+        program, _, rest = str(target.get("trial.command")).partition(" ")
+        if program == "python":  # A demo's framework is an extra of this package, which another Python may lack.
+            path.write_bytes(target.rewrite({"trial.command": f"{shlex.quote(sys.executable)} {rest}"}).encode())
+    return path

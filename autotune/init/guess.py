@@ -1,7 +1,5 @@
 """What `init` guesses: the command of a user who gave only a config, and the cards that a job needs."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

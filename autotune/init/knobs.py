@@ -1,7 +1,5 @@
 """Knobs that no stack declares, found by the usual names of their flags and keys."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +9,7 @@ from typing import Any
 from autotune.commands import flags
 from autotune.commands.flag_script import FlagScript
 from autotune.configs import Config
-from autotune.configs.prototxt import listed
-from autotune.configs.tree import scalar
+from autotune.configs.tree import listed, scalar
 from autotune.core.recipe import AMP_LEVEL, DYNAMIC, LOSS_SCALE, LR, SEED, WARMUP
 from autotune.stacks import Job
 from autotune.stacks.knobs import HALF_TYPES, O_LEVELS

@@ -1,7 +1,5 @@
 """A trial's job, read from the command that the user runs, or guessed from their config."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

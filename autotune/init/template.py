@@ -1,7 +1,5 @@
 """Write a short, commented target file for a user's job."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

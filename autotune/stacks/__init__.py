@@ -3,8 +3,6 @@
 A stack is handed a job and hands back values or edits. It writes no file and knows nothing of targets or searches.
 """
 
-from __future__ import annotations
-
 import re
 import shlex
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The kinds of knob that most repos share, the loss scale among them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial

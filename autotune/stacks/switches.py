@@ -1,7 +1,5 @@
 """The fused kernels, overlaps and variables that Huawei's guides turn off by hand, as the entries of one list knob."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Where each knob's value goes, and the job that a recipe makes of the user's own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Check that every knob really reaches the trainer, and find its starting value."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import replace

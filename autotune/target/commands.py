@@ -1,7 +1,5 @@
 """Commands, globs and placeholders, as the target file writes them. No shell ever sees any of it."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

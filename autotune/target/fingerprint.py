@@ -1,7 +1,5 @@
 """What an edit to each target key means for the trials that a study already has."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

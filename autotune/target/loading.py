@@ -1,7 +1,5 @@
 """From a target file to a `Target`, with every mistake found before a device is used."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A file that the user wrote, and errors that point into it."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import typing

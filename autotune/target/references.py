@@ -1,7 +1,5 @@
 """The runs that the user already has: the reference, and those under `tried`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path

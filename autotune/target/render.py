@@ -1,7 +1,5 @@
 """A recipe, rendered into the job that means it. Trials and the export share this, so they cannot differ."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

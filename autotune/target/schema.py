@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from autotune import stacks
-from autotune.configs.tree import scalar
+from autotune.configs.tree import listed, scalar
 from autotune.core.errors import BadInputError
 from autotune.core.spec import Chip
 from autotune.logs import UserPattern
@@ -27,10 +27,6 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
@@ -40,9 +36,9 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _knob_value(value: Any) -> Any:
-    if any(isinstance(item, dict | list) for item in _listed(value)):
+    if any(isinstance(item, dict | list) for item in listed(value)):
         raise ValueError("should be a number, a word or a list of them. Quote a value that begins with '{'")
-    if any(isinstance(item, float) and not math.isfinite(item) for item in _listed(value)):
+    if any(isinstance(item, float) and not math.isfinite(item) for item in listed(value)):
         raise ValueError("should be a finite number")
     return tuple(value) if isinstance(value, list) else value
 
@@ -81,7 +77,7 @@ def _ascending(window: tuple[int, int]) -> tuple[int, int]:
 
 
 def _words(value: Any) -> Any:
-    if not all(isinstance(word, str) for word in _listed(value)):
+    if not all(isinstance(word, str) for word in listed(value)):
         raise ValueError("should be one line of text, or a list of words. Quote a word that begins with '{'")
     return value
 
@@ -95,10 +91,10 @@ def _dimension(value: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(_TEXTS)]
+Texts = Annotated[list[Text], BeforeValidator(listed), WithJsonSchema(_TEXTS)]
 Words = Annotated[Any, AfterValidator(_words), WithJsonSchema(_TEXTS | {"items": {"type": _SCALARS}})]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Numbers = Annotated[list[Number], BeforeValidator(_listed), WithJsonSchema(_NUMBERS)]
+Numbers = Annotated[list[Number], BeforeValidator(listed), WithJsonSchema(_NUMBERS)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]

@@ -1,7 +1,5 @@
 """The files of the user's own code and configuration that a command runs on, found by reading them."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import os
@@ -24,10 +22,8 @@ _LARGEST_PARSED = 1 << 20
 
 def code_digests(target: Target) -> dict[str, str]:
     """Each file's digest, by its path from the working directory."""
-    return {
-        os.path.relpath(path, target.workdir) if path.is_relative_to(target.workdir) else str(path): digest
-        for path, digest in source_files(target).items()
-    }
+    root, files = target.workdir, source_files(target).items()
+    return {str(path.relative_to(root) if path.is_relative_to(root) else path): digest for path, digest in files}
 
 
 def source_files(target: Target) -> dict[Path, str]:

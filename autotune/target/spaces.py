@@ -1,7 +1,5 @@
 """The search space: how it is read from the target, a file or a name, and narrowed by what a study then sees."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A target file, validated and resolved."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

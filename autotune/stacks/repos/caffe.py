@@ -1,7 +1,5 @@
 """BVLC Caffe and NVIDIA's fork: a solver prototxt, which names the net's. Either file may be the config."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autotune.configs import prototxt

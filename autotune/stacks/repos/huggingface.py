@@ -1,7 +1,5 @@
 """Hugging Face's Trainer. The config, if any, is either its arguments (JSON or YAML) or DeepSpeed's JSON."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """NVIDIA's Megatron-LM and Ascend's MindSpeed: flags, in the command or in a shell script named as the config."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from itertools import chain
 

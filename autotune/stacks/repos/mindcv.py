@@ -1,7 +1,5 @@
 """mindspore-lab/mindcv: a flat YAML file in which every key is also a flag."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator
 

@@ -1,7 +1,5 @@
 """mindspore-lab/mindformers: nested YAML with `base_config` files, overridden by `--a.b v` or `--options a.b=v`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator
 

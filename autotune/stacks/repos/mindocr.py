@@ -1,7 +1,5 @@
 """mindspore-lab/mindocr: nested YAML, overridden by `-o a.b=v`."""
 
-from __future__ import annotations
-
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LR, OVERFLOW_MODE, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.job import Syntax

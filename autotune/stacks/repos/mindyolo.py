@@ -1,7 +1,5 @@
 """mindspore-lab/mindyolo: YAML with `__BASE__` files. Top-level keys are also flags."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from math import inf
 

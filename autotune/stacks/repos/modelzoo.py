@@ -3,8 +3,6 @@
 The configs keep keys that their scripts do not use, so a key counts only if the script's text reads it.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Iterator

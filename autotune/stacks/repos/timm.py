@@ -1,7 +1,5 @@
 """huggingface/pytorch-image-models: flags, with a flat YAML file as their defaults."""
 
-from __future__ import annotations
-
 import math
 
 from autotune.core.recipe import AMP_LEVEL, LR, OVERFLOW_MODE, SEED, WARMUP
