@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import Any
 
 import mindspore as ms
@@ -93,6 +94,8 @@ def run_uncompiled(patcher: Patcher, purpose: str) -> list[int]:
     patcher.undo.callback(os.environ.update, MS_JIT=own_jit)
     patcher.patch(ms, "jit", lambda jit, function=None, **_: jit(function))  # Its other capture modes ignore MS_JIT.
     patcher.patch(nn.Cell, "compile_and_run", lambda _, *args, **named: nn.Cell.__call__(*args, **named), guarded=False)
+    types = sys.modules["mindspore.common.dtype"]  # An uncompiled optimizer warns of this function for every weight.
+    patcher.patch(types, "pytype_to_dtype", lambda own, kind: getattr(types, "_pytype_to_dtype", own)(kind))
     return asked
 
 
