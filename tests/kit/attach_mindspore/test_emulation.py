@@ -1,14 +1,18 @@
 """The two chips' arithmetic, and `cpu_ops`, which only an emulated chip can show on a CPU."""
 
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
+import autotune_kit
 import mindspore as ms
 import numpy as np
 import pytest
-from autotune_kit import RecipeError
 from autotune_kit._apply.mindspore import cpu
 from autotune_kit._apply.patcher import Patcher
-from autotune_kit._emulate.mindspore import install
+from autotune_kit._emulate import mindspore as emulator
 from mindspore import amp, nn, ops
 
 from tests.kit.attach_mindspore.scripts import fragile, jit_loop, line, loop, model, scaler_loop
@@ -21,7 +25,7 @@ A, B = "ascend910a", "ascend910b"
 def emulate(attached):
     patcher = Patcher()
     with patcher.undo:
-        yield partial(install, patcher)
+        yield partial(emulator.install, patcher)
 
 
 def convolve(x, weight):
@@ -156,6 +160,13 @@ def test_only_the_cpu_cures_fp16_products_and_an_fp32_pin_is_not_proven(
     assert hooked(script, cpu_ops=pins)["losses"] == moved
 
 
+def test_a_line_on_the_cpu_takes_no_other_line_of_a_pinned_function_with_it(emulate, attached, script_file):
+    script = script_file(VARIANCE)
+    emulate(A)
+    moved = attached(script, fp32_ops=["train.py:Spread.construct"], cpu_ops=["train.py:12"])
+    assert moved["losses"] == script()["losses"]
+
+
 def test_the_probe_names_the_line_in_an_fp32_script_and_sees_the_cure(emulate, attached, script_file, trial):
     def faults(**knobs):
         with pytest.raises(SystemExit):
@@ -175,9 +186,25 @@ def test_without_a_chip_a_line_on_the_cpu_trains_as_in_fp32_and_an_idle_operator
     assert "no training step called op:erf" in trial.values("in_force")[-1]["not_applied"]["cpu_ops"]
 
 
-def test_a_release_with_no_dispatch_mode_is_refused(emulate, attached, monkeypatch):
-    monkeypatch.setattr(cpu, "HAS_DISPATCH", False)
-    with pytest.raises(RecipeError, match="--emulate needs MsDispatchMode"):
+def test_a_release_with_no_dispatch_mode_says_so(emulate, attached, trial, monkeypatch):
+    for module in (cpu, emulator):
+        monkeypatch.setattr(module, "HAS_DISPATCH", False)
+    with pytest.raises(RuntimeError, match="cannot be emulated"):
         emulate(A)
-    with pytest.raises(RecipeError, match="cpu_ops needs MsDispatchMode"):
-        attached(list, cpu_ops=["op:matmul"])
+    attached(lambda: loop(fragile()), cpu_ops=["body.1"])
+    assert "no MsDispatchMode" in trial.values("in_force")[-1]["not_applied"]["cpu_ops"]
+
+
+def test_on_a_card_the_probe_says_that_it_checked_no_kernel(attached, trial, monkeypatch):
+    get = ms.get_context
+    monkeypatch.setattr(ms, "get_context", lambda key: "Ascend" if key == "device_target" else get(key))
+    attached(lambda: loop(line(1.0)), probe=True)
+    assert ["kernels" in each for each in trial.values("probe")[-1]["unchecked"]] == [True]
+
+
+def test_a_process_of_its_own_is_emulated_from_its_first_operator_and_exits_cleanly():
+    """There MindSpore still hands operators to another thread, which the other tests have turned off."""
+    site = Path(autotune_kit.__file__).with_name("_watch") / "site"
+    script = "import mindspore as ms; print(float(ms.Tensor([[4098.5]]) @ ms.Tensor([[1.0]])))"
+    environment = {**os.environ, "PYTHONPATH": str(site), "AUTOTUNE_EMULATE": A}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "4100.0\n"

@@ -1,4 +1,4 @@
-"""Both chips in MindSpore, as a dispatch mode on the CPU. The script runs uncompiled: a graph hides its operators."""
+"""Both chips in MindSpore, as a dispatch mode on the CPU. A graph would hide its operators, so none is compiled."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ from mindspore import nn
 from mindspore._c_expression import MixedPrecisionType
 
 from autotune_kit import _events
-from autotune_kit._apply.mindspore.cpu import MOVES, DispatchMode, is_legacy_call, run_uncompiled
+from autotune_kit._apply.mindspore.cpu import (
+    HAS_DISPATCH,
+    MOVES,
+    NO_DISPATCH,
+    DispatchMode,
+    is_legacy_call,
+    run_uncompiled,
+)
 from autotune_kit._apply.mindspore.fp32 import eager_executor
 from autotune_kit._apply.mindspore.hooks import put
 from autotune_kit._apply.patcher import Patcher
@@ -26,8 +33,9 @@ Rounding = Callable[[Any], Any]  # of an array
 
 
 def install(patcher: Patcher, name: str) -> None:
-    casts = GraphCasts(patcher, run_uncompiled(patcher, "--emulate"))
-    chip = EmulatedChip(name, casts)
+    if not HAS_DISPATCH:
+        raise RuntimeError(f"{name} cannot be emulated, as {NO_DISPATCH}. Use a later release.")
+    chip = EmulatedChip(name, GraphCasts(patcher, run_uncompiled(patcher)))
     patcher.undo.enter_context(chip)
     atexit.register(patcher.undo.close)  # MindSpore must not hold the mode once Python has gone.
     put(patcher, ms, "emulated_chip", chip)

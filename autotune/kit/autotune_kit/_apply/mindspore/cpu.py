@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import mindspore as ms
 from mindspore import nn, ops
 
-from autotune_kit._apply.knobs import RecipeError
-from autotune_kit._apply.mindspore.fp32 import begin_fp32, eager_executor, end_fp32
+from autotune_kit._apply.mindspore.fp32 import eager_executor
 from autotune_kit._apply.patcher import Patcher
 
-HAS_DISPATCH = hasattr(ms, "MsDispatchMode")
+HAS_DISPATCH = hasattr(ms, "MsDispatchMode")  # Without it, a mode does nothing.
+NO_DISPATCH = f"MindSpore {ms.__version__} has no MsDispatchMode"
 # These operators only move or choose values. CTC is listed too, as it keeps infinities for its own use.
 MOVES = re.compile(
     r"Empty|Full|Fill|Copy|Clone|Contiguous|Identity|Assign$|Concat|Stack|Select|Index|Gather|Scatter|Pad|Slice|Split"
@@ -22,20 +23,22 @@ MOVES = re.compile(
 )
 _ARITHMETIC = re.compile(rf"(?!Inplace|Rand|Ones|Zeros|.*({MOVES.pattern})).*")
 _KERNELS = {name.replace("_", ""): each for name, each in vars(ms._c_expression).items() if name.startswith("pyboost_")}
-_were_synchronous: list[bool] = []  # before each of the modes that are open
 
 
 class DispatchMode(getattr(ms, "MsDispatchMode", object)):  # type: ignore[misc]
     """MindSpore hands most operators to another thread, where a mode misses them, so this one stops that."""
 
     def __enter__(self) -> Any:
-        _were_synchronous.append(eager_executor.disable_frontend_and_bprop_pipeline())
-        return super().__enter__()
+        self._undo = ExitStack()
+        if HAS_DISPATCH:
+            if not eager_executor.disable_frontend_and_bprop_pipeline():
+                self._undo.callback(eager_executor.enable_frontend_and_bprop_pipeline)
+            super().__enter__()
+            self._undo.push(super().__exit__)
+        return self
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if not _were_synchronous.pop():
-            eager_executor.enable_frontend_and_bprop_pipeline()
+    def __exit__(self, *_: Any) -> None:
+        self._undo.close()
 
 
 class OnCpu(DispatchMode):
@@ -66,26 +69,25 @@ def is_legacy_call(args: Any) -> bool:
     return bool(args) and isinstance(args[0], ops.Primitive)
 
 
-def begin_on_cpu(*operands: Any) -> Any:
-    """Does as `begin_fp32`, and also runs each operator on the CPU until `end_on_cpu`."""
-    OnCpu().__enter__()
-    return begin_fp32(*operands)
+def begin_on_cpu() -> Any:
+    """An edited line reads `end_on_cpu(begin_on_cpu(), EXPRESSION)`."""
+    return OnCpu().__enter__()
 
 
-def end_on_cpu(results: Any = None, dtype: Any = None) -> Any:
-    OnCpu().__exit__(None, None, None)
-    return end_fp32(results, dtype)
+def end_on_cpu(mode: OnCpu, result: Any) -> Any:
+    mode.__exit__()
+    return result
 
 
 def apply_cpu(patcher: Patcher, _: Any) -> None:
-    if "emulated_chip" not in vars(ms):  # An emulated chip has done so already.
-        run_uncompiled(patcher, "cpu_ops")
-
-
-def run_uncompiled(patcher: Patcher, purpose: str) -> list[int]:
-    """A dispatch mode sees nothing inside a graph, so PyNative mode stays. Returns the modes that are asked for."""
     if not HAS_DISPATCH:
-        raise RecipeError(f"{purpose} needs MsDispatchMode, which MindSpore {ms.__version__} does not have.")
+        patcher.unsupported(["cpu_ops"], NO_DISPATCH)
+    elif "emulated_chip" not in vars(ms):  # An emulated chip runs the script uncompiled already.
+        run_uncompiled(patcher)
+
+
+def run_uncompiled(patcher: Patcher) -> list[int]:
+    """Keeps PyNative mode, as a dispatch mode sees nothing inside a graph. Returns the modes that the script sets."""
     setters, asked = ms.context._Context.setters, [ms.get_context("mode")]
     own_setter, own_jit = setters["mode"], os.environ.get("MS_JIT", "1")
     ms.set_context(mode=ms.PYNATIVE_MODE)

@@ -68,7 +68,6 @@ class RegionEditor:
         self._operands: list[str] = []  # that the current region is certain to read
         self._widened: list[str] = []  # the variables that it has bound, and that are therefore in fp32
         self._written: set[str] = set()  # the variables whose tensors it changes in place
-        self._kind = "fp32"  # or on_cpu: how the names of the functions that begin and end it go on
 
     def edit_scope(self, scope: Any) -> None:
         body = scope.body[ast.get_docstring(scope) is not None :]
@@ -102,7 +101,6 @@ class RegionEditor:
     def _edit_region(self, region: list[Any], scope: Any, parameters: list[str]) -> None:
         statements, opening, bound = list(_statements_in(region)), len(self.changes), set()
         self._operands, self._widened, self._written = [name for name in parameters if name != "self"], [], set()
-        self._kind = "on_cpu" if any(self._moved & set(self._pins_of(node)) for node in statements) else "fp32"
         for node in statements:
             known = len(self._operands)
             if isinstance(node, _SIMPLE_STATEMENTS):
@@ -121,23 +119,23 @@ class RegionEditor:
         leaving = [name for name in dict.fromkeys(self._widened) if any(part.id == name for part in read)]
         indent = self._source.lines[first.lineno - 1][: first.col_offset]
         gap = "; " if self._noting or indent.strip() else f"\n{indent}"
-        start = f"outer_dtype = begin_{self._kind}({', '.join(operands)}){gap}"
+        start = f"outer_dtype = begin_fp32({', '.join(operands)}){gap}"
         start += "".join(f"{name} = as_fp32({name}){gap}" for name in inputs)
         kept = [change for change in self.changes[opening:] if change.operand not in inputs]
         self.changes[opening:] = [TextChange(first.lineno, first.col_offset, start), *kept]
         if not isinstance(region[-1], ast.Return):
             names = ", ".join(leaving)
-            end = f"{names} = end_{self._kind}({f'({names})' if leaving[1:] else names}, outer_dtype)"
-            self._after(region[-1], gap + (end if leaving else f"end_{self._kind}()"))
+            end = f"{names} = end_fp32({f'({names})' if leaving[1:] else names}, outer_dtype)"
+            self._after(region[-1], gap + (end if leaving else "end_fp32()"))
 
     def _edit_statement(self, node: Any) -> None:
-        is_return = isinstance(node, ast.Return)
+        is_return, is_moved = isinstance(node, ast.Return), bool(self._moved & set(self._pins_of(node)))
         if node.value is None:
-            self._after(node, f" end_{self._kind}()" * is_return)
+            self._after(node, " end_fp32()" * is_return)
             return
         noted = self._pins_of(node) if self._noting else []
-        before = f"end_{self._kind}(" * is_return + "".join(f"{self._noting}({pin!r}, " for pin in noted)
-        after = ")" * len(noted) + ", outer_dtype)" * is_return
+        calls = [*(f"{self._noting}({pin!r}, " for pin in noted), *["end_on_cpu(begin_on_cpu(), "] * is_moved]
+        before, after = "end_fp32(" * is_return + "".join(calls), ")" * len(calls) + ", outer_dtype)" * is_return
         if before and isinstance(node.value, ast.Tuple):
             before, after = f"{before}(", f"){after}"
         for target in filter(None, [*getattr(node, "targets", ()), getattr(node, "target", None)]):

@@ -18,7 +18,7 @@ from autotune_kit._apply.mindspore.cells import (
     places_in,
     unwrapped,
 )
-from autotune_kit._apply.mindspore.cpu import begin_on_cpu, end_on_cpu
+from autotune_kit._apply.mindspore.cpu import OnCpu
 from autotune_kit._apply.mindspore.fp32 import as_half, begin_fp32, end_fp32, in_fp32
 from autotune_kit._apply.mindspore.hooks import SHARDED, is_sharded, on_first_networks, put
 from autotune_kit._apply.patcher import Patcher
@@ -37,7 +37,7 @@ def apply_pins(patcher: Patcher, knobs: Knobs) -> None:
         cells, moved = (matching_cells(networks, pins) for pins in (knobs.module_pins, module_pins(knobs.cpu_ops)))
         pin_cells(networks, cells)
         for path, cell in moved.items():
-            put(patcher, cell, "construct", _pinned_call(cell.construct, path, on_cpu=True, narrows=False))
+            put(patcher, cell, "construct", _moved_call(cell.construct, path))
         patcher.note("pinned", {**cells, **moved})
         patcher.note("moved", moved)
 
@@ -72,7 +72,7 @@ def pin_functions(patcher: Patcher, knobs: Knobs) -> None:
             raise PinError(f"fp32_ops: {pin!r} names no operator. The nearest are: {nearest_names(name, dir(ops))}")
         for owner in owners:
             if name.islower() and callable(getattr(owner, name, None)):
-                put(patcher, owner, name, _pinned_call(getattr(owner, name), pin, pin in knobs.cpu_ops))
+                put(patcher, owner, name, _pinned_call(getattr(owner, name), pin, knobs))
 
 
 def pin_held_operators(patcher: Patcher, knobs: Knobs, networks: Networks) -> None:
@@ -82,7 +82,7 @@ def pin_held_operators(patcher: Patcher, knobs: Knobs, networks: Networks) -> No
         for name, held in list(vars(cell).items()):
             pin = pins.get(_folded(held.name)) if isinstance(held, ops.Primitive) else None
             if pin:
-                put(patcher, cell, name, _pinned_call(held, pin, pin in knobs.cpu_ops))
+                put(patcher, cell, name, _pinned_call(held, pin, knobs))
 
 
 def _folded(name: str) -> str:
@@ -90,14 +90,22 @@ def _folded(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def _pinned_call(function: Callable[..., Any], pin: str, on_cpu: bool, narrows: bool = True) -> Callable[..., Any]:
-    begin, end = (begin_on_cpu, end_on_cpu) if on_cpu else (begin_fp32, end_fp32)
+def _pinned_call(operator: Callable[..., Any], pin: str, knobs: Knobs) -> Callable[..., Any]:
+    function = _moved_call(operator, pin) if pin in knobs.cpu_ops else operator
 
     def pinned(*args: Any, **kwargs: Any) -> Any:
-        half = begin(*args)
-        return noted_pin(pin, end(in_fp32(function, *args, **kwargs), half if narrows else None))
+        half = begin_fp32(*args)
+        return noted_pin(pin, end_fp32(in_fp32(function, *args, **kwargs), half))
 
     return pinned
+
+
+def _moved_call(function: Callable[..., Any], pin: str) -> Callable[..., Any]:
+    def moved(*args: Any, **kwargs: Any) -> Any:
+        with OnCpu():
+            return noted_pin(pin, function(*args, **kwargs))
+
+    return moved
 
 
 def matching_cells(networks: Networks, pins: Sequence[str]) -> dict[str, Any]:

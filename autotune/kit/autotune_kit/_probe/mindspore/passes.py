@@ -19,7 +19,7 @@ from mindspore._c_expression import MixedPrecisionType
 from mindspore.common.dtype import bfloat16, float16, float32
 
 from autotune_kit._apply.mindspore.cells import Networks
-from autotune_kit._apply.mindspore.cpu import HAS_DISPATCH, DispatchMode, OnCpu, multiplies_in_fp16
+from autotune_kit._apply.mindspore.cpu import DispatchMode, OnCpu, multiplies_in_fp16
 from autotune_kit._apply.mindspore.fp32 import HALF_TYPES, as_fp32, eager_executor
 from autotune_kit._apply.patcher import Patcher
 from autotune_kit._nested import leaves_of, loss_in, map_leaves, replaced
@@ -79,7 +79,7 @@ class PassRunner:
             if exact:
                 _remove_casts(patcher, seen)
                 batch = map_leaves(partial(_unrounded, seen), batch)
-                if self.half_products and HAS_DISPATCH:
+                if self.half_products:
                     patcher.undo.enter_context(OnCpu(_CPU_PRODUCTS))
             elif self.predicts:
                 self._predict(patcher.undo)

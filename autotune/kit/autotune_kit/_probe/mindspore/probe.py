@@ -14,7 +14,7 @@ import numpy as np
 
 from autotune_kit import _events
 from autotune_kit._apply.mindspore.cells import Networks, cells_of, level_of, unwrapped
-from autotune_kit._apply.mindspore.cpu import HAS_DISPATCH
+from autotune_kit._apply.mindspore.cpu import HAS_DISPATCH, NO_DISPATCH
 from autotune_kit._probe.blame import HALVES, JUMP, NOISE, ErrorOrigin, Half, Lineage, Measurement, derive, measure
 from autotune_kit._probe.findings import FEW_ELEMENTS, SPOILED_OPERAND, SPOILED_RESULT, Findings, Gradient
 from autotune_kit._probe.mindspore.passes import PassRunner, TracedPass
@@ -103,14 +103,16 @@ class MindSporeProbe(Findings):
         stored = next((value.half for value in exact.tracer.made.values() if value.half), None)
         self.own_half = half_of(exact.half) or stored
         is_fp32 = not self.own_half and level_of(self._passes.networks) == "O0"
-        self.is_prediction = self._passes.predicts = is_fp32 and self._predicts and not self.half_products
+        self.is_prediction = self._passes.predicts = (
+            is_fp32 and self._predicts and not (self.half_products and HAS_DISPATCH)
+        )
         self.half = self.own_half or HALVES["fp16"]  # A first-generation 910 multiplies even fp32 in fp16.
         if any(value.half for value in exact.weights.values()):
             self.unchecked.append("the optimizer's update, which may be rounded away in half-precision weights")
         if ms.get_context("device_target") != "CPU":
             self.unchecked.append("the card's kernels, which are not compared with the CPU's in MindSpore")
         if self.half_products and not HAS_DISPATCH:
-            self.unchecked.append("this chip's fp16 products, as this MindSpore has no MsDispatchMode to spare them")
+            self.unchecked.append(f"the chip's own rounding of fp32 products, as {NO_DISPATCH}")
 
     def _exact_pass(self, batch: Any) -> TracedPass:
         """A first-generation 910 does a convolution's backward pass in fp16, so this pass needs a loss scale too."""
