@@ -18,7 +18,7 @@ class CellPlace(NamedTuple):
     cell: Any  # with its wrappers
 
     def replace(self, cell: Any) -> None:
-        """This avoids `setattr`, which would rename the weights."""
+        """Puts another cell in this place. `setattr` is avoided, as it would rename the weights."""
         self.parent._cells[self.name] = cell
         if isinstance(self.parent, nn.SequentialCell):
             self.parent.cell_list = list(self.parent._cells.values())
@@ -26,10 +26,10 @@ class CellPlace(NamedTuple):
 
 class CellWrapper(nn.Cell):  # type: ignore[misc]
     def __init__(self, cell: Any) -> None:
-        super().__init__(auto_prefix=False)  # weights keep their names, and checkpoints still load
+        super().__init__(auto_prefix=False)  # The weights keep their names, so checkpoints still load.
         self._backbone = cell
         if hasattr(self, "_get_attr_from_cell"):
-            self._get_attr_from_cell(cell)  # its jit config
+            self._get_attr_from_cell(cell)  # This copies its jit config.
         self._is_whole = True
 
     def __getattr__(self, name: str) -> Any:
@@ -43,7 +43,7 @@ class CellWrapper(nn.Cell):  # type: ignore[misc]
 
 
 def unwrapped(cell: Any) -> Any:
-    """The cell inside our wrappers, MindSpore's, and the copies of those that training repos keep."""
+    """Returns the cell inside our wrappers, MindSpore's, and the copies of those that training repos keep."""
     while isinstance(cell, CellWrapper) or type(cell).__name__.lstrip("_").startswith("OutputTo"):
         (cell,) = cell._cells.values()
     return cell
@@ -55,7 +55,7 @@ def is_with_loss(cell: Any) -> bool:
 
 
 def places_in(cell: Any, path: str = "") -> Iterator[CellPlace]:
-    """Gives parents first and, unlike `cells_and_names`, every place of a shared cell."""
+    """Yields the cells within, parents first. Unlike `cells_and_names`, it yields every place of a shared cell."""
     parent = unwrapped(cell)
     for name, child in list(parent._cells.items()):
         if child is None or child is parent:
@@ -69,7 +69,7 @@ def places_in(cell: Any, path: str = "") -> Iterator[CellPlace]:
 
 
 def cells_of(networks: Networks) -> dict[str, Any]:
-    """Every cell by its path, with its wrappers still around it."""
+    """Returns every cell by its path, with its wrappers still around it."""
     cells = dict(networks)
     for prefix, network in networks.items():
         cells.update((place.path, place.cell) for place in places_in(network, prefix))
@@ -77,7 +77,7 @@ def cells_of(networks: Networks) -> dict[str, Any]:
 
 
 def half_dtype(cell: Any) -> Any:
-    """The 16-bit dtype that `to_float` gave the cell, if any."""
+    """Returns the 16-bit dtype that `to_float` gave the cell, if any."""
     return float16 if vars(cell).get("fp16") else bfloat16 if vars(cell).get("bf16") else None
 
 
@@ -87,7 +87,7 @@ def is_rewritten(cell: Any) -> bool:
 
 
 def level_of(networks: Networks) -> str:
-    """The amp level that the cells show. Cells that were cast by hand count as the nearest level."""
+    """Returns the amp level that the cells show. Cells that were cast by hand count as the nearest level."""
     cells = [cell for network in networks.values() for _, cell in network.cells_and_names()]
     if any(vars(cell).get("amp_strategy") for cell in cells):
         return "auto"

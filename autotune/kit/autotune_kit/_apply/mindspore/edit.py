@@ -43,7 +43,10 @@ class TextChange(NamedTuple):
 
 
 def edit_source(source: SourceFile, sites: list[Site], noting: str = "", moved: Sequence[str] = ()) -> None:
-    """`noting` names a function that is told of each pin that runs; with it, every line keeps its number."""
+    """`noting` names a function that is told of each pin that runs; with it, every line keeps its number.
+
+    `moved` are the pins that `cpu_ops` holds.
+    """
     editor = RegionEditor(source, sites, noting, moved)
     editor.edit_scope(source.tree)
     for line, column, text, removed, _ in sorted(editor.changes, key=lambda change: change[:2])[::-1]:
@@ -120,7 +123,7 @@ class RegionEditor:
         indent = self._source.lines[first.lineno - 1][: first.col_offset]
         gap = "; " if self._noting or indent.strip() else f"\n{indent}"
         start = f"outer_dtype = begin_fp32({', '.join(operands)}){gap}"
-        start += "".join(f"{name} = as_fp32({name}){gap}" for name in inputs)
+        start += f"{', '.join(inputs)} = {', '.join(f'as_fp32({name})' for name in inputs)}{gap}" if inputs else ""
         kept = [change for change in self.changes[opening:] if change.operand not in inputs]
         self.changes[opening:] = [TextChange(first.lineno, first.col_offset, start), *kept]
         if not isinstance(region[-1], ast.Return):

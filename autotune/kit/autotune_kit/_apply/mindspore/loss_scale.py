@@ -39,12 +39,10 @@ def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
         return True
 
     def scale_function(differentiate: Callable[[Any], Any], options: Any, function: Any, _: Any) -> Any:
+        if not can_apply():
+            return differentiate(function)
         own = getattr(own_scaler(function), "scale_value", 1.0)
-        return (
-            _scaled_gradient(differentiate, options, function, scaler(), own)
-            if can_apply()
-            else differentiate(function)
-        )
+        return _scaled_gradient(differentiate, options, function, scaler(), own)
 
     def scale_operation(cell: Any, name: str, operation: Any) -> None:
         if not (operation and can_apply()):
@@ -72,7 +70,7 @@ def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
 
 @ms.jit_class
 class DeviceLossScale:
-    """Its whole state is on the device, so it works in a graph too. `own` is the scale that the script applies."""
+    """A loss scale whose state is on the device, so that a graph can use it. `own` is always the script's scale."""
 
     def __init__(self, scaling: Scaling, is_own: bool = False) -> None:
         """With `is_own` the script's scale stays, and only its overflows are checked."""
@@ -89,7 +87,7 @@ class DeviceLossScale:
         return 1.0 if self.is_own else self.scale / own
 
     def scaled(self, loss: Any, own: Any = 1.0) -> Any:
-        """The same value, from which a scaled gradient flows back. Of a tuple, each part is a loss."""
+        """Returns the same value, from which a scaled gradient flows back. Each part of a tuple is a loss."""
         if isinstance(loss, tuple):
             return tuple([self.scaled(part, own) for part in loss])  # A graph takes no generator.
         if not (isinstance(loss, ms.Tensor) and ops.is_floating_point(loss)):
@@ -102,7 +100,7 @@ class DeviceLossScale:
         return ops.HyperMap()(ops.partial(times, 1 / self.ratio(own)), gradients)
 
     def check(self, gradients: Any) -> Any:
-        """Whether they overflowed on any rank. This counts the overflow, and moves a dynamic scale."""
+        """Returns whether the gradients overflowed on any rank, counts that, and moves a dynamic scale."""
         overflows = 1 - ops.cast(amp.all_finite(gradients), ms.float32).reshape(1)
         if self.has_peers:
             overflows = self.all_reduce(overflows)
@@ -114,7 +112,7 @@ class DeviceLossScale:
         return overflowed
 
     def handed_back(self, gradients: Any, own: Any) -> Any:
-        """After an overflow they are zeros, which spoil no sum that the script keeps. Its update is then skipped."""
+        """Returns the gradients at the script's scale. After an overflow they are zeros, which spoil no running sum."""
         gradients = self.unscaled(gradients, own)
         if self.drops:
             return ops.HyperMap()(ops.partial(_zeroed, self.check(gradients)), gradients)
@@ -127,7 +125,7 @@ def times(factor: Any, value: Any) -> Any:
 
 
 def largest_sens(sens: Any) -> Any:
-    """The scale in what a cell feeds into its backward pass, which is a tuple if its network returns one."""
+    """Returns the scale in what a cell feeds into its backward pass, which is a tuple if its network returns one."""
     if isinstance(sens, (tuple, list)):
         return ops.stack([largest_sens(part) for part in sens]).max()
     return ops.cast(sens, ms.float32).max()
@@ -157,7 +155,7 @@ def _scaled_gradient(
 
 
 def _scaled_operation(grad: Any, has_sens: bool, scaler: DeviceLossScale) -> Callable[..., Any]:
-    """Stands in for a `GradOperation`."""
+    """Returns a function that takes the place of a `GradOperation`."""
 
     def gradient_of(network: Any, weights: Any) -> Any:
         def scaled_loss(*args: Any) -> Any:

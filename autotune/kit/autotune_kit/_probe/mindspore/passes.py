@@ -46,7 +46,7 @@ class TracedPass:
         self.loss: list[TracedTensor] = []
         self.weights: dict[str, TracedTensor] = {}
         self.operators: dict[Any, TracedTensor] = {}
-        self.half: Any = None  # the type that the script casts to, as the pass in fp32 sees it
+        self.half: Any = None  # the half type of the casts that the fp32 pass has left out
 
     @property
     def has_finite_loss(self) -> bool:
@@ -183,7 +183,7 @@ def _restore_precision_afterwards(patcher: Patcher) -> None:
 
 
 def _remove_casts(patcher: Patcher, seen: TracedPass) -> None:
-    """Every operator then widens its operands, and a cast to half does nothing."""
+    """Makes every operator widen its operands, and every cast to half do nothing."""
 
     def set_type(original: Callable[..., None], kind: Any, is_push: bool = True) -> None:
         seen.half = seen.half or _DTYPE_OF_TYPE.get(kind)

@@ -24,8 +24,8 @@ from autotune_kit._probe.suspects import Symptom
 
 EXACT_PEAK = 16.0  # of the weights' gradients in the fp32 pass, which leaves room for those inside the network
 SCALE_STRIDE = 16.0
-CLEAR_JUMP = 10  # A norm alone may multiply an error by less.
-LOOP_LENGTH = 16
+CLEAR_JUMP = 10  # times; a norm layer alone may multiply an error by less
+LOOP_LENGTH = 16  # results of one line, from which it counts as a recurrence
 REMARK = 0.5  # the score of an error that is no fault yet
 
 Lineages = Dict[TracedTensor, Lineage]
@@ -187,7 +187,7 @@ class MindSporeProbe(Findings):
         return backward
 
     def _lineage(self, site: CallSite, real: Any, exact: Any, half: Any, inputs: list[Lineage]) -> Lineage:
-        """What cannot be compared is as wrong as its worst input."""
+        """A tensor that cannot be compared counts as being as wrong as its worst input."""
         if real is None or exact is None or real.shape != exact.shape:
             return replace(max(inputs, key=lambda each: (each.is_broken, each.error), default=Lineage()))
         is_index = real.dtype.kind == "i"  # Its error is the share of its elements that differ.
