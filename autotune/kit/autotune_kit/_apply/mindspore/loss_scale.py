@@ -51,21 +51,11 @@ def apply_loss_scale(patcher: Patcher, knobs: Knobs) -> None:
         if knobs.drop_overflow is False and hasattr(cell, "process_loss_scale"):
             put(patcher, cell, "process_loss_scale", _never_skipping(cell.process_loss_scale))
 
-    def skip_overflows(optimizer: Any) -> None:
-        update, overflowed = optimizer.construct, scaler().overflowed
-
-        def construct(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not overflowed:
-                update(*args, **kwargs)
-            return True
-
-        put_update(patcher, optimizer, construct)
-
     patcher.patch(nn.TrainOneStepCell, "__init__", _feed_sens)
     on_gradient_function(patcher, scale_function)
     on_cell_attribute(patcher, scale_operation)
     if knobs.scaling().drops:
-        on_optimizer(patcher, skip_overflows)
+        on_optimizer(patcher, lambda optimizer: _skip_overflows(patcher, optimizer, scaler().overflowed))
 
 
 @ms.jit_class
@@ -171,6 +161,17 @@ def _scaled_operation(grad: Any, has_sens: bool, scaler: DeviceLossScale) -> Cal
         return gradients
 
     return gradient_of
+
+
+def _skip_overflows(patcher: Patcher, optimizer: Any, overflowed: Any) -> None:
+    update = optimizer.construct
+
+    def construct(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not overflowed:
+            update(*args, **kwargs)
+        return True
+
+    put_update(patcher, optimizer, construct)
 
 
 def _feed_sens(initialize: Callable[..., None], cell: Any, *args: Any, **kwargs: Any) -> None:
