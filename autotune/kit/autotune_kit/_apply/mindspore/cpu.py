@@ -97,7 +97,8 @@ def run_uncompiled(patcher: Patcher) -> list[int]:
     patcher.patch(ms, "jit", lambda jit, function=None, **_: jit(function))  # Its other capture modes ignore MS_JIT.
     patcher.patch(nn.Cell, "compile_and_run", lambda _, *args, **named: nn.Cell.__call__(*args, **named), guarded=False)
     types = sys.modules["mindspore.common.dtype"]  # An uncompiled optimizer warns of this function for every weight.
-    patcher.patch(types, "pytype_to_dtype", lambda own, kind: vars(types).get("_pytype_to_dtype", own)(kind))
+    quiet = getattr(types, "_pytype_to_dtype", types.pytype_to_dtype)
+    patcher.patch(types, "pytype_to_dtype", lambda _, kind: quiet(kind))
     return asked
 
 
