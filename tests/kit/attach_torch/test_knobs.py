@@ -220,6 +220,23 @@ def test_an_overflowed_update_is_taken_if_the_recipe_says_so(attached, script):
 def test_the_half_type_replaces_that_of_autocast_and_of_casts(attached, trial, script):
     assert attached(script, amp_dtype="bf16")[1].head.ran_in == torch.bfloat16
     assert trial.values("observed")[0]["start"]["amp_dtype"] == "fp16"
+    assert proof(trial)["not_applied"] == {}
+
+
+def test_a_half_type_that_did_not_replace_the_scripts_own_is_not_proven(attached, trial):
+    class AsStored(nn.Module):
+        def forward(self, x):
+            return x.type_as(torch.from_numpy(np.zeros(1, np.float16)))
+
+    def script():
+        model = nn.Sequential(nn.Linear(2, 2), AsStored())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with torch.autocast("cpu", torch.float16):
+            model(torch.ones(2, 2)).float().sum().backward()
+        optimizer.step()
+
+    attached(script, amp_dtype="bf16")
+    assert proof(trial)["not_applied"] == {"amp_dtype": "the script still computes in fp16"}
 
 
 def test_a_resumed_optimizer_is_noticed_and_does_not_warm_up_again(attached, trial):

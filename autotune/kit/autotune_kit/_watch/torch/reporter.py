@@ -83,6 +83,9 @@ class TorchReporter:
             self._pin_type = "float32 with float16 products"
         if half_type is None and self._knobs.amp_dtype:
             self._run.unsupported(["amp_dtype"], "the script uses no half precision")
+        elif self._knobs.amp_dtype and script.result_types - {self._knobs.amp_dtype}:
+            (other,) = script.result_types - {self._knobs.amp_dtype}
+            self._run.unsupported(["amp_dtype"], f"the script still computes in {other}")
         if not self._has_switched and self._knobs.switches:
             self._run.unsupported(["switches"], "the script does not use torch_npu")
         self._run.observed(

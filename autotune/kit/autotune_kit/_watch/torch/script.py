@@ -28,6 +28,7 @@ class Script:
         self.drops_overflow: bool | None = None  # None if the script has no scaler
         self.batch_digest: str | None = None
         self.has_half_state = False
+        self.result_types: set[str] = set()  # the half types that modules really returned in the first training step
         self._engine_level: tuple[str, Any] | None = None  # and its dtype, where an engine makes the casts
         self._autocast_dtype: Any = None  # of the regions in which it trains
         self._is_settled = False
@@ -94,10 +95,15 @@ class Script:
         return enter(region)
 
     def _call(__self, __call: Any, __module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (is_compiling() or __self._is_settled or id(__module) in __self._checked):
+        if is_compiling() or __self._is_settled:
+            return __call(__module, *args, **kwargs)
+        if id(__module) not in __self._checked:
             with __self._run.guard():
                 __self._see_call(__module, leaves_of((args, kwargs)))
-        return __call(__module, *args, **kwargs)
+        result = __call(__module, *args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.requires_grad and result.dtype in HALF_NAMES:
+            __self.result_types.add(HALF_NAMES[result.dtype])
+        return result
 
     @never_compiled
     def _see_call(self, module: Any, arguments: list[Any]) -> None:
