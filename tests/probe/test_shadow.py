@@ -205,6 +205,14 @@ def test_a_literal_still_goes_to_the_default_device(probed):
     assert probed(job)[1]
 
 
+def test_an_lstm_whose_workspace_has_no_shadow_does_not_stop_the_probe(probed):
+    memory = nn.LSTM(16, 16)
+    layer = jobs.Applies(lambda x: memory(x[:, None].float())[0][:, 0])
+    layer.memory = memory
+    probe, _ = probed(lambda: train(mlp(layer), amp=None), updates=4)
+    assert (probe.failure, probe.updates) == (None, 4)
+
+
 def test_a_compiled_model_stays_compiled_and_needs_a_run_of_its_own(probed):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731

@@ -164,10 +164,12 @@ class OperatorCall:
 
     def narrowed(self) -> Any:
         """Passes the shadows' error through an operator that cannot be done in fp32. Its own rounding stays unseen."""
+        drops = self.given.get("dropout")
 
         def narrow(x: Any) -> Any:
             if not is_float(x):
-                return self._discrete_copy(x) if torch.is_tensor(x) else x
+                # Only with dropout was the forward pass narrowed too, so that its workspace fits.
+                return self._discrete_copy(x) if torch.is_tensor(x) and drops else self._scratch.get(id(x), x)
             return strided_copy(self._shadows.exact(x) if self._shadows.has_values(x) else x, x)
 
         return map_operands(lambda x: widened(x) if is_float(x) else x, self._run(map_operands(narrow, self.given)))
@@ -201,7 +203,8 @@ class OperatorCall:
         """Returns what the shadows use for a tensor that has no shadow, which they must not change."""
         workspace: Any = self.given.get("workspace", self.given.get("reserve"))
         if "rnn" in self.operator.name and x is workspace and x.numel():
-            return self._shadows.workspaces[x.untyped_storage()]
+            known = self._shadows.workspaces
+            return known.get(x.untyped_storage(), x) if self.given.get("dropout") else known[x.untyped_storage()]
         return self._scratch.get(id(x), x)
 
     def _run(self, given: dict[str, Any]) -> Any:
