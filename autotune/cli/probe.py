@@ -36,5 +36,5 @@ def probe(
         typer.echo("autotune: probing again, to find the smallest fix.", err=True)
         again = probing.prober(command, steps, Recipe({}), {"predicts": found.is_prediction}, quiet=True)
         found = probing.with_smallest_fix(found, again)
-    print(report.as_json(found) if as_json else report.advice_text(found, command, fix, emulate))
+    print(report.as_json(found, emulate) if as_json else report.advice_text(found, command, fix, emulate))
     raise typer.Exit(1 if found.has_fault or found.unchecked else 0)

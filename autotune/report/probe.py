@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,7 +13,7 @@ from autotune.core.probe import Probe, Suspect
 from autotune.report.wording import count
 
 
-def as_json(probe: Probe) -> str:
+def as_json(probe: Probe, chip: str | None = None) -> str:
     answer = {
         "suspects": [_fields(suspect) for suspect in probe.suspects],
         "fix": probe.fix and probe.fix.to_json(),
@@ -21,6 +22,7 @@ def as_json(probe: Probe) -> str:
         "remarks": [_fields(remark) for remark in probe.remarks],
         "unchecked": _unchecked(probe),
         "steps": probe.updates,
+        "emulated": chip,
         **{key: getattr(probe, key) for key in ("covered", "kernels", "gradient_error", "fixed_error", "lost_updates")},
     }
     return json.dumps(answer, indent=2, ensure_ascii=False)
@@ -56,7 +58,8 @@ def advice_text(probe: Probe, argv: Sequence[str], has_searched: bool, chip: str
         ]
         return "\n".join(lines)
     if probe.fix:
-        knobs = " and ".join(f"{knob}: {value}".replace("'", "") for knob, value in probe.fix.to_json().items())
+        knobs = " and ".join(f"{knob}: {value}" for knob, value in probe.fix.to_json().items())
+        knobs = re.sub(r"'([\d.]+)'|'", lambda found: found[0] if found[1] else "", knobs)  # A module may be named '1'.
         is_state = any(suspect.kind == "state" for suspect in probe.suspects)
         error = "" if probe.fixed_error is None else f"the gradients are within {_share(probe.fixed_error)}"
         lines += [f"With {knobs} {'the fault is gone' if is_state or not error else error}.", ""]
@@ -92,7 +95,8 @@ def _described(suspect: Suspect) -> list[str]:
 
 def _place(suspect: Suspect) -> str:
     function = f" in {suspect.function.rpartition(':')[2]}" if suspect.function else ""
-    module = f" (module {suspect.module})" if suspect.module and suspect.line else ""
+    path = repr(suspect.module) if (suspect.module or "").isdecimal() else suspect.module
+    module = f" (module {path})" if suspect.module and suspect.line else ""
     return f"{suspect.line or suspect.name}{function}{f', {suspect.op}' if suspect.op else ''}{module}"
 
 
