@@ -37,6 +37,7 @@ PROTECT = "AUTOTUNE_PROTECT"  # with the value 0, nothing is intercepted
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PIPE_BYTES = 1 << 20
+_PF_EXITING = 4  # among the flags in /proc/PID/stat
 
 
 def status_of(pid: int) -> list[bytes]:
@@ -52,6 +53,16 @@ def is_alive(pid: int) -> bool:
     """A process shows as a zombie once its first thread has gone, but its other threads may still hold a card."""
     status = status_of(pid)
     return bool(status) and (status[0] not in (b"Z", b"X") or int(status[17]) > 1)
+
+
+def _has_died(pid: int) -> bool:
+    """Waits for a process that is exiting. It closes our stdin first, and may hold the backups' lock a while longer."""
+    deadline = time.monotonic() + 60
+    while is_alive(pid) and time.monotonic() < deadline:
+        if (status := status_of(pid)) and not int(status[6]) & _PF_EXITING:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def all_pids() -> list[int]:
@@ -278,7 +289,7 @@ def main() -> None:
     log.close()
     for descriptor in leases:
         os.close(descriptor)
-    if not is_alive(worker):  # else putting the files back is left to our caller, who can say so
+    if _has_died(worker):  # else putting the files back is left to our caller, who can say so
         with contextlib.suppress(OSError):
             Backups(backup_folder).restore(everything=undoes_everything)
     _report(DONE)
