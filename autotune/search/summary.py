@@ -15,6 +15,7 @@ from autotune.search.schedule import incumbent
 from autotune.search.space import SCALING, SPEED
 from autotune.search.stages.find import control
 from autotune.search.state import State, Status
+from autotune.search.verdict import remaining_faults
 
 
 def known(problem: Problem, history: History) -> tuple[str, ...]:
@@ -29,6 +30,7 @@ def known(problem: Problem, history: History) -> tuple[str, ...]:
             seen = state.confirming(recipe)
             total = done + (seen.full_left + seen.short_left) * problem.can_confirm
             lines.append(f"Passed: {changes}" + (f", with {done} of {total} confirming runs done." if total else "."))
+    lines += remaining_faults(state, state.leader) if state.leader is not None else ()
     return (*lines, *(f"Did not help. {line}" for line in ruled_out(state)))
 
 

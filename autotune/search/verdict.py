@@ -31,6 +31,7 @@ from autotune.search.stages.shrink import safer_failure, shrink
 from autotune.search.state import State, Status
 
 _NOTICEABLY_SLOWER = 1.1
+_FAULTS_SHOWN = 3
 
 
 def _action(space: SearchSpace, recipe: Recipe, knob: str) -> str:
@@ -102,8 +103,20 @@ def _smaller_but_unconfirmed(state: State, recipe: Recipe) -> Iterator[str]:
             )
 
 
+def remaining_faults(state: State, recipe: Recipe) -> Iterator[str]:
+    """What the probe finds wrong in the recipe's own runs, though the score may not show it."""
+    probes = [run.outcome.probe for run in state.runs.of(recipe) if run.outcome.probe in state.space.faults]
+    suspects = {suspect.name: suspect for probe in probes if probe for suspect in probe.suspects}
+    for suspect in list(suspects.values())[:_FAULTS_SHOWN]:
+        saved = f" Its inputs are in {suspect.inputs}." if suspect.inputs else ""
+        yield f"The probe still finds a fault on {suspect.line or suspect.name}: {suspect.evidence.rstrip('.')}.{saved}"
+    for scale in [probe.needed_scale for probe in probes if probe and probe.needed_scale][:1]:
+        yield f"The probe still finds that the gradients need a scale of about {scale:g}."
+
+
 def _cautions(state: State, recipe: Recipe) -> Iterator[str]:
     changes, start = recipe.changes_from(state.start), state.start
+    yield from remaining_faults(state, recipe)
     if state.runs.overflows_mostly(recipe):
         share = max(run.overflow_share or 0 for run in state.runs.of(recipe) if not run.failed)
         yield (

@@ -72,7 +72,8 @@ def test_a_pin_or_a_scale_costs_at_most_four_and_a_half_runs_and_eight_trials(tr
     spent = search.spent(JOB, study.history)
     assert (study.verdict.kind, changes(study)) == ("recovered", answer)
     assert spent.full_runs <= 4.5 and spent.trials <= 8
-    assert not plans(study, Purpose.CONTROL) and not study.verdict.cautions
+    assert not plans(study, Purpose.CONTROL)
+    assert all("probe still finds" in caution for caution in study.verdict.cautions)  # This probe never changes.
     assert all("probe" in change.why and change.why.endswith(".") for change in study.verdict.changes)
 
 
@@ -146,6 +147,14 @@ def test_another_lr_is_offered_once_the_probe_has_seen_its_fault_cured():
         probe=proving({"loss_scale": 1024}),
     )
     assert set(changes(study)) == {"loss_scale", "lr_factor"}
+
+
+def test_a_fault_that_the_score_does_not_show_is_still_told():
+    suspect = Suspect(LINE, 40, "It differs from the CPU.", kind="kernel", error=1, inputs="gelu.pt")
+    study = solve(lambda recipe, seed: 0, SEEDED, probe=Probe((suspect,), faulty=(LINE,)))
+    told = f"The probe still finds a fault on {LINE}: It differs from the CPU. Its inputs are in gelu.pt."
+    assert (changes(study), study.verdict.cautions, len(study.verdict.confirming)) == ({}, (told,), 3)
+    assert told in search.known(SEEDED, study.history[:1])
 
 
 def test_a_nan_that_fp32_has_too_does_not_bar_another_lr():
