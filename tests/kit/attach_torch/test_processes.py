@@ -71,3 +71,17 @@ def test_two_ranks_under_torchrun_share_the_recipe_and_skip_together(trial, tmp_
     assert result.stdout.splitlines() == ["torch.float32 0.900"] * 2, result.stderr
     assert (trial.values("step"), trial.values("overflows")) == ([1, 2], [0, 1])
     assert trial.values("observed")[0]["ranks"] == 2
+
+
+COMPILED_AFTER_THE_PIN = """\
+import torch
+def product(x):
+    return x @ x
+with torch.autocast("cpu", torch.bfloat16):
+    print(torch.compile(product, backend="aot_eager", fullgraph=True)(torch.ones(2, 2)).dtype)
+"""
+
+
+def test_a_pinned_method_compiles_though_the_compiler_was_imported_after_it_was_patched(trial, tmp_path):
+    done = run(tmp_path, COMPILED_AFTER_THE_PIN, tmp_path / "train.py", knobs={"fp32_ops": ["train.py:3"]})
+    assert done.stdout == "torch.float32\n", done.stderr

@@ -97,8 +97,8 @@ is_autocast_on = torch._C._is_any_autocast_enabled if _IS_NPU_COUNTED else _is_a
 def _autocast_off(operands: Any) -> Any:
     if not is_compiling():
         return torch._C._DisableAutocast()  # It is much quicker than the public call, but cannot be compiled.
-    devices = [each.device.type for each in tensors_among(operands)]
-    return torch.autocast(next((kind for kind in devices if kind not in ("cpu", "meta")), "cpu"), enabled=False)
+    cards = [each.device.type for each in tensors_among(operands) if each.device.type not in ("cpu", "meta")]
+    return torch.autocast(cards[0] if cards else "cpu", enabled=False)
 
 
 def has_half(values: Any) -> bool:

@@ -66,6 +66,8 @@ def patch_operator(patcher: Patcher, name: str, wrapper: Callable[..., Any]) -> 
         patcher.patch(owner, name, wrapper, guarded=False)
         patched, builtin = getattr(owner, name), scripting._find_builtin(original)
         patched.__prepare_scriptable__ = getattr(original, "__prepare_scriptable__", partial(lambda own: own, original))
+        if owner is torch.Tensor and not hasattr(owner, f"_unpatched_{name}"):
+            setattr(owner, f"_unpatched_{name}", original)  # The compiler traces only the methods that it finds here.
         if builtin:
             scripting._register_builtin(patched, builtin)
             patcher.undo.callback(scripting._get_builtin_table().pop, id(patched), None)
