@@ -18,7 +18,7 @@ RESULT = re.compile(
     r"(?:best|result|summary|pred|score|metric|output)[^/]*(?:/[^/]*)?\.(?:json|jsonl|txt|csv|tsv|pkl|np[yz])$"
 )
 _OWN_CHECKPOINT = re.compile(r"(?<![a-z])(?:best|last|latest)(?![a-z])[^/]*$", re.IGNORECASE)
-_CHECKPOINT_WORD = re.compile(r"(?:ckpt|checkpoint|weights|last|latest|best)[^/]*$")
+_CHECKPOINT_WORD = re.compile(r"(?:ckpt|checkpoint|weights|last|latest|best)[^/]*(?<!config)$")
 
 
 def is_checkpoint(path: str) -> bool:

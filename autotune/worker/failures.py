@@ -63,7 +63,7 @@ _FIRST_EXIT = re.compile(
 )
 _KILLED = _any(r"Signal 9 \(SIGKILL\) received", r"Received (?:15|Signals\.SIGTERM) death signal")
 _PEER_TIMEOUT = _any(r"\bEI0002\b|\bEI0006\b|\bEI0015\b|Watchdog caught collective operation timeout", _codes(507046))
-_EXCEPTION = re.compile(r"(?:^|\]:? ?)[\w.]*(?:Error|Exception)(?::|$)|: error: ")
+_EXCEPTION = re.compile(r"(?:^|\]:? ?)(?:[\w.]*(?:Error|Exception)|[\w.]+\.(?:exc|errors)\.\w+)(?::|$)|: error: ")
 # These match the stop itself, not its settings. Hugging Face announces none, but sums up a loop that ended in order.
 _EARLY_STOP = _any(
     r"(?i:early[ -]stop(?:ping|ped)?\b(?!\W*(?:counter|patience)|\s*[:=])|stopp(?:ed|ing)(?: training)? early)",

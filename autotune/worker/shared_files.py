@@ -17,7 +17,7 @@ from autotune.core.files import RESULT, WEIGHTS, is_checkpoint, is_resumable, wi
 from autotune.core.layout import TrialFolder
 from autotune.core.spec import TrialSpec
 from autotune.core.trial import FileUse
-from autotune.worker.supervisor.backups import APPEND, INPUT, Backups, FileChange
+from autotune.worker.supervisor.backups import APPEND, INPUT, LINK, Backups, FileChange
 from autotune.worker.tails import start_of
 
 # A data set often lies in the working directory, so the search is bounded, and shallow folders come first.
@@ -119,7 +119,7 @@ class FileWatcher:
         return tuple(map(str, sorted(found, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_LISTED]))
 
     def _new_changes(self) -> list[FileChange]:
-        changes = self._journal.new_changes()
+        changes = [change for change in self._journal.new_changes() if change.how != LINK]
         self._owners.update((change.path, change.owner) for change in changes)
         self._replaced_by_others.update(c.path for c in changes if c.how != APPEND and not self._is_ours(c.owner))
         return changes

@@ -60,6 +60,11 @@ def test_the_rank_that_failed_is_quoted_and_not_the_schedulers_echo():
     assert classify_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")
 
 
+def test_a_compilers_exception_is_the_reason_and_not_the_advice_below_it():
+    lines = ["torch._dynamo.exc.Unsupported: torch.* op returned non-Tensor", "Set TORCHDYNAMO_VERBOSE=1 for more"]
+    assert classify_exit(1, lines, trained=False).line.endswith("non-Tensor")
+
+
 def test_a_warning_that_the_run_got_over_is_no_cause():
     lines = ["[W] bind: Address already in use", "step 5 loss 1.0", "KeyError: 'x'"]
     assert classify_exit(1, lines, trained=True).line.endswith("KeyError: 'x'")

@@ -17,12 +17,13 @@ from collections.abc import Callable, Iterator
 
 # How a command changes a path. INPUT is no change: it marks a file that is put back after any kind of change.
 APPEND, UPDATE, TRUNCATE, REMOVE, INPUT = "append", "update", "truncate", "remove", "input"
+LINK = "link"  # This is no change either. The file got another name, through which a write would reach it.
 # `copy` is a name in the backup folder, or empty. `before` is the file's signature, or None if there was no file.
 FileChange = namedtuple("FileChange", "path how owner host time copy before")
 Restored = namedtuple("Restored", "put_back changed")  # paths; and pairs of a path that stays changed and its copy
 
 SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
-_CACHES = ("/__pycache__/", "/.cache/")
+_CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/", "/.nv/")
 _LARGEST_UPDATED = 1 << 30  # data sets are often opened for writing, and never written
 
 
@@ -35,6 +36,7 @@ class Backups:
         self._read_up_to = 0
         self._first: dict[str, FileChange] = {}  # for each path, the change that settled whether it needs a copy
         self._links: dict[int, str] = {}  # the copies that may be hard links, by their file's inode
+        self._first_names: dict[int, str] = {}  # of the files that a command has linked to, by their inode
         self._noted: set[tuple[str, str]] = set()
 
     def hold(self) -> int:
@@ -63,6 +65,10 @@ class Backups:
         self._noted.difference_update((destination, how) for how in (APPEND, UPDATE))
         self.before_change(destination, REMOVE)
 
+    def before_link(self, source: str, name: str) -> None:
+        self.before_change(source, LINK)
+        self.before_change(name, APPEND)
+
     def before_change(self, path: str, how: str) -> None:
         """Raises OSError if the file needs a copy and none can be made."""
         if path.startswith(f"{self.folder}/"):
@@ -75,7 +81,11 @@ class Backups:
                 self._remember(change)
             journal.truncate(self._read_up_to)  # a full disk may have cut the last record short
             before, copy = _signature(path), ""
-            link = self._links.pop(before[0], None) if before and how != REMOVE else None
+            is_write = how not in (REMOVE, LINK)
+            first_name = self._first_names.get(before[0]) if before and is_write else None
+            if first_name and _signature(first_name) == before:  # The command may remove its own name afterwards.
+                path = first_name
+            link = self._links.pop(before[0], None) if before and is_write else None
             if link and os.path.samestat(os.lstat(link), os.lstat(path)):  # else the inode's number has been reused
                 _copy(path, f"{link}.partial")  # a write to a file that was moved would reach its copy
                 os.replace(f"{link}.partial", link)
@@ -87,8 +97,10 @@ class Backups:
             self._noted.add((path, how))
 
     def _remember(self, change: FileChange) -> None:
-        if change.copy or (not change.before and change.path not in self._first and change.how != INPUT):
+        if change.copy or (not change.before and change.path not in self._first and change.how not in (INPUT, LINK)):
             self._first[change.path] = change
+        if change.how == LINK and change.before:
+            self._first_names.setdefault(change.before[0], change.path)
         if change.copy and change.how == REMOVE:
             self._links[change.before[0]] = f"{self.folder}/{change.copy}"
 
@@ -96,7 +108,7 @@ class Backups:
         _, mode, size, modified = signature
         first = self._first.get(path)
         # Another node may have a file of its own at the same path. A shared file would have changed since.
-        if how == INPUT or (first and (first.host == self._host or modified >= first.time * 1e9)):
+        if how in (INPUT, LINK) or (first and (first.host == self._host or modified >= first.time * 1e9)):
             return False
         if how == REMOVE:
             return stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISDIR(mode)

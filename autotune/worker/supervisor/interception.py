@@ -15,7 +15,7 @@ import select
 import struct
 from collections.abc import Callable, Sequence
 
-from .backups import APPEND, REMOVE, SYSTEM_FOLDERS, TRUNCATE, UPDATE, Backups
+from .backups import APPEND, LINK, REMOVE, SYSTEM_FOLDERS, TRUNCATE, UPDATE, Backups
 
 # Each call's number on x86-64 and on aarch64, which argument is each of its paths, and how it changes them. A number
 # there is the argument that holds the flags of `open`. In the calls that have "at" in their names, a path is relative
@@ -32,6 +32,8 @@ _CALLS: dict[str, tuple[tuple[int, int | None], tuple[int, ...], str | int]] = {
     "mkdirat": ((258, 34), (1,), APPEND),
     "symlink": ((88, None), (1,), APPEND),
     "symlinkat": ((266, 36), (2,), APPEND),
+    "link": ((86, None), (0, 1), LINK),
+    "linkat": ((265, 37), (1, 3), LINK),
     "unlink": ((87, None), (0,), REMOVE),
     "unlinkat": ((263, 35), (1,), REMOVE),
     "rmdir": ((84, None), (0,), REMOVE),
@@ -120,7 +122,9 @@ class Interceptor:
         except (OSError, KeyError, OverflowError):  # the process has gone, or its call will fail
             return True
         try:
-            if len(paths) == 2:
+            if how == LINK:
+                self._backups.before_link(*paths)
+            elif len(paths) == 2:
                 self._backups.before_rename(*paths)
             elif paths:
                 self._backups.before_change(paths[0], how)
@@ -168,7 +172,7 @@ def _changes(pid: int, name: str, arguments: Sequence[int]) -> tuple[str, list[s
     for at, path in zip(positions, map(os.fsdecode, texts), strict=True):
         if path.startswith(SYSTEM_FOLDERS):  # /dev/stdout and /proc/self would mean our own
             return "", []
-        descriptor = ctypes.c_int(arguments[at - 1]).value if at and name not in ("rename", "symlink") else _AT_FDCWD
+        descriptor = ctypes.c_int(arguments[at - 1]).value if at and "at" in name else _AT_FDCWD
         if not path.startswith("/"):
             base = os.readlink(f"/proc/{pid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{pid}/fd/{descriptor}")
             path = f"{base}/{path}"
