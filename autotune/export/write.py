@@ -32,7 +32,8 @@ def apply(export: Export) -> list[Path]:
     if export.config_path is None and not own_pins(export):
         other = "--hook" if export.attached else "--kit"
         raise BadInputError(
-            f"--apply needs a config or a pinned line, and this has neither. Use --command, or {other}."
+            "--apply writes only config values, and lines or functions of your own in fp32_ops. "
+            f"This recipe has neither. Use {other}, or --command."
         )
     edits = source_edits(export)
     if not is_applied(export):

@@ -203,7 +203,7 @@ def _confirmed(state: State, recipe: Recipe) -> tuple[str, str]:
     if problem.same_seed:
         return summary, f"{scope} Every run used your own seed, so nothing is known of other seeds."
     if SEED in problem.attached:
-        scope += " Each seed named here is a number that attach added to the script's own seeds."
+        scope += " Each seed named here is attach's shift of the script's own seeds, and no value for its flag."
     chance = (5 / 6) ** seeds
     scope += f" A recipe that collapses on one seed in six would get this far {chance:.0%} of the time or more."
     return summary, f"{scope} Set confirm.runs for more full runs."

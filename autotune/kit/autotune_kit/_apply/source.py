@@ -86,7 +86,10 @@ class SourceFile:
         number, total = map(int, place.split("/"))
         twins = self._with_code(scope.replace("<module>", ""), digest)
         if len(twins) != total:
-            raise PinError(f"The code that {pin} pinned, in {scope}, has changed since the fix was confirmed.")
+            raise PinError(
+                f"The code that {pin} pinned, in {scope}, has changed since the fix was confirmed. "
+                "Undo that edit, or find the fix again with `autotune probe` and export a new one."
+            )
         return twins[number - 1]
 
     def _with_code(self, scope: str, digest: str) -> list[Site]:
