@@ -25,7 +25,7 @@ def compare(
     start_emulating(emulate)
     found = autotune.compare.compare(path, command)
     if as_json:
-        print(json.dumps(asdict(found)))
+        print(json.dumps(asdict(found) | {"emulated": emulate}))
     else:
         print("\n".join(found.lines()))
         words = [*(["--emulate", emulate] if emulate else []), "--", *command]

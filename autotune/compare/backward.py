@@ -170,14 +170,19 @@ def _loss_setting(sides: Sides) -> str:
 
 def _loss(sides: Sides, ratio: float) -> Lead:
     ours, theirs = sides.port.loss, sides.reference.loss
-    what = f"On the same outputs and labels the loss is {ours:.6g}, and the reference's {theirs:.6g}"
+    calls, values = [each for each in sides.port.calls if each.family == "loss"], f"{ours:.6g}, and the reference's"
+    if sides.replay.labels_differ:
+        what = f"On the same batch its loss function is given other labels. The loss is {values} {theirs:.6g}."
+        why = _loss_setting(sides) or "Check what the step does to the labels."
+        return Lead("loss", None, what, why, line=calls[0].line)
+    what = f"On the same outputs and labels the loss is {values} {theirs:.6g}"
     is_count = _is_count(sides, ratio)
     why = _loss_setting(sides) or (explain("loss", "count") if is_count else "")
     if not why:
         names = [[call.name for call in side.calls if call.family == "loss"] for side in (sides.port, sides.reference)]
         plain = [[name.lower().replace("_", "").removesuffix("loss") for name in each] for each in names]
         why = explain("loss", "class", "", *map(" + ".join, names)) if all(names) and plain[0] != plain[1] else ""
-    line = next((call.made_at or call.line for call in sides.port.calls if call.family == "loss"), sides.port.line)
+    line = next((call.made_at or call.line for call in calls), sides.port.line)
     return Lead("loss", None, f"{what}: {times(ratio)} it." if is_count else f"{what}.", why, line=line)
 
 

@@ -14,6 +14,7 @@ CAUSES = (
     ("data", "range", "", "Check the scaling, and the mean and deviation that it is normalised with."),
     ("data", "batch", "", "The learning rate and batch statistics depend on it: make it {theirs} samples in all."),
     ("data", "part", "", "Check the tokenizer, the template, the padding and the preprocessing."),
+    ("data", "target", "", "Check how the targets are made, and that each stays with its input."),
     ("data", "relation", "", "Check which tensor is the target, as in noise for sample, and how the input is mixed."),
     ("checkpoint", "reordered", "", "It has the same values in another order: check how it was converted."),
     ("checkpoint", "unloaded", "", "Check that the checkpoint's name for it matches, so that it is loaded."),
@@ -43,7 +44,7 @@ CAUSES = (
     ("conv|linear", "bias", "", "Write `bias=False`."),
     (".*", "untied", "", "Give both layers the one parameter."),
     (".*", "training", CLASSIC, "The network is not in the reference's mode: call `set_train({theirs})`."),
-    (".*", "training", "", "The model is not in the reference's mode: call `train({theirs})`."),
+    (".*", "training", "", "The model is not in the reference's mode: call {mode}."),
     ("maxpool|avgpool", "stride", CLASSIC,
      "MindSpore's pooling has a stride of 1 by default, and PyTorch's that of its kernel: "
      "write `stride={theirs}`."),
@@ -133,7 +134,8 @@ def explain(subject: str, sign: str, library: str = "", ours: object = None, the
     text = next(fitting, _ANY_SETTING if theirs is not None else "")
     complement = _shown(1 - theirs) if isinstance(theirs, float) else None
     gelu = _shown("tanh" if theirs else "none")
-    return text.format(sign=sign, ours=_shown(ours), theirs=_shown(theirs), complement=complement, gelu=gelu)
+    mode = "`train()` before training" if theirs else "`eval()` before evaluating"
+    return text.format(sign=sign, ours=_shown(ours), theirs=_shown(theirs), complement=complement, gelu=gelu, mode=mode)
 
 
 def _shown(value: object) -> str:

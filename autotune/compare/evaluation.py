@@ -42,7 +42,7 @@ def inference(sides: Sides, known: list[Lead]) -> Iterator[Lead]:
 
 
 def metric(sides: Sides) -> tuple[Literal["agrees", "differs", "unchecked", "left out"], str]:
-    """Returns the outcome, and the evidence or the reason."""
+    """Returns the outcome, and the evidence, the reason or a note."""
     ours, theirs = _scores(sides.port), _scores(sides.reference)
     if not theirs:
         return "left out", "the reference was not seen to finish its evaluation and print a score"
@@ -55,11 +55,17 @@ def metric(sides: Sides) -> tuple[Literal["agrees", "differs", "unchecked", "lef
     is_same = a[:1] == b[:1] and all(abs(x - y) <= gap for x, y in zip(a, b, strict=False))
     unit = 100 if named_mode(name) == "max" and value > 1 else 1
     noise = SAMPLING_ERRORS * math.sqrt(abs(value) * max(unit, abs(value)) / max(min(a[:1] + b[:1], default=1), 1))
-    allowed = _rounding(value, sides.reference) + (SCORE_TOLERANCE * abs(value) if is_same else noise)
+    excess = math.inf  # of the nearest score, over what the printed digits explain
     for each in (score.value for score in ours):
         percent = 100 if 0 < each <= 1 < value else 0.01 if 0 < value <= 1 < each else 1  # One side may print a share.
-        if any(abs(each * by - value) <= allowed + _rounding(each, sides.port) * by for by in (1, percent)):
-            return ("agrees", "") if is_same else ("left out", "the two sides score other samples")
+        excess = min(excess, *(abs(each * by - value) - _rounding(each, sides.port) * by for by in (1, percent)))
+    excess -= _rounding(value, sides.reference)
+    if is_same and excess <= SCORE_TOLERANCE * abs(value):
+        note = f"The scores differ, but by less than the {SCORE_TOLERANCE:.0%} that is allowed for averaging: {found}."
+        return "agrees", note if excess > sides.tolerance * abs(value) else ""
+    if not is_same and excess <= noise:
+        what = "get other outputs" if sides.replay.own_batch else "score other samples, or get other outputs"
+        return "left out", f"the two sides {what}"
     if is_same and named_mode(name) == named_mode(our_name):
         return "differs", f"On the same outputs for the same {int(a[0])} samples, {found}."
     return "unchecked", f"on the same weights{'' if is_same else ' but other samples or outputs'}, {found}"

@@ -42,6 +42,10 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
         leads = [lead for lead in leads if lead.cause != "direction"]
     gaps = {part: why for sides in passes for part, why in _gaps(sides, first) if why}
     left_out = {"sharding": _UNSHARDED} if port.is_unsharded or reference.is_unsharded else {}
+    why = max(start.pairing_gap(each) if each.port.inputs[1:] else "" for each in passes)
+    if why and all(lead.kind != "data" for lead in leads):
+        left_out["pairing of inputs and targets"] = why
+    notes = list(_notes(first, is_evaluated := bool(roles[1]["evaluation"])))
     for sides in (each for each in every if each.port.role != "training"):
         sides.port.shape_varies = port.shape_varies or reference.shape_varies
         found = [_with_line(sides, lead) for lead in evaluation.inference(sides, leads)]
@@ -51,18 +55,20 @@ def judge(reference: Side, replays: Sequence[Replay]) -> PortComparison:
                 found.append(Lead("metric", None, text, explain("metric", "value"), line=sides.port.line))
             elif outcome != "agrees":
                 (gaps if outcome == "unchecked" else left_out)["metric"] = text
+            elif text:
+                notes.append(text)
         elif found:  # Another teacher explains another range of its output, which is in the batch.
             leads = [lead for lead in leads if not str(lead.cause).startswith("range")]
         leads += (replace(lead, harm=sides.port.role) for lead in found)
     gaps |= {part: why for part, why in _other_gaps(first, every, roles[0] - roles[1]) if why}
     seen = {"ranks": port.processes > 1, "precision": bool(reference.types)}
-    seen["evaluation"] = seen["metric"] = is_evaluated = bool(roles[1]["evaluation"])
+    seen["evaluation"] = seen["metric"] = is_evaluated
     checked = [part for part in PARTS.split() if part not in gaps | left_out and seen.get(part, True)]
     return PortComparison(
         _merged(leads),
         paired,
         unpaired,
-        tuple(_notes(first, is_evaluated)),
+        tuple(notes),
         tuple("evaluation's forward pass" if part == "evaluation" else part for part in checked),
         tuple(f"{part}: {gaps[part]}" for part in PARTS.split() if part in gaps),
         tuple(f"{part}: {why}" for part, why in left_out.items()),
@@ -87,7 +93,7 @@ def _with_line(sides: Sides, lead: Lead) -> Lead:
     port, line = sides.port, None
     if lead.kind == "schedule":
         line = port.groups[0].line
-    elif lead.module and port.calls:
+    elif lead.module and port.calls and lead.cause != "training":  # The mode is set before the pass.
         call = port.calls[min(lead.position, len(port.calls) - 1)]
         line = call.line if lead.kind in ("wiring", "update") else call.made_at or call.line
     return replace(lead, line=lead.line or line or port.line)
@@ -188,6 +194,8 @@ def _notes(sides: Sides, is_evaluated: bool) -> Iterator[str]:
         yield f"One side has no true fp32, so differences under {percent(sides.tolerance)} were passed over."
     if None in sides.replay.fed or not sides.replay.fed:
         yield "Part of the port's batch has no counterpart in the reference's, so the port kept its own there."
+    if len(port.inputs) == 1 and (why := start.pairing_gap(sides)):
+        yield f"{why.capitalize()}."
     yield from loop.type_notes(sides)
     if reference.varying and port.varying == reference.varying and port.numbers != reference.numbers:
         yield "The loss takes numbers that change at each step, as mixup's weight does. It was given the reference's."

@@ -63,6 +63,7 @@ def _tensors(sides: Sides) -> Iterator[Lead]:
     if _is_time_first(sides):
         pairs = [(replace(ours, shape=theirs.shape), theirs) for ours, theirs in pairs]
     shape_varies = port.shape_varies or reference.shape_varies
+    unequal = [sides.replay.unequal.get(i) for i, j in enumerate(sides.replay.fed) if j is not None]
     parts = [part for _, part in sorted((sides.replay.own_batch or {}).items())]
     for number, (ours, theirs) in enumerate(pairs):
         if number == 0 and is_prepared_elsewhere(sides):
@@ -79,6 +80,17 @@ def _tensors(sides: Sides) -> Iterator[Lead]:
         elif parts and parts[number]:
             what = f"{subject} has the reference's samples, but {parts[number]}."
             yield Lead("data", None, what, explain("data", "part"), 3)
+        elif parts and unequal[number]:
+            what = f"{subject} is not the reference's, though the samples are the same: {unequal[number]}."
+            yield Lead("data", None, what, explain("data", "target"), 3)
+
+
+def pairing_gap(sides: Sides) -> str:
+    """Says why it is not known whether each sample has the reference's target."""
+    if sides.replay.own_batch is None:
+        return "the first batches seem to be other samples, so the data was compared only by range and shape"
+    drawn = ", ".join(str(i + 1) for i, how in sorted(sides.replay.unequal.items()) if not how)
+    return drawn and f"what differs may be a random draw (tensor {drawn}), and was compared only by range and shape"
 
 
 def _is_time_first(sides: Sides) -> bool:

@@ -257,6 +257,28 @@ def regression(*words):
         optimizer.step()
 
 
+def paired(*words):
+    """Its samples are fixed, and what it draws is not."""
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(65, 8, generator=generator), torch.randn(65, 4, generator=generator)
+    y = y.roll(-1, 0) if "shifted" in words else -y if "negated" in words else y
+    order = torch.randperm(64, generator=generator.manual_seed(words.count("other samples")))
+    torch.manual_seed(len(words))
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for rows in [torch.arange(32) if "in order" in words else order[:32]] * 10:
+        noise, mask, target = torch.randn(32, 4), torch.rand(32, 4) < 0.5, y[rows]
+        output = model(x[rows])
+        if "noise" in words:
+            output, target = model[2](model[0](x[rows]) + noise.repeat(1, 4)), noise
+        if "mask" in words:
+            output, target = output * mask, target * mask
+        loss = functional.mse_loss(output, target.round() if "rounded" in words else target)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
 def distillation(*words):
     """Its teacher is untrained, and of a spread that depends on the seed."""
     torch.manual_seed(3 * len(words))
@@ -312,5 +334,6 @@ def scored(*words):
         with torch.no_grad():
             logits = torch.cat([model(x) for x in held_out.split(100 if "in percent" in words else 64)])
         share = (logits.topk(5 if "top 5" in words else 1).indices == labels[:, None]).any(1).float().mean()
+        share *= 0.99 if "miscounted" in words else 1
         if "silent" not in words:
             print(f"Acc@1 {100 * share:.1f}" if "in percent" in words else f"epoch {epoch} val_acc {share:.4f}")

@@ -42,7 +42,7 @@ def test_the_same_script_has_no_finding_and_only_json_is_printed(recording, tmp_
     status, out, err = run_in(tmp_path, "compare", "--json", recording, "--", *REFERENCE, "replace")
     found = json.loads(out)
     assert (status, found["findings"], found["unchecked"], found["paired"], found["unpaired"]) == (0, [], [], 3, [])
-    assert "one step" in err
+    assert ("one step" in err, found["emulated"]) == (True, None)
 
 
 def test_a_port_in_graph_mode_is_told_the_line_to_write(recording, tmp_path):

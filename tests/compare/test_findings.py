@@ -200,7 +200,7 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
     ("script", "change", "kind", "module", "evidence"),
     [
         (scripts.fine_tuning, "alpha", "wiring", "b", "is 8 times the reference's"),
-        (scripts.fine_tuning, "no shift", "loss", None, "On the same outputs and labels"),
+        (scripts.fine_tuning, "no shift", "loss", None, "is given other labels"),
         (scripts.fine_tuning, "count", "loss", None, "It is divided by"),
         (scripts.fine_tuning, "interleaved", "init", "base", "same values in another order"),
         (scripts.fine_tuning, "not loaded", "init", "head", "so that it is loaded"),
@@ -208,7 +208,7 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.classification, "half backward", "update", "first", "In bfloat16 the gradient"),
         (scripts.classification, "nan", "update", "first", "is not finite"),
         (scripts.classification, "tripled", "loss", None, "On the same outputs and labels"),
-        (scripts.classification, "no eval", "dropout", "drop", "call `train(False)`"),
+        (scripts.classification, "no eval", "dropout", "drop", "call `eval()` before evaluating"),
         (scripts.classification, "pixels", "data", None, "In evaluation"),
         (scripts.classification, "average", "update", None, "The port scores an average"),
         (scripts.epochs, "scores training data", "data", None, "scores samples that it has trained on"),
@@ -217,8 +217,10 @@ def test_a_script_that_computes_the_same_is_compared_in_full_and_has_no_finding(
         (scripts.gan, "no zero_grad", "update", None, "zero_grad"),
         (scripts.diffusion, "predicts the sample", "data", None, "tensors 1 and 3 changes with tensor 2 by -0."),
         (scripts.distillation, "other teacher", "layer", "1", "In a model that runs beside the step"),
-        (scripts.distillation, "no eval", "dropout", "2", "call `train(False)`"),
+        (scripts.distillation, "no eval", "dropout", "2", "call `eval()` before evaluating"),
         (scripts.distillation, "temperature", "data", None, "Tensor 2 of the first batch runs from"),
+        (scripts.paired, "shifted", "data", None, "Tensor 2 of the first batch is not the reference's"),
+        (scripts.paired, "negated", "data", None, "100% of its values differ"),
         (scripts.scored, "top 5", "metric", None, "On the same outputs for the same 400 samples"),
         (scripts.random_buffers, "scale", "layer", "0", "On the same input, its output differs"),
         (None, "no clipping", "update", None, "does not clip, and the reference clips large gradients to a norm of 5."),
@@ -244,7 +246,42 @@ def test_one_change_is_one_finding_with_a_line_of_the_script(case, script, chang
 def test_a_metric_is_compared_or_the_headline_says_that_it_was_not(case, change, is_checked, gaps, left_out):
     found = case("changed", scripts.scored, (), change)
     assert (found.findings, "metric" in found.checked, found.gaps) == ((), is_checked, gaps)
-    assert found.lines()[0].endswith("(not looked at: metric).") == left_out
+    assert found.lines()[0].endswith("metric).") == left_out
+
+
+def test_scores_that_differ_within_the_allowance_are_a_note(case):
+    for change in "miscounted", "in percent":
+        found = case("changed", scripts.scored, (), [change])
+        assert (found.is_clear, "less than the 2%" in found.notes[-1]) == (True, change == "miscounted")
+
+
+@pytest.mark.parametrize(
+    ("setting", "change", "reason"),
+    [
+        ((), "seed", ""),
+        ((), "other samples", "range and shape"),
+        (["noise"], "seed", "draw"),
+        (["mask"], "seed", "draw"),
+    ],
+)
+def test_targets_that_may_rightly_differ_are_no_finding_and_are_named_in_the_headline(case, setting, change, reason):
+    found = case("changed", scripts.paired, setting, [change])
+    assert (found.is_clear, "pairing of inputs and targets" in found.lines()[0]) == (True, bool(reason)), found
+    assert reason in "".join(found.left_out)
+
+
+@pytest.mark.parametrize(
+    ("script", "setting", "change", "evidence", "line"),
+    [
+        (scripts.paired, ["in order"], "shifted", "its rows are off by one", "backward"),
+        (scripts.paired, (), "rounded", "is given other labels", "target.round()"),
+        (scripts.classification, (), "no eval", "`eval()`", "scored.train("),
+    ],
+)
+def test_a_finding_cites_the_line_that_shows_it(case, script, setting, change, evidence, line):
+    (finding,) = case("changed", script, setting, [change]).findings
+    assert evidence in finding.evidence
+    assert line in linecache.getline(scripts.__file__, int(finding.line.rpartition(":")[2]))
 
 
 def test_a_metric_is_compared_across_frameworks(case):

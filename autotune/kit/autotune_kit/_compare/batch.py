@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import combinations, product
 from typing import Any, Sequence
 
 import numpy as np
 
-from autotune_kit._step.arrays import sample_indices, squeezed, summary, with_shape
+from autotune_kit._step.arrays import error, sample, sample_indices, squeezed, summary, with_shape
 from autotune_kit._step.framework import Framework, Function, Step
-from autotune_kit._step.schema import Call, Input, Summary, size_of
+from autotune_kit._step.schema import LEAST_TOLERANCE, Call, Input, Summary, size_of
 from autotune_kit._step.tracer import CallTracer, Weights
 
 ANOTHER_SHAPE = 20  # the cost of feeding an input of another length or resolution
@@ -47,8 +48,8 @@ class Moments:
 
     def estimates(self) -> dict[str, list[float]]:
         found, columns = {}, np.transpose([*self._samples.values()]) if len(self._samples) >= FEWEST_SAMPLES else ()
-        for (i, j), error, products in zip(self._pairs, self._feature_errors, columns):
-            found[f"{i} {j}"] = [products.mean(), max(_standard_error(products), error)]
+        for (i, j), least, products in zip(self._pairs, self._feature_errors, columns):
+            found[f"{i} {j}"] = [products.mean(), max(_standard_error(products), least)]
             for k, means in enumerate(zip(*self._samples)):
                 terms = (products - products.mean()) * _standardised(np.array(means))
                 found.update({} if k in (i, j) else {f"{i} {j} {k}": [terms.mean(), _standard_error(terms)]})
@@ -159,7 +160,8 @@ def has_same_samples(own: Any, theirs: Any) -> bool:
         count = own[:rows].size
     else:
         return False
-    return bool(len(np.unique(own.flat[:9999])) > 2 and same - other > max(3 * count**0.5, (count - other) / 4))
+    is_telling = len(np.unique(own.flat[:9999])) > 2 or (same == count and own.dtype.kind == "f")  # unlike a mask
+    return bool(is_telling and same - other > max(3 * count**0.5, (count - other) / 4))
 
 
 def differing_part(own: Any, theirs: Any, is_padded_alike: bool) -> str:
@@ -168,7 +170,7 @@ def differing_part(own: Any, theirs: Any, is_padded_alike: bool) -> str:
         return ""
     common = tuple(map(slice, np.minimum(own.shape, theirs.shape)))
     a, b = own[common].astype(np.float64), theirs[common].astype(np.float64)
-    differs = ~np.isclose(a, b, 1e-2, 1e-6, equal_nan=True)
+    differs = _differs(own[common], theirs[common])
     if not differs.any():
         return ""
     places = [np.unique(each) for each in np.nonzero(differs)]
@@ -181,6 +183,66 @@ def differing_part(own: Any, theirs: Any, is_padded_alike: bool) -> str:
     where = ", ".join([":", *(f"{each[0]}:{each[-1] + 1}" for each in places[1:])])
     first = f"{a[differs][0]:.6g} against {b[differs][0]:.6g}"
     return f"{differs.mean():.0%} of its values differ, all within [{where}], and the first is {first}"
+
+
+def _differs(own: Any, theirs: Any) -> Any:
+    """Floats may have been rounded to half precision."""
+    return ~np.isclose(own, theirs, 1e-2 * (own.dtype.kind == theirs.dtype.kind == "f"), 1e-5, equal_nan=True)
+
+
+class _Uses(CallTracer):
+    """Samples what one pass gives to its layers with weights, and to its loss functions."""
+
+    def __init__(self, framework: Framework, step: Step, arrays: Sequence[Any]) -> None:
+        super().__init__(Weights(framework))
+        self.given: list[tuple[str, Any]] = []
+        self.trace(step, arrays)
+
+    def run_call(self, call: Call, run: Function, args: Any, kwargs: Any) -> Any:
+        uses = ("outputs", "labels") if call.family == "loss" else ("layers",) * 3 * bool(call.weights)
+        tensors = self.framework.tensors_in((args, kwargs))
+        self.given += ((use, sample(self.framework.to_numpy(each))) for use, each in zip(uses, tensors))
+        return run(*args, **kwargs)
+
+
+def _are_targets(framework: Framework, step: Step, own: dict[int, Any], theirs: Sequence[Any]) -> bool:
+    """Whether none of `own` can be a fresh draw. Noise reaches the layers, and a mask or an index is no label."""
+    with suppress(Exception):
+        before = _Uses(framework, step, theirs).given
+        for i, array in own.items():
+            after = _Uses(framework, step, [*theirs[:i], array, *theirs[i + 1 :]]).given
+            changed = (a.shape != b.shape or error(a, b) > LEAST_TOLERANCE for (_, a), (_, b) in zip(before, after))
+            uses = {use for (use, _), is_changed in zip(before, changed) if is_changed}
+            has_other_target = len(theirs) > 2 or array.shape == theirs[0].shape  # An autoencoder's is its input.
+            may_select = has_other_target and not (array % 1.0).any() and uses != {"labels"}
+            is_smoothed = len(np.unique(array)) > 2 and np.abs(array - 1.0).max() <= 0.3  # as a GAN's noisy labels
+            others = (each for j, each in enumerate(theirs) if j not in own and each.shape == array.shape)
+            is_shuffled = any(np.array_equal(np.sort(array, 0), np.sort(each, 0)) for each in others)  # as by mixup
+            if "layers" in uses or may_select or is_smoothed or is_shuffled:
+                return False
+        return True
+    return False
+
+
+def unequal_tensors(framework: Framework, step: Step, own: dict[int, Any], theirs: Sequence[Any]) -> dict[int, str]:
+    """Says how each tensor differs, in a batch of the same samples. The text is empty if it may be a random draw."""
+    rows = {i: min(len(array), len(theirs[i])) for i, array in own.items()}
+    pairs = {i: (own[i][:count], theirs[i][:count]) for i, count in rows.items()}
+    found = {i: "" for i, (a, b) in pairs.items() if a.shape != b.shape or _differs(a, b).any()}
+    alike = {i: np.concatenate([a, theirs[i][len(a) :]]) for i, (a, b) in pairs.items() if a.shape == b.shape}
+    is_whole = bool(found) and len(alike) == len(theirs)
+    are_targets = is_whole and _are_targets(framework, step, {i: alike[i] for i in found}, theirs)
+    for i in found.keys() & alike.keys():
+        a, b = pairs[i]
+        differs = _differs(a, b)
+        how = f"{differs.mean():.0%} of its values differ, and the first is {a[differs][0]:.6g}"
+        how += f" against {b[differs][0]:.6g}"
+        is_varied = len(np.unique(b[1:-1])) >= FEWEST_SAMPLES and np.ptp(b * 1.0, axis=0).any()
+        if is_varied and not (_differs(a[1:], b[:-1]).any() and _differs(a[:-1], b[1:]).any()):
+            found[i] = "its rows are off by one"
+        elif are_targets or (is_varied and not _differs(a, -b).any()):
+            found[i] = how
+    return found
 
 
 def converted(array: Any, their: Summary, our: Summary, rows: int) -> Any:

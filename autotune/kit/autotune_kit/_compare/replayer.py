@@ -45,6 +45,9 @@ class Replaying(Session):
             for n in self._reference.varying:
                 step.numbers[n] = self._reference.numbers[n]
         fed, arrays = self._choose_batch(step, own)
+        own_batch = self._own_batch(own, fed)
+        matched = {i: array for i, array in enumerate(own) if fed[i] is not None}
+        unequal = batch.unequal_tensors(self.framework, step, matched, arrays) if own_batch else {}
         self._buffers = list(self._plan.random_buffers())
         replaced = {key for each in self.passes.values() for key in each.weights.numbers}
         fresh = (n for key, n in current.weights.numbers.items() if key not in replaced and self._plan.can_load(n))
@@ -83,7 +86,9 @@ class Replaying(Session):
                 for number, array in own_weights.items()
                 if plan.can_load(number) and number not in reordered
             },
-            own_batch=self._own_batch(own, fed),
+            own_batch=own_batch,
+            unequal=unequal,
+            labels_differ=bool(replay.other_labels),
             gradients={},
         )
         if side.role == "teacher" and set(result.own_weights.values()) != {"equal"}:
@@ -241,4 +246,7 @@ class Replaying(Session):
         return super().wants_more_updates() or awaits_rates or lacks_a_pass
 
     def write(self) -> None:
+        if any({1, 2} <= updates for updates in self._inferred_after.values()):
+            for result, _, _ in self._results.values():  # A model that runs beside each step may make the targets.
+                result.unequal = dict.fromkeys(result.unequal, "")
         Path(self.path).write_text(json.dumps([asdict(result) for result, _, _ in self._results.values()]))

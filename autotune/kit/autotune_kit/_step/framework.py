@@ -125,7 +125,7 @@ class Framework(ABC):
     def line(self, *, own: bool = False) -> str | None:
         """The line that is running, outside the framework and, if `own`, outside every library."""
         site = self._sites.here(None)
-        return site.called_from if own and site.called_from else site.line
+        return site.called_from if own and site.called_from else vars(self).get("taped_line") or site.line
 
     def tensors_in(self, value: Any) -> list[Any]:
         return [leaf for leaf in leaves_of(value) if isinstance(leaf, self.tensor_type)]

@@ -234,4 +234,6 @@ class Replay:
     loss_calls_agree: bool | None
     own_weights: dict[int, str]  # how the port's own stand to the reference's: equal, reordered, similar or unrelated
     own_batch: dict[int, str] | None  # if it has the reference's samples: by input, the part that differs
+    unequal: dict[int, str]  # and each input that differs at all, with how, unless it may be a random draw
+    labels_differ: bool  # as a loss function takes them, on the reference's batch
     gradients: dict[int, list[float]]  # by weight: mean squares of the port's and the reference's, and their product

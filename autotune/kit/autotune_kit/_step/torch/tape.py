@@ -15,7 +15,7 @@ from typing import Any, Sequence
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from autotune_kit._nested import leaves_of, map_leaves
+from autotune_kit._nested import leaves_of, map_leaves, replaced
 from autotune_kit._step.framework import Framework, Function, Step, batch_among
 from autotune_kit._step.layers import family_of
 
@@ -34,6 +34,7 @@ class Operation:
     arguments: Any  # with a TapedTensor in place of each tensor that has one
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     number: int = field(default_factory=count().__next__)
+    line: str | None = None  # of a loss function, which is repeated from the line of `backward`
 
     @property
     def name(self) -> str:
@@ -56,6 +57,8 @@ def call(framework: Framework, function: Function, run: Function, args: Any, kwa
         origins[args[0]] = TapedTensor(Operation(torch.clone, ((args[0].clone(),), {})), 0)  # as a sum's first 0
     arguments = map_leaves(lambda leaf: origins.get(leaf, leaf) if torch.is_tensor(leaf) else leaf, (args, kwargs))
     operation = Operation(function, arguments)
+    if family_of(operation.name) == "loss" or type(function).__module__ == "torch.nn.modules.loss":
+        operation.line = framework.line()
     output = run(*args, **kwargs)
     for index, tensor in enumerate(_results(framework, output, args)):
         if not isinstance(tensor, torch.nn.Parameter):
@@ -132,7 +135,8 @@ class Tape:
             args, kwargs = map_leaves(filled, operation.arguments)
             if operation.name in TAKE_SIZES:
                 args = map_leaves(lambda leaf: sizes.get(leaf, leaf) if isinstance(leaf, int) else leaf, args)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and operation.has_gradients):
+            at_line = replaced(vars(self._framework), "taped_line", operation.line)
+            with at_line, torch.set_grad_enabled(torch.is_grad_enabled() and operation.has_gradients):
                 results[operation.number] = _results(self._framework, operation.function(*args, **kwargs), args)
         return filled(self._loss)
 
