@@ -107,9 +107,8 @@ def _is_refused(label: str, target: Target, before: Manifest, trained: Collectio
     effect, knob = effect_of(label), label.split(".", 2)[-1]
     if effect is Effect.REFUSE_ONCE_SCORED:
         scored = (outcome for _, outcome in trained if outcome.metric is not None and not outcome.missing_patterns)
-        return any(
-            not (outcome.curve.rivals and before.broken_premise) for outcome in scored
-        )  # else our error asked for this edit
+        # Where a broken premise asked the user to choose among rival scores, this edit is the answer.
+        return any(not (outcome.curve.rivals and before.broken_premise) for outcome in scored)
     if effect is not Effect.REFUSE or label == _SEED_BINDING:  # a seed that does nothing is mended there
         return False
     if label not in before.identity and label.startswith(("trial.knobs.", "trial.start.")):

@@ -17,7 +17,7 @@ FindSetting = Callable[[ResolvedArgs], str | None]
 
 
 @dataclass(frozen=True)
-class Signature:
+class StackSignature:
     """How a repo is recognised. Keys are separated by spaces."""
 
     own: str = ""  # config keys that point to this repo
@@ -49,7 +49,7 @@ class Stack:
     name: str
     framework: Literal["mindspore", "torch"] | None  # Attach needs one of the two.
     command: str  # a typical one
-    signature: Signature = field(default_factory=Signature)
+    signature: StackSignature = field(default_factory=StackSignature)
     # These fields say where the repo's values go.
     bindings: Mapping[str, Knob] = field(default_factory=dict)
     syntax: Syntax = field(default_factory=Syntax)

@@ -134,9 +134,8 @@ class Supervised:
 
     def __exit__(self, *_: object) -> None:
         with self._process, self._selector:
-            if (
-                self.pid and not self.gone
-            ):  # Until it has started, its buffered read of the order could swallow the byte.
+            # Until the supervisor has started, its buffered read of the order could swallow this byte.
+            if self.pid and not self.gone:
                 with contextlib.suppress(BrokenPipeError):
                     self._orders.write(b".")
             self._orders.close()

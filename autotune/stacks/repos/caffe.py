@@ -6,7 +6,7 @@ from autotune.configs import prototxt
 from autotune.core.recipe import LR, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs, Syntax
-from autotune.stacks.stack import Signature, Stack
+from autotune.stacks.stack import Stack, StackSignature
 
 _SOLVER_KEYS = "base_lr lr_policy max_iter net train_net net_param train_net_param"
 _KEYS = f"{_SOLVER_KEYS} snapshot_prefix solver_mode layer layers name"
@@ -20,7 +20,7 @@ STACK = Stack(
     name="caffe",
     framework=None,
     command="caffe train --solver {config}",
-    signature=Signature(_KEYS, suffixes=prototxt.SUFFIXES, code=r"\Acaffe"),
+    signature=StackSignature(_KEYS, suffixes=prototxt.SUFFIXES, code=r"\Acaffe"),
     bindings=knobs.unless(needs_solver, {LR: knobs.number("base_lr"), SEED: knobs.number("random_seed")}),
     syntax=Syntax({"rampup_interval": 0}, spell=lambda name: (), aliases={"resume": ("--snapshot", "-snapshot")}),
     isolation={"snapshot_prefix": "{out}/snapshot"},

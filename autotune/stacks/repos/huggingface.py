@@ -9,7 +9,7 @@ from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE_START, LR, OVERFLOW_MODE,
 from autotune.stacks import knobs
 from autotune.stacks.job import Job, ResolvedArgs, Syntax, as_number, dashed
 from autotune.stacks.knobs import Dynamic, Fixed, Knob, Policy
-from autotune.stacks.stack import Resume, Signature, Stack
+from autotune.stacks.stack import Resume, Stack, StackSignature
 
 _DEEPSPEED_KEYS = "zero_optimization train_micro_batch_size_per_gpu fp16.enabled fp16.loss_scale bf16.enabled"
 _DEEPSPEED = Syntax({"fp16.initial_scale_power": 16, "fp16.loss_scale_window": 1000}, spell=lambda name: ())
@@ -148,7 +148,7 @@ STACK = Stack(
     name="huggingface",
     framework="torch",
     command="python train.py {config}",
-    signature=Signature(
+    signature=StackSignature(
         own=f"per_device_train_batch_size num_train_epochs lr_scheduler_type {_DEEPSPEED_KEYS}",
         shared="model_name_or_path logging_steps output_dir learning_rate train_batch_size",
         suffixes=(".yaml", ".yml", ".json", ".sh"),

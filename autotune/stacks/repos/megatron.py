@@ -9,7 +9,7 @@ from autotune.core.space import names_in
 from autotune.stacks import knobs, switches
 from autotune.stacks.job import ResolvedArgs, Syntax, as_number, dashed
 from autotune.stacks.knobs import Dynamic, Fixed, Policy
-from autotune.stacks.stack import Resume, Signature, Stack
+from autotune.stacks.stack import Resume, Stack, StackSignature
 
 _LEVELS = {
     "fp32": {"fp16": False, "bf16": False, "fp16_lm_cross_entropy": False, "fp32_residual_connection": False},
@@ -94,7 +94,7 @@ STACK = Stack(
     name="megatron",
     framework="torch",
     command="bash {config}",
-    signature=Signature(
+    signature=StackSignature(
         own="micro_batch_size global_batch_size train_iters tensor_model_parallel_size lr_decay_style",
         suffixes=(".sh",),
         required="micro_batch_size",

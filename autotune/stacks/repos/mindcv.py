@@ -9,7 +9,7 @@ from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs, Syntax
 from autotune.stacks.knobs import Dynamic, Fixed, Policy, policy_of
-from autotune.stacks.stack import Resume, Signature, Stack
+from autotune.stacks.stack import Resume, Stack, StackSignature
 
 DROP = "drop_overflow_update"
 NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LayerNorm")  # O2's own list, which amp_cast_list replaces
@@ -102,7 +102,7 @@ STACK = Stack(
     name="mindcv",
     framework="mindspore",
     command="python train.py --config {config}",
-    signature=Signature(
+    signature=StackSignature(
         own=f"loss_scale_type ckpt_save_dir val_while_train image_resize amp_cast_list {DROP}",
         shared="distribute epoch_size scheduler amp_level decay_epochs warmup_epochs opt model",
     ),

@@ -8,7 +8,7 @@ from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs, Syntax, as_number
 from autotune.stacks.knobs import USUAL_START, Dynamic, Fixed, Knob, Policy
-from autotune.stacks.stack import Resume, Signature, Stack
+from autotune.stacks.stack import Resume, Stack, StackSignature
 
 WARMUP_RATIO, WARMUP_EPOCHS, WARMUP_STEPS = (f"lr_schedule.warmup_{unit}" for unit in ("ratio", "epochs", "steps"))
 _MODEL = "model.model_config."
@@ -142,7 +142,7 @@ STACK = Stack(
     name="mindformers",
     framework="mindspore",
     command="python run_mindformer.py --config {config}",
-    signature=Signature(
+    signature=StackSignature(
         "base_config runner_config runner_wrapper lr_schedule model.model_config parallel_config run_mode use_parallel"
     ),
     bindings={

@@ -3,7 +3,7 @@
 from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, LR, OVERFLOW_MODE, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.job import Syntax
-from autotune.stacks.stack import Signature, Stack
+from autotune.stacks.stack import Stack, StackSignature
 
 _IN_FILE = {
     AMP_LEVEL: knobs.word("system.amp_level", knobs.O_LEVELS),
@@ -31,7 +31,7 @@ STACK = Stack(
     name="mindocr",
     framework="mindspore",
     command="python tools/train.py --config {config}",
-    signature=Signature(
+    signature=StackSignature(
         "system.amp_level system.distribute system.drop_overflow_update loss_scaler.type "
         "scheduler.num_epochs scheduler.lr train.ckpt_save_dir train.loader.batch_size"
     ),

@@ -7,7 +7,7 @@ from autotune.core.recipe import AMP_LEVEL, DROP_OVERFLOW, FP32_OPS, LR, OVERFLO
 from autotune.core.space import names_in
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs, Syntax, as_number
-from autotune.stacks.stack import Signature, Stack
+from autotune.stacks.stack import Stack, StackSignature
 
 SCALE = knobs.ScaleSettings("ms_loss_scaler", "ms_loss_scaler_value")
 
@@ -46,7 +46,7 @@ STACK = Stack(
     name="mindyolo",
     framework="mindspore",
     command="python train.py --config {config} --run_eval True --log_interval 10",
-    signature=Signature(
+    signature=StackSignature(
         "__BASE__ per_batch_size optimizer.lr_init ms_amp_level ms_loss_scaler ms_loss_scaler_value "
         "overflow_still_update network.model_name optimizer.gp_weight_decay"
     ),

@@ -13,7 +13,7 @@ from autotune.core.recipe import AMP_LEVEL, LOSS_SCALE, LR, OVERFLOW_MODE, SEED,
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs
 from autotune.stacks.knobs import OPTIMIZER_SCALE, Dynamic, Fixed, Policy, policy_of
-from autotune.stacks.stack import FindSetting, Signature, Stack
+from autotune.stacks.stack import FindSetting, Stack, StackSignature
 
 IS_DYNAMIC = "is_dynamic_loss_scale"
 _LR_KEYS = ("lr_max", "learning_rate", "lr", "base_lr", "lr_init")
@@ -151,7 +151,7 @@ STACK = Stack(
     name="modelzoo",
     framework="mindspore",
     command="python train.py --config_path {config}",
-    signature=Signature(
+    signature=StackSignature(
         own=f"enable_modelarts checkpoint_url lr_decay_mode sink_size file_format ckpt_file {IS_DYNAMIC}",
         shared="data_url train_url output_path device_target lr_max dataset_name net_name epoch_size save_checkpoint",
     ),

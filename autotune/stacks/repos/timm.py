@@ -5,7 +5,7 @@ import math
 from autotune.core.recipe import AMP_LEVEL, LR, OVERFLOW_MODE, SEED, WARMUP
 from autotune.stacks import knobs
 from autotune.stacks.job import ResolvedArgs, Syntax, dashed
-from autotune.stacks.stack import Signature, Stack
+from autotune.stacks.stack import Stack, StackSignature
 
 _AMP_SWITCHES = ("amp", "native_amp", "apex_amp")  # The last two are in older copies of timm.
 _LEVELS: dict[str, knobs.Settings] = {
@@ -53,7 +53,7 @@ STACK = Stack(
     name="timm",
     framework="torch",
     command="python train.py --config {config}",
-    signature=Signature(
+    signature=StackSignature(
         own="sched lr_base model_ema warmup_lr cooldown_epochs reprob",
         shared="amp amp_dtype grad_accum_steps smoothing epochs warmup_epochs opt model",
         suffixes=(".yaml", ".yml", ".sh"),
