@@ -163,7 +163,7 @@ def _doubts(state: State, *, has_more: bool) -> Iterator[tuple[Recipe, str, str]
     if stops and stops <= {FLAT_LOSS, CHANCE_LOSS, FROZEN_METRIC} and not problem.reference.curves:
         why = "was stopped before it had learnt anything, as was every other run, so the job may only be slow to start"
         yield state.start, why, "Give reference.log, so that a slow start is recognised, and run again."
-    for recipe in state.candidates[:1]:
+    for recipe in [r for r in state.candidates if state.status(r) is Status.SURVIVED][:1]:
         yield recipe, "got through a short run, and the budget ran out before a full one", raise_budget
     for recipe in near_misses(state)[:1]:
         scores = ", ".join(f"{run.outcome.metric:.5g}" for run in state.runs.of(recipe) if run.is_full_run)

@@ -42,7 +42,9 @@ class State:
             return is_unconfirmed and is_outclassed, self.space.size(recipe), is_unconfirmed
 
         self.candidates = sorted(usable, key=preference)
-        self.leader = next((recipe for recipe in self.candidates if self.status(recipe) is Status.PASSED), None)
+        # A recipe whose confirmation is still open may have missed in every run so far.
+        met = {run.recipe for run in self.runs.all if run.is_full_run and not run.failed}
+        self.leader = next((r for r in self.candidates if r in met and self.status(r) is Status.PASSED), None)
 
     def status(self, recipe: Recipe) -> Status:
         return self._statuses.get(recipe, Status.UNKNOWN)
