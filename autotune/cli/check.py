@@ -12,7 +12,6 @@ import typer
 from autotune.cli.options import Json
 from autotune.core.errors import BrokenSetupError
 from autotune.core.recipe import show_changes
-from autotune.core.spec import Request
 
 _NO_SUCH_CARDS = "this machine has no such cards, so ask those that have"
 
@@ -25,6 +24,7 @@ def check(
     Exits 1 on a mismatch, and 3 if the command cannot start.
     """
     from autotune import audit, check
+    from autotune.core.spec import Request
     from autotune.engines.devices import this_machine
     from autotune.target import load_target
 

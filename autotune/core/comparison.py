@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from autotune.core.decisions import Verdict
+if TYPE_CHECKING:  # `--help` imports this module, and must stay quick.
+    from autotune.core.decisions import Verdict
 
 DEFAULT_MEBIBYTES = 1024  # of a recording
 MOST_MEBIBYTES = 16 * 1024

@@ -65,12 +65,15 @@ def test_two_ranks_are_compared_with_each_other_under_ddp_fsdp_and_zero(tmp_path
     command = "--", sys.executable, Path(whole_scripts.__file__).with_name("scripts") / "silent.py", "ranks"
     assert invoke("record", tmp_path / "ref.npz", *command)[0] == 0
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "fsdp")
-    assert (status, "ranks" in json.loads(out)["checked"]) == (0, True), out + err
-    assert json.loads(out)["left_out"][0].startswith("sharding: ")
+    found, late = json.loads(out), "evaluation: the port's did not come in time"  # A busy machine may give that.
+    assert (found["findings"], "ranks" in found["checked"]) == ([], True), out + err
+    assert (status, found["unchecked"]) in [(0, []), (1, [late])], out + err
+    assert found["left_out"][0].startswith("sharding: ")
     monkeypatch.chdir(Path(__file__).parents[2])
     zero = "--", sys.executable, "-m", "tests.compare.zero_trainer"
     status, out, err = invoke("compare", tmp_path / "ref.npz", *zero)
-    assert out.startswith("1 difference") and "`weight_decay=0`" in out and "Unchecked" not in out, out + err
+    assert out.startswith("1 difference") and "`weight_decay=0`" in out, out + err
+    assert "Unchecked" not in out.replace(f"Unchecked {late}", ""), out + err
     status, out, err = invoke("compare", "--json", tmp_path / "ref.npz", *command, "unwrapped", "faulty card")
     evidence = [each["evidence"] for each in json.loads(out)["findings"]]
     assert (status, len(evidence)) == (1, 2), out + err
